@@ -1,0 +1,35 @@
+"""Share a team's machines for machine learning, without losing work to crashes or preemption.
+
+Names load on first use, so that importing shoal costs a worker nothing that it does not need.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shoal.errors import ShoalError
+
+if TYPE_CHECKING:
+    from shoal.training.context import current
+    from shoal.training.gang import world
+    from shoal.training.iterate import Done, Result, iterate
+
+__all__ = ["Done", "Result", "ShoalError", "current", "iterate", "world"]
+
+_HOMES = {
+    "Done": "shoal.training.iterate",
+    "Result": "shoal.training.iterate",
+    "current": "shoal.training.context",
+    "iterate": "shoal.training.iterate",
+    "world": "shoal.training.gang",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
