@@ -1,0 +1,152 @@
+"""What a collective accepts, and how a call is described to the other ranks. No transport here."""
+
+import hashlib
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shoal.collective.link import Array
+from shoal.errors import InvalidArgument
+
+DIGEST_BYTES = 24
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_MOST_REMEMBERED = 1024
+# Each op, and the kinds of dtype for which it has a meaning.
+_OPS: dict[str, tuple[np.ufunc, str]] = {
+    "sum": (np.add, "iufc"),
+    "prod": (np.multiply, "iufc"),
+    "min": (np.minimum, "biuf"),
+    "max": (np.maximum, "biuf"),
+    "and": (np.bitwise_and, "biu"),
+    "or": (np.bitwise_or, "biu"),
+    "xor": (np.bitwise_xor, "biu"),
+}
+_REDUCING = ("allreduce", "reduce", "reduce_scatter")
+_ROOTED = ("reduce", "broadcast")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One rank's call. `text` says all that ranks must agree on, and `digest` stands for it."""
+
+    text: str
+    digest: bytes
+    ufunc: np.ufunc
+    root: int
+    writes: bool  # whether this rank's array is changed
+
+    @classmethod
+    def of(cls, text: str, ufunc: np.ufunc = np.add, root: int = 0, writes: bool = False) -> "Call":
+        digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=DIGEST_BYTES).digest()
+        return cls(text, digest, ufunc, root, writes)
+
+
+BARRIER = Call.of("barrier()")
+
+
+class Checker:
+    """Checks one rank's arguments. It remembers its verdicts, because programs repeat calls."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+        self._known: dict[tuple[object, ...], Call] = {}
+
+    def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, Call]:
+        """Return `a` as an array, without a copy, and the call; or raise `InvalidArgument`."""
+        array = a if type(a) is np.ndarray else as_array(a)
+        key = name, array.dtype, array.shape, op, root, type(root)
+        try:
+            call = self._known[key]
+        except (KeyError, TypeError):
+            call = None
+        if call is None:
+            call = self._describe(name, array, op, root)
+            if len(self._known) >= _MOST_REMEMBERED:
+                self._known.clear()
+            if isinstance(root, int | np.integer):
+                self._known[key] = call
+        if call.writes and not array.flags.carray:
+            _check_writable(name, array)
+        return array, call
+
+    def _describe(self, name: str, array: Array, op: Any, root: Any) -> Call:
+        kind = "f" if array.dtype == _BFLOAT16 else array.dtype.kind
+        if kind not in "biufc":
+            raise InvalidArgument(f"{name} takes numbers or booleans, not dtype {array.dtype}")
+        if name in ("allgatherv", "reduce_scatter") and not array.ndim:
+            raise InvalidArgument(f"{name} works along axis 0, which a 0-d array lacks")
+        shape = str(array.shape)
+        if name == "allgatherv":
+            shape = shape.replace(str(len(array)), "any", 1)
+        text = f"{array.dtype} of shape {shape}"
+        ufunc: np.ufunc = np.add
+        if name in _REDUCING:
+            ufunc = _ufunc(op, kind, array.dtype)
+            text += f", op='{op}'"
+        root = self._root(root)
+        if name in _ROOTED:
+            text += f", root={root}"
+        at_root = root == self._rank
+        writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
+        return Call.of(f"{name}({text})", ufunc, root, writes)
+
+    def _root(self, root: Any) -> int:
+        try:
+            if 0 <= operator.index(root) < self._size and not isinstance(root, bool):
+                return operator.index(root)
+        except TypeError:
+            pass
+        raise InvalidArgument(f"root must be a rank from 0 to {self._size - 1}, not {root!r}")
+
+
+def as_array(a: Any) -> Array:
+    """View `a` as a NumPy array that shares its memory, or raise `InvalidArgument`."""
+    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    try:
+        if torch is not None and isinstance(a, torch.Tensor):
+            if a.dtype == torch.bfloat16:
+                bits: Array = a.detach().view(torch.int16).numpy()
+                return bits.view(_BFLOAT16)
+            return np.asarray(a.detach().numpy())
+        if isinstance(a, np.generic):
+            scalar = np.asarray(a)
+            scalar.flags.writeable = False  # a change to this copy would be lost
+            return scalar
+        return np.asarray(memoryview(a) if isinstance(a, bytes) else a, copy=False)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        kind = type(a).__name__
+        why = "" if isinstance(a, list | tuple | int | float | complex | None) else f" ({error})"
+        raise InvalidArgument(
+            f"NumPy cannot view this {kind} without a copy{why}. "
+            "Pass an array, such as np.array(x), or a CPU tensor."
+        ) from None
+
+
+def _ufunc(op: Any, kind: str, dtype: np.dtype[Any]) -> np.ufunc:
+    if not isinstance(op, str) or op not in _OPS:
+        raise InvalidArgument(f"op must be one of {', '.join(_OPS)}, not {op!r}")
+    ufunc, kinds = _OPS[op]
+    if kind not in kinds:
+        usable = ", ".join(other for other, (_, kinds) in _OPS.items() if kind in kinds)
+        raise InvalidArgument(
+            f"op {op!r} has no meaning for {dtype}. Use one of {usable}, or convert the array."
+        )
+    return ufunc
+
+
+def _check_writable(name: str, array: Array) -> None:
+    if not array.flags.writeable:
+        raise InvalidArgument(
+            f"{name} works in place, but this array is read-only. Pass a copy: np.array(a)."
+        )
+    axes = zip(array.strides, array.shape, strict=True)
+    if array.size and any(stride == 0 and length > 1 for stride, length in axes):
+        raise InvalidArgument(
+            f"{name} works in place, but this array's elements overlap. Pass a copy: np.array(a)."
+        )

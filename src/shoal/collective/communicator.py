@@ -1,0 +1,127 @@
+"""The collectives that users call."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shoal.collective.arguments import BARRIER, Call, Checker
+from shoal.collective.link import Array
+from shoal.collective.mesh import Mesh
+from shoal.collective.operations import Operations
+from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
+
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+
+
+class Communicator:
+    """Collective operations among the ranks of a mesh, which it takes over.
+
+    Every rank makes the same calls in the same order, one at a time, and all get the same bits.
+    Arguments are arrays of any layout, or whatever NumPy can view without a copy. `op` is one of
+    sum, prod, min, max, and, or, xor.
+
+    After `Mismatch` or `InvalidArgument` nothing was changed and the ranks are still in step.
+    After any other error the communicator has failed for good, and its peers get `PeerLost`.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.rank = mesh.rank
+        self.size = mesh.size
+        self._mesh = mesh
+        self._checker = Checker(mesh.rank, mesh.size)
+        self._operations = Operations(mesh)
+        self._busy = threading.Lock()
+        self._ended: tuple[type[ShoalError], str] | None = None
+        # An overflow must not raise on just the rank that computes it. NumPy keeps its error
+        # settings in the context, and entering one costs far less than `np.errstate`.
+        self._quietly = contextvars.Context()
+        self._quietly.run(np.seterr, all="ignore")
+
+    @classmethod
+    def alone(cls) -> "Communicator":
+        """A world of one rank."""
+        return cls(Mesh.alone())
+
+    def __repr__(self) -> str:
+        return f"<Communicator: rank {self.rank} of {self.size}>"
+
+    def allreduce(self, a: _A, op: str = "sum") -> _A:
+        """Replace `a` with the reduction of every rank's, and return it."""
+        self._call(self._operations.allreduce, "allreduce", a, op, 0)
+        return a
+
+    def reduce(self, a: _A, op: str = "sum", root: int = 0) -> _A:
+        """Like `allreduce` on `root`; the other ranks' arrays stay as they are."""
+        self._call(self._operations.reduce, "reduce", a, op, root)
+        return a
+
+    def broadcast(self, a: _A, root: int = 0) -> _A:
+        """Replace `a` with the root's, and return it."""
+        self._call(self._operations.broadcast, "broadcast", a, None, root)
+        return a
+
+    def allgather(self, a: Any) -> Array:
+        """Return a new array of shape (size, *a.shape) with every rank's `a`."""
+        return self._call(self._operations.allgather, "allgather", a, None, 0)
+
+    def allgatherv(self, a: Any) -> tuple[Array, list[int]]:
+        """Return every rank's `a` joined along axis 0, where they may differ, and each length."""
+        return self._call(self._operations.allgatherv, "allgatherv", a, None, 0)
+
+    def reduce_scatter(self, a: Any, op: str = "sum") -> Array:
+        """Return this rank's part of the reduction, cut along axis 0 as by `np.array_split`."""
+        return self._call(self._operations.reduce_scatter, "reduce_scatter", a, op, 0)
+
+    def barrier(self) -> None:
+        """Return once every rank has called it."""
+        self._run(self._meet, BARRIER, None)
+
+    def close(self) -> None:
+        """Leave. Ranks that still wait for this one get `PeerLost`."""
+        self._end(InvalidArgument, "this communicator is closed")
+
+    def _call(
+        self, operation: Callable[[Call, Array], _R], name: str, a: Any, op: Any, root: Any
+    ) -> _R:
+        try:
+            array, call = self._checker.check(name, a, op, root)
+        except InvalidArgument as error:
+            # The others are waiting in this call, so take part in it, and tell them why it fails.
+            with suppress(ShoalError):
+                self._run(self._meet, Call.of(f"{name}, refused because {error}"), None)
+            raise
+        return self._run(operation, call, array)
+
+    def _meet(self, call: Call, _: None) -> None:
+        self._operations.agree(call)
+
+    def _run(self, operation: Callable[[Call, _A], _R], call: Call, array: _A) -> _R:
+        if self._ended:
+            kind, message = self._ended
+            raise kind(message)
+        if not self._busy.acquire(False):
+            raise InvalidArgument(
+                "another thread is inside a call on this communicator. Make one call at a time."
+            )
+        try:
+            return self._quietly.run(operation, call, array)
+        except Mismatch:
+            raise
+        except BaseException as error:
+            # Data is half sent, so nothing that follows could be trusted.
+            self._end(
+                PeerLost,
+                f"this communicator cannot be used since {call.text} failed with {error!r}",
+            )
+            raise
+        finally:
+            self._busy.release()
+
+    def _end(self, kind: type[ShoalError], message: str) -> None:
+        self._ended = self._ended or (kind, message)
+        self._mesh.close()

@@ -1,0 +1,110 @@
+"""A link over TCP."""
+
+import select
+import socket
+import struct
+from collections import deque
+from contextlib import suppress
+
+import numpy as np
+
+from shoal.collective.link import Array, Combine
+from shoal.collective.waiting import Waiter
+
+_LENGTH = struct.Struct("!Q")
+
+
+class PeerSocket(socket.socket):
+    """A socket that only `close` or the end of the process closes.
+
+    Otherwise a crashing interpreter would hang up while it is still finalising, and its peers
+    could fail, and be blamed, before it has exited.
+    """
+
+    def __del__(self) -> None:
+        self.detach()
+
+    def hang_up(self) -> None:
+        """Close, even if a forked child holds a copy, and let what was sent arrive."""
+        with suppress(OSError):
+            self.shutdown(socket.SHUT_RDWR)
+            # Closing with unread data would reset the connection and drop what is still queued.
+            while self.recv(1 << 16):
+                pass
+        self.close()
+
+
+class SocketLink:
+    """`scratch` holds incoming operands; the links of one mesh can share it."""
+
+    def __init__(self, peer: int, sock: socket.socket, scratch: Array, waiter: Waiter) -> None:
+        self._peer = peer
+        self._socket = sock
+        self._scratch = scratch
+        self._waiter = waiter
+        self._outbox: deque[memoryview] = deque()
+        self._length = memoryview(bytearray(_LENGTH.size))
+
+    def post(self, a: Array) -> None:
+        if len(a):
+            self._outbox.append(a.view(np.uint8).data)
+            self._push()
+
+    def post_message(self, data: bytes) -> None:
+        self._outbox.append(memoryview(_LENGTH.pack(len(data)) + data))
+        self._push()
+
+    def flush(self) -> None:
+        while self._outbox:
+            self._waiter.progress(self._peer, select.POLLOUT)
+
+    def recv_into(self, a: Array) -> None:
+        self._fill(a.view(np.uint8).data)
+
+    def recv_combine(self, left: Array, out: Array, combine: Combine) -> None:
+        scratch = self._scratch.view(out.dtype)
+        step = len(scratch)
+        for start in range(0, len(out), step):
+            part = out[start : start + step]
+            self._fill(self._scratch.data[: part.nbytes])
+            combine(left[start : start + step], scratch[: len(part)], part)
+
+    def recv_message(self) -> bytes:
+        self._fill(self._length)
+        data = bytearray(_LENGTH.unpack(self._length)[0])
+        self._fill(memoryview(data))
+        return bytes(data)
+
+    def _push(self) -> None:
+        """Send as much as the socket takes without waiting."""
+        outbox = self._outbox
+        while outbox:
+            try:
+                sent = self._socket.send(outbox[0], socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                sent = 0
+            except OSError as error:
+                raise self._waiter.lost(self._peer) from error
+            if sent < len(outbox[0]):
+                outbox[0] = outbox[0][sent:]
+                self._waiter.unsent[self._peer] = self._push
+                return
+            outbox.popleft()
+        self._waiter.unsent.pop(self._peer, None)
+
+    def _fill(self, view: memoryview) -> None:
+        while view:
+            if self._waiter.unsent:
+                self._waiter.send_more()
+            try:
+                count = self._socket.recv_into(view)
+            except BlockingIOError:
+                count = None
+            except OSError as error:
+                raise self._waiter.lost(self._peer) from error
+            if count is None:
+                self._waiter.progress(self._peer, select.POLLIN)
+            elif count:
+                view = view[count:]
+            else:
+                raise self._waiter.lost(self._peer)
