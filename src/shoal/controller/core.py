@@ -1,0 +1,68 @@
+"""The controller: its parts, put together and listening."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+
+from shoal.controller.agents import Agents
+from shoal.controller.jobs import JobDesk
+from shoal.controller.ledger import Ledger
+from shoal.controller.members import Members
+from shoal.controller.saves import Saves
+from shoal.controller.store import Store
+from shoal.engines import Engine
+from shoal.errors import Unavailable
+from shoal.lifecycle import Cluster
+from shoal.protocol.handshake import Contact
+from shoal.protocol.streams import Stream
+
+
+class Controller:
+    def __init__(self, home: Path, cluster: Cluster, store: Store, *, durable: bool) -> None:
+        self.secret = store.secret()
+        self.ledger = Ledger(cluster, store)
+        self.agents = Agents(self.ledger, self.secret)
+        self.saves = Saves(home / "saves", self.ledger, durable=durable)
+        self.jobs = JobDesk(self.ledger, self.agents)
+        self._members = Members(self.ledger, self.saves)
+        self._conversations: dict[Stream, asyncio.Task[None]] = {}
+
+    def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        stream = Stream(reader, writer)
+        self._conversations[stream] = asyncio.create_task(self._converse(stream))
+
+    def close(self) -> None:
+        self.ledger.close()
+        self.agents.close()
+        for task in self._conversations.values():
+            task.cancel()
+
+    async def _converse(self, stream: Stream) -> None:
+        try:
+            with closing(stream), suppress(OSError, Unavailable):
+                hello = await stream.greet(self.secret)
+                if hello.worker is None:
+                    await self.agents.serve(hello.node, stream)
+                else:
+                    await self._members.serve(hello.worker, stream)
+        finally:
+            del self._conversations[stream]
+
+
+@asynccontextmanager
+async def run_controller(
+    home: Path, cluster: Cluster, engine: Engine, *, host: str = "127.0.0.1", durable: bool
+) -> AsyncIterator[Controller]:
+    """Run a controller on what is stored in `home`, for as long as the block lasts."""
+    async with AsyncExitStack() as cleanup:
+        store = cleanup.enter_context(closing(Store(home / "shoal.db", durable=durable)))
+        controller = Controller(home, cluster, store, durable=durable)
+        server = await asyncio.start_server(controller.accept, host, 0, backlog=1024)
+        cleanup.push_async_callback(engine.stop)
+        cleanup.callback(controller.close)
+        cleanup.callback(server.close)
+        contact = Contact(host, server.sockets[0].getsockname()[1])
+        await engine.start(contact, controller.secret, controller.agents.declare)
+        cleanup.callback(asyncio.create_task(controller.agents.listen_for_silence()).cancel)
+        yield controller

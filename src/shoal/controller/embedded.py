@@ -1,0 +1,101 @@
+"""A private controller in a thread of the calling process, for as long as one job takes."""
+
+import asyncio
+import getpass
+import shutil
+import tempfile
+import threading
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shoal.controller.core import Controller, run_controller
+from shoal.controller.jobs import status_of
+from shoal.engines.local import LocalEngine
+from shoal.errors import Unavailable
+from shoal.lifecycle import Cluster, Settings
+from shoal.node.files import NodeFiles
+from shoal.node.logs import last_lines
+from shoal.protocol.api import JobStatus, News
+from shoal.protocol.messages import LogPosition
+from shoal.records.jobs import JobSpec, JobState
+from shoal.records.nodes import NodeSpec
+from shoal.scheduler import Scheduler
+
+T = TypeVar("T")
+
+# Somebody is at the keyboard, and nobody else is waiting for the room.
+_SETTINGS = Settings(grace=5.0)
+
+
+def node_for(spec: JobSpec) -> NodeSpec:
+    """A node on which all of the job's workers fit."""
+    resources = spec.resources.times(spec.max_workers)
+    return NodeSpec(name="local", resources=resources, label=spec.node_label or "")
+
+
+class Embedded:
+    """The `Jobs` of an embedded controller, callable from any other thread."""
+
+    def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Path) -> None:
+        self._controller = controller
+        self._desk = controller.jobs
+        self._loop = loop
+        self._home = home
+
+    def submit(self, spec: JobSpec) -> str:
+        return _call(self._loop, self._desk.submit(_user_name(), spec))
+
+    def status(self, job: str) -> JobStatus:
+        async def status() -> JobStatus:
+            return status_of(self._desk.job(job))
+
+        return _call(self._loop, status())
+
+    def cancel(self, job: str, grace: float | None = None) -> None:
+        _call(self._loop, self._desk.cancel(job, _user_name(), grace))
+
+    def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
+        news = _call(self._loop, self._desk.watch(job, after, logs, wait))
+        if news.state is JobState.QUEUED:
+            self._check_agents()
+        return news
+
+    def _check_agents(self) -> None:
+        """On a shared cluster a job can wait for a node. Here nobody would mend it."""
+        for name, node in self._controller.agents.nodes.items():
+            if node.lost and node.pid is None:
+                output = last_lines(NodeFiles(self._home / "nodes" / name).agent_log, lines=3)
+                if output:
+                    raise Unavailable(f"the node agent did not start: {output.strip()}")
+
+
+@contextmanager
+def embed(nodes: Sequence[NodeSpec]) -> Iterator[Embedded]:
+    """When the block ends, or this process dies, so does every process of every job."""
+    with ExitStack() as cleanup:
+        home = Path(tempfile.mkdtemp(prefix="shoal-"))
+        cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+        loop = asyncio.new_event_loop()
+        cleanup.callback(loop.close)
+        thread = threading.Thread(target=loop.run_forever, name="shoal-controller", daemon=True)
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(loop.call_soon_threadsafe, loop.stop)
+        running = AsyncExitStack()
+        cleanup.callback(lambda: _call(loop, running.aclose()))
+        engine = LocalEngine(home, nodes, tied=True, restart_delay=0.0)
+        context = run_controller(home, Cluster(Scheduler(), _SETTINGS), engine, durable=False)
+        yield Embedded(_call(loop, running.enter_async_context(context)), loop, home)
+
+
+def _call(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
+    return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user need not be in /etc/passwd
+        return "user"

@@ -1,0 +1,73 @@
+"""What a worker is started with."""
+
+import math
+from collections.abc import Mapping
+
+from shoal.lifecycle import Job, Worker
+from shoal.protocol import environment
+from shoal.protocol.handshake import job_secret
+from shoal.protocol.messages import Launch
+from shoal.records.jobs import Mode
+from shoal.records.nodes import NodeSpec
+
+
+def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secret: str) -> Launch:
+    spec = job.spec
+    is_gang = spec.mode is Mode.GANG
+    defaults = {
+        "OMP_NUM_THREADS": str(max(1, math.floor(spec.resources.cpus))),
+        "PYTHONUNBUFFERED": "1",
+    }
+    identity = {
+        environment.JOB_ID: job.id,
+        environment.NODE: worker.node,
+        environment.WORKER: str(worker.slot),
+        environment.RESTARTS: str(worker.attempt),
+        environment.MODE: spec.mode.value,
+        environment.MIN_WORKERS: str(spec.min_workers),
+        environment.MAX_WORKERS: str(spec.max_workers),
+        environment.SECRET: job_secret(secret, job.id),
+        environment.NODE_ADDRESS: nodes[worker.node].address,
+        "PWD": spec.directory,
+    }
+    sharers = [worker]
+    if is_gang:
+        sharers = [other for _, other in sorted(job.workers.items()) if other.node == worker.node]
+        defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+        identity |= _torchrun_variables(job, worker, sharers, nodes)
+    variables = defaults | spec.environment | identity
+    variables.pop(environment.TOKEN, None)
+    return Launch(
+        worker=job.id_of(worker),
+        command=spec.command,
+        directory=spec.directory,
+        environment=variables,
+        gpus=tuple(gpu for other in sharers if other.allocation for gpu in other.allocation.gpus),
+        memory_limit=spec.resources.memory,
+        pick_port=is_gang and worker.slot == 0,
+    )
+
+
+def _torchrun_variables(
+    job: Job, worker: Worker, neighbours: list[Worker], nodes: Mapping[str, NodeSpec]
+) -> dict[str, str]:
+    hosts = list(dict.fromkeys(other.node for _, other in sorted(job.workers.items())))
+    values = {
+        "RANK": worker.slot,
+        "WORLD_SIZE": job.spec.max_workers,
+        "MASTER_ADDR": nodes[hosts[0]].address,
+        "MASTER_PORT": job.port,
+        "LOCAL_RANK": [other.slot for other in neighbours].index(worker.slot),
+        "LOCAL_WORLD_SIZE": len(neighbours),
+        "GROUP_RANK": hosts.index(worker.node),
+        "GROUP_WORLD_SIZE": len(hosts),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": worker.slot,
+        "ROLE_WORLD_SIZE": job.spec.max_workers,
+        "TORCHELASTIC_RESTART_COUNT": job.workers[0].attempt,
+        "TORCHELASTIC_MAX_RESTARTS": job.spec.max_restarts,
+        "TORCHELASTIC_RUN_ID": job.id,
+        # Rank 0 hosts the store, so each attempt has a new one and shoal needs no torch.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    return {name: str(value) for name, value in values.items()}

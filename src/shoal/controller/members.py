@@ -1,0 +1,83 @@
+"""The controller's side of the conversation with workers that use `iterate` or `world`."""
+
+import time
+from dataclasses import dataclass
+
+from shoal.controller.ledger import Ledger
+from shoal.controller.saves import Saves
+from shoal.lifecycle import Effects
+from shoal.protocol import messages
+from shoal.protocol.streams import Stream
+from shoal.records.jobs import WorkerId
+
+_SUPERSEDED = messages.Refused("the controller has given this worker up")
+
+
+@dataclass
+class _Follower:
+    stream: Stream
+    heard: int = 0
+    told: messages.Announce | None = None
+
+
+class Members:
+    def __init__(self, ledger: Ledger, saves: Saves) -> None:
+        self._ledger = ledger
+        self._cluster = ledger.cluster
+        self._saves = saves
+        self._followers: dict[str, dict[WorkerId, _Follower]] = {}
+        self._newly_followed: set[str] = set()
+        ledger.listeners.append(self._announce)
+
+    async def serve(self, worker: WorkerId, stream: Stream) -> None:
+        message, _ = await stream.receive()
+        if not self._cluster.find(worker):
+            stream.send(_SUPERSEDED)
+            return
+        match message:
+            case messages.Follow():
+                await self._follow(worker, stream)
+            case messages.PutSave():
+                await self._saves.receive(worker, message, stream)
+            case messages.GetSave(call):
+                await self._saves.send(worker, call, stream)
+            case messages.Fatal(reason, traceback):
+                self._cluster.worker_gave_up(time.time(), worker, reason, traceback)
+                await self._ledger.committed()
+                stream.send(messages.Accepted())
+
+    async def _follow(self, worker: WorkerId, stream: Stream) -> None:
+        followers = self._followers.setdefault(worker.job, {})
+        if worker in followers:
+            reason = "another process of this worker already uses shoal.iterate or shoal.world"
+            followers[worker].stream.send(messages.Refused(reason))
+        follower = followers[worker] = _Follower(stream)
+        self._newly_followed.add(worker.job)
+        self._ledger.changed()
+        try:
+            while True:
+                match (await stream.receive())[0]:
+                    case messages.Present(serial, presence):
+                        follower.heard = serial
+                        self._cluster.worker_present(time.time(), worker, presence)
+                        self._ledger.changed()
+                    case messages.Advanced(progress):
+                        self._cluster.worker_advanced(worker, progress)
+        finally:
+            if followers.get(worker) is follower:
+                del followers[worker]
+                if not followers:
+                    del self._followers[worker.job]
+
+    def _announce(self, effects: Effects) -> None:
+        """Runs just after a commit, so nobody hears of a generation that is not stored."""
+        jobs, self._newly_followed = self._newly_followed | effects.jobs.keys(), set()
+        for job in jobs & self._followers.keys():
+            view = self._cluster.view(job) if job in self._cluster.jobs else None
+            for worker, follower in self._followers[job].items():
+                if view is None or not self._cluster.find(worker):
+                    follower.stream.send(_SUPERSEDED)
+                    follower.stream.close()
+                elif (announcement := messages.Announce(view, follower.heard)) != follower.told:
+                    follower.told = announcement
+                    follower.stream.send(announcement)

@@ -1,0 +1,105 @@
+"""Nodes that are shares of this machine, each with an agent process of its own."""
+
+import asyncio
+import fcntl
+import logging
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shoal.backoff import FixedBackoff
+from shoal.node.files import AgentSettings, NodeFiles
+from shoal.protocol.codec import encode
+from shoal.protocol.handshake import Contact, write_private
+from shoal.records.nodes import NodeSpec
+
+logger = logging.getLogger(__name__)
+
+_CHECK_INTERVAL = 1.0
+
+
+class LocalEngine:
+    """Agents outlive the controller, unless `tied`: then they end with it and remove `home`.
+
+    An agent that dies is started again after `restart_delay` seconds.
+    """
+
+    def __init__(
+        self, home: Path, nodes: Sequence[NodeSpec], *, tied: bool, restart_delay: float
+    ) -> None:
+        self._home = home
+        self._nodes = list(nodes)
+        self._tied = tied
+        self._restart = FixedBackoff(restart_delay)
+        self._agents: dict[str, subprocess.Popen[bytes]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def start(
+        self, contact: Contact, secret: str, declare: Callable[[Sequence[NodeSpec]], None]
+    ) -> None:
+        self._contact, self._secret, self._declare = contact, secret, declare
+        self.set_nodes(self._nodes)
+
+    def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
+        """The agent of a node that is left out exits when the controller turns it away."""
+        names = {node.name for node in nodes}
+        for name in self._tasks.keys() - names:
+            self._tasks.pop(name).cancel()
+        self._declare(nodes)
+        for name in sorted(names - self._tasks.keys()):
+            files = NodeFiles(self._home / "nodes" / name)
+            files.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_private(files.settings, encode(AgentSettings(name, self._secret)))
+            self._contact.write(files.contact)
+            self._start_agent(name, files)
+            self._tasks[name] = asyncio.create_task(self._keep_agent(name, files))
+
+    async def stop(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        if self._tied:
+            for agent in self._agents.values():
+                assert agent.stdin is not None
+                agent.stdin.close()
+            for agent in self._agents.values():
+                with suppress(subprocess.TimeoutExpired):
+                    await asyncio.to_thread(agent.wait, 10)
+
+    async def _keep_agent(self, name: str, files: NodeFiles) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_INTERVAL)
+            try:
+                if not self._is_alive(name, files):
+                    await asyncio.sleep(self._restart.next_delay())
+                    self._start_agent(name, files)
+            except OSError as error:
+                logger.error("cannot start the agent of node %s: %s", name, error)
+
+    def _is_alive(self, name: str, files: NodeFiles) -> bool:
+        if name in self._agents and self._agents[name].poll() is None:
+            return True
+        # The agent may be an earlier controller's.
+        with files.lock.open("w") as lock:
+            return not _try_lock(lock.fileno())
+
+    def _start_agent(self, name: str, files: NodeFiles) -> None:
+        command: list[str | Path] = [sys.executable, "-P", "-m", "shoal.node", files.root]
+        with files.lock.open("w") as lock, files.agent_log.open("ab") as log:
+            if _try_lock(lock.fileno()):
+                self._agents[name] = subprocess.Popen(
+                    [*command, "--tied", self._home] if self._tied else command,
+                    stdin=subprocess.PIPE if self._tied else lock,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

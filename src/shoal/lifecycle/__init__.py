@@ -1,0 +1,21 @@
+"""What becomes of a job and its workers. Pure: facts and the time go in, and effects come out.
+
+`Cluster` takes the facts. `workers.py` has what happens to one worker, `jobs.py` what follows for
+its job, and `generations.py` who takes part in the job's `iterate`.
+"""
+
+from shoal.lifecycle.cluster import Cluster
+from shoal.lifecycle.effects import Action, AdoptWorker, Effects, Settings, StartWorker, StopWorker
+from shoal.lifecycle.state import Job, Worker
+
+__all__ = [
+    "Action",
+    "AdoptWorker",
+    "Cluster",
+    "Effects",
+    "Job",
+    "Settings",
+    "StartWorker",
+    "StopWorker",
+    "Worker",
+]

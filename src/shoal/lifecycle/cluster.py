@@ -1,0 +1,195 @@
+"""The facts that the lifecycle takes, one method for each."""
+
+import heapq
+import math
+from collections.abc import Collection, Iterator
+
+from shoal.lifecycle import generations, jobs, workers
+from shoal.lifecycle.effects import AdoptWorker, Effects, Settings, StartWorker, Step, StopWorker
+from shoal.lifecycle.state import Job, Then, Worker
+from shoal.records.jobs import Exit, Failure, JobSpec, Progress, WorkerId, WorkerState
+from shoal.records.membership import Commit, Presence, View
+from shoal.records.nodes import NodeSpec
+from shoal.scheduler import Allocation, Scheduler
+
+_MAX_FAILED_MEETINGS = 5
+
+
+class Cluster:
+    """Tell it what happened, then call `advance` and carry out the effects.
+
+    Facts about a worker that is no longer current are ignored, so any may arrive twice or late.
+    """
+
+    def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
+        self.jobs: dict[str, Job] = {}  # those that have not ended
+        self._step = Step(scheduler, settings)
+        self._timers: list[tuple[float, str]] = []
+        self._due: dict[str, float] = {}
+
+    def advance(self, now: float) -> Effects:
+        """Draw the consequences of all facts so far, and of the time."""
+        step = self._at(now)
+        while self.next_deadline() <= now:
+            _, job_id = heapq.heappop(self._timers)
+            del self._due[job_id]
+            step.touch(self.jobs[job_id])
+        self._settle()
+        while allocations := step.scheduler.schedule(now):
+            granted: dict[str, list[Allocation]] = {}
+            for allocation in allocations:
+                granted.setdefault(allocation.job, []).append(allocation)
+            for job_id, room in granted.items():
+                jobs.grant(step, self.jobs[job_id], room)
+            self._settle()
+        effects, step.effects = step.effects, Effects()
+        return effects
+
+    def next_deadline(self) -> float:
+        """When `advance` is next due, if nothing happens before."""
+        while self._timers and self._due.get(self._timers[0][1]) != self._timers[0][0]:
+            heapq.heappop(self._timers)
+        return self._timers[0][0] if self._timers else math.inf
+
+    # Jobs
+
+    def submit(self, now: float, order: int, user: str, spec: JobSpec) -> Job:
+        """Raises JobRejected, with nothing changed, if the job could never run."""
+        step = self._at(now)
+        request = step.scheduler.admit(str(order), order, user, spec)
+        job = Job(spec=spec, request=request, submitted_at=now)
+        self.restore(job)
+        step.record(job, "job_submitted")
+        return job
+
+    def restore(self, job: Job) -> None:
+        """Take over a stored job. The nodes that it runs on must have been set."""
+        self.jobs[job.id] = self._step.unsettled[job.id] = job
+        self._step.scheduler.add_job(job.request)
+        for worker in job.holding.values():
+            assert worker.allocation is not None
+            self._step.scheduler.restore(worker.allocation)
+
+    def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
+        if job := self.jobs.get(job_id):
+            workers.tear_down(self._at(now), job, Then.CANCEL, reason, grace=grace)
+
+    # Nodes
+
+    def set_node(self, spec: NodeSpec, usable: bool) -> None:
+        self._step.scheduler.set_node(spec, usable)
+
+    def node_connected(self, now: float, node: str, running: Collection[WorkerId]) -> None:
+        """Repeat every order that the node's agent may have missed, and stop its strays."""
+        actions = self._at(now).effects.actions
+        actions += [StopWorker(node, stray, now, now) for stray in running if not self.find(stray)]
+        for job, worker in self._workers_on(node):
+            if worker.has_process:
+                is_wanted = worker.state is WorkerState.STARTING and worker.stopping is None
+                actions.append((StartWorker if is_wanted else AdoptWorker)(node, job.id_of(worker)))
+                if worker.stopping is not None:
+                    actions.append(workers.stop_action(job, worker, worker.stopping))
+
+    def node_lost(self, now: float, node: str, why: str) -> None:
+        step = self._at(now)
+        for job in {job.id: job for job, _ in self._workers_on(node)}.values():
+            workers.lose_node(step, job, node, f"was lost with node {node}: {why}")
+
+    def worker_reported(
+        self, now: float, worker_id: WorkerId, pid: int | None, port: int | None, end: Exit | None
+    ) -> None:
+        if found := self.find(worker_id):
+            step = self._at(now)
+            if pid is not None and found[1].state is WorkerState.STARTING:
+                workers.started(step, *found, pid, port)
+            if end is not None:
+                workers.ended(step, *found, end)
+
+    # What workers say
+
+    def worker_present(self, now: float, worker_id: WorkerId, presence: Presence) -> None:
+        if not (found := self.find(worker_id)):
+            return
+        step, (job, worker) = self._at(now), found
+        worker.presence = presence
+        step.touch(job, worker)
+        group = job.group
+        group.is_open = group.is_open or presence.call == group.call
+        if presence.left and worker.stopping is not None:
+            workers.stop(step, job, worker, worker.stopping.outcome, "", term_in=workers.LAST_WORDS)
+        if generations.all_are_stuck(job):
+            group.broken = group.generation
+            group.failed_meetings += 1
+            if group.failed_meetings >= _MAX_FAILED_MEETINGS:
+                troubles = (job.workers[member.slot].presence.trouble for member in group.members)
+                reason = f"its workers cannot reach each other: {max(troubles, key=len)}"
+                workers.tear_down(step, job, Then.FAIL, reason)
+
+    def worker_advanced(self, worker_id: WorkerId, progress: Progress) -> None:
+        """Progress is not worth a write of its own; it is stored with the job's next change."""
+        if found := self.find(worker_id):
+            job = found[0]
+            if job.progress is None or job.progress.rounds != progress.rounds:
+                job.group.failed_meetings = 0
+            job.progress = progress
+
+    def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
+        """Fail the job at once: the worker met an error that a restart would meet again."""
+        if (found := self.find(worker_id)) and not found[0].is_ending:
+            step, (job, worker) = self._at(now), found
+            job.failure = Failure(worker=worker.slot, output=traceback)
+            workers.stop(step, job, worker, WorkerState.FAILED, reason, term_in=workers.LAST_WORDS)
+            reason = f"worker {worker.slot}: {reason}"
+            workers.tear_down(step, job, Then.FAIL, reason, term_in=workers.LAST_WORDS)
+
+    def takes_save(self, worker_id: WorkerId, call: int, rounds: int, is_final: bool) -> bool:
+        """Only from a worker that is current, for the call under way, and never a step back."""
+        if not (found := self.find(worker_id)):
+            return False
+        group = found[0].group
+        return (
+            found[1].admitted and call == group.call and (is_final or rounds >= (group.saved or 0))
+        )
+
+    def saved(self, now: float, job_id: str, rounds: int, commit: Commit | None) -> None:
+        """A save that `takes_save` allowed is on disk. With `commit`, it ends its call."""
+        step, job = self._at(now), self.jobs[job_id]
+        step.touch(job)
+        job.group.saved = rounds
+        if commit is not None:
+            generations.commit(step, job, commit)
+
+    # Questions
+
+    def find(self, worker_id: WorkerId) -> tuple[Job, Worker] | None:
+        """The worker, if this start of it is current and has not ended."""
+        job = self.jobs.get(worker_id.job)
+        worker = job.holding.get(worker_id.slot) if job else None
+        if job and worker and worker.has_process and worker.attempt == worker_id.attempt:
+            return job, worker
+        return None
+
+    def view(self, job_id: str) -> View:
+        return generations.view(self.jobs[job_id])
+
+    def _at(self, now: float) -> Step:
+        self._step.now = now
+        return self._step
+
+    def _workers_on(self, node: str) -> Iterator[tuple[Job, Worker]]:
+        for job in self.jobs.values():
+            yield from ((job, worker) for worker in job.holding.values() if worker.node == node)
+
+    def _settle(self) -> None:
+        step = self._step
+        while step.unsettled:
+            unsettled, step.unsettled = step.unsettled, {}
+            for job in unsettled.values():
+                due = jobs.settle(step, job)
+                if due == math.inf:
+                    self._due.pop(job.id, None)
+                elif due != self._due.get(job.id):
+                    self._due[job.id] = due
+                    heapq.heappush(self._timers, (due, job.id))
+                if job.state.is_final:
+                    self.jobs.pop(job.id, None)

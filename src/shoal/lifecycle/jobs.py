@@ -1,0 +1,142 @@
+"""What follows for a job from the state of its workers."""
+
+import math
+
+from shoal.lifecycle import generations, workers
+from shoal.lifecycle.effects import Step
+from shoal.lifecycle.state import Job, Then, Worker
+from shoal.records.jobs import JobState, Mode, WorkerState
+from shoal.resources import format_duration
+from shoal.scheduler import Allocation
+
+
+def settle(step: Step, job: Job) -> float:
+    """Take every step that is due, and return the time at which the next one may be."""
+    if job.state.is_final:
+        return math.inf
+    due = [_enforce_time_limit(step, job), _give_way_if_short(step, job)]
+    if not any(w.has_process or w.state is WorkerState.PENDING for w in job.holding.values()):
+        _after_last_worker(step, job)
+        if job.state.is_final:
+            return math.inf
+    if job.teardown is None:
+        due.append(_launch_pending(step, job))
+    due.append(generations.regroup(step, job))
+    step.scheduler.ask(job.id, *_demand(job))
+    return min(due)
+
+
+def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
+    late = bool(job.holding)
+    slots = _last_slots(job) or []
+    for index, allocation in enumerate(allocations):
+        workers.place(step, job, allocation, slots[index] if slots else None, late)
+
+
+def _demand(job: Job) -> tuple[int, int]:
+    """The fewest and the most further workers that the job can use."""
+    if job.teardown is not None:
+        return 0, 0
+    if job.spec.mode is Mode.INDEPENDENT:
+        return 1, job.vacancies
+    if (slots := _last_slots(job)) is not None:
+        return 1, len(slots)
+    staying = sum(worker.stopping is None for worker in job.holding.values())
+    return min(max(1, job.needed - staying), job.vacancies), job.vacancies
+
+
+def _last_slots(job: Job) -> list[int] | None:
+    """If an elastic job's script has run to its end, the vacant slots that must still run it."""
+    group = job.group
+    if job.spec.mode is not Mode.ELASTIC or not job.succeeded or group.is_open:
+        return None
+    return sorted(set(job.vacated).intersection(group.leaders) if group.leaders else job.vacated)
+
+
+def _enforce_time_limit(step: Step, job: Job) -> float:
+    limit = job.spec.time_limit
+    if limit is None or job.started_at is None or job.is_ending:
+        return math.inf
+    if step.now < job.started_at + limit:
+        return job.started_at + limit
+    reason = f"it reached its time limit of {format_duration(limit)} (raise --time-limit)"
+    workers.tear_down(step, job, Then.FAIL, reason, gently=True)
+    return math.inf
+
+
+def _give_way_if_short(step: Step, job: Job) -> float:
+    """Two jobs that each hold part of what they need could otherwise wait for ever."""
+    is_short = 0 < len(job.holding) < job.needed and _last_slots(job) is None
+    if job.spec.mode is not Mode.ELASTIC or job.teardown or not is_short:
+        job.short_since = None
+        return math.inf
+    if job.short_since is None:
+        job.short_since = step.now
+    if step.now < job.short_since + step.settings.vacancy_patience:
+        return job.short_since + step.settings.vacancy_patience
+    reason = f"there was no room for the {job.needed} workers that it needs"
+    workers.tear_down(step, job, Then.REQUEUE, reason, gently=True)
+    return math.inf
+
+
+def _after_last_worker(step: Step, job: Job) -> None:
+    teardown, job.teardown, job.port = job.teardown, None, None
+    then = teardown.then if teardown else None
+    reason = teardown.reason if teardown else ""
+    if then is Then.CANCEL:
+        _finish(step, job, JobState.CANCELLED, reason)
+    elif then is Then.FAIL:
+        _finish(step, job, JobState.FAILED, reason)
+    elif job.succeeded == job.spec.max_workers or _last_slots(job) == []:
+        _finish(step, job, JobState.SUCCEEDED, "")
+    elif job.failure is not None and not job.vacancies:
+        _finish(step, job, JobState.FAILED, job.reason)
+    elif then is not None:
+        _run_again(step, job, then, reason)
+
+
+def _run_again(step: Step, job: Job, then: Then, reason: str) -> None:
+    held = list(job.holding.values())
+    if job.spec.mode is Mode.GANG:
+        job.succeeded = 0
+        for worker in held:
+            worker.state = WorkerState.STOPPED
+    if then is Then.RESTART and all(step.scheduler.is_usable(worker.node) for worker in held):
+        for worker in held:
+            workers.make_pending(step, job, worker, late=False)
+        return
+    for worker in held:
+        workers.release(step, job, worker)
+    job.state, job.started_at = JobState.QUEUED, None
+    step.record(job, "job_requeued", reason)
+
+
+def _finish(step: Step, job: Job, state: JobState, reason: str) -> None:
+    for worker in list(job.holding.values()):
+        workers.release(step, job, worker)
+    step.scheduler.remove_job(job.id)
+    job.state, job.finished_at, job.reason = state, step.now, reason
+    step.record(job, f"job_{state}", reason)
+
+
+def _launch_pending(step: Step, job: Job) -> float:
+    pending = [worker for worker in job.holding.values() if worker.state is WorkerState.PENDING]
+    if job.spec.mode is Mode.GANG and pending:
+        return _launch_gang(step, job, pending)
+    for worker in pending:
+        if worker.start_at <= step.now:
+            workers.launch(step, job, worker)
+    return min((w.start_at for w in pending if w.state is WorkerState.PENDING), default=math.inf)
+
+
+def _launch_gang(step: Step, job: Job, pending: list[Worker]) -> float:
+    """Rank 0 goes first, since its node picks the port that the other ranks are told."""
+    if job.workers[0].state is WorkerState.PENDING:
+        start_at = max(worker.start_at for worker in pending)
+        if start_at > step.now:
+            return start_at
+        workers.launch(step, job, job.workers[0])
+    elif job.port is not None:
+        for worker in pending:
+            workers.launch(step, job, worker)
+    return math.inf

@@ -1,0 +1,203 @@
+"""What happens to one worker, from being given room to giving it back.
+
+    pending ── starting ── running ── succeeded | failed | lost | preempted | stopped
+
+A worker that may restart after a failure keeps its room and is pending again. So is every worker
+of a gang, which holds all its room until its last process is gone.
+"""
+
+import heapq
+
+from msgspec.structs import replace
+
+from shoal.backoff import ExponentialBackoff
+from shoal.lifecycle import generations
+from shoal.lifecycle.effects import StartWorker, Step, StopWorker
+from shoal.lifecycle.state import Job, Stopping, Teardown, Then, Worker
+from shoal.records.jobs import Exit, Failure, JobState, Mode, WorkerState
+from shoal.records.membership import Presence
+from shoal.resources import counted
+from shoal.scheduler import Allocation
+
+# When one rank fails, the others often have an error of their own to print, which says more.
+LAST_WORDS = 0.5
+# A worker that lived this long was not in a crash loop, and restarts at once.
+_HEALTHY_AFTER = 2.0
+# A lost node's workers are killed as its agent dies. Replacements keep clear of that moment.
+_AFTER_LOSS = 0.25
+
+
+def place(step: Step, job: Job, allocation: Allocation, slot: int | None, late: bool) -> None:
+    """Give room to `slot`, or to the lowest slot that wants some."""
+    if slot is not None:
+        job.vacated.remove(slot)
+        heapq.heapify(job.vacated)
+    else:
+        slot = heapq.heappop(job.vacated) if job.vacated else len(job.workers)
+    fresh = Worker(slot=slot, state=WorkerState.PENDING, node=allocation.node)
+    worker = job.holding[slot] = job.workers.setdefault(slot, fresh)
+    worker.allocation, worker.node = allocation, allocation.node
+    make_pending(step, job, worker, late)
+    if job.state is JobState.QUEUED:
+        job.state, job.started_at, job.reason = JobState.RUNNING, step.now, ""
+
+
+def make_pending(step: Step, job: Job, worker: Worker, late: bool) -> None:
+    worker.state, worker.pid, worker.late = WorkerState.PENDING, None, late
+    step.touch(job, worker)
+
+
+def launch(step: Step, job: Job, worker: Worker) -> None:
+    worker.state, worker.start_at = WorkerState.STARTING, step.now
+    if not worker.starts or worker.node_of(worker.starts) != worker.node:
+        worker.moves[worker.starts] = worker.node
+    worker.starts += 1
+    step.touch(job, worker)
+    step.effects.actions.append(StartWorker(worker.node, job.id_of(worker)))
+
+
+def started(step: Step, job: Job, worker: Worker, pid: int, port: int | None) -> None:
+    worker.state, worker.pid = WorkerState.RUNNING, pid
+    job.port = port or job.port
+    step.record(job, "worker_started", worker=worker)
+
+
+def stop(
+    step: Step,
+    job: Job,
+    worker: Worker,
+    outcome: WorkerState,
+    reason: str,
+    *,
+    term_in: float = 0.0,
+    grace: float | None = None,
+    gently: bool = False,
+) -> None:
+    """Order a worker to stop. A second order can hasten the first, but not change its outcome.
+
+    `gently` asks a member of a generation to leave at a round boundary, in place of SIGTERM.
+    """
+    step.touch(job, worker)
+    if not worker.has_process:
+        if worker.state is WorkerState.PENDING:
+            worker.state = outcome
+            if job.spec.mode is not Mode.GANG:
+                release(step, job, worker)
+        return
+    kill_at = step.now + (step.settings.grace if grace is None else grace)
+    gently = gently and worker.admitted
+    term_at = kill_at if gently else min(step.now + term_in, kill_at)
+    order = Stopping(outcome, reason, term_at, kill_at, gently)
+    if earlier := worker.stopping:
+        term_at, kill_at = min(earlier.term_at, term_at), min(earlier.kill_at, kill_at)
+        order = replace(earlier, term_at=term_at, kill_at=kill_at)
+    if order != earlier:
+        worker.stopping = order
+        step.effects.actions.append(stop_action(job, worker, order))
+
+
+def stop_action(job: Job, worker: Worker, order: Stopping) -> StopWorker:
+    return StopWorker(worker.node, job.id_of(worker), order.term_at, order.kill_at)
+
+
+def tear_down(
+    step: Step,
+    job: Job,
+    then: Then,
+    reason: str,
+    *,
+    outcome: WorkerState = WorkerState.STOPPED,
+    term_in: float = 0.0,
+    grace: float | None = None,
+    gently: bool = False,
+) -> None:
+    """Stop every worker. The first reason to end a job stands, and outranks any to go on."""
+    if not job.is_ending and (job.teardown is None or then is not Then.RESTART):
+        job.teardown = Teardown(then, reason)
+    step.touch(job)
+    for worker in list(job.holding.values()):
+        stop(step, job, worker, outcome, reason, term_in=term_in, grace=grace, gently=gently)
+
+
+def release(step: Step, job: Job, worker: Worker) -> None:
+    assert worker.allocation is not None
+    step.scheduler.release(worker.allocation)
+    job.vacate(worker)
+    step.touch(job, worker)
+
+
+def ended(step: Step, job: Job, worker: Worker, ending: Exit) -> None:
+    """A worker's process is gone, or its node is."""
+    order = worker.stopping
+    if ending.code == 0 and generations.is_inside_call(job, worker):
+        ending = replace(ending, reason="exited with code 0 in the middle of shoal.iterate")
+    if ending.code == 0 and not ending.signalled and not ending.reason:
+        worker.state, reason = WorkerState.SUCCEEDED, ""
+        job.succeeded += 1
+    elif order is not None:
+        worker.state, reason = order.outcome, order.reason
+    else:
+        worker.state, reason = WorkerState.LOST if ending.lost else WorkerState.FAILED, str(ending)
+    step.record(job, f"worker_{worker.state}", reason, worker, ending)
+    generations.depart(job, worker)
+    worker.stopping, worker.presence = None, Presence()
+
+    if worker.state is WorkerState.FAILED and job.teardown is None:
+        _failed(step, job, worker, ending, reason)
+    elif worker.state is WorkerState.LOST:
+        worker.start_at = step.now + _AFTER_LOSS
+        if job.spec.mode is Mode.GANG:
+            tear_down(step, job, Then.REQUEUE, f"worker {worker.slot} {reason}")
+    if job.spec.mode is not Mode.GANG and worker.state is not WorkerState.PENDING:
+        release(step, job, worker)
+        was_displaced = worker.state in (WorkerState.LOST, WorkerState.PREEMPTED)
+        if was_displaced and not job.holding and job.teardown is None:
+            job.teardown = Teardown(Then.REQUEUE, f"worker {worker.slot} {reason}")
+
+
+def lose_node(step: Step, job: Job, node: str, reason: str) -> None:
+    victims = [worker for worker in job.holding.values() if worker.node == node]
+    was_pending = [worker for worker in victims if worker.state is WorkerState.PENDING]
+    # All are marked first, or the loss of one rank would have its neighbours merely stopped.
+    for worker in victims:
+        if worker.stopping is None:
+            stop(step, job, worker, WorkerState.LOST, reason, grace=0)
+    for worker in victims:
+        if worker.has_process:
+            ended(step, job, worker, Exit(lost=True))
+    if was_pending and (job.spec.mode is Mode.GANG or not job.holding):
+        tear_down(step, job, Then.REQUEUE, f"worker {was_pending[0].slot} {reason}")
+
+
+def _failed(step: Step, job: Job, worker: Worker, ending: Exit, how: str) -> None:
+    limit = job.spec.max_restarts
+    worker.failures += 1
+    reason = f"worker {worker.slot} {how}"
+    if worker.failures <= limit and not ending.never_started:
+        _schedule_restart(step, worker)
+        if job.spec.mode is Mode.GANG:
+            tear_down(step, job, Then.RESTART, reason, term_in=LAST_WORDS)
+        else:
+            make_pending(step, job, worker, late=True)
+        return
+    if limit and not ending.never_started:
+        reason += (
+            f". It has failed {worker.failures} times, and --max-restarts allows "
+            f"{counted(limit, 'restart')}"
+        )
+    if job.failure is None:
+        job.reason = reason
+        job.failure = Failure(
+            worker=worker.slot, exit_code=ending.code, signal=ending.signal, output=ending.output
+        )
+    # Independent workers do not need each other, so the rest may as well finish.
+    if job.spec.mode is not Mode.INDEPENDENT or ending.never_started:
+        tear_down(step, job, Then.FAIL, job.reason, term_in=LAST_WORDS)
+
+
+def _schedule_restart(step: Step, worker: Worker) -> None:
+    was_quick = step.now - worker.start_at < _HEALTHY_AFTER
+    worker.quick_failures = min(worker.quick_failures + 1, 10) if was_quick else 0
+    backoff = ExponentialBackoff(initial=0.05, maximum=10.0, multiplier=2.0, jitter=0.0)
+    delays = [backoff.next_delay() for _ in range(worker.quick_failures)]
+    worker.start_at = step.now + max(delays, default=0.0)

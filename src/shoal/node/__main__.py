@@ -1,0 +1,56 @@
+"""The node agent as a process: `python -m shoal.node FOLDER [--tied HOME]`.
+
+Its standard input is the node's lock, already held. With `--tied` it is a pipe instead: when that
+closes, the agent ends its workers, removes HOME and exits, however the pipe's other end died.
+"""
+
+import argparse
+import asyncio
+import logging
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from shoal.node.agent import NodeAgent
+from shoal.node.files import AgentSettings, NodeFiles
+from shoal.protocol.codec import decode
+
+
+async def serve(files: NodeFiles, tied_home: Path | None) -> None:
+    loop = asyncio.get_running_loop()
+    agent = NodeAgent(files, decode(files.settings.read_bytes(), AgentSettings))
+    task = asyncio.create_task(agent.run())
+    untied = False
+
+    def stop() -> None:
+        if not task.cancelling():
+            task.cancel()
+
+    def untie() -> None:
+        nonlocal untied
+        untied = True
+        loop.remove_reader(sys.stdin)
+        stop()
+
+    loop.add_signal_handler(signal.SIGTERM, stop)
+    if tied_home is not None:
+        loop.add_reader(sys.stdin, untie)
+    with suppress(asyncio.CancelledError):
+        await task
+    if untied and tied_home is not None:
+        shutil.rmtree(tied_home, ignore_errors=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shoal.node")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--tied", type=Path)
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    asyncio.run(serve(NodeFiles(arguments.folder), arguments.tied))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""The agent's side of the conversation with the controller."""
+
+import asyncio
+import logging
+import os
+import time
+
+from shoal.backoff import ExponentialBackoff
+from shoal.node.files import AgentSettings, NodeFiles
+from shoal.node.logs import read_extent
+from shoal.node.workers import Workers
+from shoal.protocol import messages
+from shoal.protocol.framing import PIECE_BYTES
+from shoal.protocol.handshake import Contact, Rejected, unless_refused
+from shoal.protocol.streams import Stream
+
+logger = logging.getLogger(__name__)
+
+# With no worker and no controller for this long, nobody needs the agent. A controller that
+# returns later starts a new one, which finds the logs and the exit reports on disk.
+_IDLE_PATIENCE = 60.0
+
+
+class NodeAgent:
+    """Runs workers as the controller asks, and keeps them running while it is away."""
+
+    def __init__(self, files: NodeFiles, settings: AgentSettings) -> None:
+        self._files = files
+        self._settings = settings
+        self._controller: Stream | None = None
+        self._workers = Workers(files, self._tell)
+        self._patience = _IDLE_PATIENCE
+
+    async def run(self) -> None:
+        """Serve until no longer needed. Cancelling this ends every worker."""
+        backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
+        needed_at = time.monotonic()
+        try:
+            while self._files.root.exists():
+                try:
+                    contact = Contact.read(self._files.contact)
+                    stream = await Stream.dial(contact, self._settings.secret, self._settings.name)
+                except (OSError, ValueError):
+                    await asyncio.sleep(backoff.next_delay())
+                else:
+                    await self._converse(stream)
+                    backoff.reset()
+                    needed_at = time.monotonic()
+                if self._workers.running:
+                    needed_at = time.monotonic()
+                elif time.monotonic() - needed_at >= self._patience:
+                    break
+        except Rejected as rejection:
+            logger.error("the controller refused this node: %s", rejection)
+        finally:
+            await self._workers.close()
+
+    async def _converse(self, controller: Stream) -> None:
+        self._controller, self._patience = controller, _IDLE_PATIENCE
+        self._tell(messages.Inventory(os.getpid(), self._workers.running))
+        heartbeats = asyncio.create_task(self._beat())
+        try:
+            while True:
+                await self._obey(unless_refused((await controller.receive())[0]))
+        except OSError as error:
+            logger.info("lost the controller: %s", error)
+        finally:
+            heartbeats.cancel()
+            self._controller = None
+            controller.abort()
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(messages.HEARTBEAT_INTERVAL)
+            self._tell(messages.Heartbeat())
+
+    async def _obey(self, message: messages.Message) -> None:
+        match message:
+            case messages.Launch():
+                await self._workers.launch(message)
+            case messages.Adopt(worker):
+                self._workers.report(worker)
+            case messages.Stop():
+                self._workers.stop(message)
+            case messages.ReadLogs():
+                self._read_logs(message)
+            case messages.Retire():
+                self._patience = 0
+
+    def _read_logs(self, request: messages.ReadLogs) -> None:
+        limit = PIECE_BYTES // max(1, len(request.positions))
+        found = [
+            read_extent(self._files, at, limit, closed=not self._workers.is_running(at.worker))
+            for at in request.positions
+        ]
+        extents = [extent for extent, _ in found]
+        self._tell(messages.LogData(request.request, extents), b"".join(data for _, data in found))
+
+    def _tell(self, message: messages.Message, payload: bytes = b"") -> None:
+        # Nothing is queued for an absent controller: it asks again for all that it missed.
+        if self._controller is not None:
+            self._controller.send(message, payload)

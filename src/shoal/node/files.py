@@ -1,0 +1,44 @@
+"""Where a node keeps things."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from shoal.records.jobs import WorkerId
+
+
+class AgentSettings(Struct, frozen=True):
+    name: str
+    secret: str
+
+
+class NodeFiles:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.settings = root / "agent.json"
+        self.contact = root / "controller.json"
+        self.lock = root / "agent.lock"
+        self.agent_log = root / "agent.log"
+
+    def job(self, job: str) -> Path:
+        return self.root / "jobs" / job
+
+    def log(self, worker: WorkerId) -> Path:
+        """The worker's output, byte for byte. That it exists proves that a start was tried."""
+        return self._of(worker, "log")
+
+    def switches(self, worker: WorkerId) -> Path:
+        return self._of(worker, "switches")
+
+    def report(self, worker: WorkerId) -> Path:
+        return self._of(worker, "exit")
+
+    def scratch(self, worker: WorkerId) -> Path:
+        """A folder that the worker may make, removed when it ends."""
+        return self._of(worker, "scratch")
+
+    def error_file(self, worker: WorkerId) -> Path:
+        return self._of(worker, "error.json")
+
+    def _of(self, worker: WorkerId, suffix: str) -> Path:
+        return self.job(worker.job) / f"{worker.slot}-{worker.attempt}.{suffix}"

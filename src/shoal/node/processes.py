@@ -1,0 +1,69 @@
+"""Keeping hold of a whole tree of processes, including those that left their group or parent."""
+
+import ctypes
+import os
+import signal
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def adopt_orphans() -> None:
+    """Make this process the parent of any descendant whose own parent dies."""
+    if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def watch_signals(*signals: signal.Signals) -> int:
+    """Return a descriptor from which the numbers of these signals can be read as they arrive."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+    return readable
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """Yield the pid and exit code (negative for a signal) of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def signal_descendants(number: signal.Signals, spare: Collection[int] = ()) -> bool:
+    """Signal all descendants but those under the children in `spare`. False if there are none."""
+    children = [child for child in psutil.Process().children() if child.pid not in spare]
+    targets = list(children)
+    for child in children:
+        with suppress(psutil.Error):
+            targets += child.children(recursive=True)
+    for process in targets:
+        with suppress(psutil.Error):
+            process.send_signal(number)
+    return bool(targets)
+
+
+def memory_above(limit: int) -> int | None:
+    """The memory that the descendants use together, if that is more than `limit`."""
+    descendants = psutil.Process().children(recursive=True)
+    # Resident size is cheap to read but counts shared pages once for each process.
+    for measure in (lambda p: p.memory_info().rss, lambda p: p.memory_full_info().pss):
+        used = 0
+        for process in descendants:
+            with suppress(psutil.Error):
+                used += measure(process)  # type: ignore[no-untyped-call]
+        if used <= limit:
+            return None
+    return used

@@ -1,0 +1,144 @@
+"""The workers of one node. Starting one is idempotent, also across restarts of the agent."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from shoal.node.files import NodeFiles
+from shoal.node.ports import PortClaim
+from shoal.protocol import environment
+from shoal.protocol.codec import decode
+from shoal.protocol.framing import expect
+from shoal.protocol.messages import Launch, Stop, WorkerReport
+from shoal.protocol.streams import Stream
+from shoal.records.jobs import Exit, WorkerId
+
+
+@dataclass
+class _Running:
+    report: WorkerReport
+    shepherd: Stream
+    task: asyncio.Task[None] | None = None
+
+
+class Workers:
+    def __init__(self, files: NodeFiles, announce: Callable[[WorkerReport], None]) -> None:
+        self._files = files
+        self._announce = announce
+        self._running: dict[WorkerId, _Running] = {}
+        self._unwritten: dict[WorkerId, WorkerReport] = {}  # endings that the disk did not take
+        self._start_keeper()
+
+    @property
+    def running(self) -> list[WorkerId]:
+        return list(self._running)
+
+    def is_running(self, worker: WorkerId) -> bool:
+        return worker in self._running
+
+    async def launch(self, launch: Launch) -> None:
+        worker = launch.worker
+        if worker in self._running or worker in self._unwritten or self._files.log(worker).exists():
+            self.report(worker)
+            return
+        with ExitStack() as cleanup:
+            try:
+                self._files.job(worker.job).mkdir(parents=True, exist_ok=True)
+                self._files.log(worker).touch()
+                port = cleanup.enter_context(closing(PortClaim())).port if launch.pick_port else 0
+                shepherd = cleanup.enter_context(closing(await self._new_shepherd()))
+            except OSError as error:
+                ending = Exit(never_started=True, reason=f"could not start on its node: {error}")
+                self._end(WorkerReport(worker, exit=ending))
+                return
+            shepherd.send(replace(launch, environment=self._environment(launch, port)))
+            running = self._running[worker] = _Running(WorkerReport(worker), shepherd)
+            running.task = asyncio.create_task(self._watch(running, cleanup.pop_all()))
+
+    def report(self, worker: WorkerId) -> None:
+        """Announce what is known of a worker. One that left no trace was lost."""
+        if worker in self._running:
+            self._announce(self._running[worker].report)
+            return
+        report = self._unwritten.get(worker)
+        with suppress(OSError, ValueError):
+            report = decode(self._files.report(worker).read_bytes(), WorkerReport)
+        lost = Exit(lost=True, reason="was not found when its node came back")
+        self._announce(report or WorkerReport(worker, exit=lost))
+
+    def stop(self, stop: Stop) -> None:
+        if running := self._running.get(stop.worker):
+            running.shepherd.send(stop)
+
+    async def close(self) -> None:
+        """End every worker at once, and wait until they are gone."""
+        tasks = [running.task for running in self._running.values() if running.task]
+        for running in self._running.values():
+            running.shepherd.hang_up()
+        await asyncio.gather(*tasks)
+        self._keeper_socket.close()
+        self._keeper.wait()
+
+    async def _watch(self, running: _Running, cleanup: ExitStack) -> None:
+        report, shepherd = running.report, running.shepherd
+        with cleanup:
+            try:
+                while (report := expect((await shepherd.receive())[0], WorkerReport)).exit is None:
+                    running.report = report
+                    self._announce(report)
+            except OSError:
+                # The keeper does this too, and more thoroughly, unless it was killed as well.
+                if report.pid is not None:
+                    with suppress(OSError):
+                        os.killpg(report.pid, signal.SIGKILL)
+                reason = "was killed, because the process that watched it died"
+                report = replace(report, exit=Exit(signal=int(signal.SIGKILL), reason=reason))
+        del self._running[report.worker]
+        self._end(report)
+
+    def _end(self, report: WorkerReport) -> None:
+        if not self._files.report(report.worker).exists():
+            self._unwritten[report.worker] = report
+        self._announce(report)
+
+    def _environment(self, launch: Launch, port: int) -> dict[str, str]:
+        # The scheduler numbers a node's GPUs from 0, among those that the node itself may use.
+        allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        devices = [allowed[gpu] if gpu < len(allowed) else str(gpu) for gpu in launch.gpus]
+        variables = launch.environment | {
+            "CUDA_VISIBLE_DEVICES": ",".join(devices),
+            environment.CONTACT_FILE: str(self._files.contact),
+            environment.SCRATCH: str(self._files.scratch(launch.worker)),
+        }
+        if "TORCHELASTIC_RUN_ID" in variables:
+            variables["TORCHELASTIC_ERROR_FILE"] = str(self._files.error_file(launch.worker))
+        if port:
+            variables["MASTER_PORT"] = str(port)
+        return variables
+
+    async def _new_shepherd(self) -> Stream:
+        if self._keeper.poll() is not None:
+            self._keeper_socket.close()
+            self._start_keeper()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._keeper_socket, [b"w"], [theirs.fileno()])
+        return Stream(*await asyncio.open_unix_connection(sock=ours))
+
+    def _start_keeper(self) -> None:
+        self._keeper_socket, theirs = socket.socketpair()
+        with theirs:
+            arguments = [str(self._files.root), str(theirs.fileno())]
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shoal.node.keeper", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )

@@ -1,0 +1,1 @@
+"""The messages between the controller, agents, workers and clients, and how they travel."""

@@ -1,0 +1,199 @@
+"""Every message that agents and workers exchange with the controller."""
+
+from msgspec import Struct
+
+from shoal.records.jobs import Exit, Progress, WorkerId
+from shoal.records.membership import Commit, Presence, View
+
+VERSION = 1
+HEARTBEAT_INTERVAL = 1.0
+
+
+class Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# Opening a connection
+
+
+class Challenge(Message, frozen=True):
+    version: int
+    nonce: str
+
+
+class Hello(Message, frozen=True):
+    """`worker` is None when the node's agent speaks."""
+
+    node: str
+    worker: WorkerId | None
+    nonce: str
+    proof: str
+
+
+class Welcome(Message, frozen=True):
+    proof: str
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+# Agent to controller
+
+
+class Inventory(Message, frozen=True):
+    pid: int
+    running: list[WorkerId]
+
+
+class Heartbeat(Message, frozen=True):
+    pass
+
+
+class WorkerReport(Message, frozen=True):
+    """All that an agent knows of a worker. `port` is the one picked for a gang's rank 0."""
+
+    worker: WorkerId
+    pid: int | None = None
+    port: int | None = None
+    exit: Exit | None = None
+
+
+class LogPosition(Struct, frozen=True):
+    """A byte offset in a worker's log. With `tail`, the start of that many last lines instead."""
+
+    worker: WorkerId
+    offset: int = 0
+    tail: int | None = None
+
+
+class LogExtent(Struct, frozen=True):
+    """Part of a log. `switches` are where it changes between stdout, the first, and stderr."""
+
+    worker: WorkerId
+    offset: int
+    length: int
+    switches: list[int]
+    size: int
+    closed: bool  # the worker has ended, so `size` is final
+
+
+class LogData(Message, frozen=True):
+    """The bytes of the extents follow, joined, as the payload."""
+
+    request: int
+    extents: list[LogExtent]
+
+
+# Controller to agent
+
+
+class Launch(Message, frozen=True, kw_only=True):
+    """Start a worker. If it was ever started here, only report on it."""
+
+    worker: WorkerId
+    command: tuple[str, ...]
+    directory: str
+    environment: dict[str, str]
+    gpus: tuple[int, ...] = ()
+    memory_limit: int = 0
+    pick_port: bool = False
+
+
+class Adopt(Message, frozen=True):
+    """Report on a worker, and never start it."""
+
+    worker: WorkerId
+
+
+class Stop(Message, frozen=True):
+    """Send SIGTERM and SIGKILL after these many seconds, unless already due sooner."""
+
+    worker: WorkerId
+    term_in: float
+    kill_in: float
+
+
+class ReadLogs(Message, frozen=True):
+    request: int
+    positions: list[LogPosition]
+
+
+class Retire(Message, frozen=True):
+    """The controller is shutting down: exit once no worker runs, unless it comes back first."""
+
+
+# Worker to controller
+
+
+class Follow(Message, frozen=True):
+    """Make this the connection on which views arrive."""
+
+
+class Present(Message, frozen=True):
+    serial: int
+    presence: Presence
+
+
+class Advanced(Message, frozen=True):
+    progress: Progress
+
+
+class Fatal(Message, frozen=True):
+    """The job cannot succeed, and starting this worker again would not help."""
+
+    reason: str
+    traceback: str
+
+
+class PutSave(Message, frozen=True):
+    """`size` bytes follow in `Piece`s. Without any, the save went to the user's own folder."""
+
+    call: int
+    rounds: int
+    size: int
+    commit: Commit | None = None
+
+
+class GetSave(Message, frozen=True):
+    """Ask for a call's result or, while it is not committed, its latest save."""
+
+    call: int
+
+
+class Piece(Message, frozen=True):
+    pass
+
+
+# Controller to worker
+
+
+class Announce(Message, frozen=True):
+    """`heard` is the serial of the worker's last presence that the view takes into account."""
+
+    view: View
+    heard: int
+
+
+class Save(Message, frozen=True):
+    """`size` bytes follow in `Piece`s. `leader` is the slot that led a committed call."""
+
+    size: int
+    leader: int | None
+
+
+class Accepted(Message, frozen=True):
+    pass
+
+
+class Failed(Message, frozen=True):
+    reason: str
+
+
+AnyMessage = (
+    Challenge | Hello | Welcome | Refused
+    | Inventory | Heartbeat | WorkerReport | LogData
+    | Launch | Adopt | Stop | ReadLogs | Retire
+    | Follow | Present | Advanced | Fatal | PutSave | GetSave | Piece
+    | Announce | Save | Accepted | Failed
+)  # fmt: skip

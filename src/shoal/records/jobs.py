@@ -1,0 +1,174 @@
+"""What a user asks for, and what can be said of it afterwards."""
+
+import math
+import os
+import signal
+from enum import StrEnum
+
+from msgspec import Struct
+
+from shoal.errors import InvalidArgument
+from shoal.resources import Resources, format_size
+
+MAX_WORKERS = 10_000
+MAX_NAME_LENGTH = 200
+MAX_COMMAND_BYTES = 2 << 20
+MAX_PRIORITY = 1_000_000
+
+
+class Mode(StrEnum):
+    GANG = "gang"
+    ELASTIC = "elastic"
+    INDEPENDENT = "independent"
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (JobState.QUEUED, JobState.RUNNING)
+
+
+class WorkerState(StrEnum):
+    PENDING = "pending"  # it holds room and has not been launched
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    LOST = "lost"
+    PREEMPTED = "preempted"
+    STOPPED = "stopped"
+
+
+class JobSpec(Struct, frozen=True, kw_only=True):
+    """`max_workers` copies of one command. `resources` is for each of them."""
+
+    command: tuple[str, ...]
+    directory: str = "/"
+    environment: dict[str, str] = {}
+    mode: Mode = Mode.GANG
+    min_workers: int = 1
+    max_workers: int = 1
+    resources: Resources = Resources(millicpus=1000)
+    queue: str | None = None
+    node_label: str | None = None
+    priority: int = 0
+    name: str = ""
+    time_limit: float | None = None
+    max_restarts: int = 0
+
+    def __post_init__(self) -> None:
+        self._check_command()
+        self._check_workers()
+        if self.resources.millicpus < 1:
+            raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
+        if min(self.resources) < 0:
+            raise InvalidArgument("--memory and --gpus cannot be negative.")
+        if self.max_restarts < 0:
+            raise InvalidArgument(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
+        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
+            raise InvalidArgument("--time-limit must be above zero. Leave it out for no limit.")
+        if abs(self.priority) > MAX_PRIORITY:
+            raise InvalidArgument(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+        if len(self.name) > MAX_NAME_LENGTH:
+            raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
+
+    def _check_command(self) -> None:
+        if not self.command or not self.command[0]:
+            raise InvalidArgument("no command was given. Put it after --, as in: -- python x.py")
+        if any(not name or "=" in name for name in self.environment):
+            raise InvalidArgument("the name of an environment variable is empty or holds '='.")
+        text = "".join(
+            [*self.command, self.directory, *self.environment, *self.environment.values()]
+        )
+        if "\0" in text:
+            raise InvalidArgument("a command and its environment cannot hold a NUL character.")
+        if len(text) > MAX_COMMAND_BYTES:
+            raise InvalidArgument(
+                f"the command and its environment exceed {format_size(MAX_COMMAND_BYTES)}. "
+                "Pass large inputs in a file."
+            )
+        if not os.path.isabs(self.directory):
+            raise InvalidArgument(f"the directory {self.directory!r} must be an absolute path.")
+
+    def _check_workers(self) -> None:
+        low, high = self.min_workers, self.max_workers
+        if low < 1:
+            raise InvalidArgument(f"a job needs at least 1 worker, not {low}. Try -n 1.")
+        if high < low:
+            raise InvalidArgument(
+                f"-n {low}:{high} has its minimum above its maximum. Write it as -n MIN:MAX."
+            )
+        if high > MAX_WORKERS:
+            raise InvalidArgument(f"a job may have at most {MAX_WORKERS} workers, not {high}.")
+        if low != high and self.mode is not Mode.ELASTIC:
+            raise InvalidArgument(
+                f"-n {low}:{high} is a range, which only --mode elastic takes. "
+                f"Give one number, or drop --mode {self.mode}."
+            )
+
+
+class WorkerId(Struct, frozen=True, order=True):
+    """One start of one slot of a job. `attempt` counts the slot's earlier starts."""
+
+    job: str
+    slot: int
+    attempt: int
+
+
+class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a worker's process ended."""
+
+    code: int | None = None
+    signal: int | None = None
+    signalled: bool = False  # shoal had sent it a signal by then
+    never_started: bool = False
+    lost: bool = False
+    reason: str = ""  # what shoal knows that the code or the signal does not tell
+    output: str = ""  # its last lines, if it failed
+
+    def __str__(self) -> str:
+        if self.reason:
+            return self.reason
+        if self.signal is None:
+            return f"exited with code {self.code}"
+        names = {known.value: f"{known.name} (signal {known.value})" for known in signal.Signals}
+        return f"was killed by {names.get(self.signal, f'signal {self.signal}')}"
+
+
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    seq: int
+    time: float
+    type: str
+    job: str
+    worker: int | None = None
+    attempt: int | None = None
+    generation: int | None = None
+    node: str | None = None
+    pid: int | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    reason: str | None = None
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """The worker that a job's failure is blamed on."""
+
+    worker: int
+    exit_code: int | None = None
+    signal: int | None = None
+    output: str = ""
+
+
+class Progress(Struct, frozen=True, kw_only=True):
+    """How far a job's current `iterate` call has come."""
+
+    call: int
+    rounds: int
+    iterations: int | None
+    workers: int

@@ -1,0 +1,106 @@
+"""Amounts of CPU, memory and GPU, and how people write sizes and durations."""
+
+import math
+import re
+from typing import NamedTuple, Self
+
+from shoal.errors import InvalidArgument
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(b|[kmgtp](?:i?b|i)?)?")
+_SPAN = re.compile(rf"{_NUMBER}\s*([a-z]*)\s*")
+_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
+_SECONDS = {
+    **dict.fromkeys(["ms"], 0.001),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600.0),
+    **dict.fromkeys(["d", "day", "days"], 86400.0),
+}
+_LONGEST_TEXT = 64
+
+
+class Resources(NamedTuple):
+    """Whole numbers only, so that adding and taking away never drifts. Memory is in bytes."""
+
+    millicpus: int = 0
+    memory: int = 0
+    gpus: int = 0
+
+    @classmethod
+    def of(cls, cpus: float = 0, memory: int = 0, gpus: int = 0) -> Self:
+        if not math.isfinite(cpus):
+            raise InvalidArgument(f"cpus must be a number such as 4 or 0.5, not {cpus}")
+        return cls(round(cpus * 1000), memory, gpus)
+
+    @property
+    def cpus(self) -> float:
+        whole, rest = divmod(self.millicpus, 1000)
+        return self.millicpus / 1000 if rest else whole
+
+    def plus(self, other: "Resources") -> "Resources":
+        return Resources(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+
+    def minus(self, other: "Resources") -> "Resources":
+        return Resources(self[0] - other[0], self[1] - other[1], self[2] - other[2])
+
+    def times(self, count: int) -> "Resources":
+        return Resources(self[0] * count, self[1] * count, self[2] * count)
+
+    def fits_in(self, room: "Resources") -> bool:
+        return self[0] <= room[0] and self[1] <= room[1] and self[2] <= room[2]
+
+    def count_in(self, room: "Resources") -> int:
+        """How many of these fit in `room`. At least one of the amounts must be above zero."""
+        return max(0, min(have // need for need, have in zip(self, room, strict=True) if need))
+
+    def __str__(self) -> str:
+        parts = [counted(self.cpus, "CPU")]
+        if self.memory:
+            parts.append(format_size(self.memory))
+        if self.gpus:
+            parts.append(counted(self.gpus, "GPU"))
+        return ", ".join(parts)
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:.10g} {noun}" + ("" if number == 1 else "s")
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `512MiB` or `4G`. As in Slurm and YARN, every prefix is a power of 1024."""
+    match = _SIZE.fullmatch(text.strip().lower()) if len(text) <= _LONGEST_TEXT else None
+    if match is None:
+        raise InvalidArgument(f"{text!r} is not a size. Write it like 512MiB, 4G or 1.5GiB.")
+    number, unit = float(match[1]), match[2]
+    if unit is None and number:
+        raise InvalidArgument(f"the size {text!r} needs a unit, as in {match[1]}MiB.")
+    return round(number * (1 << 10 * "bkmgtp".index(unit[0]))) if unit else 0
+
+
+def format_size(size: int) -> str:
+    power = min(max(abs(size).bit_length() - 1, 0) // 10, 5)
+    return f"{size / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90`, `15s`, `1h30m`, `01:30:00` or `2-00:00:00`."""
+    plain = text.strip().lower()
+    if len(plain) <= _LONGEST_TEXT:
+        if clock := _CLOCK.fullmatch(plain):
+            days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+            return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+        if re.fullmatch(_NUMBER, plain):
+            return float(plain)
+        spans = _SPAN.findall(plain)
+        if spans and not _SPAN.sub("", plain) and all(unit in _SECONDS for _, unit in spans):
+            return sum(float(number) * _SECONDS[unit] for number, unit in spans)
+    raise InvalidArgument(f"{text!r} is not a duration. Write it like 90s, 1h30m or 01:30:00.")
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{round(seconds, 2):.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = zip((*divmod(minutes // 60, 24), minutes % 60, rest), "dhms", strict=True)
+    return "".join([f"{amount}{unit}" for amount, unit in parts if amount][:2])

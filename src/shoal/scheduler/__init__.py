@@ -1,0 +1,6 @@
+"""Who gets which room. No I/O, no clock and no threads: time arrives as an argument."""
+
+from shoal.scheduler.core import Scheduler
+from shoal.scheduler.model import Allocation, Request
+
+__all__ = ["Allocation", "Request", "Scheduler"]
