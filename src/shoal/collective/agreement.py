@@ -13,17 +13,16 @@ from typing import NoReturn
 import numpy as np
 
 from shoal.collective.arguments import DIGEST_BYTES, Call
-from shoal.collective.link import Array
+from shoal.collective.link import HEADER_BYTES, Array, behind_header
 from shoal.collective.mesh import Mesh
 from shoal.collective.topology import place_across
 from shoal.collective.waiting import name_ranks
 from shoal.errors import Mismatch
 
-# The call's number and digest. At 32 bytes, it leaves the data behind it aligned.
-_HEADER = struct.Struct(f"!Q{DIGEST_BYTES}s")
-_HEADER_BYTES = _HEADER.size
+NOTHING = np.empty(0, np.uint8)
+
+_HEADER = struct.Struct(f"!Q{DIGEST_BYTES}s")  # the call's number and digest
 _DISAGREED = b""
-_EXPLANATION = Call.of("explain the disagreement")
 
 
 def agreement_for(mesh: Mesh) -> "Agreement":
@@ -34,30 +33,38 @@ def agreement_for(mesh: Mesh) -> "Agreement":
 
 
 class Agreement(ABC):
-    """Each method raises `Mismatch` on every rank, with nothing written, or on none."""
+    """Each method raises `Mismatch` on every rank, with nothing written, or on none.
 
-    order: list[int]  # the ranks, as `gather` joins their data
+    Arrays have any layout, and at most `SMALL_BYTES`.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._calls = 0
 
     @abstractmethod
-    def gather(self, call: Call, data: bytes = b"") -> bytes:
-        """Return every rank's data, joined."""
+    def check(self, call: Call) -> None:
+        """Agree, and carry no data."""
 
     @abstractmethod
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
-        """Reduce every rank's `a`, of any layout, into `out` on the ranks that pass one."""
+        """Reduce every rank's `a` into `out`, on the ranks that pass one."""
+
+    @abstractmethod
+    def broadcast(self, call: Call, a: Array) -> None: ...
+
+    @abstractmethod
+    def allgather(self, call: Call, a: Array) -> Array: ...
 
     def _explain(self, call: Call) -> NoReturn:
-        number = self._calls
-        self._calls = 0  # the explanation must get through even if the numbers are what differs
-        lines = self.gather(_EXPLANATION, json.dumps([number, call.text]).encode() + b"\n")
-        calls = dict(zip(self.order, map(json.loads, lines.splitlines()), strict=True))
-        self._calls = max(number for number, _ in calls.values())
+        mesh, mine = self._mesh, json.dumps([self._calls, call.text]).encode()
+        if mesh.rank == 0:
+            mine = b"\n".join([mine, *map(mesh.recv_message, range(1, mesh.size))])
+        else:
+            mesh.send_message(0, mine)
+        calls = map(json.loads, mesh.broadcast_message(mine, 0).splitlines())
         sides: dict[str, list[int]] = {}
-        for rank, (number, text) in sorted(calls.items()):
+        for rank, (number, text) in enumerate(calls):
             sides.setdefault(f"call {number} is {text}", []).append(rank)
         listing = "".join(f"\n  {name_ranks(ranks)}: {text}" for text, ranks in sides.items())
         raise Mismatch(
@@ -70,36 +77,34 @@ class PairAgreement(Agreement):
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
-        self.order = [0, 1]
         self._links = mesh.links
         self._peer = 1 - mesh.rank
 
-    def gather(self, call: Call, data: bytes = b"") -> bytes:
-        first, second = self._swap(call, data)
-        return first[_HEADER_BYTES:] + second[_HEADER_BYTES:]
+    def check(self, call: Call) -> None:
+        self._swap(call, NOTHING, False)
 
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
-        first, second = self._swap(call, a.tobytes())
+        first, second = self._swap(call, a, True)
         if out is not None:
-            shape, dtype = a.shape, a.dtype
-            call.ufunc(
-                np.ndarray(shape, dtype, first, _HEADER_BYTES),
-                np.ndarray(shape, dtype, second, _HEADER_BYTES),
-                out,
-            )
+            call.combine(first, second, out)
 
-    def _swap(self, call: Call, data: bytes) -> tuple[bytes, bytes]:
-        """Return both ranks' messages, in rank order."""
+    def broadcast(self, call: Call, a: Array) -> None:
+        sent = self._swap(call, a, not call.writes)
+        if call.writes:
+            a[...] = sent[call.root]
+
+    def allgather(self, call: Call, a: Array) -> Array:
+        out = np.empty((2, *a.shape), a.dtype)
+        out[0, ...], out[1, ...] = self._swap(call, a, True)
+        return out
+
+    def _swap(self, call: Call, a: Array, sending: bool) -> tuple[Array, Array]:
+        """Return what both ranks sent, in rank order."""
         self._calls += 1
-        header = _HEADER.pack(self._calls, call.digest)
-        mine = header + data
-        link = self._links[self._peer]
-        link.post_message(mine)
-        theirs = link.recv_message()
-        link.flush()
-        if not theirs.startswith(header):
+        sent = self._links[self._peer].swap(_HEADER.pack(self._calls, call.digest), a, sending)
+        if sent is None:
             self._explain(call)
-        return (mine, theirs) if self._peer else (theirs, mine)
+        return sent if self._peer else (sent[1], sent[0])
 
 
 class TreeAgreement(Agreement):
@@ -108,24 +113,30 @@ class TreeAgreement(Agreement):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
         self._place = mesh.place(0)
-        self.order = self._subtree(0)
+        self._positions = np.argsort(self._subtree(0))  # of each rank's data, once joined
 
-    def gather(self, call: Call, data: bytes = b"") -> bytes:
-        merged = self._circulate(call, data, lambda left, right: left + right[_HEADER_BYTES:])
-        return merged[_HEADER_BYTES:]
+    def check(self, call: Call) -> None:
+        self._circulate(call, b"", _join)
 
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
-        def view(message: bytes) -> Array:
-            return np.ndarray(a.shape, a.dtype, message, _HEADER_BYTES)
-
         def merge(left: bytes, right: bytes) -> bytes:
             total = np.empty(a.shape, a.dtype)
-            call.ufunc(view(left), view(right), total)
-            return left[:_HEADER_BYTES] + total.tobytes()
+            call.combine(behind_header(left, a), behind_header(right, a), total)
+            return left[:HEADER_BYTES] + total.tobytes()
 
         result = self._circulate(call, a.tobytes(), merge)
         if out is not None:
-            out[...] = view(result)
+            out[...] = behind_header(result, a)
+
+    def broadcast(self, call: Call, a: Array) -> None:
+        result = self._circulate(call, b"" if call.writes else a.tobytes(), _join)
+        if call.writes:
+            a[...] = behind_header(result, a)
+
+    def allgather(self, call: Call, a: Array) -> Array:
+        result = self._circulate(call, a.tobytes(), _join)
+        joined: Array = np.ndarray((self._mesh.size, *a.shape), a.dtype, result, HEADER_BYTES)
+        return joined[self._positions]
 
     def _circulate(self, call: Call, data: bytes, merge: Callable[[bytes, bytes], bytes]) -> bytes:
         self._calls += 1
@@ -146,3 +157,7 @@ class TreeAgreement(Agreement):
     def _subtree(self, rank: int) -> list[int]:
         children = place_across(self._mesh.hosts, rank, 0, chain=False).children
         return [rank, *(below for child in reversed(children) for below in self._subtree(child))]
+
+
+def _join(left: bytes, right: bytes) -> bytes:
+    return left + right[HEADER_BYTES:]

@@ -1,18 +1,20 @@
 """What a collective accepts, and how a call is described to the other ranks. No transport here."""
 
+import contextvars
 import hashlib
 import operator
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from shoal.collective.link import Array
+from shoal.collective.link import HEADER_BYTES, Array, Combine
 from shoal.errors import InvalidArgument
 
-DIGEST_BYTES = 24
+DIGEST_BYTES = HEADER_BYTES - 8  # the rest of a header is the call's number
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _MOST_REMEMBERED = 1024
@@ -36,17 +38,16 @@ class Call:
 
     text: str
     digest: bytes
-    ufunc: np.ufunc
+    combine: Combine
     root: int
     writes: bool  # whether this rank's array is changed
 
     @classmethod
-    def of(cls, text: str, ufunc: np.ufunc = np.add, root: int = 0, writes: bool = False) -> "Call":
+    def of(
+        cls, text: str, combine: Combine = np.add, root: int = 0, writes: bool = False
+    ) -> "Call":
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=DIGEST_BYTES).digest()
-        return cls(text, digest, ufunc, root, writes)
-
-
-BARRIER = Call.of("barrier()")
+        return cls(text, digest, combine, root, writes)
 
 
 class Checker:
@@ -56,6 +57,10 @@ class Checker:
         self._rank = rank
         self._size = size
         self._known: dict[tuple[object, ...], Call] = {}
+        # An overflow must not raise on just the rank that computes it. NumPy keeps its error
+        # settings in the context, and entering one costs far less than `np.errstate`.
+        self._quietly = contextvars.Context()
+        self._quietly.run(np.seterr, all="ignore")
 
     def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, Call]:
         """Return `a` as an array, without a copy, and the call; or raise `InvalidArgument`."""
@@ -76,6 +81,8 @@ class Checker:
         return array, call
 
     def _describe(self, name: str, array: Array, op: Any, root: Any) -> Call:
+        if name == "barrier":
+            return Call.of("barrier()")
         kind = "f" if array.dtype == _BFLOAT16 else array.dtype.kind
         if kind not in "biufc":
             raise InvalidArgument(f"{name} takes numbers or booleans, not dtype {array.dtype}")
@@ -94,7 +101,7 @@ class Checker:
             text += f", root={root}"
         at_root = root == self._rank
         writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
-        return Call.of(f"{name}({text})", ufunc, root, writes)
+        return Call.of(f"{name}({text})", partial(self._quietly.run, ufunc), root, writes)
 
     def _root(self, root: Any) -> int:
         try:
@@ -111,8 +118,8 @@ def as_array(a: Any) -> Array:
     try:
         if torch is not None and isinstance(a, torch.Tensor):
             if a.dtype == torch.bfloat16:
-                bits: Array = a.detach().view(torch.int16).numpy()
-                return bits.view(_BFLOAT16)
+                bits: Array = a.detach().view(torch.int16).numpy().view(_BFLOAT16)
+                return bits
             return np.asarray(a.detach().numpy())
         if isinstance(a, np.generic):
             scalar = np.asarray(a)

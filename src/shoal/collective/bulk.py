@@ -17,10 +17,10 @@ from shoal.collective.topology import Place, place_among
 _RING_BYTES_PER_HOST = 32 << 10
 
 
-def split_bounds(length: int, parts: int) -> list[int]:
-    """Where `np.array_split` cuts, with both ends."""
-    base, extra = divmod(length, parts)
-    return [part * base + min(part, extra) for part in range(parts + 1)]
+def split_point(length: int, parts: int, part: int) -> int:
+    """Where `np.array_split` starts that part."""
+    extra = length % parts
+    return part * (length // parts) + (part if part < extra else extra)
 
 
 def cut(a: Array, bounds: Sequence[int]) -> list[Array]:
@@ -48,7 +48,7 @@ class Bulk:
         else:
             self._funnel(a, a, combine, self._at_home)
             if self._leads:
-                shares = [[part] for part in cut(a, split_bounds(len(a), len(self._leaders)))]
+                shares = [[part] for part in np.array_split(a, len(self._leaders))]
                 ring.allreduce(mesh, self._leaders, shares, combine)
             mesh.relay(a, self._at_home)
 

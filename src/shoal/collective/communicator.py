@@ -1,14 +1,12 @@
 """The collectives that users call."""
 
-import contextvars
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
-from shoal.collective.arguments import BARRIER, Call, Checker
+from shoal.collective.agreement import NOTHING
+from shoal.collective.arguments import Call, Checker
 from shoal.collective.link import Array
 from shoal.collective.mesh import Mesh
 from shoal.collective.operations import Operations
@@ -37,10 +35,6 @@ class Communicator:
         self._operations = Operations(mesh)
         self._busy = threading.Lock()
         self._ended: tuple[type[ShoalError], str] | None = None
-        # An overflow must not raise on just the rank that computes it. NumPy keeps its error
-        # settings in the context, and entering one costs far less than `np.errstate`.
-        self._quietly = contextvars.Context()
-        self._quietly.run(np.seterr, all="ignore")
 
     @classmethod
     def alone(cls) -> "Communicator":
@@ -79,7 +73,7 @@ class Communicator:
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._run(self._meet, BARRIER, None)
+        self._call(self._operations.barrier, "barrier", NOTHING, None, 0)
 
     def close(self) -> None:
         """Leave. Ranks that still wait for this one get `PeerLost`."""
@@ -88,19 +82,6 @@ class Communicator:
     def _call(
         self, operation: Callable[[Call, Array], _R], name: str, a: Any, op: Any, root: Any
     ) -> _R:
-        try:
-            array, call = self._checker.check(name, a, op, root)
-        except InvalidArgument as error:
-            # The others are waiting in this call, so take part in it, and tell them why it fails.
-            with suppress(ShoalError):
-                self._run(self._meet, Call.of(f"{name}, refused because {error}"), None)
-            raise
-        return self._run(operation, call, array)
-
-    def _meet(self, call: Call, _: None) -> None:
-        self._operations.agree(call)
-
-    def _run(self, operation: Callable[[Call, _A], _R], call: Call, array: _A) -> _R:
         if self._ended:
             kind, message = self._ended
             raise kind(message)
@@ -109,18 +90,27 @@ class Communicator:
                 "another thread is inside a call on this communicator. Make one call at a time."
             )
         try:
-            return self._quietly.run(operation, call, array)
+            try:
+                array, call = self._checker.check(name, a, op, root)
+            except InvalidArgument as error:
+                refusal = error
+                # The others are waiting in this call: take part, and tell them why it fails.
+                with suppress(Mismatch):
+                    self._operations.barrier(Call.of(f"{name}, refused because {error}"), NOTHING)
+            else:
+                return operation(call, array)
         except Mismatch:
             raise
         except BaseException as error:
             # Data is half sent, so nothing that follows could be trusted.
             self._end(
                 PeerLost,
-                f"this communicator cannot be used since {call.text} failed with {error!r}",
+                f"this communicator cannot be used since {name} failed with {error!r}",
             )
             raise
         finally:
             self._busy.release()
+        raise refusal
 
     def _end(self, kind: type[ShoalError], message: str) -> None:
         self._ended = self._ended or (kind, message)

@@ -2,9 +2,21 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+HEADER_BYTES = 32  # a multiple of every itemsize, so the data behind it is aligned
+# Up to here, data rides with the header: its extra copies cost less than another exchange.
+SMALL_BYTES = 64 << 10
+
+
+def behind_header(message: bytes, like: Array) -> Array:
+    """View the data of a message as an array such as `like`, which stands in if there is none."""
+    if len(message) == HEADER_BYTES:
+        return like
+    return np.ndarray(like.shape, like.dtype, message, HEADER_BYTES)
 
 
 class Combine(Protocol):
@@ -32,3 +44,11 @@ class Link(Protocol):
     def recv_combine(self, left: Array, out: Array, combine: Combine) -> None: ...
 
     def recv_message(self) -> bytes: ...
+
+    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
+        """Send `header`, and `a` if `sending`, while the peer does the same.
+
+        Return what this side and the peer sent, shaped like `a`, or None if the headers differ.
+        A side that was not sending gives an undefined array. `a` has any layout and at most
+        `SMALL_BYTES`. The results may be views, valid until this link is next used.
+        """

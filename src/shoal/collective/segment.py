@@ -19,6 +19,9 @@ BATCH = 4
 OFFER = struct.Struct("!QQQ")  # pid, descriptor, inode
 NO_OFFER = bytes(OFFER.size)
 
+# Half way into a page, far from where large arrays start: on AMD's CPUs, memcpy is several times
+# slower between addresses that are almost, but not quite, equal modulo 4096.
+_FIRST_SLOT = 2048
 _LARGEST_SLOT = 256 << 10
 _SMALLEST_SLOT = 8 << 10
 _BYTES_PER_RANK = 8 << 20
@@ -38,7 +41,7 @@ class Ring:
         self.slot_bytes = slot_bytes
         self.filled = Semaphore(memory, 2 * direction * SEMAPHORE_BYTES)
         self.freed = Semaphore(memory, (2 * direction + 1) * SEMAPHORE_BYTES)
-        first = mmap.PAGESIZE + direction * SLOTS * slot_bytes
+        first = _FIRST_SLOT + direction * SLOTS * slot_bytes
         self.offsets = [first + slot * slot_bytes for slot in range(SLOTS)]
 
 
@@ -58,7 +61,7 @@ def offer_segment(slot_bytes: int) -> Iterator[tuple[bytes, Rings | None]]:
             rings = _map(fd, slot_bytes, outgoing=0)
             for ring in rings:
                 ring.filled.initialize(0)
-                ring.freed.initialize(SLOTS // BATCH)
+                ring.freed.initialize(SLOTS // BATCH - 1)  # the first read adds the last
             offer = OFFER.pack(os.getpid(), fd, os.fstat(fd).st_ino)
         except OSError:
             offer, rings = NO_OFFER, None
@@ -82,7 +85,7 @@ def accept_segment(offer: bytes, slot_bytes: int) -> Rings | None:
 
 
 def _segment_bytes(slot_bytes: int) -> int:
-    return mmap.PAGESIZE + 2 * SLOTS * slot_bytes
+    return _FIRST_SLOT + 2 * SLOTS * slot_bytes
 
 
 def _map(fd: int, slot_bytes: int, outgoing: int) -> Rings:

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from shoal.collective.link import Array, Combine
+from shoal.collective.link import HEADER_BYTES, Array, Combine
 from shoal.collective.segment import BATCH, SLOTS, Ring, Rings
 from shoal.collective.waiting import Waiter
 
 _LENGTH_BYTES = 8
+_MOST_SHAPES = 256
 
 
 class _TypedSlots(dict[np.dtype[Any], list[Array]]):
@@ -33,7 +34,9 @@ class SharedLink:
         self._memory = self._out.memory
         self._lengths = memoryview(self._memory).cast("q")
         self._longest_inline = self._out.slot_bytes - _LENGTH_BYTES
-        self._next_out = self._next_in = 0
+        self._next_out = 0
+        self._held = -1
+        self._shaped: dict[tuple[object, ...], list[list[Array]]] = {}
 
     def post(self, a: Array) -> None:
         slots = self._out_slots[a.dtype]
@@ -65,34 +68,53 @@ class SharedLink:
         step = len(slots[0])
         while len(a) > step:
             a[:step] = slots[self._arrival()]
-            self._release()
             a = a[step:]
         if len(a):
             a[...] = slots[self._arrival()][: len(a)]
-            self._release()
 
     def recv_combine(self, left: Array, out: Array, combine: Combine) -> None:
         slots = self._in_slots[out.dtype]
         step = len(slots[0])
         while len(out) > step:
             combine(left[:step], slots[self._arrival()], out[:step])
-            self._release()
             left, out = left[step:], out[step:]
         if len(out):
             combine(left, slots[self._arrival()][: len(out)], out)
-            self._release()
 
     def recv_message(self) -> bytes:
         start = self._in.offsets[self._arrival()] + _LENGTH_BYTES
         length = self._lengths[start // _LENGTH_BYTES - 1]
         if length <= self._longest_inline:
-            data = self._memory[start : start + length]
-            self._release()
-            return data
-        self._release()
+            return self._memory[start : start + length]
         whole = np.empty(length, np.uint8)
         self.recv_into(whole)
         return whole.tobytes()
+
+    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
+        outgoing, incoming = self._shaped.get((a.dtype, a.shape)) or self._shape_like(a)
+        slot = self._claim()
+        start = self._out.offsets[slot]
+        self._memory[start : start + HEADER_BYTES] = header
+        mine = outgoing[slot]
+        if sending:
+            mine[...] = a
+        self._out.filled.post()
+        slot = self._arrival()
+        start = self._in.offsets[slot]
+        agreed = self._memory[start : start + HEADER_BYTES] == header
+        return (mine, incoming[slot]) if agreed else None
+
+    def _shape_like(self, a: Array) -> list[list[Array]]:
+        """View each slot of both rings, behind its header, as an array like `a`."""
+        if len(self._shaped) >= _MOST_SHAPES:
+            self._shaped.clear()
+        flat = [
+            [np.frombuffer(self._memory, a.dtype, a.size, at + HEADER_BYTES) for at in ring.offsets]
+            for ring in (self._out, self._in)
+        ]
+        shaped = [[slot.reshape(a.shape) for slot in ring] for ring in flat]
+        self._shaped[a.dtype, a.shape] = shaped
+        return shaped
 
     def _claim(self) -> int:
         """Return the next slot to write, once it is free."""
@@ -103,12 +125,10 @@ class SharedLink:
         return slot
 
     def _arrival(self) -> int:
-        """Return the next slot to read, once it is filled."""
-        if self._in.filled.missed():
-            self._waiter.take(self._in.filled, self._peer)
-        return self._next_in
-
-    def _release(self) -> None:
-        self._next_in = slot = (self._next_in + 1) % SLOTS
+        """Return the next slot to read, once it is filled. The one before it is given up."""
+        self._held = slot = (self._held + 1) % SLOTS
         if not slot % BATCH:
             self._in.freed.post()
+        if self._in.filled.missed():
+            self._waiter.take(self._in.filled, self._peer)
+        return slot

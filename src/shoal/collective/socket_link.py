@@ -8,10 +8,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from shoal.collective.link import Array, Combine
+from shoal.collective.link import Array, Combine, behind_header
 from shoal.collective.waiting import Waiter
 
 _LENGTH = struct.Struct("!Q")
+_READ_AHEAD_BYTES = 16 << 10
 
 
 class PeerSocket(socket.socket):
@@ -43,7 +44,9 @@ class SocketLink:
         self._scratch = scratch
         self._waiter = waiter
         self._outbox: deque[memoryview] = deque()
-        self._length = memoryview(bytearray(_LENGTH.size))
+        # A short message and its length take one system call, which may also read past them.
+        self._buffer = memoryview(bytearray(_READ_AHEAD_BYTES))
+        self._unread = self._buffer[:0]
 
     def post(self, a: Array) -> None:
         if len(a):
@@ -70,10 +73,26 @@ class SocketLink:
             combine(left[start : start + step], scratch[: len(part)], part)
 
     def recv_message(self) -> bytes:
-        self._fill(self._length)
-        data = bytearray(_LENGTH.unpack(self._length)[0])
-        self._fill(memoryview(data))
-        return bytes(data)
+        while (held := len(self._unread)) < _LENGTH.size:
+            self._buffer[:held] = self._unread
+            self._unread = self._buffer[: held + self._receive(self._buffer[held:])]
+        unread = self._unread
+        end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
+        if end <= len(unread):
+            self._unread = unread[end:]
+            return unread[_LENGTH.size : end].tobytes()
+        whole = memoryview(bytearray(end))
+        self._fill(whole)
+        return whole[_LENGTH.size :].tobytes()
+
+    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
+        mine = header + a.tobytes() if sending else header
+        self.post_message(mine)
+        theirs = self.recv_message()
+        self.flush()
+        if not theirs.startswith(header):
+            return None
+        return behind_header(mine, a), behind_header(theirs, a)
 
     def _push(self) -> None:
         """Send as much as the socket takes without waiting."""
@@ -93,18 +112,23 @@ class SocketLink:
         self._waiter.unsent.pop(self._peer, None)
 
     def _fill(self, view: memoryview) -> None:
+        if self._unread:
+            count = min(len(view), len(self._unread))
+            view[:count] = self._unread[:count]
+            view, self._unread = view[count:], self._unread[count:]
         while view:
-            if self._waiter.unsent:
-                self._waiter.send_more()
+            view = view[self._receive(view) :]
+
+    def _receive(self, view: memoryview) -> int:
+        """Read at least one byte."""
+        while True:
+            self._waiter.await_data(self._peer)
             try:
                 count = self._socket.recv_into(view)
             except BlockingIOError:
-                count = None
+                continue
             except OSError as error:
                 raise self._waiter.lost(self._peer) from error
-            if count is None:
-                self._waiter.progress(self._peer, select.POLLIN)
-            elif count:
-                view = view[count:]
-            else:
+            if not count:
                 raise self._waiter.lost(self._peer)
+            return count

@@ -42,6 +42,7 @@ class Waiter:
         self._crowded = crowded
         self._penalty = 0
         self._skips = 0
+        self._readable = {peer: _poller({s.fileno(): select.POLLIN}) for peer, s in sockets.items()}
 
     def take(self, semaphore: Semaphore, peer: int) -> None:
         """Take one from a semaphore that `peer` posts."""
@@ -57,19 +58,22 @@ class Waiter:
                     raise self.lost(peer)
                 return
 
+    def await_data(self, peer: int) -> None:
+        """Wait until the socket of `peer` may have something to read."""
+        if self.unsent:
+            self.progress(peer, select.POLLIN)
+            return
+        poll = self._readable[peer].poll
+        if not poll(0) and not self._spin(lambda: not poll(0)):
+            self._sleep({self._fileno(peer): select.POLLIN}, peer)
+
     def progress(self, peer: int, event: int) -> None:
         """Wait for `event` on the socket of `peer`, or until more of what is unsent has gone."""
         wanted = {self._fileno(other): select.POLLOUT | select.POLLRDHUP for other in self.unsent}
         wanted[self._fileno(peer)] = wanted.get(self._fileno(peer), 0) | event
-        poller = select.poll()
-        for fd, events in wanted.items():
-            poller.register(fd, events)
-        if not self._spin(lambda: not poller.poll(0)):
-            poller.register(self._interrupt, select.POLLIN)
-            started = monotonic()
-            while not poller.poll(1000 * min(self._check(peer, started), 1.0)):
-                pass
-            self._interrupt.check()
+        poll = _poller(wanted).poll
+        if not poll(0) and not self._spin(lambda: not poll(0)):
+            self._sleep(wanted, peer)
         self.send_more()
         for other in self.unsent:
             if self._hung_up(other):
@@ -106,6 +110,13 @@ class Waiter:
         self._penalty //= 2
         return True
 
+    def _sleep(self, wanted: dict[int, int], peer: int) -> None:
+        poller = _poller({**wanted, self._interrupt.fileno(): select.POLLIN})
+        started = monotonic()
+        while not poller.poll(1000 * min(self._check(peer, started), 60)):
+            pass
+        self._interrupt.check()
+
     def _check(self, peer: int, started: float) -> float:
         """Raise if the wait must end; otherwise return the seconds that it has left."""
         self._interrupt.check()
@@ -126,6 +137,11 @@ class Waiter:
         return fd
 
     def _hung_up(self, peer: int) -> bool:
-        poller = select.poll()
-        poller.register(self._fileno(peer), _HUNG_UP)
-        return bool(poller.poll(0))
+        return bool(_poller({self._fileno(peer): _HUNG_UP}).poll(0))
+
+
+def _poller(wanted: Mapping[int, int]) -> "select.poll":
+    poller = select.poll()
+    for fd, events in wanted.items():
+        poller.register(fd, events)
+    return poller
