@@ -82,7 +82,7 @@ def test_a_death_ends_every_survivors_call_for_good(layout, length):
         survivors = [0, *range(2, gang.size)]
         errors = [gang.outcome(rank) for rank in survivors]
         assert all(type(error) is PeerLost for error in errors), errors
-        assert "rank 1" in str(errors[0])
+        assert any("lost rank 1," in str(error) for error in errors)
         for rank in survivors:
             error = on(gang, rank, allreduce)
             assert type(error) is PeerLost

@@ -22,7 +22,7 @@ def test_memory_is_shared_exactly_within_a_machine(gang):
 def stream(here):
     """Rank 0 runs ahead of each peer with arrays and messages of all sizes, interleaved."""
     mesh = here.mesh
-    slot = mesh.chunk_bytes
+    slot = slot_bytes_for(max(map(len, mesh.hosts)))
     lengths = [0, 1, 7, 16_370, 16_376, 16_380, slot - 8, slot - 7, slot, 3_000_001, *range(20)]
     for length in lengths:
         data = np.random.default_rng(length).bytes(length)
@@ -76,6 +76,6 @@ def test_broadcasts_from_every_root(gang):
     gang.run(broadcast_from_each)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8, 32, 100])
+@pytest.mark.parametrize("ranks", [2, 3, 8, 32, 64])
 def test_shared_memory_per_rank_is_bounded(ranks):
-    assert (ranks - 1) * SLOTS * slot_bytes_for(ranks) <= 8 << 20
+    assert (ranks - 1) * SLOTS * slot_bytes_for(ranks) <= 4 << 20

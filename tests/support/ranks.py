@@ -15,6 +15,7 @@ PATIENCE = 60
 LAYOUTS = {
     "shm2": [("127.0.0.1", True)] * 2,
     "tcp2": [("127.0.0.1", False)] * 2,
+    "apart2": [("127.0.0.2", True), ("127.0.0.3", True)],
     "shm3": [("127.0.0.1", True)] * 3,
     "tcp3": [("127.0.0.1", False)] * 3,
     "mixed": [(f"127.0.0.{host}", True) for host in (2, 3, 2, 4, 3, 2, 2)],

@@ -27,7 +27,7 @@ _DISAGREED = b""
 
 def agreement_for(mesh: Mesh) -> "Agreement":
     # Each of a pair computes the result itself. Only one kind of CPU makes that the same bits.
-    if mesh.size == 2 and mesh.peers[0].host == mesh.peers[1].host:
+    if mesh.size == 2 and mesh.on_one_host:
         return PairAgreement(mesh)
     return TreeAgreement(mesh)
 

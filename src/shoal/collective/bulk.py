@@ -32,7 +32,6 @@ class Bulk:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._one_host = len(mesh.hosts) == 1
         self._home = next(host for host in mesh.hosts if mesh.rank in host)
         self._leaders = [host[0] for host in mesh.hosts]
         self._leads = mesh.rank in self._leaders
@@ -40,7 +39,7 @@ class Bulk:
 
     def allreduce(self, a: Array, combine: Combine) -> None:
         mesh = self._mesh
-        if self._one_host:
+        if mesh.on_one_host:
             direct.allreduce(mesh, a, combine)
         elif a.nbytes < _RING_BYTES_PER_HOST * len(self._leaders):
             self._funnel(a, a, combine, mesh.place(0))
@@ -59,7 +58,7 @@ class Bulk:
     def allgather(self, mine: Array, parts: Sequence[Array]) -> None:
         """Fill `parts`, one for each rank, with what each passed as `mine`."""
         mesh = self._mesh
-        if self._one_host:
+        if mesh.on_one_host:
             direct.allgather(mesh, mine, parts)
             return
         if self._leads:
@@ -74,7 +73,7 @@ class Bulk:
 
     def reduce_scatter(self, a: Array, bounds: Sequence[int], out: Array, combine: Combine) -> None:
         mesh = self._mesh
-        if self._one_host:
+        if mesh.on_one_host:
             direct.reduce_scatter(mesh, cut(a, bounds), out, combine)
         elif self._leads:
             total = a.copy()

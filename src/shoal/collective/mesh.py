@@ -19,6 +19,8 @@ from shoal.errors import InvalidArgument, PeerLost
 PIPELINE_BYTES = 256 << 10
 # From here on, filling a chain of hosts takes less time than a tree's repeated sends.
 CHAIN_BYTES = 1 << 20
+# Larger than a shared slot, because each chunk costs several system calls.
+_SOCKET_CHUNK_BYTES = 512 << 10
 
 Connection = tuple[PeerSocket, Rings | None]
 
@@ -53,9 +55,10 @@ class Mesh:
     ) -> None:
         self.rank = rank
         self.size = len(peers)
-        self.peers = tuple(peers)
+        self.on_one_host = len({peer.host for peer in peers}) == 1
         self.hosts = group_by_host(peers)
-        self.chunk_bytes = shared_chunk_bytes(peers)
+        sharing = len(self.hosts) < self.size
+        self.chunk_bytes = shared_chunk_bytes(peers) if sharing else _SOCKET_CHUNK_BYTES
         self.links = _Links()
         self._sockets = {peer: sock for peer, (sock, _) in connections.items()}
         self._places: dict[tuple[int, bool], Place] = {}

@@ -10,6 +10,9 @@ from shoal.collective.waiting import Waiter
 
 _LENGTH_BYTES = 8
 _MOST_SHAPES = 256
+_QUICK_TRIES = (None,) * 12
+
+_Frame = tuple[slice, Array]
 
 
 class _TypedSlots(dict[np.dtype[Any], list[Array]]):
@@ -36,7 +39,7 @@ class SharedLink:
         self._longest_inline = self._out.slot_bytes - _LENGTH_BYTES
         self._next_out = 0
         self._held = -1
-        self._shaped: dict[tuple[object, ...], list[list[Array]]] = {}
+        self._shaped: dict[tuple[object, ...], list[list[_Frame]]] = {}
 
     def post(self, a: Array) -> None:
         slots = self._out_slots[a.dtype]
@@ -92,27 +95,24 @@ class SharedLink:
 
     def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
         outgoing, incoming = self._shaped.get((a.dtype, a.shape)) or self._shape_like(a)
-        slot = self._claim()
-        start = self._out.offsets[slot]
-        self._memory[start : start + HEADER_BYTES] = header
-        mine = outgoing[slot]
+        head, mine = outgoing[self._claim()]
+        self._memory[head] = header
         if sending:
             mine[...] = a
         self._out.filled.post()
-        slot = self._arrival()
-        start = self._in.offsets[slot]
-        agreed = self._memory[start : start + HEADER_BYTES] == header
-        return (mine, incoming[slot]) if agreed else None
+        head, theirs = incoming[self._arrival()]
+        return (mine, theirs) if self._memory[head] == header else None
 
-    def _shape_like(self, a: Array) -> list[list[Array]]:
-        """View each slot of both rings, behind its header, as an array like `a`."""
+    def _shape_like(self, a: Array) -> list[list[_Frame]]:
+        """View each slot of both rings as a header and an array like `a`."""
+
+        def frame(start: int) -> _Frame:
+            data = np.frombuffer(self._memory, a.dtype, a.size, start + HEADER_BYTES)
+            return slice(start, start + HEADER_BYTES), data.reshape(a.shape)
+
         if len(self._shaped) >= _MOST_SHAPES:
             self._shaped.clear()
-        flat = [
-            [np.frombuffer(self._memory, a.dtype, a.size, at + HEADER_BYTES) for at in ring.offsets]
-            for ring in (self._out, self._in)
-        ]
-        shaped = [[slot.reshape(a.shape) for slot in ring] for ring in flat]
+        shaped = [list(map(frame, ring.offsets)) for ring in (self._out, self._in)]
         self._shaped[a.dtype, a.shape] = shaped
         return shaped
 
@@ -129,6 +129,10 @@ class SharedLink:
         self._held = slot = (self._held + 1) % SLOTS
         if not slot % BATCH:
             self._in.freed.post()
-        if self._in.filled.missed():
-            self._waiter.take(self._in.filled, self._peer)
+        missed = self._in.filled.missed
+        # Ranks in step are a microsecond apart, which is less than it takes to start a wait.
+        for _ in _QUICK_TRIES:
+            if not missed():
+                return slot
+        self._waiter.take(self._in.filled, self._peer)
         return slot

@@ -10,7 +10,9 @@ from shoal.collective.interrupt import Interrupt
 from shoal.collective.semaphore import Semaphore
 from shoal.errors import PeerLost, PeerTimeout
 
-_SPIN_SECONDS = 200e-6
+# The longest spin outlasts a peer's page faults; the shortest, the time that it takes to wake one.
+_LONGEST_SPIN_SECONDS = 1e-3
+_SHORTEST_SPIN_SECONDS = 100e-6
 _MOST_SKIPPED_SPINS = 256
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
@@ -99,7 +101,8 @@ class Waiter:
         if self._skips:
             self._skips -= 1
             return False
-        deadline = monotonic() + _SPIN_SECONDS
+        seconds = max(_LONGEST_SPIN_SECONDS / (1 + self._penalty), _SHORTEST_SPIN_SECONDS)
+        deadline = monotonic() + seconds
         while missed():
             if self._crowded:
                 os.sched_yield()  # the peer may be waiting for this very core
