@@ -13,6 +13,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from shoal.node import processes
 from shoal.node.agent import NodeAgent
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import decode
@@ -20,6 +21,9 @@ from shoal.protocol.codec import decode
 
 async def serve(files: NodeFiles, tied_home: Path | None) -> None:
     loop = asyncio.get_running_loop()
+    # What a killed keeper leaves behind must stay within reach.
+    processes.adopt_orphans()
+    loop.add_signal_handler(signal.SIGCHLD, lambda: list(processes.reap()))
     agent = NodeAgent(files, decode(files.settings.read_bytes(), AgentSettings))
     task = asyncio.create_task(agent.run())
     untied = False

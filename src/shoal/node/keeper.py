@@ -27,8 +27,10 @@ def serve(files: NodeFiles, agent: socket.socket) -> None:
     gc.freeze()
     shepherds: set[int] = set()
     strays = False
-    while True:
-        ready, _, _ = select.select([agent, signals], [], [], 0.02 if strays else None)
+    sources: list[socket.socket | int] = [agent, signals]
+    # It outlasts the agent, or a shepherd that was killed at the same time would leave strays.
+    while agent in sources or processes.has_children():
+        ready, _, _ = select.select(sources, [], [], 0.02 if strays else None)
         if signals in ready:
             os.read(signals, 4096)
         for pid, code in processes.reap():
@@ -39,7 +41,8 @@ def serve(files: NodeFiles, agent: socket.socket) -> None:
         if agent in ready:
             _, descriptors, _, _ = socket.recv_fds(agent, 1, 1)
             if not descriptors:
-                return
+                sources.remove(agent)
+                continue
             with socket.socket(fileno=descriptors[0]) as connection:
                 try:
                     pid = os.fork()

@@ -1,19 +1,28 @@
 """Ports for a gang's rank 0 to listen on, as torchrun's MASTER_PORT."""
 
 import errno
+import functools
+import itertools
 import random
 import socket
+from collections.abc import Iterator
 
 # Below the range from which Linux serves outgoing connections and port 0, so that nobody is
 # handed the port by chance before rank 0 binds it; and clear of torchrun's 29400 and 29500.
 _PORTS = range(20_000, 29_000)
 
 
+@functools.cache
+def _candidates() -> Iterator[int]:
+    """No port comes up again before all others have, so a new attempt never gets the last one's."""
+    return itertools.cycle(random.sample(_PORTS, len(_PORTS)))
+
+
 class PortClaim:
     """A free port that no other agent on this machine picks until the claim is closed."""
 
     def __init__(self) -> None:
-        for port in random.sample(_PORTS, 100):
+        for port in itertools.islice(_candidates(), 100):
             # A name in the abstract namespace is a lock that dies with its process.
             self._lock = socket.socket(socket.AF_UNIX)
             try:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None, use_errno=True).prctl
 
@@ -16,6 +17,13 @@ def adopt_orphans() -> None:
     """Make this process the parent of any descendant whose own parent dies."""
     if _prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))) != 0:
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def die_with(parent: int) -> None:
+    """Have the kernel kill this process when `parent` dies, for when nobody is left to do it."""
+    _prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def watch_signals(*signals: signal.Signals) -> int:
@@ -53,6 +61,14 @@ def signal_descendants(number: signal.Signals, spare: Collection[int] = ()) -> b
         with suppress(psutil.Error):
             process.send_signal(number)
     return bool(targets)
+
+
+def kill_descendants_with(variable: str, value: str) -> None:
+    """Kill the descendants that were started with this in their environment."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.environ().get(variable) == value:
+                process.kill()
 
 
 def memory_above(limit: int) -> int | None:

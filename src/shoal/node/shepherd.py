@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 
 from shoal.node import processes
 from shoal.node.files import NodeFiles
@@ -66,6 +67,7 @@ class _Shepherd:
             stdout=stdout_end,
             stderr=stderr_end,
             start_new_session=True,
+            preexec_fn=partial(processes.die_with, os.getpid()),  # safe: there are no threads
         )
         os.close(stdout_end)
         os.close(stderr_end)

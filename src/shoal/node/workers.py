@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from shoal.node import processes
 from shoal.node.files import NodeFiles
 from shoal.node.ports import PortClaim
 from shoal.protocol import environment
@@ -99,6 +101,9 @@ class Workers:
                 if report.pid is not None:
                     with suppress(OSError):
                         os.killpg(report.pid, signal.SIGKILL)
+                scratch = self._files.scratch(report.worker)
+                processes.kill_descendants_with(environment.SCRATCH, str(scratch))
+                shutil.rmtree(scratch, ignore_errors=True)
                 reason = "was killed, because the process that watched it died"
                 report = replace(report, exit=Exit(signal=int(signal.SIGKILL), reason=reason))
         del self._running[report.worker]
