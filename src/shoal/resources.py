@@ -29,7 +29,7 @@ class Resources(NamedTuple):
 
     @classmethod
     def of(cls, cpus: float = 0, memory: int = 0, gpus: int = 0) -> Self:
-        if not math.isfinite(cpus):
+        if not math.isfinite(cpus * 1000):
             raise InvalidArgument(f"cpus must be a number such as 4 or 0.5, not {cpus}")
         return cls(round(cpus * 1000), memory, gpus)
 

@@ -1,5 +1,6 @@
 """The `shoal` command."""
 
+import logging
 import os
 import signal
 import sys
@@ -13,6 +14,8 @@ from shoal.errors import InvalidArgument, ShoalError
 
 def main() -> None:
     """Run a command. Whatever the user can mend is reported in one line, without a traceback."""
+    _fill_closed_streams()
+    logging.basicConfig(format="shoal: %(message)s")
     try:
         status = app(prog_name="shoal", standalone_mode=False)
     except typer.TyperException as error:
@@ -22,8 +25,11 @@ def main() -> None:
     except ShoalError as error:
         say(str(error))
         status = 2 if isinstance(error, InvalidArgument) else 1
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except SystemExit as ending:
+        # Typer turns a reader that has left, such as `head`, into a plain failure.
+        if not isinstance(ending.__context__, BrokenPipeError):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 128 + signal.SIGPIPE
     except OSError as error:
         say(str(error))
@@ -31,3 +37,10 @@ def main() -> None:
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
     sys.exit(status)
+
+
+def _fill_closed_streams() -> None:
+    """After a shell's `>&-`, the next file to be opened would be taken for that stream."""
+    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -29,9 +29,8 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 if events_file is not None:
                     events_file.write(encode(event) + b"\n")
                     events_file.flush()
-            # What became of a worker is told after its last output.
             remarks += [event for event in news.events if _remark(event)]
-            while remarks and (remarks[0].worker is None or _worker_of(remarks[0]) not in offsets):
+            while remarks and not _awaits_output(remarks[0], offsets):
                 screen.say(_remark(remarks.pop(0)))
             if news.state.is_final and not offsets:
                 return jobs.status(job)
@@ -71,6 +70,12 @@ def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> No
     for worker in ended:
         screen.end_of_output(worker)
         del offsets[worker]
+
+
+def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:
+    """How a worker ended is told after its last output."""
+    is_ending = event.worker is not None and event.type != "worker_started"
+    return is_ending and _worker_of(event) in offsets
 
 
 def _worker_of(event: Event) -> WorkerId:

@@ -43,6 +43,7 @@ class Screen:
         self._lines: dict[tuple[WorkerId, bool], _Line] = {}
         self._unfinished: dict[bool, WorkerId | None] = {False: None, True: None}  # by stream
         self._is_terminal = sys.stderr.isatty()
+        self._shares_terminal = self._is_terminal and sys.stdout.isatty()
         self._bar: RoundsBar | None = None
         self._bar_is_drawn = False
 
@@ -64,6 +65,8 @@ class Screen:
         if self._is_mid_line():
             print(file=sys.stderr)
             self._unfinished[True] = None
+            if self._shares_terminal:
+                self._unfinished[False] = None
         say(message)
 
     def refresh(self, progress: Progress | None) -> None:
@@ -81,8 +84,7 @@ class Screen:
             print("\r\x1b[2K", end="", file=sys.stderr, flush=True)
 
     def _is_mid_line(self) -> bool:
-        shares_terminal = self._is_terminal and sys.stdout.isatty()
-        return bool(self._unfinished[True] or (shares_terminal and self._unfinished[False]))
+        return bool(self._unfinished[True] or (self._shares_terminal and self._unfinished[False]))
 
     def _take(self, worker: WorkerId, is_stderr: bool, data: bytes) -> None:
         if not self._marked:

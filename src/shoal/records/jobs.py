@@ -11,6 +11,7 @@ from shoal.errors import InvalidArgument
 from shoal.resources import Resources, format_size
 
 MAX_WORKERS = 10_000
+MAX_WORKER_RESOURCES = Resources.of(cpus=100_000, memory=1 << 50, gpus=1024)
 MAX_NAME_LENGTH = 200
 MAX_COMMAND_BYTES = 2 << 20
 MAX_PRIORITY = 1_000_000
@@ -69,6 +70,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
         if min(self.resources) < 0:
             raise InvalidArgument("--memory and --gpus cannot be negative.")
+        if not self.resources.fits_in(MAX_WORKER_RESOURCES):
+            raise InvalidArgument(
+                f"--cpus, --memory and --gpus are for one worker: at most {MAX_WORKER_RESOURCES}."
+            )
         if self.max_restarts < 0:
             raise InvalidArgument(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:
