@@ -1,0 +1,158 @@
+"""What must hold after every step of a `Simulation`, judged from outside the lifecycle."""
+
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from shoal.records.jobs import JobState, Mode, WorkerId
+from shoal.resources import Resources
+
+FINAL_EVENTS = {"job_succeeded", "job_failed", "job_cancelled"}
+
+
+class Checker:
+    def __init__(self, simulation):
+        self.sim = simulation
+        self.events = defaultdict(list)  # by job
+        self.seen = Counter()
+        self.cancelled = set()
+        self._ended = set()  # workers whose end is on record
+        self._failures = Counter()  # by job and slot
+        self._generations = {}  # by job: the latest number, and its members
+
+    def check(self, effects):
+        for event in effects.events:
+            self._check_event(effects.jobs[event.job], event)
+        for job in effects.jobs.values():
+            self._check_generation(job)
+            self._check_size(job)
+            self._check_restarts(job)
+        if effects.jobs:
+            self._check_booking()
+
+    def check_launch(self, worker):
+        assert worker not in self.sim.processes, "one attempt was started twice"
+        job = self.sim.cluster.jobs[worker.job]
+        assert self._failures[job.id, worker.slot] <= job.spec.max_restarts, "a restart too many"
+        others = [p.id for p in self._counted_processes() if p.id.job == job.id]
+        assert all(other.slot != worker.slot for other in others), "a slot runs twice"
+        if job.spec.mode is Mode.GANG and worker.slot == 0:
+            assert not others, "two attempts of a gang run at once"
+
+    def check_stale_worker(self, process):
+        self.seen["stale worker"] += 1
+        assert not self.sim.cluster.takes_save(process.id, process.calls_left_behind, 99, True)
+
+    def check_stored(self, stored):
+        """A restarted controller knows all that the last one did, but for progress."""
+
+        def essence(job):
+            record = replace(job, progress=None, group=replace(job.group, failed_meetings=0))
+            return record, job.holding, job.succeeded, sorted(job.vacated)
+
+        remembered = {job.id: essence(job) for job in self.sim.cluster.jobs.values()}
+        assert {job.id: essence(job) for job in stored} == remembered
+
+    def _counted_processes(self):
+        """Those that run and were not given up with their node."""
+        running = (p for node in self.sim.nodes.values() for p in node.running.values())
+        return [process for process in running if process.id not in self._ended]
+
+    def _check_event(self, job, event):
+        earlier = self.events[job.id]
+        assert event.seq == len(earlier) + 1
+        assert not earlier or earlier[-1].type not in FINAL_EVENTS, "an event follows the last"
+        earlier.append(event)
+        self.seen[event.type] += 1
+        if event.worker is not None:
+            self._check_worker_event(WorkerId(job.id, event.worker, event.attempt), event)
+        elif event.type in FINAL_EVENTS:
+            self.seen[job.spec.mode, event.type] += 1
+            assert event.type == f"job_{job.state}"
+            assert not job.holding
+            assert all(process.id.job != job.id for process in self._counted_processes())
+            self._check_outcome(job)
+
+    def _check_worker_event(self, worker, event):
+        assert worker not in self._ended, "a worker was heard of after its end"
+        if event.type == "worker_started":
+            return
+        self._ended.add(worker)
+        process = self.sim.processes.get(worker)
+        if process is not None and process.exit is None:
+            assert process.node.lost, "a worker that runs on a live node was written off"
+        if event.type == "worker_succeeded":
+            assert process.exit.code == 0
+            assert process.calls_left_behind == self.sim.calls[worker.job]
+        if event.type == "worker_failed" and not process.gave_up:
+            assert not process.exit.signalled, "a worker is blamed for being stopped"
+            assert not process.exit.lost, "a worker is blamed for its node"
+            self._failures[worker.job, worker.slot] += 1
+
+    def _check_outcome(self, job):
+        processes = [p for p in self.sim.processes.values() if p.id.job == job.id]
+        out_of_restarts = any(
+            self._failures[job.id, slot] > job.spec.max_restarts for slot in job.workers
+        )
+        if job.state is JobState.CANCELLED:
+            assert job.id in self.cancelled
+        elif job.state is JobState.FAILED:
+            limit = job.spec.time_limit
+            timed_out = limit is not None and job.finished_at >= job.started_at + limit
+            self.seen["time limit"] += "time limit" in job.reason
+            assert (
+                out_of_restarts
+                or timed_out
+                or any(p.gave_up or (p.exit and p.exit.never_started) for p in processes)
+                or any(p.presence.stuck for p in processes)
+            ), f"job {job.id} failed without cause: {job.reason}"
+        else:
+            latest = {process.id.slot: process for process in processes}
+            finished = {slot for slot, p in latest.items() if p.exit and p.exit.code == 0}
+            assert not out_of_restarts
+            assert len(job.group.leaders) == self.sim.calls[job.id]
+            assert finished >= set(job.group.leaders), "a leader has not exited 0"
+            if job.spec.mode is not Mode.ELASTIC:
+                assert len(finished) == job.spec.max_workers
+            elif not job.group.leaders:
+                assert len(finished) >= job.spec.min_workers
+
+    def _check_generation(self, job):
+        group = job.group
+        number, members = self._generations.get(job.id, (0, ()))
+        assert number <= group.generation >= group.broken
+        if group.generation == number:
+            assert group.members in (members, ()), "a generation changed its members"
+        elif group.members:
+            self.seen["generation"] += 1
+            assert len(group.members) >= job.needed
+        if group.broken < group.generation:
+            for member in group.members:
+                assert self.sim.cluster.find(WorkerId(job.id, member.slot, member.attempt))
+        self._generations[job.id] = group.generation, group.members
+
+    def _check_size(self, job):
+        assert len(job.workers) <= job.spec.max_workers
+        if job.spec.mode is Mode.GANG:
+            assert len(job.holding) in (0, job.spec.max_workers), "part of a gang holds room"
+        if job.state is JobState.QUEUED:
+            assert not job.holding
+
+    def _check_restarts(self, job):
+        for slot, worker in job.workers.items():
+            assert worker.failures == self._failures[job.id, slot]
+
+    def _check_booking(self):
+        booked, gpus = defaultdict(Resources), defaultdict(list)
+        for job in self.sim.cluster.jobs.values():
+            for worker in job.holding.values():
+                booked[worker.node] = booked[worker.node].plus(job.spec.resources)
+                gpus[worker.node] += worker.allocation.gpus
+                assert len(worker.allocation.gpus) == job.spec.resources.gpus
+        for name, node in self.sim.nodes.items():
+            assert booked[name].fits_in(node.spec.resources), f"{name} is over-booked"
+            assert len(set(gpus[name])) == len(gpus[name]), f"a GPU of {name} is booked twice"
+        for process in self._counted_processes():
+            found = self.sim.cluster.find(process.id)
+            assert found, "a process runs in room that it does not hold"
+            assert found[1].node == process.node.spec.name

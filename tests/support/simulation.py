@@ -1,0 +1,350 @@
+"""A real `Cluster` and `Store` among simulated nodes and workers, on a virtual clock.
+
+One seed picks the nodes, the jobs and the faults. Each step makes one move, commits its effects as
+the controller does, and has `support.safety` judge the result. To extend it, add a method to
+`Simulation.moves` or `Simulation.faults`, a field to `random_spec`, or a rule to `Checker`.
+"""
+
+import random
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+from support.safety import Checker
+
+from shoal.controller.store import Store
+from shoal.errors import JobRejected
+from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
+from shoal.protocol.messages import WorkerReport
+from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId
+from shoal.records.membership import Address, Commit, Presence
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.scheduler import Scheduler
+
+SETTINGS = Settings(grace=2.0, straggler_patience=3.0, vacancy_patience=5.0)
+ROUNDS = 3
+
+
+@dataclass
+class Process:
+    """One start of a worker, as it really is, whatever the controller believes."""
+
+    id: WorkerId
+    node: "Node"
+    pid: int
+    ignores_sigterm: bool
+    calls_left_behind: int = 0
+    presence: Presence = field(default_factory=Presence)
+    order: StopWorker | None = None
+    exit: Exit | None = None
+    gave_up: bool = False
+
+
+@dataclass
+class Node:
+    spec: NodeSpec
+    connected: bool = False
+    lost: bool = False
+    running: dict[WorkerId, Process] = field(default_factory=dict)
+    reports: dict[WorkerId, WorkerReport] = field(default_factory=dict)  # as on its disk
+    in_flight: deque[WorkerReport] = field(default_factory=deque)
+
+
+def random_node(rng, name):
+    resources = Resources.of(rng.randint(1, 4), rng.randint(4, 8) << 30, rng.choice([0, 2, 4]))
+    return NodeSpec(name=name, resources=resources)
+
+
+def random_spec(rng):
+    mode = rng.choice(list(Mode))
+    most = rng.randint(1, 5)
+    return JobSpec(
+        command=("train",),
+        mode=mode,
+        min_workers=rng.randint(1, most) if mode is Mode.ELASTIC else most,
+        max_workers=most,
+        resources=Resources.of(rng.choice([0.5, 1, 1, 2]), 1 << 30, rng.choice([0, 0, 1])),
+        priority=rng.randint(0, 2),
+        time_limit=rng.choice([None, None, None, rng.uniform(0.5, 10)]),
+        max_restarts=rng.choice([0, 1, 3]),
+    )
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.now = 0.0
+        self.store = Store(Path(":memory:"), durable=False)
+        names = [f"n{index}" for index in range(rng.randint(2, 4))]
+        self.nodes = {name: Node(random_node(rng, name)) for name in names}
+        self.processes: dict[WorkerId, Process] = {}
+        self.calls: dict[str, int] = {}  # how often each job's script calls `iterate`
+        self.fired = Counter()
+        self.trace = deque(maxlen=60)
+        self.checker = Checker(self)
+        self.moves = {self.deliver: 30, self.work: 60, self.reconnect: 4, self.submit: 2}
+        # A fault returns whether it found anything to strike.
+        faults = [
+            self.crash,
+            self.crash,
+            self.fail_a_launch,
+            self.raise_in_user_code,
+            self.lose_touch,
+            self.cancel,
+            self.kill_node,
+            self.cut_off_node,
+            self.repeat_a_report,
+            self.restart_controller,
+        ]
+        self.faults = Counter()
+        for fault in faults:
+            self.faults[fault] += rng.uniform(0.2, 0.8)
+        self._rounds = Counter()
+        self._next_launch_fails = False
+        self._start_controller()
+
+    def step(self):
+        self.now += self.rng.expovariate(30)
+        choices = self.moves | dict(self.faults)
+        (move,) = self.rng.choices(list(choices), list(choices.values()))
+        if move() and move in self.faults:
+            self.fired[move.__name__] += 1
+            self.trace.append(f"{self.now:.2f} fault: {move.__name__}")
+        for action in self._commit().actions:
+            if self.nodes[action.node].connected:
+                self._obey(self.nodes[action.node], action)
+
+    def heal(self):
+        """No more faults and no more jobs."""
+        self.faults.clear()
+        del self.moves[self.submit]
+        self._next_launch_fails = False
+
+    @property
+    def is_idle(self):
+        return not self.cluster.jobs and not self._alive()
+
+    def history(self):
+        return "\n".join(map(str, self.trace))
+
+    # The controller
+
+    def _start_controller(self):
+        self.cluster = Cluster(Scheduler(), SETTINGS)
+        for node in self.nodes.values():
+            self._disconnect(node)
+        for job in self.store.unfinished_jobs():
+            self.cluster.restore(job)
+
+    def _commit(self):
+        effects = self.cluster.advance(self.now)
+        if effects.jobs:
+            self.store.commit(effects)
+        self.trace += [*effects.events, *effects.actions]
+        self.checker.check(effects)
+        return effects
+
+    def _disconnect(self, node):
+        node.connected = False
+        node.in_flight.clear()
+        self.cluster.set_node(node.spec, usable=False)
+
+    def _lose(self, node):
+        self._disconnect(node)
+        node.lost = True
+        self.cluster.node_lost(self.now, node.spec.name, "silence")
+
+    def _hear(self, report):
+        self.cluster.worker_reported(self.now, report.worker, report.pid, report.port, report.exit)
+
+    # Agents
+
+    def _obey(self, node, action):
+        match action:
+            case StartWorker(_, worker) if worker not in node.reports:
+                self._launch(node, worker)
+            case StartWorker(_, worker) | AdoptWorker(_, worker):
+                unknown = WorkerReport(worker, exit=Exit(lost=True, reason="was not found"))
+                self._report(node, node.reports.get(worker, unknown))
+            case StopWorker(_, worker) if worker in node.running:
+                node.running[worker].order = action
+
+    def _launch(self, node, worker):
+        self.checker.check_launch(worker)
+        process = Process(worker, node, len(self.processes) + 1, self.rng.random() < 0.2)
+        self.processes[worker] = process
+        if self._next_launch_fails:
+            self._next_launch_fails = False
+            process.exit = Exit(code=127, never_started=True, reason="could not start")
+            self._report(node, WorkerReport(worker, exit=process.exit))
+        else:
+            node.running[worker] = process
+            port = 20_000 + process.pid if worker.slot == 0 else None
+            self._report(node, WorkerReport(worker, process.pid, port))
+
+    def _report(self, node, report):
+        node.reports[report.worker] = report
+        if node.connected:
+            node.in_flight.append(report)
+
+    def _end(self, process, ending):
+        process.exit, node = ending, process.node
+        del node.running[process.id]
+        self._report(node, replace(node.reports[process.id], exit=ending))
+
+    # Ordinary moves
+
+    def submit(self):
+        if len(self.cluster.jobs) >= 6:
+            return
+        spec = random_spec(self.rng)
+        try:
+            job = self.cluster.submit(self.now, self.store.last_job_number() + 1, "ana", spec)
+        except JobRejected:
+            return
+        self.calls[job.id] = 0 if spec.mode is Mode.INDEPENDENT else self.rng.randint(0, 2)
+
+    def deliver(self):
+        if node := self._pick(node for node in self.nodes.values() if node.in_flight):
+            self._hear(node.in_flight.popleft())
+
+    def reconnect(self):
+        if node := self._pick(node for node in self.nodes.values() if not node.connected):
+            node.connected, node.lost = True, False
+            self.cluster.set_node(node.spec, usable=True)
+            self.cluster.node_connected(self.now, node.spec.name, list(node.running))
+
+    def work(self):
+        if not (process := self._pick(self._alive())):
+            return
+        order = process.order
+        if order and self.now >= order.kill_at:
+            self._end(process, Exit(signal=9, signalled=True))
+        elif order and self.now >= order.term_at and not process.ignores_sigterm:
+            self._end(process, Exit(signal=15, signalled=True))
+        elif process.calls_left_behind == self.calls[process.id.job]:
+            if self.rng.random() < 0.4:
+                self._end(process, Exit(code=0))
+        elif not self.cluster.find(process.id):
+            self.checker.check_stale_worker(process)
+        elif process.node.connected:
+            self._iterate(process)
+
+    def _iterate(self, process):
+        """What `shoal.iterate` does next, as far as the controller can tell."""
+        view, call = self.cluster.view(process.id.job), process.calls_left_behind
+        slot, presence = process.id.slot, process.presence
+        members = [WorkerId(process.id.job, m.slot, m.attempt) for m in view.members]
+        if view.call > call:
+            process.calls_left_behind += 1
+        elif presence.left:
+            self._end(process, Exit(code=0))
+        elif slot in view.leaving:
+            if view.saver == slot:
+                self._save(process, None)
+            self._present(process, replace(presence, left=True))
+        elif presence.call != call:
+            self._present(process, Presence(call=call))
+        elif presence.ready is None:
+            self._present(process, replace(presence, ready=Address("host", process.pid, "m")))
+        elif process.id in members and not presence.holds_state:
+            self._present(process, replace(presence, holds_state=True))
+        elif process.id in members and not any(self.processes[m].exit for m in members):
+            self._finish_round(process, view)
+
+    def _finish_round(self, process, view):
+        key = process.id.job, view.call
+        rounds = self._rounds[key] = min(self._rounds[key] + 1, ROUNDS)
+        progress = Progress(
+            call=view.call, rounds=rounds, iterations=ROUNDS, workers=len(view.members)
+        )
+        self.cluster.worker_advanced(process.id, progress)
+        if rounds == ROUNDS:
+            self._save(
+                process, Commit(rounds=rounds, generation=view.generation, leader=process.id.slot)
+            )
+        elif self.rng.random() < 0.3:
+            self._save(process, None)
+
+    def _present(self, process, presence):
+        process.presence = presence
+        self.cluster.worker_present(self.now, process.id, presence)
+
+    def _save(self, process, commit):
+        job, call = process.id.job, process.calls_left_behind
+        rounds = self._rounds[job, call]
+        if self.cluster.takes_save(process.id, call, rounds, commit is not None):
+            self.cluster.saved(self.now, job, rounds, commit)
+            self.checker.seen["commit" if commit else "save"] += 1
+
+    # Faults
+
+    def crash(self):
+        if process := self._pick(self._alive()):
+            self._end(process, self.rng.choice([Exit(code=1), Exit(signal=9)]))
+        return process
+
+    def fail_a_launch(self):
+        self._next_launch_fails = self.rng.random() < 0.3
+        return self._next_launch_fails
+
+    def raise_in_user_code(self):
+        if process := self._pick(p for p in self._alive() if p.presence.holds_state):
+            process.gave_up = True
+            self.cluster.worker_gave_up(self.now, process.id, "map raised", "Traceback")
+        return process
+
+    def lose_touch(self):
+        """All members of a generation live, and each says that it cannot reach the others."""
+        if job := self._pick(job for job in self.cluster.jobs.values() if job.group.members):
+            stuck = job.group.generation
+            for member in job.group.members:
+                process = self.processes[WorkerId(job.id, member.slot, member.attempt)]
+                self._present(process, replace(process.presence, stuck=stuck, trouble="refused"))
+        return job
+
+    def cancel(self):
+        if job := self.rng.random() < 0.5 and self._pick(self.cluster.jobs):
+            self.checker.cancelled.add(job)
+            self.cluster.cancel(self.now, job, "cancelled", self.rng.choice([None, 0.0]))
+        return job
+
+    def kill_node(self):
+        """Its agent may be back before the controller has missed it."""
+        if node := self._pick(node for node in self.nodes.values() if node.running):
+            self._disconnect(node)
+            for process in list(node.running.values()):
+                self._end(process, Exit(lost=True, reason="ended with its node's agent"))
+            if self.rng.random() < 0.7:
+                self._lose(node)
+        return node
+
+    def cut_off_node(self):
+        """Its workers are given up for lost, and run on."""
+        if node := self._pick(node for node in self.nodes.values() if not node.lost):
+            self._lose(node)
+        return node
+
+    def repeat_a_report(self):
+        """One that was heard before or is still on its way, or the start that came before it."""
+        reports = [r for node in self.nodes.values() for r in list(node.reports.values())[-5:]]
+        if report := self._pick(reports):
+            self._hear(self.rng.choice([report, replace(report, exit=None)]))
+        return report
+
+    def restart_controller(self):
+        """It dies after a commit, and before the orders of that commit are sent."""
+        self.deliver()
+        self._commit()
+        self.checker.check_stored(self.store.unfinished_jobs())
+        self._start_controller()
+        return True
+
+    def _alive(self):
+        return [process for node in self.nodes.values() for process in node.running.values()]
+
+    def _pick(self, candidates):
+        candidates = list(candidates)
+        return self.rng.choice(candidates) if candidates else None
