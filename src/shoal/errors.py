@@ -1,4 +1,4 @@
-"""The errors that shoal raises. Each message names the cause and, where there is one, the remedy."""
+"""The errors that shoal raises. Each names its cause and, where there is one, the remedy."""
 
 
 class ShoalError(Exception):

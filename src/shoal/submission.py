@@ -35,7 +35,7 @@ def describe_job(
     if max_restarts is None:
         max_restarts = ELASTIC_RESTARTS if chosen is Mode.ELASTIC else 0
     return JobSpec(
-        command=tuple(map(os.fspath, command)),
+        command=tuple(os.fspath(word) for word in command),
         directory=_working_directory(),
         environment={**os.environ, **(env or {})},
         mode=chosen,

@@ -12,8 +12,6 @@ from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
 from shoal.scheduler import Allocation, Scheduler
 
-_MAX_FAILED_MEETINGS = 5
-
 
 class Cluster:
     """Tell it what happened, then call `advance` and carry out the effects.
@@ -117,13 +115,6 @@ class Cluster:
         group.is_open = group.is_open or presence.call == group.call
         if presence.left and worker.stopping is not None:
             workers.stop(step, job, worker, worker.stopping.outcome, "", term_in=workers.LAST_WORDS)
-        if generations.all_are_stuck(job):
-            group.broken = group.generation
-            group.failed_meetings += 1
-            if group.failed_meetings >= _MAX_FAILED_MEETINGS:
-                troubles = (job.workers[member.slot].presence.trouble for member in group.members)
-                reason = f"its workers cannot reach each other: {max(troubles, key=len)}"
-                workers.tear_down(step, job, Then.FAIL, reason)
 
     def worker_advanced(self, worker_id: WorkerId, progress: Progress) -> None:
         """Progress is not worth a write of its own; it is stored with the job's next change."""

@@ -13,6 +13,8 @@ from shoal.lifecycle.state import Job, Worker
 from shoal.records.jobs import Mode, WorkerState
 from shoal.records.membership import Commit, Member, View
 
+_STUCK_PATIENCE = 3.0
+
 
 def regroup(step: Step, job: Job) -> float:
     """Announce a new generation if one is due. Returns when to look again."""
@@ -53,17 +55,24 @@ def depart(job: Job, worker: Worker) -> None:
     worker.admitted = False
 
 
-def all_are_stuck(job: Job) -> bool:
-    """Whether the members all live and yet cannot reach each other.
+def break_if_stuck(step: Step, job: Job) -> float:
+    """Break a generation whose members cannot reach each other. Returns when to look again.
 
-    One member that is stuck proves little: it usually notices a death before the controller does.
+    One member that is stuck proves little at first: it sees a death before the controller does.
     """
     group = job.group
-    return (
-        group.broken < group.generation
-        and bool(group.members)
-        and all(job.workers[m.slot].presence.stuck == group.generation for m in group.members)
-    )
+    stuck = [job.workers[m.slot].presence.stuck == group.generation for m in group.members]
+    if group.broken == group.generation or not any(stuck):
+        group.stuck_until = None
+        return math.inf
+    if group.stuck_until is None:
+        group.stuck_until = step.now + _STUCK_PATIENCE
+    if step.now < group.stuck_until and not all(stuck):
+        return group.stuck_until
+    group.broken, group.stuck_until = group.generation, None
+    group.failed_meetings += 1
+    step.touch(job)
+    return math.inf
 
 
 def commit(step: Step, job: Job, ending: Commit) -> None:
@@ -71,6 +80,7 @@ def commit(step: Step, job: Job, ending: Commit) -> None:
     group.leaders.append(ending.leader)
     group.last_commit, group.is_open, group.members = ending, False, ()
     group.broken, group.saved, group.gather_until = group.generation, None, None
+    group.failed_meetings = 0
     for worker in job.holding.values():
         worker.admitted = False
         step.touch(job, worker)
@@ -83,7 +93,10 @@ def is_inside_call(job: Job, worker: Worker) -> bool:
 def view(job: Job) -> View:
     group = job.group
     held = [worker for _, worker in sorted(job.holding.items())]
-    world = tuple(worker.presence.world for worker in held if worker.presence.world)
+    latest = max((worker.presence.worlds for worker in held), default=0)
+    world = tuple(
+        w.presence.world for w in held if w.presence.world and w.presence.worlds == latest
+    )
     is_gang = job.spec.mode is Mode.GANG
     return View(
         call=group.call,

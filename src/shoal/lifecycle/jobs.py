@@ -9,12 +9,15 @@ from shoal.records.jobs import JobState, Mode, WorkerState
 from shoal.resources import format_duration
 from shoal.scheduler import Allocation
 
+_MAX_FAILED_MEETINGS = 5
+
 
 def settle(step: Step, job: Job) -> float:
     """Take every step that is due, and return the time at which the next one may be."""
     if job.state.is_final:
         return math.inf
     due = [_enforce_time_limit(step, job), _give_way_if_short(step, job)]
+    due.append(_fail_if_unreachable(step, job))
     if not any(w.has_process or w.state is WorkerState.PENDING for w in job.holding.values()):
         _after_last_worker(step, job)
         if job.state.is_final:
@@ -77,6 +80,16 @@ def _give_way_if_short(step: Step, job: Job) -> float:
     reason = f"there was no room for the {job.needed} workers that it needs"
     workers.tear_down(step, job, Then.REQUEUE, reason, gently=True)
     return math.inf
+
+
+def _fail_if_unreachable(step: Step, job: Job) -> float:
+    due = generations.break_if_stuck(step, job)
+    if job.group.failed_meetings >= _MAX_FAILED_MEETINGS and not job.is_ending:
+        troubles = [worker.presence.trouble for worker in job.holding.values()]
+        # The longest says most: it names an address, where the others only saw a peer go.
+        reason = f"its workers cannot reach each other: {max(troubles, key=len, default='')}"
+        workers.tear_down(step, job, Then.FAIL, reason)
+    return due
 
 
 def _after_last_worker(step: Step, job: Job) -> None:

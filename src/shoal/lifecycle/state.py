@@ -65,7 +65,8 @@ class Group(Struct, kw_only=True, omit_defaults=True):
     broken: int = 0
     saved: int | None = None
     gather_until: float | None = None
-    failed_meetings: int = 0
+    stuck_until: float | None = None
+    failed_meetings: int = 0  # generations in a row that broke with nobody dead and no round done
 
     @property
     def call(self) -> int:

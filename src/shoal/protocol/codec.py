@@ -1,7 +1,7 @@
 """Records as JSON and back."""
 
 import json
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import msgspec
 
@@ -16,9 +16,9 @@ def encode(record: object) -> bytes:
     return _to_json(msgspec.to_builtins(record, str_keys=True)).encode()
 
 
-def decode(data: bytes | bytearray | str, kind: type[T] | Any) -> T:
+def decode(data: bytes | bytearray | str, kind: type[T]) -> T:
     """Raises ValueError unless `data` is a well-formed `kind`."""
     try:
-        return cast(T, msgspec.convert(json.loads(data), kind, str_keys=True))
+        return msgspec.convert(json.loads(data), kind, str_keys=True)
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from error

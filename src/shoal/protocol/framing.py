@@ -31,7 +31,7 @@ def unpack_lengths(prefix: bytes, limit: int) -> tuple[int, int]:
 
 def unpack_message(text: bytes) -> Message:
     try:
-        message: Message = decode(text, AnyMessage)
+        message: Message = decode(text, AnyMessage)  # type: ignore[arg-type]
     except ValueError as error:
         raise ConnectionError(f"the peer sent a malformed message: {error}") from error
     return message

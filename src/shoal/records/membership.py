@@ -19,6 +19,7 @@ class Presence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A worker's own account of where it stands."""
 
     world: Address | None = None  # set once it has called shoal.world()
+    worlds: int = 0  # how many of its earlier processes did
     call: int = -1  # the `iterate` call that it entered last
     ready: Address | None = None  # set once it has loaded, and may be admitted to that call
     holds_state: bool = False

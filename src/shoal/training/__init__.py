@@ -1,0 +1,1 @@
+"""What runs inside a worker: `world()`, `iterate`, and their recovery from faults."""

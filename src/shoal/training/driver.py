@@ -1,0 +1,120 @@
+"""Running a replica to its end: alone under plain `python`, or as a member of a job."""
+
+import itertools
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+
+from shoal.errors import InvalidArgument
+from shoal.protocol import messages
+from shoal.protocol.blocking import Channel
+from shoal.protocol.handshake import Rejected
+from shoal.records.jobs import Mode, Progress
+from shoal.training.context import UserFault, fixed_threads, is_inside_user_function
+from shoal.training.folder import Folder
+from shoal.training.job import Placement, placement
+from shoal.training.link import Link, link_for
+from shoal.training.member import Membership
+from shoal.training.partitions import Shelf
+from shoal.training.replica import Identity, Replica, Schedule, Snapshot, Stamp
+from shoal.training.saver import Saver, warn
+from shoal.training.team import Team
+
+_BAR_INTERVAL = 0.25
+_LONGEST_TRACEBACK = 64 << 10
+
+_calls_alone = itertools.count()
+_in_job_call = threading.Lock()
+
+
+def drive(schedule: Schedule, replica: Replica) -> bool:
+    """Return, with the replica at the call's result, whether this process is the leader."""
+    if is_inside_user_function():
+        raise InvalidArgument("shoal.iterate cannot be called from inside one of its functions.")
+    place = placement()
+    try:
+        with fixed_threads(schedule.threads):
+            if place is not None:
+                return _run_in_job(place, schedule, replica)
+            _run_alone(schedule, replica)
+            return True
+    except UserFault as fault:
+        error = fault.error
+    raise error
+
+
+def _run_in_job(place: Placement, schedule: Schedule, replica: Replica) -> bool:
+    if not _in_job_call.acquire(blocking=False):
+        raise InvalidArgument("in a job, only one thread at a time can call shoal.iterate.")
+    link, call = link_for(place), place.next_number("calls")
+    is_first = (call, place.worker.slot, place.worker.attempt) == (0, 0, 0)
+    if is_first and place.mode is Mode.GANG and place.max_workers > 1:
+        size = place.max_workers
+        warn(
+            "this job is a gang, so a failure restarts every worker from the last save. "
+            f"With -n {size}:{size} the others would carry on."
+        )
+    try:
+        return Membership(link, call, schedule, replica).run()
+    except Rejected:
+        raise
+    except UserFault as fault:
+        _fail_job(link, str(fault), fault.error)
+        raise
+    except Exception as error:
+        _fail_job(link, f"{type(error).__name__}: {error}", error)
+        raise
+    finally:
+        _in_job_call.release()
+
+
+def _fail_job(link: Link, reason: str, error: Exception) -> None:
+    text = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
+
+    def report(channel: Channel) -> None:
+        channel.send(messages.Fatal(reason[:1000], text))
+        channel.receive()
+
+    link.request(report)
+
+
+def _run_alone(schedule: Schedule, replica: Replica) -> None:
+    call = next(_calls_alone)
+    team = Team.alone(schedule.partitions)
+    shelf = Shelf(schedule.load, schedule.seed, schedule.partitions)
+    with ExitStack() as cleanup:
+        snapshot = None
+        if schedule.checkpoint is not None:
+            identity = Identity(schedule.partitions, schedule.seed, replica.shapes())
+            folder = Folder(schedule.checkpoint, call, identity)
+            snapshot = folder.read(0, schedule.iterations)
+            saver = Saver(replica, folder.write, schedule.checkpoint_every)
+            saver.on_duty = True
+            cleanup.callback(saver.save)  # also after an error or Ctrl-C
+            cleanup.enter_context(saver)
+        replica.adopt(snapshot or Snapshot(Stamp(0, 0), replica.initial_state()))
+        bar = _Bar(cleanup) if sys.stderr is not None and sys.stderr.isatty() else None
+        while (stamp := replica.stamp) and not schedule.is_over(stamp):
+            if bar is not None:
+                bar.show(call, stamp.rounds, schedule.iterations)
+            replica.step(team, shelf)
+
+
+class _Bar:
+    """Appears only once a call has lasted a moment."""
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        from shoal.progress import RoundsBar
+
+        self._bar = RoundsBar()
+        self._cleanup = cleanup
+        self._due = time.monotonic() + _BAR_INTERVAL
+
+    def show(self, call: int, rounds: int, iterations: int | None) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _BAR_INTERVAL
+            self._bar.show(Progress(call=call, rounds=rounds, iterations=iterations, workers=1))
+            if not self._bar.live.is_started:
+                self._cleanup.enter_context(self._bar)

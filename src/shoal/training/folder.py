@@ -1,0 +1,75 @@
+"""The folder that `checkpoint=` names. It holds one file for each call that uses it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shoal.errors import CheckpointError
+from shoal.training.replica import Identity, Snapshot
+from shoal.training.savefile import read_save, saved_rounds, write_save
+
+_used_by_this_process: set[Path] = set()
+
+
+class Folder:
+    def __init__(self, root: Path, call: int, identity: Identity) -> None:
+        self._root = root
+        self._call = call
+        self._identity = identity
+        self._path = root / f"call-{call}.safetensors"
+        self._is_first_use = root not in _used_by_this_process
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            (root / ".lock").touch()
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot keep saves in {root}: {error.strerror}. Give checkpoint= another folder."
+            ) from None
+        _used_by_this_process.add(root)
+
+    def read(self, generation: int, iterations: int | None) -> Snapshot | None:
+        if not self._path.exists():
+            if self._is_first_use and (
+                other := min(self._root.glob("call-*.safetensors"), default=None)
+            ):
+                raise CheckpointError(
+                    f"{other} is from another call of shoal.iterate than this one, number "
+                    f"{self._call}. Make the calls in the same order, or use a new folder."
+                )
+            return None
+        snapshot = read_save(self._path, str(self._path), self._call, self._identity, generation)
+        if iterations is not None and snapshot.stamp.rounds > iterations:
+            raise CheckpointError(
+                f"{self._path} already has {snapshot.stamp.rounds} rounds, more than the "
+                f"{iterations} asked for. Ask for more, or give checkpoint= a new folder."
+            )
+        return snapshot
+
+    def write(self, snapshot: Snapshot) -> None:
+        """Never goes back, so a worker that was given up for lost cannot undo later rounds."""
+        with self._locked():
+            if saved_rounds(self._path) < snapshot.stamp.rounds:
+                draft = self._root / ".draft"
+                try:
+                    write_save(draft, self._call, self._identity, snapshot)
+                    _sync(draft)
+                    draft.replace(self._path)
+                finally:
+                    draft.unlink(missing_ok=True)
+                _sync(self._root)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._root / ".lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

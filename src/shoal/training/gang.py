@@ -1,0 +1,63 @@
+"""`shoal.world()`: the ranks of a gang, connected."""
+
+import threading
+from contextlib import closing
+
+from shoal.collective import Communicator, Interrupt, connect
+from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
+from shoal.records.jobs import Mode
+from shoal.records.membership import View
+from shoal.training import arguments
+from shoal.training.job import Placement, address_of, endpoint_of, placement
+from shoal.training.link import link_for
+
+_lock = threading.Lock()
+_world: Communicator | None = None
+
+
+def world(timeout: float | None = 1800.0) -> Communicator:
+    """The communicator of this gang, or a world of one under plain `python`.
+
+    The first call waits for every rank to make it. Later calls return the same communicator.
+    `timeout` is how many seconds any one wait for another rank may last.
+    """
+    global _world
+    if timeout is not None:
+        timeout = arguments.seconds("timeout", timeout)
+        timeout = timeout if timeout < threading.TIMEOUT_MAX else None
+    with _lock:
+        place = placement()
+        if _world is None:
+            is_alone = place is None or place.max_workers == 1
+            _world = Communicator.alone() if is_alone or not place else _join(place, timeout)
+        return _world
+
+
+def _join(place: Placement, timeout: float | None) -> Communicator:
+    if place.mode is not Mode.GANG:
+        raise InvalidArgument(
+            "shoal.world() needs a fixed set of ranks, and this job is elastic. "
+            f"Run it with -n {place.max_workers}, or use shoal.iterate."
+        )
+    link, rank = link_for(place), place.worker.slot
+    interrupt = Interrupt()
+    with closing(place.listen()) as listener:
+        address = address_of(listener)
+        link.present(world=address, worlds=place.next_number("worlds"))
+        view = link.wait(lambda view: address in view.world or view.absent, timeout)
+        if address not in view.world:
+            raise _why_not(view, timeout)
+        peers = [endpoint_of(peer) for peer in view.world]
+        mesh = connect(listener, rank, peers, generation=0, interrupt=interrupt, timeout=timeout)
+    return Communicator(mesh)
+
+
+def _why_not(view: View, timeout: float | None) -> PeerLost:
+    if view.absent:
+        return PeerLost(
+            f"rank {view.absent[0]} exited without calling shoal.world(). Every rank must call it."
+        )
+    return PeerTimeout(
+        f"not every rank called shoal.world() within {timeout:g} s. Check that all of them "
+        "reach it, or raise its timeout."
+    )

@@ -1,0 +1,176 @@
+"""`shoal.iterate`: rounds of map, reduce and update."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from shoal.errors import InvalidArgument
+from shoal.training import arguments
+from shoal.training.context import Here, call_user
+from shoal.training.driver import drive
+from shoal.training.packing import Packed, Pool, decode_layout, flatten
+from shoal.training.partitions import Shelf
+from shoal.training.reduction import OPERATIONS, Custom, Elementwise, Reduction
+from shoal.training.replica import Schedule, Snapshot, Stamp
+from shoal.training.team import Team
+
+State = TypeVar("State")
+
+_DONE, _REGROUP = 1, 2
+
+
+@dataclass(frozen=True)
+class Done(Generic[State]):
+    """Return this from `update` to end the call with `state`."""
+
+    state: State
+
+
+@dataclass(frozen=True)
+class Result(Generic[State]):
+    """`iterations` counts all rounds, resumed ones too. `is_leader` is true in one worker."""
+
+    state: State
+    iterations: int
+    is_leader: bool
+
+
+def iterate(
+    state: State,
+    *,
+    partitions: int,
+    load: Callable[[int], Any],
+    map: Callable[[State, Any], Any],
+    reduce: str | Callable[[Any, Any], Any] = "sum",
+    update: Callable[[State, Any], State | Done[State]],
+    iterations: int | None = None,
+    chunk_bytes: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float = 60.0,
+    threads: int = 1,
+    seed: int = 0,
+) -> Result[State]:
+    """Repeat `state = update(state, reduce(map(state, load(p)) for each partition p))`.
+
+    The result has the same bits for any number of workers, whichever of them die on the way,
+    provided that the functions are deterministic. `map` and `update` may run more than once for a
+    round, so all that they remember belongs in the state.
+
+    Args:
+        state: An array, or dicts, lists and tuples of arrays and scalars.
+        partitions: Into how many parts the data is cut. The bits depend on this number.
+        load: Called once for each partition that a worker takes.
+        map: Returns a value that is nested like a state. The state is read-only here.
+        reduce: "sum", "min", "max", or an associative function of two whole values.
+        update: Runs on the leader. Returns the next state, or `Done(final_state)`.
+        iterations: At most this many rounds. None runs until `Done`.
+        chunk_bytes: The size of the pieces in which a built-in reduction is pipelined.
+        checkpoint: A folder to save to and resume from, also across jobs.
+        checkpoint_every: Seconds between background saves.
+        threads: Threads of the math libraries inside the functions.
+        seed: The seed of `current().rng`.
+    """
+    whole = arguments.whole_number
+    schedule = Schedule(
+        partitions=whole("partitions", partitions, 1, arguments.MAX_PARTITIONS),
+        iterations=None if iterations is None else whole("iterations", iterations, 0),
+        seed=whole("seed", seed, 0),
+        threads=whole("threads", threads, 1),
+        load=arguments.function("load", load),
+        checkpoint=arguments.folder("checkpoint", checkpoint),
+        checkpoint_every=arguments.seconds("checkpoint_every", checkpoint_every),
+        chunk_bytes=None if chunk_bytes is None else whole("chunk_bytes", chunk_bytes, 1),
+    )
+    functions = arguments.function("map", map), reduce, arguments.function("update", update)
+    replica = _MapReduceUpdate(state, schedule, *functions)
+    is_leader = drive(schedule, replica)
+    stamp, final = replica.snapshot()
+    return Result(final.unpack(writable=True), stamp.rounds, is_leader)
+
+
+class _MapReduceUpdate:
+    """A `Replica` whose leader updates the state and broadcasts it."""
+
+    def __init__(
+        self,
+        initial: Any,
+        schedule: Schedule,
+        mapper: Callable[[Any, Any], Any],
+        reducer: str | Callable[[Any, Any], Any],
+        updater: Callable[[Any, Any], Any],
+    ) -> None:
+        self._initial = flatten(initial, "the state")
+        self._seed = schedule.seed
+        self._mapper, self._updater = mapper, updater
+        self._pool = Pool()
+        self._current: Snapshot | None = None
+        self._reduction: Reduction
+        if callable(reducer):
+            self._reduction = Custom(reducer, lambda: self._here("the reducer"))
+        elif isinstance(reducer, str) and reducer in OPERATIONS:
+            self._reduction = Elementwise(reducer, schedule.chunk_bytes)
+        else:
+            raise InvalidArgument(
+                f"reduce must be 'sum', 'min', 'max' or a function, not {reducer!r}."
+            )
+
+    @property
+    def stamp(self) -> Stamp | None:
+        return self._current and self._current.stamp
+
+    def initial_state(self) -> Packed:
+        return self._pool.pack(*self._initial)
+
+    def shapes(self) -> dict[str, str]:
+        return self._initial[0].descriptions
+
+    def snapshot(self) -> Snapshot:
+        assert self._current is not None
+        return self._current
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        self._current = snapshot
+        self._reduction.forget()
+
+    def step(self, team: Team, shelf: Shelf) -> bool:
+        stamp, state = self.snapshot()
+        mesh, leader = team.mesh, team.plan.root
+
+        def map_partition(partition: int) -> Any:
+            here = Here("map", self._seed, stamp.rounds, partition)
+            # Unpacked anew each time, or a change to a dict would reach the next partition.
+            return call_user(here, self._mapper, state.unpack(writable=False), shelf.get(partition))
+
+        total = self._reduction.run(team, map_partition)
+        if total is not None:
+            following, is_done = self._update(state, total)
+            flags = _DONE * is_done | _REGROUP * team.is_outdated()
+            # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
+            self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
+            if mesh.size > 1:
+                mesh.broadcast_message(bytes([flags]) + following.layout.encoded, leader)
+                mesh.broadcast(following.buffer, leader)
+        else:
+            header = mesh.broadcast_message(None, leader)
+            flags, following = header[0], self._pool.take(decode_layout(header[1:]))
+            mesh.broadcast(following.buffer, leader)
+            is_done = bool(flags & _DONE)
+            self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
+        return bool(flags & _REGROUP)
+
+    def _update(self, state: Packed, total: Packed) -> tuple[Packed, bool]:
+        # A copy, so that `update` may change it in place and yet be run again.
+        operands = self._pool.copy(state).unpack(writable=True), total.unpack(writable=True)
+        outcome = call_user(self._here("update"), self._updater, *operands)
+        del operands
+        is_done = isinstance(outcome, Done)
+        if outcome is None and state.layout.leaves:
+            raise InvalidArgument(
+                "update returned None. It must return the next state, or shoal.Done(state)."
+            )
+        value = outcome.state if is_done else outcome
+        return self._pool.pack(*flatten(value, "the state that update returned")), is_done
+
+    def _here(self, function: str) -> Here:
+        return Here(function, self._seed, self.snapshot().stamp.rounds, None)

@@ -1,0 +1,147 @@
+"""A worker's line to the controller. It outlasts the controller's restarts."""
+
+import select
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from shoal.backoff import ExponentialBackoff
+from shoal.protocol import messages
+from shoal.protocol.blocking import Channel
+from shoal.protocol.handshake import Contact, Rejected, unless_refused
+from shoal.records.jobs import Progress
+from shoal.records.membership import Presence, View
+from shoal.training.job import Placement
+
+T = TypeVar("T")
+
+_PROGRESS_INTERVAL_MS = 200
+
+
+class Link:
+    """A thread keeps `view` current, and the controller told of this worker's presence."""
+
+    def __init__(self, place: Placement) -> None:
+        self.place = place
+        self.view = View()
+        self.progress: Callable[[], Progress | None] = lambda: None
+        self._presence = Presence()
+        self._serial = 1
+        self._heard = 0
+        self._rejection: Rejected | None = None
+        self._channel: Channel | None = None
+        self._observers: list[Callable[[View | None], None]] = []
+        self._changed = threading.Condition()
+        threading.Thread(target=self._keep_connected, name="shoal-link", daemon=True).start()
+
+    def present(self, **changes: Any) -> None:
+        with self._changed:
+            presence = replace(self._presence, **changes)
+            if presence != self._presence:
+                self._presence = presence
+                self._serial += 1
+                self._send(messages.Present(self._serial, presence))
+
+    def wait(self, until: Callable[[View], object], timeout: float | None = None) -> View:
+        """The first view that satisfies `until` and knows all that this worker has presented.
+
+        After `timeout` seconds it is the latest view, whatever that says.
+        """
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._rejection or (self._heard == self._serial and until(self.view)),
+                timeout,
+            )
+            if self._rejection is not None:
+                raise self._rejection
+            return self.view
+
+    @contextmanager
+    def observed(self, observer: Callable[[View | None], None]) -> Iterator[None]:
+        """Call `observer` with this view and each new one; with None if the worker is given up."""
+        with self._changed:
+            self._observers.append(observer)
+            observer(None if self._rejection else self.view)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._observers.remove(observer)
+
+    def request(self, exchange: Callable[[Channel], T]) -> T:
+        """Run `exchange` on a connection of its own, retrying while the controller is away."""
+        backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
+        while True:
+            try:
+                with closing(self._dial()) as channel:
+                    return exchange(channel)
+            except (ConnectionError, TimeoutError):
+                backoff.sleep()
+
+    def report_progress(self) -> None:
+        if (progress := self.progress()) is not None:
+            with self._changed:
+                self._send(messages.Advanced(progress))
+
+    def _dial(self) -> Channel:
+        place = self.place
+        try:
+            return Channel.dial(
+                Contact.read(place.contact_file), place.secret, place.node, place.worker
+            )
+        except (OSError, ValueError) as error:
+            raise ConnectionError(str(error)) from error
+
+    def _send(self, message: messages.Message) -> None:
+        if self._channel is not None:
+            with suppress(OSError):  # the thread reconnects, and says it all again
+                self._channel.send(message)
+
+    def _keep_connected(self) -> None:
+        try:
+            self.request(self._follow)
+        except Rejected as rejection:
+            with self._changed:
+                self._rejection = rejection
+                self._notify(None)
+
+    def _follow(self, channel: Channel) -> None:
+        with self._changed:
+            self._channel = channel
+            self._send(messages.Follow())
+            self._send(messages.Present(self._serial, self._presence))
+        poll = select.poll()
+        poll.register(channel.socket, select.POLLIN)
+        reported = None
+        try:
+            while True:
+                if poll.poll(_PROGRESS_INTERVAL_MS):
+                    self._hear(unless_refused(channel.receive()[0]))
+                if (progress := self.progress()) != reported:
+                    reported = progress
+                    self.report_progress()
+        except OSError as error:
+            raise ConnectionError(str(error)) from error
+        finally:
+            with self._changed:
+                self._channel = None
+
+    def _hear(self, message: messages.Message) -> None:
+        if isinstance(message, messages.Announce):
+            with self._changed:
+                self.view, self._heard = message.view, message.heard
+                self._notify(self.view)
+
+    def _notify(self, view: View | None) -> None:
+        for observer in self._observers:
+            observer(view)
+        self._changed.notify_all()
+
+
+@cache
+def link_for(place: Placement) -> Link:
+    return Link(place)

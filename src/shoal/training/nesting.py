@@ -1,0 +1,132 @@
+"""Nested values taken apart into a skeleton and arrays, and put together again.
+
+A skeleton is nested tuples of plain JSON values. It is hashable, which makes it a cheap cache key,
+and it can cross a network or sit in a file without pickle.
+"""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from shoal.collective.link import Array
+from shoal.errors import InvalidArgument
+
+Skeleton = tuple[Any, ...]
+
+MAX_DEPTH = 64
+ARRAY, SCALAR, PYTHON, CONSTANT = "array", "scalar", "python", "constant"
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    dtype.name: dtype for dtype in map(np.dtype, [*"?bBhHiIlLefdgFDG", ml_dtypes.bfloat16])
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "OrderedDict": collections.OrderedDict,
+    "Counter": lambda items: collections.Counter(dict(items)),
+}
+# A class cannot travel, so a named tuple is rebuilt from the one of its name that was seen here.
+_named_tuples: dict[tuple[str, tuple[str, ...]], Any] = {}
+
+
+def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
+    """Return the skeleton of `value`, and append its arrays and numbers to `leaves`."""
+    kind = type(value)
+    if kind is np.ndarray:
+        leaves.append(value)
+        return ARRAY, _DTYPE_NAMES.get(value.dtype) or _odd_dtype_name(value.dtype), value.shape
+    if kind in _PYTHON_DTYPES and (kind is not int or -(2**63) <= value < 2**63):
+        leaves.append(value)
+        return PYTHON, _PYTHON_DTYPES[kind], ()
+    if isinstance(value, dict | list | tuple):
+        return _take_container_apart(value, leaves, depth)
+    if value is None or kind is int or isinstance(value, str):
+        return CONSTANT, value
+    if isinstance(value, np.generic):
+        leaves.append(value)
+        return SCALAR, _DTYPE_NAMES.get(value.dtype) or _odd_dtype_name(value.dtype), ()
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ma.MaskedArray):
+        return take_apart(np.asarray(value), leaves, depth)
+    raise InvalidArgument(
+        f"holds a {kind.__name__}, which shoal cannot send or save. Use arrays, numbers and "
+        "strings, nested in dicts, lists and tuples"
+    )
+
+
+def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
+    kind = skeleton[0]
+    if kind == ARRAY:
+        return next(arrays)
+    if kind == PYTHON:
+        return next(arrays).item()
+    if kind == SCALAR:
+        return next(arrays)[()]
+    if kind == CONSTANT:
+        return skeleton[1]
+    _, keys, children = skeleton
+    values = [put_together(child, arrays) for child in children]
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](zip(keys, values, strict=True))
+    if kind == "namedtuple":
+        if keys not in _named_tuples:
+            _named_tuples[keys] = collections.namedtuple(*keys)
+        return _named_tuples[keys](*values)
+    return values if kind == "list" else tuple(values)
+
+
+def walk(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Skeleton]]:
+    """Every part of a skeleton with its path, such as `['w'][0]`, parents first."""
+    yield path, skeleton
+    if skeleton[0] not in (ARRAY, SCALAR, PYTHON, CONSTANT):
+        kind, keys, children = skeleton
+        names = keys if kind in _MAPPINGS else range(len(children))
+        for name, child in zip(names, children, strict=True):
+            yield from walk(child, f"{path}[{name!r}]")
+
+
+def retyped(skeleton: Skeleton, old: str, new: str) -> Skeleton:
+    """The same skeleton with one dtype in place of another."""
+    kind = skeleton[0]
+    if kind in (ARRAY, SCALAR, PYTHON):
+        return kind, new if skeleton[1] == old else skeleton[1], skeleton[2]
+    if kind == CONSTANT:
+        return skeleton
+    return kind, skeleton[1], tuple(retyped(child, old, new) for child in skeleton[2])
+
+
+def describe(part: Skeleton) -> str:
+    kind = part[0]
+    if kind == ARRAY:
+        return f"{part[1]} of shape {part[2]}"
+    if kind == SCALAR:
+        return f"a {part[1]} scalar"
+    if kind == PYTHON:
+        return f"a Python {part[1].rstrip('0123456789')}"
+    if kind == CONSTANT:
+        return "None" if part[1] is None else f"a {type(part[1]).__name__}"
+    return f"a {kind}"
+
+
+def _take_container_apart(value: Any, leaves: list[Any], depth: int) -> Skeleton:
+    if depth >= MAX_DEPTH:
+        raise InvalidArgument(f"is nested more than {MAX_DEPTH} deep, or contains itself")
+    name = type(value).__name__
+    is_mapping = isinstance(value, dict)
+    items = value.values() if is_mapping else value
+    children = tuple([take_apart(item, leaves, depth + 1) for item in items])
+    if is_mapping:
+        return name if name in _MAPPINGS else "dict", tuple(value), children
+    if hasattr(value, "_fields"):
+        _named_tuples[name, value._fields] = type(value)
+        return "namedtuple", (name, value._fields), children
+    return "list" if isinstance(value, list) else "tuple", None, children
+
+
+def _odd_dtype_name(dtype: np.dtype[Any]) -> str:
+    if dtype.name not in DTYPES:  # one that is, but in another byte order, is converted on packing
+        raise InvalidArgument(f"holds an array of {dtype}. Only numeric and bool arrays work")
+    return dtype.name

@@ -1,0 +1,88 @@
+"""Who works on which partitions, and the data that one worker has loaded."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from shoal.training.context import Here, call_user
+
+
+def home_blocks(count: int, workers: int, start: int = 0) -> list[range]:
+    """A contiguous run for each worker. Their lengths differ by at most one.
+
+    They are found by halving, as the reduction tree is, so they tend to be whole subtrees of it.
+    """
+    if workers == 1:
+        return [range(start, start + count)]
+    left_workers = (workers + 1) // 2
+    left = -(-count * left_workers // workers)
+    return home_blocks(left, left_workers, start) + home_blocks(
+        count - left, workers - left_workers, start + left
+    )
+
+
+def assign(count: int, loaded: Sequence[Collection[int]], *, avoid_loads: bool) -> list[int]:
+    """The worker for each partition, given what each has loaded.
+
+    Shares are even, and within that as few partitions as possible move. With `avoid_loads`, a
+    partition that anybody has loaded stays with somebody who has, even if shares are then uneven.
+    """
+    homes = home_blocks(count, len(loaded))
+    room = [len(home) for home in homes]
+    holders: list[list[int]] = [[] for _ in range(count)]
+    for worker, partitions in enumerate(loaded):
+        for partition in partitions:
+            holders[partition].append(worker)
+    owners = [-1] * count
+
+    def give(partition: int, worker: int) -> None:
+        owners[partition] = worker
+        room[worker] -= 1
+
+    # Who has loaded least chooses first, as it has the fewest ways to fill its share.
+    for worker in sorted(range(len(loaded)), key=lambda worker: len(loaded[worker])):
+        home = homes[worker]
+        for partition in sorted(loaded[worker], key=lambda p: (p not in home, p)):
+            if room[worker] > 0 and owners[partition] < 0:
+                give(partition, worker)
+    for worker, home in enumerate(homes):
+        for partition in home:
+            if owners[partition] < 0 and avoid_loads and holders[partition]:
+                give(partition, max(holders[partition], key=room.__getitem__))
+            elif owners[partition] < 0 and room[worker] > 0:
+                give(partition, worker)
+    worker = 0
+    for partition in range(count):
+        if owners[partition] < 0:
+            while room[worker] <= 0:
+                worker += 1
+            give(partition, worker)
+    return owners
+
+
+class Shelf:
+    """The partitions that this worker has loaded.
+
+    Those that it no longer works on are kept for when they come back, as long as the shelf holds
+    no more than `capacity`: the share that the worker must be able to hold in any case.
+    """
+
+    def __init__(self, load: Callable[[int], Any], seed: int, capacity: int) -> None:
+        self._load = load
+        self._seed = seed
+        self._capacity = capacity
+        self._data: dict[int, Any] = {}
+
+    @property
+    def loaded(self) -> list[int]:
+        return list(self._data)
+
+    def get(self, partition: int) -> Any:
+        if partition not in self._data:
+            here = Here("load", self._seed, None, partition)
+            self._data[partition] = call_user(here, self._load, partition)
+        return self._data[partition]
+
+    def make_room_for(self, wanted: Collection[int]) -> None:
+        spare = [partition for partition in self._data if partition not in wanted]
+        for partition in spare[: max(0, len(spare) + len(wanted) - self._capacity)]:
+            del self._data[partition]

@@ -1,0 +1,78 @@
+"""A computation of which every worker holds a whole copy, as recovery and saving see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from shoal.training.packing import Packed, difference
+from shoal.training.partitions import Shelf
+from shoal.training.team import Team
+
+
+class Stamp(NamedTuple):
+    """Identifies a state, and orders states by how far on they are."""
+
+    rounds: int
+    generation: int  # in which it was computed
+    is_done: bool = False  # the user's function said so
+
+
+class Snapshot(NamedTuple):
+    stamp: Stamp
+    state: Packed
+
+
+class Identity(Struct, frozen=True):
+    """What must be equal for two processes, or a process and a save, to be doing the same thing."""
+
+    partitions: int
+    seed: int
+    shapes: dict[str, str]  # of the initial state
+
+    def contrast(self, other: "Identity") -> tuple[str, str]:
+        """One way in which two identities differ, put in words for each."""
+        if self.partitions != other.partitions:
+            return f"partitions={self.partitions}", f"partitions={other.partitions}"
+        if self.seed != other.seed:
+            return f"seed={self.seed}", f"seed={other.seed}"
+        path, ours, theirs = difference(self.shapes, other.shapes)
+        return f"{ours} as its initial state{path}", theirs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The settings that every kind of replica takes."""
+
+    partitions: int
+    iterations: int | None
+    seed: int
+    threads: int
+    load: Callable[[int], Any]
+    checkpoint: Path | None
+    checkpoint_every: float
+    chunk_bytes: int | None
+
+    def is_over(self, stamp: Stamp) -> bool:
+        return stamp.is_done or (self.iterations is not None and stamp.rounds >= self.iterations)
+
+
+class Replica(Protocol):
+    @property
+    def stamp(self) -> Stamp | None:
+        """None until it has adopted a state."""
+
+    def initial_state(self) -> Packed: ...
+
+    def shapes(self) -> dict[str, str]:
+        """The descriptions in the initial state's layout."""
+
+    def snapshot(self) -> Snapshot:
+        """The last finished round, which will never change. Any thread may ask."""
+
+    def adopt(self, snapshot: Snapshot) -> None: ...
+
+    def step(self, team: Team, shelf: Shelf) -> bool:
+        """Finish one round, or raise with nothing changed. True if all are to regroup now."""

@@ -1,0 +1,38 @@
+"""The workers of one generation, as a round sees them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from shoal.collective import Interrupt, Mesh
+from shoal.collective.tree import Plan, plan_reduction
+from shoal.errors import PeerLost
+
+
+@dataclass(frozen=True)
+class Team:
+    mesh: Mesh
+    generation: int
+    plan: Plan
+    interrupt: Interrupt
+    is_outdated: Callable[[], bool]  # whether a newer generation is waiting for a round boundary
+
+    @classmethod
+    def alone(cls, partitions: int) -> Self:
+        return cls(Mesh.alone(), 0, plan_reduction([0] * partitions, 0), Interrupt(), lambda: False)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.mesh.rank == self.plan.root
+
+    def check(self) -> None:
+        if self.interrupt.is_set():
+            raise PeerLost(f"generation {self.generation} is over")
+
+
+def gather(mesh: Mesh, message: bytes) -> list[bytes]:
+    """Everybody's message on rank 0, and none elsewhere."""
+    if mesh.rank == 0:
+        return [message, *map(mesh.recv_message, range(1, mesh.size))]
+    mesh.send_message(0, message)
+    return []

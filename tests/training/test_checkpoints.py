@@ -1,0 +1,127 @@
+"""`checkpoint=`: resuming across processes and jobs, and refusing what does not fit."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from support.cli import shoal_run
+from support.trainer import read_journal
+from support.training import command, digests, fired, run_alone, undisturbed
+
+from shoal.errors import CheckpointError
+from shoal.training.folder import Folder
+from shoal.training.nesting import DTYPES
+from shoal.training.packing import Pool, flatten
+from shoal.training.replica import Identity, Snapshot, Stamp
+
+
+def saving(**options):
+    return {"options": {"checkpoint": "saves", **options}}
+
+
+def updates(folder):
+    return [entry["iteration"] for entry in read_journal(folder, "update")]
+
+
+def test_a_job_continues_what_plain_python_began_and_the_other_way_round(tmp_path):
+    interrupted = saving() | {"faults": [{"at": "update", "iteration": 4, "do": "raise"}]}
+    assert run_alone(tmp_path, interrupted).returncode == 1
+    assert fired(tmp_path) == [0]
+    assert shoal_run("-n", "2:2", *command(saving(iterations=9)), cwd=tmp_path).code == 0
+    assert updates(tmp_path) == [*range(5), *range(4, 9)]
+    (tmp_path / "journal").unlink()
+    assert run_alone(tmp_path, saving()).returncode == 0
+    assert updates(tmp_path) == [9, 10, 11]
+    assert digests(tmp_path) == undisturbed({})
+
+
+def test_calls_that_are_done_are_not_run_again(tmp_path):
+    settings = saving(iterations=None) | {"calls": 2, "done_at": 3}
+    for _ in range(2):
+        assert run_alone(tmp_path, settings).returncode == 0
+    assert updates(tmp_path) == [0, 1, 2] * 2
+    assert digests(tmp_path) == undisturbed(settings)
+
+
+def snapshot_of(state, rounds=3):
+    return Snapshot(Stamp(rounds, 0), Pool().pack(*flatten(state, "the state")))
+
+
+def folder_for(path, state, call=0, partitions=4, seed=0):
+    return Folder(path, call, Identity(partitions, seed, flatten(state, "")[0].descriptions))
+
+
+STATE = {"w": np.arange(300.0), "step": 2}
+
+
+def test_every_type_survives_and_other_tools_can_read_the_file(tmp_path):
+    state = {name: np.arange(5).astype(dtype) for name, dtype in DTYPES.items()}
+    state["rest"] = [np.array(1.5, ml_dtypes.bfloat16), np.zeros((0, 3)), 7, "größe", None]
+    written = snapshot_of(state)
+    folder_for(tmp_path, state).write(written)
+    read = folder_for(tmp_path, state).read(0, None)
+    assert read.stamp == written.stamp
+    assert repr(read.state.unpack(writable=False)) == repr(state)
+    tensors = safetensors.numpy.load_file(tmp_path / "call-0.safetensors")
+    assert tensors["state['float32']"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("change", "iterations", "words"),
+    [
+        ({"partitions": 5}, None, "made with partitions=4, but this call has partitions=5"),
+        ({"seed": 1}, None, "made with seed=0, but this call has seed=1"),
+        (
+            {"state": STATE | {"w": np.zeros(2)}},
+            None,
+            r"\(300,\) as its initial state\['w'\].*\(2,\)",
+        ),
+        ({}, 2, "already has 3 rounds"),
+    ],
+)
+def test_a_save_that_does_not_match_is_refused(tmp_path, change, iterations, words):
+    folder_for(tmp_path, STATE).write(snapshot_of(STATE))
+    with pytest.raises(CheckpointError, match=words):
+        folder_for(tmp_path, **{"state": STATE} | change).read(0, iterations)
+
+
+@pytest.mark.parametrize("name", ["call-0.safetensors", "call-1.safetensors"])
+def test_another_calls_save_is_refused(tmp_path, name):
+    folder_for(tmp_path / "old", STATE).write(snapshot_of(STATE))
+    folder = folder_for(tmp_path / "new", STATE, call=1)
+    (tmp_path / "old/call-0.safetensors").rename(tmp_path / "new" / name)
+    with pytest.raises(CheckpointError, match=r"call .*number 1"):
+        folder.read(0, None)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:-9], "damaged"),
+        (lambda data: b"", "damaged"),
+        (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
+        (lambda data: data.replace(b'rounds\\":3', b'rounds\\":4'), "checksum"),
+        (lambda data: data.replace(b'_format":"1"', b'_format":"9"'), "format 9.*Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_save_is_refused_and_left_alone(tmp_path, damage, words):
+    folder = folder_for(tmp_path, STATE)
+    folder.write(snapshot_of(STATE))
+    path = tmp_path / "call-0.safetensors"
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    with pytest.raises(CheckpointError, match=words):
+        folder.read(0, None)
+    assert path.read_bytes() == damaged
+
+
+def test_a_straggler_cannot_put_an_older_round_back(tmp_path):
+    folder = folder_for(tmp_path, STATE)
+    folder.write(snapshot_of(STATE, rounds=9))
+    folder.write(snapshot_of(STATE, rounds=4))
+    assert folder.read(0, None).stamp.rounds == 9
+
+
+def test_a_folder_that_cannot_be_made_is_refused_before_any_work(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="cannot keep saves"):
+        folder_for(tmp_path / "file", STATE)

@@ -1,0 +1,96 @@
+"""The result depends on the number of partitions, and on nothing about the workers."""
+
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.cli import shoal_run
+from support.trainer import spread_values
+
+PARTITIONS = (1, 2, 7, 16)
+CHUNKS = (None, 100, 4096)
+SIZE = 3001
+
+SCRIPT = f"""
+import os, sys
+import numpy as np
+import shoal
+sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+from support.trainer import spread_values
+
+results = {{}}
+for partitions in {PARTITIONS}:
+    for chunk in [*{CHUNKS}, "reducer"]:
+        result = shoal.iterate(
+            np.ones({SIZE}, np.float32), partitions=partitions, iterations=3,
+            load=lambda partition: spread_values(partition, {SIZE}),
+            map=lambda state, data: state * data,
+            update=lambda state, total: total / (1 + np.abs(total)),
+            **({{"reduce": np.add}} if chunk == "reducer" else {{"chunk_bytes": chunk}}),
+        )
+        results[f"{{partitions}} {{chunk}}"] = result.state
+np.savez(f"{{os.getpid()}}.npz", **results)
+"""
+
+
+def by_halves(values):
+    middle = (len(values) + 1) // 2
+    return (
+        values[0] if len(values) == 1 else by_halves(values[:middle]) + by_halves(values[middle:])
+    )
+
+
+def expected(partitions, add=by_halves):
+    state = np.ones(SIZE, np.float32)
+    for _ in range(3):
+        total = add([state * spread_values(partition, SIZE) for partition in range(partitions)])
+        state = total / (1 + np.abs(total))
+    return state
+
+
+def assert_all_have_the_trees_bits(folder, processes):
+    files = list(folder.glob("*.npz"))
+    assert len(files) == processes
+    for file in files:
+        with np.load(file) as results:
+            assert len(results) == len(PARTITIONS) * (len(CHUNKS) + 1)
+            for name, state in results.items():
+                assert state.tobytes() == expected(int(name.split()[0])).tobytes(), name
+
+
+@pytest.mark.parametrize("partitions", [7, 16])
+def test_another_order_of_sums_gives_other_bits(partitions):
+    def left_to_right(values):
+        return reduce(np.add, values)
+
+    def three_workers_first(values):
+        return left_to_right([left_to_right(part) for part in np.array_split(values, 3)])
+
+    for add in (left_to_right, three_workers_first):
+        other = expected(partitions, add)
+        assert other.tobytes() != expected(partitions).tobytes()
+        np.testing.assert_allclose(other, expected(partitions), atol=1e-2)
+
+
+def test_plain_python(tmp_path):
+    subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, check=True)
+    assert_all_have_the_trees_bits(tmp_path, 1)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("workers", [1, 2, 3, 5, 9])
+def test_any_number_of_workers(tmp_path, workers, transport):
+    flags = ["-n", f"{workers}:{workers}", "--env", f"SHOAL_TRANSPORT={transport}"]
+    run = shoal_run(*flags, "--", sys.executable, "-c", SCRIPT, cwd=tmp_path)
+    assert run.code == 0, run
+    assert_all_have_the_trees_bits(tmp_path, workers)
+
+
+@pytest.mark.parametrize("mode", ["gang", "independent"])
+def test_the_other_modes(tmp_path, mode):
+    run = shoal_run("-n", 2, "--mode", mode, "--", sys.executable, "-c", SCRIPT, cwd=tmp_path)
+    assert run.code == 0, run
+    assert_all_have_the_trees_bits(tmp_path, 2)
