@@ -121,6 +121,10 @@ class Checker:
         group = job.group
         number, members = self._generations.get(job.id, (0, ()))
         assert number <= group.generation >= group.broken
+        for member in members:
+            worker = WorkerId(job.id, member.slot, member.attempt)
+            if worker in self._ended and not self.sim.processes[worker].presence.left:
+                assert group.broken >= number, "survivors are left waiting for a dead member"
         if group.generation == number:
             assert group.members in (members, ()), "a generation changed its members"
         elif group.members:
