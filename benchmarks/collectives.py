@@ -16,6 +16,8 @@ from collections.abc import Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from benchmarks import loopback
+
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 SIZES = [4, 4 << 10, 1 << 20, 64 << 20]
 SIDES = ["shm", "tcp", "mpich", "gloo"]
@@ -49,21 +51,11 @@ def _measure(options: argparse.Namespace) -> list[dict]:
         plan = json.dumps({**vars(options), "folder": folder})
         launch = [mpiexec, "-launcher", "fork", "-iface", "lo", "-n", str(options.ranks)]
         worker = [sys.executable, str(Path(__file__).with_name("collectives_rank.py")), plan]
+        if reason := loopback.why_unavailable():  # mpiexec listens on every interface
+            raise SystemExit(f"cannot make a network namespace for MPICH: {reason}")
         settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        subprocess.run(_loopback_only() + launch + worker, env=os.environ | settings, check=True)
+        subprocess.run(loopback.confined(launch + worker), env=os.environ | settings, check=True)
         return json.loads(Path(folder, "rows.json").read_text())
-
-
-def _loopback_only() -> list[str]:
-    """A prefix that gives a command a network of its own: mpiexec listens on every interface."""
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    prefix = ["unshare", *as_root, "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if shutil.which("unshare") is None or subprocess.run([*prefix, "true"]).returncode:
-        raise SystemExit(
-            "cannot make a network namespace for MPICH. "
-            "Install util-linux and iproute2, and allow user namespaces or run as root."
-        )
-    return prefix
 
 
 @contextmanager

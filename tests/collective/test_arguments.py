@@ -76,7 +76,7 @@ def test_tensors_are_viewed_without_a_copy():
         as_array(torch.zeros(1, device="meta"))
 
 
-def test_importing_loads_only_numpy_and_ml_dtypes():
+def test_importing_loads_only_numpy():
     script = """
 import sys
 before = set(sys.modules)
@@ -85,4 +85,4 @@ loaded = {name.partition(".")[0] for name in set(sys.modules) - before}
 print(*sorted(name for name in loaded - sys.stdlib_module_names if name[0] != "_"))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert set(output.split()) - {"cython_runtime"} == {"ml_dtypes", "numpy", "shoal"}
+    assert set(output.split()) - {"cython_runtime"} == {"numpy", "shoal"}

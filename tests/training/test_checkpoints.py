@@ -8,9 +8,9 @@ from support.cli import shoal_run
 from support.trainer import read_journal
 from support.training import command, digests, fired, run_alone, undisturbed
 
+from shoal.collective.dtypes import NAMES, dtype_named
 from shoal.errors import CheckpointError
 from shoal.training.folder import Folder
-from shoal.training.nesting import DTYPES
 from shoal.training.packing import Pool, flatten
 from shoal.training.replica import Identity, Snapshot, Stamp
 
@@ -55,7 +55,7 @@ STATE = {"w": np.arange(300.0), "step": 2}
 
 
 def test_every_type_survives_and_other_tools_can_read_the_file(tmp_path):
-    state = {name: np.arange(5).astype(dtype) for name, dtype in DTYPES.items()}
+    state = {name: np.arange(5).astype(dtype_named(name)) for name in sorted(NAMES)}
     state["rest"] = [np.array(1.5, ml_dtypes.bfloat16), np.zeros((0, 3)), 7, "größe", None]
     written = snapshot_of(state)
     folder_for(tmp_path, state).write(written)

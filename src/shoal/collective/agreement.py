@@ -86,7 +86,7 @@ class PairAgreement(Agreement):
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
         first, second = self._swap(call, a, True)
         if out is not None:
-            call.combine(first, second, out)
+            call.combine(first, second, out=out)
 
     def broadcast(self, call: Call, a: Array) -> None:
         sent = self._swap(call, a, not call.writes)
@@ -121,7 +121,7 @@ class TreeAgreement(Agreement):
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
         def merge(left: bytes, right: bytes) -> bytes:
             total = np.empty(a.shape, a.dtype)
-            call.combine(behind_header(left, a), behind_header(right, a), total)
+            call.combine(behind_header(left, a), behind_header(right, a), out=total)
             return left[:HEADER_BYTES] + total.tobytes()
 
         result = self._circulate(call, a.tobytes(), merge)

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from shoal.collective.dtypes import BFLOAT16, dtype_named
 from shoal.collective.link import HEADER_BYTES, Array, Combine
 from shoal.errors import InvalidArgument
 
 DIGEST_BYTES = HEADER_BYTES - 8  # the rest of a header is the call's number
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _MOST_REMEMBERED = 1024
 # Each op, and the kinds of dtype for which it has a meaning.
 _OPS: dict[str, tuple[np.ufunc, str]] = {
@@ -83,7 +82,7 @@ class Checker:
     def _describe(self, name: str, array: Array, op: Any, root: Any) -> Call:
         if name == "barrier":
             return Call.of("barrier()")
-        kind = "f" if array.dtype == _BFLOAT16 else array.dtype.kind
+        kind = "f" if array.dtype.name == BFLOAT16 else array.dtype.kind
         if kind not in "biufc":
             raise InvalidArgument(f"{name} takes numbers or booleans, not dtype {array.dtype}")
         if name in ("allgatherv", "reduce_scatter") and not array.ndim:
@@ -118,7 +117,7 @@ def as_array(a: Any) -> Array:
     try:
         if torch is not None and isinstance(a, torch.Tensor):
             if a.dtype == torch.bfloat16:
-                bits: Array = a.detach().view(torch.int16).numpy().view(_BFLOAT16)
+                bits: Array = a.detach().view(torch.int16).numpy().view(dtype_named(BFLOAT16))
                 return bits
             return np.asarray(a.detach().numpy())
         if isinstance(a, np.generic):

@@ -20,9 +20,9 @@ def behind_header(message: bytes, like: Array) -> Array:
 
 
 class Combine(Protocol):
-    """A binary ufunc, called as (left, right, out)."""
+    """A binary ufunc, called with `out` by name, as np.minimum requires."""
 
-    def __call__(self, left: Array, right: Array, out: Array, /) -> object: ...
+    def __call__(self, left: Array, right: Array, /, *, out: Array) -> object: ...
 
 
 class Link(Protocol):

@@ -79,10 +79,10 @@ class SharedLink:
         slots = self._in_slots[out.dtype]
         step = len(slots[0])
         while len(out) > step:
-            combine(left[:step], slots[self._arrival()], out[:step])
+            combine(left[:step], slots[self._arrival()], out=out[:step])
             left, out = left[step:], out[step:]
         if len(out):
-            combine(left, slots[self._arrival()][: len(out)], out)
+            combine(left, slots[self._arrival()][: len(out)], out=out)
 
     def recv_message(self) -> bytes:
         start = self._in.offsets[self._arrival()] + _LENGTH_BYTES

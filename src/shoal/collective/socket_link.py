@@ -70,7 +70,7 @@ class SocketLink:
         for start in range(0, len(out), step):
             part = out[start : start + step]
             self._fill(self._scratch.data[: part.nbytes])
-            combine(left[start : start + step], scratch[: len(part)], part)
+            combine(left[start : start + step], scratch[: len(part)], out=part)
 
     def recv_message(self) -> bytes:
         while (held := len(self._unread)) < _LENGTH.size:

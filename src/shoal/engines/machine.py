@@ -2,13 +2,13 @@
 
 import os
 
-import pynvml
-
 
 def count_gpus() -> int:
     """The NVIDIA GPUs that this process may use."""
     if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(device != "-1" for device in allowed.replace(",", " ").split())
+    import pynvml  # slow to load, and most jobs never ask
+
     try:
         pynvml.nvmlInit()
         try:

@@ -6,11 +6,12 @@ and it can cross a network or sit in a file without pickle.
 
 import collections
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from shoal.collective import dtypes
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument
 
@@ -19,10 +20,6 @@ Skeleton = tuple[Any, ...]
 MAX_DEPTH = 64
 ARRAY, SCALAR, PYTHON, CONSTANT = "array", "scalar", "python", "constant"
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype for dtype in map(np.dtype, [*"?bBhHiIlLefdgFDG", ml_dtypes.bfloat16])
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
@@ -38,7 +35,7 @@ def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
     kind = type(value)
     if kind is np.ndarray:
         leaves.append(value)
-        return ARRAY, _DTYPE_NAMES.get(value.dtype) or _odd_dtype_name(value.dtype), value.shape
+        return ARRAY, _name_of(value.dtype), value.shape
     if kind in _PYTHON_DTYPES and (kind is not int or -(2**63) <= value < 2**63):
         leaves.append(value)
         return PYTHON, _PYTHON_DTYPES[kind], ()
@@ -48,7 +45,7 @@ def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
         return CONSTANT, value
     if isinstance(value, np.generic):
         leaves.append(value)
-        return SCALAR, _DTYPE_NAMES.get(value.dtype) or _odd_dtype_name(value.dtype), ()
+        return SCALAR, _name_of(value.dtype), ()
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ma.MaskedArray):
         return take_apart(np.asarray(value), leaves, depth)
     raise InvalidArgument(
@@ -126,7 +123,8 @@ def _take_container_apart(value: Any, leaves: list[Any], depth: int) -> Skeleton
     return "list" if isinstance(value, list) else "tuple", None, children
 
 
-def _odd_dtype_name(dtype: np.dtype[Any]) -> str:
-    if dtype.name not in DTYPES:  # one that is, but in another byte order, is converted on packing
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    if dtype.name not in dtypes.NAMES:  # another byte order has the same name, and is converted
         raise InvalidArgument(f"holds an array of {dtype}. Only numeric and bool arrays work")
     return dtype.name

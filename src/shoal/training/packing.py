@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.collective.dtypes import dtype_named
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument
 from shoal.training import nesting
@@ -44,11 +45,11 @@ class Layout:
         offsets, end = {}, 0
         for name, path, shape in sorted(found):
             offsets[path] = end if name in bounds else -(-end // _ALIGNMENT) * _ALIGNMENT
-            end = offsets[path] + math.prod(shape) * nesting.DTYPES[name].itemsize
+            end = offsets[path] + math.prod(shape) * dtype_named(name).itemsize
             bounds[name] = bounds[name][0] if name in bounds else offsets[path], end
         self.nbytes = end
-        self.leaves = [Leaf(p, shape, nesting.DTYPES[name], offsets[p]) for name, p, shape in found]
-        self.segments = [(nesting.DTYPES[name], *span) for name, span in bounds.items()]
+        self.leaves = [Leaf(p, shape, dtype_named(name), offsets[p]) for name, p, shape in found]
+        self.segments = [(dtype_named(name), *span) for name, span in bounds.items()]
 
     @cached_property
     def descriptions(self) -> dict[str, str]:

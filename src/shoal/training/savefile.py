@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 from msgspec import Struct
 
+from shoal.collective.dtypes import BFLOAT16
 from shoal.collective.link import Array
 from shoal.errors import CheckpointError
 from shoal.protocol.codec import decode, encode
@@ -100,7 +101,7 @@ def _require_match(facts: _Facts, name: str, call: int, identity: Identity) -> N
 
 def _is_portable(dtype: np.dtype[Any]) -> bool:
     """Other types are stored as their bytes, since safetensors cannot hand them to NumPy."""
-    return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.name != "bfloat16"
+    return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.name != BFLOAT16
 
 
 def _bytes_of(array: Array) -> Array:
