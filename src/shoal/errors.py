@@ -35,3 +35,11 @@ class NotFound(ShoalError, LookupError):
 
 class Unavailable(ShoalError):
     """The controller, a node or the disk cannot serve the request now."""
+
+
+class ConfigError(ShoalError):
+    """A config file cannot be used."""
+
+
+class Forbidden(ShoalError):
+    """The token is missing or wrong, or its user may not do this."""

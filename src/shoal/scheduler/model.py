@@ -30,3 +30,12 @@ class Allocation(Struct, frozen=True, kw_only=True):
     node: str
     gpus: tuple[int, ...]
     since: float
+
+
+class Victim(Struct, frozen=True, kw_only=True):
+    """A worker that is to give way to `for_job`, and is killed if it has not within `grace`."""
+
+    allocation: Allocation
+    for_job: str
+    reason: str
+    grace: float
