@@ -1,9 +1,11 @@
 """Field faults of collectives, as they show through `shoal run` and `shoal.world()`."""
 
 import os
+import re
 import signal
 import socket
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -29,30 +31,29 @@ def test_f12_gangs_that_start_together_keep_to_themselves(tmp_path, script):
     """Each attempt is a new rendezvous, and the two jobs begin theirs at the same moment."""
     worker = script("""
         import socket, numpy as np, shoal
-        value = int(sys.argv[1])
-        touch(f"at-{attempt}-{value}")
-        await_file(f"at-{attempt}-{11 - value}")
+        value, start = int(sys.argv[1]), f"{sys.argv[2]}-{attempt}"
+        touch(f"at-{start}-{value}")
+        await_file(f"at-{start}-{11 - value}")
         if slot == 0:
             store = socket.create_server(("127.0.0.1", int(os.environ["MASTER_PORT"])))
         world = shoal.world()
         print(world.allreduce(np.array([value]))[0])
-        touch(f"summed-{attempt}-{value}-{slot}")
-        await_file(f"summed-{attempt}-{value}-{1 - slot}")
-        sys.exit(attempt < 2)
+        touch(f"summed-{start}-{value}-{slot}")
+        await_file(f"summed-{start}-{value}-{1 - slot}")
+        sys.exit(attempt < 3)
     """)
     with ExitStack() as stack:
         for port in (29400, 29500):
             with suppress(OSError):  # then somebody else holds it, which is as good
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
-        flags = "-n", 2, "--max-restarts", 2
-        runs = {
-            value: stack.enter_context(shoal_running(*flags, *worker, value, cwd=tmp_path, env=TCP))
-            for value in (1, 10)
-        }
-        for value, run in runs.items():
-            assert run.wait().code == 0, run
-            assert "Error" not in run.stderr
-            assert [line.split()[1] for line in run.stdout.splitlines()] == [str(2 * value)] * 6
+        gang = partial(shoal_running, "-n", 2, "--max-restarts", 3, *worker, cwd=tmp_path, env=TCP)
+        # Five pairs of four attempts, since more restarts of one job would wait ever longer.
+        for pair in range(5):
+            with gang(1, pair) as ones, gang(10, pair) as tens:
+                for run, total in [(ones, "2"), (tens, "20")]:
+                    assert run.wait().code == 0, run
+                    assert "Error" not in run.stderr
+                    assert [line.split()[1] for line in run.stdout.splitlines()] == [total] * 8
 
 
 BAD_HOSTNAME = """
@@ -98,6 +99,67 @@ def test_f13_ranks_use_their_nodes_addresses(tmp_path, script, monkeypatch, reso
 def test_f13_one_node_needs_no_address(tmp_path, script):
     run = shoal_run("-n", 2, *script(BAD_HOSTNAME), "nothing", cwd=tmp_path, env=TCP)
     assert run.code == 0, run
+
+
+UNREACHABLE = """
+    import socket, shoal
+    from shoal.collective import Listener
+    held = socket.socket()
+    def listen_in_vain(listener, *args, listen=Listener.__init__, **named):
+        listen(listener, *args, **named)
+        # The advertised port stays bound, so that it is nobody else's, but refuses every caller.
+        listener.socket.close()
+        listener.socket = socket.create_server(("127.0.0.1", 0))
+        held.bind((listener.endpoint.host, listener.endpoint.port))
+        with open(f"address-{slot}", "w") as file:
+            file.write(f"{listener.endpoint.host}:{listener.endpoint.port}")
+    Listener.__init__ = listen_in_vain
+    if sys.argv[1] == "world":
+        shoal.world()
+    else:
+        shoal.iterate(0, partitions=2, load=int, map=max, update=max, iterations=1)
+"""
+
+
+@pytest.mark.parametrize("use", ["world", "iterate"])
+def test_f13_a_refused_connection_names_the_address_and_the_setting(tmp_path, script, use):
+    run = shoal_run("-n", 2, *script(UNREACHABLE), use, cwd=tmp_path, env=TCP)
+    assert run.code == 1, run
+    either = "|".join(f"{r} at {(tmp_path / f'address-{r}').read_text()}" for r in (0, 1))
+    verdict = run.stderr[run.stderr.index("job 1 failed") :]
+    assert re.search(f"cannot reach rank ({either}): .*refused.*`address`", verdict), run
+
+
+def test_f13_an_address_that_cannot_be_bound_is_named_with_its_setting(tmp_path, script):
+    worker = script("""
+        import errno, socket, shoal
+        def unassigned(*args, **named):
+            raise OSError(errno.EADDRNOTAVAIL, os.strerror(errno.EADDRNOTAVAIL))
+        socket.create_server = unassigned
+        shoal.world()
+    """)
+    run = shoal_run("-n", 2, *worker, cwd=tmp_path)
+    assert run.code == 1, run
+    assert re.search(r"cannot listen on 127\.0\.0\.1: .*`address` setting", run.stderr), run
+
+
+def test_f13_a_controller_that_cannot_be_reached_is_named_once(tmp_path, script):
+    worker = script("""
+        import socket, shoal, shoal.training.link
+        shoal.training.link._SILENT_SECONDS = 0
+        dial, tries = socket.create_connection, []
+        def refuse_at_first(address, *rest):
+            tries.append(address)
+            if len(tries) <= 3:
+                raise ConnectionRefusedError("planted")
+            return dial(address, *rest)
+        socket.create_connection = refuse_at_first
+        shoal.iterate(0, partitions=2, load=int, map=max, update=max, iterations=1)
+        print("%s:%d" % tries[0])
+    """)
+    run = shoal_run("-n", "1:1", *worker, cwd=tmp_path)
+    assert run.code == 0, run
+    assert run.stderr.count(f"cannot reach the controller at {run.stdout.strip()}: planted") == 1
 
 
 @both_transports
@@ -164,22 +226,26 @@ def test_f16_killed_gangs_leave_no_shared_memory_and_spare_that_of_others(tmp_pa
 
     before = set(os.listdir("/dev/shm"))
     flags, env = ("-n", 2, "--max-restarts", 9), {"TMPDIR": tmp_path}
-    with (
-        shoal_running("-n", 2, *worker, "spared", cwd=tmp_path) as spared,
-        shoal_running(*flags, *worker, "doomed", cwd=tmp_path, env=env) as doomed,
-    ):
-        for attempt, stage in enumerate(["starting", "running"] * 2):
-            for rank in ranks(doomed, "doomed", stage, attempt):
-                with suppress(psutil.NoSuchProcess):
-                    rank.kill()
-        last = ranks(doomed, "doomed", "running", 4)
-        segments = shared_files(last[0].pid)
-        assert segments, "the gang did not use shared memory"
-        assert all(name.endswith("(deleted)") for name in segments)
+
+    def kill_five_times_and_then_its_controller(name):
+        with shoal_running(*flags, *worker, name, cwd=tmp_path, env=env) as doomed:
+            for attempt in range(5):
+                for rank in ranks(doomed, name, ["running", "starting"][attempt % 2], attempt):
+                    with suppress(psutil.NoSuchProcess):
+                        rank.kill()
+            last = ranks(doomed, name, "running", 5)
+            segments = shared_files(last[0].pid)
+            assert segments, "the gang did not use shared memory"
+            assert all(segment.endswith("(deleted)") for segment in segments)
+            doomed.process.send_signal(signal.SIGKILL)
+            wait_until(lambda: not any(rank.is_running() for rank in last))
+        assert doomed.count("worker_failed") == 5
+
+    with shoal_running("-n", 2, *worker, "spared", cwd=tmp_path) as spared:
         ranks(spared, "spared", "running", 0)
-        doomed.process.send_signal(signal.SIGKILL)
-        wait_until(lambda: not any(rank.is_running() for rank in last))
+        # Two jobs, since more restarts of one would wait ever longer.
+        kill_five_times_and_then_its_controller("first")
+        kill_five_times_and_then_its_controller("second")
         (tmp_path / "go").touch()
         assert spared.wait().code == 0, spared
-    assert doomed.count("worker_failed") == 4
     wait_until(lambda: not leaked(), timeout=10)

@@ -1,5 +1,10 @@
 """`checkpoint=`: resuming across processes and jobs, and refusing what does not fit."""
 
+import re
+import subprocess
+import sys
+from textwrap import dedent
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -13,6 +18,7 @@ from shoal.errors import CheckpointError
 from shoal.training.folder import Folder
 from shoal.training.packing import Pool, flatten
 from shoal.training.replica import Identity, Snapshot, Stamp
+from shoal.training.savefile import saved_rounds
 
 
 def saving(**options):
@@ -125,3 +131,44 @@ def test_a_folder_that_cannot_be_made_is_refused_before_any_work(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match="cannot keep saves"):
         folder_for(tmp_path / "file", STATE)
+
+
+def test_a_call_of_no_rounds_does_not_spoil_the_folder_for_the_next_run(tmp_path):
+    script = """
+        import shoal
+        for rounds in (0, 3):
+            print(shoal.iterate(0, partitions=1, load=print, map=lambda s, d: 1, iterations=rounds,
+                                update=lambda s, t: s + t, checkpoint="saves").state)
+    """
+    arguments = [sys.executable, "-c", dedent(script)]
+    outputs = [subprocess.check_output(arguments, cwd=tmp_path).split() for _ in range(2)]
+    assert outputs == [[b"0", b"0", b"3"], [b"0", b"3"]]
+
+
+@pytest.mark.parametrize("flags", [("-n", "1:1"), ("--mode", "independent")], ids=["job", "alone"])
+def test_a_full_disk_keeps_the_earlier_save_and_says_that_the_last_is_missing(tmp_path, flags):
+    script = """
+        import os, time, safetensors.numpy, shoal
+        save, failures = safetensors.numpy.save_file, []
+        def save_once(tensors, path, metadata):
+            if path.name == ".draft" and os.path.exists("saves/call-0.safetensors"):
+                path.write_bytes(b"half")
+                failures.append(path)
+                raise OSError(28, "No space left on device")
+            save(tensors, path, metadata)
+        safetensors.numpy.save_file = save_once
+        def update(state, total):
+            while state == 1 and not os.path.exists("saves/call-0.safetensors"):
+                time.sleep(0.01)
+            while state == 2 and len(failures) < 3:
+                time.sleep(0.01)
+            return state + 1
+        print(shoal.iterate(0, partitions=1, load=int, map=max, update=update, iterations=3,
+                            checkpoint="saves", checkpoint_every=0).state)
+    """
+    run = shoal_run(*flags, "--", sys.executable, "-c", dedent(script), cwd=tmp_path)
+    assert (run.code, run.stdout) == (0, "3\n"), run
+    assert run.stderr.count("could not save round 2") == 1
+    assert re.search("could not save round 3: .*No space.*will not resume from it", run.stderr)
+    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 1
+    assert not (tmp_path / "saves/.draft").exists()

@@ -182,3 +182,12 @@ def endless():
 def test_bad_arguments_are_named(overrides, words):
     with pytest.raises(InvalidArgument, match=words):
         run(**overrides)
+
+
+def test_cpu_tensors_may_be_bfloat16_or_require_gradients():
+    torch = pytest.importorskip("torch")
+    weight = torch.ones(2, requires_grad=True)
+    loss, half = run(map=lambda s, data: ((weight * data).sum(), weight.bfloat16())).state
+    assert (loss, half.dtype, half.tolist()) == (20, ml_dtypes.bfloat16, [5, 5])
+    with pytest.raises(InvalidArgument, match="partition 0 holds a Tensor that NumPy cannot read"):
+        run(map=lambda state, data: torch.ones(2, device="meta"))

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -94,3 +95,36 @@ def test_the_other_modes(tmp_path, mode):
     run = shoal_run("-n", 2, "--mode", mode, "--", sys.executable, "-c", SCRIPT, cwd=tmp_path)
     assert run.code == 0, run
     assert_all_have_the_trees_bits(tmp_path, 2)
+
+
+def run_on_two(folder, script):
+    run = shoal_run("-n", "2:2", "--", sys.executable, "-c", dedent(script), cwd=folder)
+    assert run.code == 0, run
+
+
+def test_nans_of_either_sign_sum_to_one_nan_however_the_arrays_are_cut(tmp_path):
+    script = """
+        import numpy as np, shoal
+        def nans(sign):
+            return [np.array([1.0, *[np.copysign(np.nan, sign)] * 66], t) for t in "fdFD"]
+        for chunk in (None, 4, 100):
+            total = shoal.iterate(0, partitions=2, load=int, map=lambda s, p: nans(p - 0.5),
+                                  update=lambda s, t: t, iterations=1, chunk_bytes=chunk).state
+            for array in total:
+                assert array.tobytes() == np.array([2, *[np.nan] * 66], array.dtype).tobytes()
+    """
+    run_on_two(tmp_path, script)
+
+
+def test_a_named_tuple_that_only_the_leader_makes_has_its_class_everywhere(tmp_path):
+    script = """
+        import collections, shoal
+        class Model(collections.namedtuple("Model", "weight")):
+            def predict(self):
+                return 2 * self.weight
+        result = shoal.iterate(None, partitions=2, load=int, iterations=3,
+                               map=lambda s, p: s.predict() if s else 1,
+                               update=lambda s, total: Model(total))
+        assert type(result.state) is Model and result.state.weight == 32
+    """
+    run_on_two(tmp_path, script)

@@ -92,7 +92,7 @@ def _run_alone(schedule: Schedule, replica: Replica) -> None:
             snapshot = folder.read(0, schedule.iterations)
             saver = Saver(replica, folder.write, schedule.checkpoint_every)
             saver.on_duty = True
-            cleanup.callback(saver.save)  # also after an error or Ctrl-C
+            cleanup.callback(saver.save, is_last=True)  # also after an error or Ctrl-C
             cleanup.enter_context(saver)
         replica.adopt(snapshot or Snapshot(Stamp(0, 0), replica.initial_state()))
         bar = _Bar(cleanup) if sys.stderr is not None and sys.stderr.isatty() else None

@@ -31,9 +31,9 @@ class Folder:
 
     def read(self, generation: int, iterations: int | None) -> Snapshot | None:
         if not self._path.exists():
-            if self._is_first_use and (
-                other := min(self._root.glob("call-*.safetensors"), default=None)
-            ):
+            other = min(self._root.glob("call-*.safetensors"), default=None)
+            # A call of no rounds saves nothing, so the saves of later calls are no surprise.
+            if other and self._is_first_use and iterations != 0:
                 raise CheckpointError(
                     f"{other} is from another call of shoal.iterate than this one, number "
                     f"{self._call}. Make the calls in the same order, or use a new folder."

@@ -84,6 +84,7 @@ def iterate(
     )
     functions = arguments.function("map", map), reduce, arguments.function("update", update)
     replica = _MapReduceUpdate(state, schedule, *functions)
+    del state  # the replica lets go of it once it has a state of its own
     is_leader = drive(schedule, replica)
     stamp, final = replica.snapshot()
     return Result(final.unpack(writable=True), stamp.rounds, is_leader)
@@ -100,7 +101,7 @@ class _MapReduceUpdate:
         reducer: str | Callable[[Any, Any], Any],
         updater: Callable[[Any, Any], Any],
     ) -> None:
-        self._initial = flatten(initial, "the state")
+        self._initial_layout, self._initial_leaves = flatten(initial, "the state")
         self._seed = schedule.seed
         self._mapper, self._updater = mapper, updater
         self._pool = Pool()
@@ -120,10 +121,10 @@ class _MapReduceUpdate:
         return self._current and self._current.stamp
 
     def initial_state(self) -> Packed:
-        return self._pool.pack(*self._initial)
+        return self._pool.pack(self._initial_layout, self._initial_leaves)
 
     def shapes(self) -> dict[str, str]:
-        return self._initial[0].descriptions
+        return self._initial_layout.descriptions
 
     def snapshot(self) -> Snapshot:
         assert self._current is not None
@@ -131,6 +132,7 @@ class _MapReduceUpdate:
 
     def adopt(self, snapshot: Snapshot) -> None:
         self._current = snapshot
+        self._initial_leaves.clear()
         self._reduction.forget()
 
     def step(self, team: Team, shelf: Shelf) -> bool:

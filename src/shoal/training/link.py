@@ -1,7 +1,9 @@
 """A worker's line to the controller. It outlasts the controller's restarts."""
 
+import math
 import select
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
@@ -16,10 +18,13 @@ from shoal.protocol.handshake import Contact, Rejected, unless_refused
 from shoal.records.jobs import Progress
 from shoal.records.membership import Presence, View
 from shoal.training.job import Placement
+from shoal.training.saver import warn
 
 T = TypeVar("T")
 
 _PROGRESS_INTERVAL_MS = 200
+# Long enough for a controller to restart without remark.
+_SILENT_SECONDS = 10.0
 
 
 class Link:
@@ -33,6 +38,7 @@ class Link:
         self._serial = 1
         self._heard = 0
         self._rejection: Rejected | None = None
+        self._warn_at = time.monotonic() + _SILENT_SECONDS
         self._channel: Channel | None = None
         self._observers: list[Callable[[View | None], None]] = []
         self._changed = threading.Condition()
@@ -89,11 +95,19 @@ class Link:
 
     def _dial(self) -> Channel:
         place = self.place
+        where = f"the address in {place.contact_file}"
         try:
-            return Channel.dial(
-                Contact.read(place.contact_file), place.secret, place.node, place.worker
-            )
+            contact = Contact.read(place.contact_file)
+            where = f"{contact.host}:{contact.port}"
+            return Channel.dial(contact, place.secret, place.node, place.worker)
         except (OSError, ValueError) as error:
+            if self._channel is None and time.monotonic() >= self._warn_at:
+                self._warn_at = math.inf
+                warn(
+                    f"cannot reach the controller at {where}: {error}. Rounds go on, but a start, "
+                    "a recovery or an ending waits for it. If it is running, give it a host "
+                    "address that this node reaches."
+                )
             raise ConnectionError(str(error)) from error
 
     def _send(self, message: messages.Message) -> None:
@@ -128,6 +142,7 @@ class Link:
             raise ConnectionError(str(error)) from error
         finally:
             with self._changed:
+                self._warn_at = time.monotonic() + _SILENT_SECONDS
                 self._channel = None
 
     def _hear(self, message: messages.Message) -> None:

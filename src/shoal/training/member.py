@@ -170,7 +170,7 @@ class Membership:
         self._saver.on_duty = False
         self._link.report_progress()
         if self._folder is not None:
-            self._saver.save()
+            self._saver.save(is_last=True)
         snapshot = self._replica.snapshot()
         rounds, generation, _ = snapshot.stamp
         commit = Commit(rounds=rounds, generation=generation, leader=self._slot)
@@ -205,7 +205,7 @@ class Membership:
                 lambda view: view.saver in (None, self._slot) or (view.saved or 0) >= stamp.rounds
             )
             if view.saver == self._slot and (view.saved or 0) < stamp.rounds:
-                self._saver.save()
+                self._saver.save(is_last=True)
         self._link.present(left=True)
         self._link.wait(lambda _: True)
         # Not 0, so that a wrapper script does not go on as though the training were over.

@@ -5,6 +5,7 @@ and it can cross a network or sit in a file without pickle.
 """
 
 import collections
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shoal.collective import dtypes
+from shoal.collective.arguments import as_array
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument
 
@@ -47,7 +49,7 @@ def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
         leaves.append(value)
         return SCALAR, _name_of(value.dtype), ()
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ma.MaskedArray):
-        return take_apart(np.asarray(value), leaves, depth)
+        return take_apart(_as_numpy(value), leaves, depth)
     raise InvalidArgument(
         f"holds a {kind.__name__}, which shoal cannot send or save. Use arrays, numbers and "
         "strings, nested in dicts, lists and tuples"
@@ -70,7 +72,7 @@ def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
         return _MAPPINGS[kind](zip(keys, values, strict=True))
     if kind == "namedtuple":
         if keys not in _named_tuples:
-            _named_tuples[keys] = collections.namedtuple(*keys)
+            _named_tuples[keys] = _find_named_tuple(*keys) or collections.namedtuple(*keys)
         return _named_tuples[keys](*values)
     return values if kind == "list" else tuple(values)
 
@@ -106,6 +108,29 @@ def describe(part: Skeleton) -> str:
     if kind == CONSTANT:
         return "None" if part[1] is None else f"a {type(part[1]).__name__}"
     return f"a {kind}"
+
+
+def _as_numpy(tensor: Any) -> Array:
+    torch = sys.modules.get("torch")
+    try:
+        # NumPy alone refuses bfloat16 tensors, and those that require gradients, as a loss does.
+        is_torch = torch is not None and isinstance(tensor, torch.Tensor)
+        return as_array(tensor) if is_torch else np.asarray(tensor)
+    except (InvalidArgument, TypeError, RuntimeError):
+        raise InvalidArgument(
+            f"holds a {type(tensor).__name__} that NumPy cannot read. Make it a dense array on "
+            "the CPU"
+        ) from None
+
+
+def _find_named_tuple(name: str, fields: tuple[str, ...]) -> type | None:
+    """The script's own class, with its methods, for a value that only another process has made."""
+    classes: list[type] = [tuple]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    # Subclasses first, for `class Point(namedtuple("Point", "x y"))`.
+    namesakes = (known for known in reversed(classes) if known.__name__ == name)
+    return next((known for known in namesakes if getattr(known, "_fields", None) == fields), None)
 
 
 def _take_container_apart(value: Any, leaves: list[Any], depth: int) -> Skeleton:

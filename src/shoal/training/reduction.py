@@ -1,6 +1,7 @@
 """One round's map and reduce, in the order of `collective/tree.py`."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import lru_cache
@@ -88,6 +89,12 @@ class Elementwise(Reduction):
         self._combine = OPERATIONS[operation]
         self._chunk_bytes = chunk_bytes or DEFAULT_CHUNK_BYTES
 
+    def run(self, team: Team, mapper: Mapper) -> Packed | None:
+        total = super().run(team, mapper)
+        if total is not None:
+            _unify_nans(total)
+        return total
+
     def _map(self, partition: int, team: Team, mapper: Mapper) -> tuple[Layout, list[Any]]:
         layout, leaves = super()._map(partition, team, mapper)
         return _reducible(layout, self._operation), leaves
@@ -153,6 +160,16 @@ class Custom(Reduction):
         operands = left.unpack(writable=True), right.unpack(writable=True)
         value = call_user(self._here(), self._function, *operands)
         return self._pool.pack(*flatten(value, "the result of the reducer"))
+
+
+def _unify_nans(total: Packed) -> None:
+    """Which of two NaNs a vectorised sum keeps depends on where the arrays were cut."""
+    for dtype, start, stop in total.layout.segments:
+        if dtype.kind in "fc" and start < stop:
+            numbers = total.buffer[start:stop].view(dtype)
+            reals = numbers.view(numbers.real.dtype)
+            if math.isnan(reals.max()):
+                reals[np.isnan(reals)] = np.nan
 
 
 @lru_cache(maxsize=32)

@@ -43,7 +43,7 @@ def write_save(path: Path, call: int, identity: Identity, snapshot: Snapshot) ->
     try:
         safetensors.numpy.save_file(tensors, path, metadata)
     except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
+        raise OSError(f"writing in {path.parent} failed: {error}") from error
 
 
 def read_save(path: Path, name: str, call: int, identity: Identity, generation: int) -> Snapshot:

@@ -46,8 +46,11 @@ class Saver:
         self._is_urgent = True
         self._wake.set()
 
-    def save(self) -> None:
-        """A save that fails is no reason to lose the rounds in memory as well, so it only warns."""
+    def save(self, *, is_last: bool = False) -> None:
+        """A save that fails is no reason to lose the rounds in memory as well, so it only warns.
+
+        It warns once for a run of failures, and again if no later save will make up for them.
+        """
         with self._lock:
             stamp = self._replica.stamp
             if stamp is None or stamp.rounds <= self._saved:
@@ -56,8 +59,11 @@ class Saver:
             try:
                 self._write(snapshot)
             except (OSError, ShoalError) as error:
-                if not self._has_warned:
-                    warn(f"could not save round {snapshot.stamp.rounds}: {error}")
+                if is_last or not self._has_warned:
+                    sequel = (
+                        "A later run will not resume from it" if is_last else "Training goes on"
+                    )
+                    warn(f"could not save round {snapshot.stamp.rounds}: {error}. {sequel}.")
                 self._has_warned = True
             else:
                 self._saved, self._has_warned = snapshot.stamp.rounds, False
