@@ -3,14 +3,15 @@
 import heapq
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
-from shoal.lifecycle import generations, jobs, workers
+from shoal.lifecycle import displacement, generations, jobs, workers
 from shoal.lifecycle.effects import AdoptWorker, Effects, Settings, StartWorker, Step, StopWorker
 from shoal.lifecycle.state import Job, Then, Worker
-from shoal.records.jobs import Exit, Failure, JobSpec, Progress, WorkerId, WorkerState
+from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
-from shoal.scheduler import Allocation, Scheduler
+from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
 
 class Cluster:
@@ -21,6 +22,8 @@ class Cluster:
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self.jobs: dict[str, Job] = {}  # those that have not ended
+        self.scheduler = scheduler  # for questions; facts reach it through this class
+        self.may_preempt = True
         self._step = Step(scheduler, settings)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
@@ -28,33 +31,39 @@ class Cluster:
     def advance(self, now: float) -> Effects:
         """Draw the consequences of all facts so far, and of the time."""
         step = self._at(now)
-        while self.next_deadline() <= now:
+        while self._next_timer() <= now:
             _, job_id = heapq.heappop(self._timers)
             del self._due[job_id]
             step.touch(self.jobs[job_id])
-        self._settle()
-        while allocations := step.scheduler.schedule(now):
-            granted: dict[str, list[Allocation]] = {}
-            for allocation in allocations:
-                granted.setdefault(allocation.job, []).append(allocation)
-            for job_id, room in granted.items():
-                jobs.grant(step, self.jobs[job_id], room)
-            self._settle()
+        self._place()
+        if self.may_preempt and (victims := self.scheduler.preempt(now)):
+            by_job: dict[str, list[Victim]] = {}
+            for victim in victims:
+                by_job.setdefault(victim.allocation.job, []).append(victim)
+            for job_id, its_victims in by_job.items():
+                displacement.preempt(step, self.jobs[job_id], its_victims)
+            self._place()
         effects, step.effects = step.effects, Effects()
         return effects
 
     def next_deadline(self) -> float:
         """When `advance` is next due, if nothing happens before."""
-        while self._timers and self._due.get(self._timers[0][1]) != self._timers[0][0]:
-            heapq.heappop(self._timers)
-        return self._timers[0][0] if self._timers else math.inf
+        next_round = self.scheduler.next_round_at() if self.may_preempt else math.inf
+        return min(self._next_timer(), next_round)
+
+    def configure(self, policy: Policy) -> None:
+        """Raises ConfigError, with nothing changed, if a job would be left without its queue."""
+        self.scheduler.configure(policy)
+        self._step.settings = replace(self._step.settings, grace=policy.preemption.grace)
 
     # Jobs
 
-    def submit(self, now: float, order: int, user: str, spec: JobSpec) -> Job:
+    def submit(
+        self, now: float, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
+    ) -> Job:
         """Raises JobRejected, with nothing changed, if the job could never run."""
         step = self._at(now)
-        request = step.scheduler.admit(str(order), order, user, spec)
+        request = step.scheduler.admit(str(order), order, user, spec, groups)
         job = Job(spec=spec, request=request, submitted_at=now)
         self.restore(job)
         step.record(job, "job_submitted")
@@ -62,20 +71,35 @@ class Cluster:
 
     def restore(self, job: Job) -> None:
         """Take over a stored job. The nodes that it runs on must have been set."""
+        self.scheduler.add_job(job.request)
         self.jobs[job.id] = self._step.unsettled[job.id] = job
-        self._step.scheduler.add_job(job.request)
         for worker in job.holding.values():
             assert worker.allocation is not None
-            self._step.scheduler.restore(worker.allocation)
+            self.scheduler.restore(worker.allocation)
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
         if job := self.jobs.get(job_id):
-            workers.tear_down(self._at(now), job, Then.CANCEL, reason, grace=grace)
+            order = workers.Order(WorkerState.STOPPED, reason, grace=grace)
+            workers.tear_down(self._at(now), job, Then.CANCEL, reason, order)
 
     # Nodes
 
     def set_node(self, spec: NodeSpec, usable: bool) -> None:
-        self._step.scheduler.set_node(spec, usable)
+        self.scheduler.set_node(spec, usable)
+
+    def remove_node(self, node: str) -> None:
+        """Forget a node that holds no worker."""
+        self.scheduler.remove_node(node)
+
+    def evict(self, now: float, node: str, *, force: bool = False) -> None:
+        """Move elastic jobs off a node that is not usable, and with `force` the others too."""
+        leavers: dict[str, list[Worker]] = {}
+        for job, worker in self._workers_on(node):
+            if force or job.spec.mode is Mode.ELASTIC:
+                leavers.setdefault(job.id, []).append(worker)
+        reason = f"had to leave node {node}, which is being drained"
+        for job_id, its_leavers in leavers.items():
+            displacement.displace(self._at(now), self.jobs[job_id], its_leavers, reason)
 
     def node_connected(self, now: float, node: str, running: Collection[WorkerId]) -> None:
         """Repeat every order that the node's agent may have missed, and stop its strays."""
@@ -114,7 +138,7 @@ class Cluster:
         group = job.group
         group.is_open = group.is_open or presence.call == group.call
         if presence.left and worker.stopping is not None:
-            workers.stop(step, job, worker, worker.stopping.outcome, "", term_in=workers.LAST_WORDS)
+            workers.hurry(step, job, worker)
 
     def worker_advanced(self, worker_id: WorkerId, progress: Progress) -> None:
         """Progress is not worth a write of its own; it is stored with the job's next change."""
@@ -127,11 +151,7 @@ class Cluster:
     def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
         """Fail the job at once: the worker met an error that a restart would meet again."""
         if (found := self.find(worker_id)) and not found[0].is_ending:
-            step, (job, worker) = self._at(now), found
-            job.failure = Failure(worker=worker.slot, output=traceback)
-            workers.stop(step, job, worker, WorkerState.FAILED, reason, term_in=workers.LAST_WORDS)
-            reason = f"worker {worker.slot}: {reason}"
-            workers.tear_down(step, job, Then.FAIL, reason, term_in=workers.LAST_WORDS)
+            workers.give_up(self._at(now), *found, reason, traceback)
 
     def takes_save(self, worker_id: WorkerId, call: int, rounds: int, is_final: bool) -> bool:
         """Only from a worker that is current, for the call under way, and never a step back."""
@@ -170,6 +190,21 @@ class Cluster:
     def _workers_on(self, node: str) -> Iterator[tuple[Job, Worker]]:
         for job in self.jobs.values():
             yield from ((job, worker) for worker in job.holding.values() if worker.node == node)
+
+    def _next_timer(self) -> float:
+        while self._timers and self._due.get(self._timers[0][1]) != self._timers[0][0]:
+            heapq.heappop(self._timers)
+        return self._timers[0][0] if self._timers else math.inf
+
+    def _place(self) -> None:
+        self._settle()
+        while allocations := self.scheduler.schedule(self._step.now):
+            granted: dict[str, list[Allocation]] = {}
+            for allocation in allocations:
+                granted.setdefault(allocation.job, []).append(allocation)
+            for job_id, room in granted.items():
+                jobs.grant(self._step, self.jobs[job_id], room)
+            self._settle()
 
     def _settle(self) -> None:
         step = self._step

@@ -25,7 +25,7 @@ def settle(step: Step, job: Job) -> float:
     if job.teardown is None:
         due.append(_launch_pending(step, job))
     due.append(generations.regroup(step, job))
-    step.scheduler.ask(job.id, *_demand(job))
+    _tell_scheduler(step, job)
     return min(due)
 
 
@@ -34,6 +34,23 @@ def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
     slots = _last_slots(job) or []
     for index, allocation in enumerate(allocations):
         workers.place(step, job, allocation, slots[index] if slots else None, late)
+
+
+def _tell_scheduler(step: Step, job: Job) -> None:
+    scheduler, teardown = step.scheduler, job.teardown
+    scheduler.ask(job.id, *_demand(job))
+    scheduler.set_deadline(job.id, job.deadline)
+    scheduler.set_lossless(job.id, job.group.is_open)
+    if teardown is not None and teardown.then is Then.RESTART:
+        return  # it keeps its room
+    orders = [worker.stopping for worker in job.holding.values() if worker.stopping]
+    last_kill = max((order.kill_at for order in orders), default=step.now)
+    for worker in job.holding.values():
+        assert worker.allocation is not None
+        if (order := worker.stopping) and job.spec.mode is not Mode.GANG:
+            scheduler.set_leaving(worker.allocation, order.for_job, order.kill_at)
+        elif teardown is not None:
+            scheduler.set_leaving(worker.allocation, teardown.for_job, last_kill)
 
 
 def _demand(job: Job) -> tuple[int, int]:
@@ -57,14 +74,20 @@ def _last_slots(job: Job) -> list[int] | None:
 
 
 def _enforce_time_limit(step: Step, job: Job) -> float:
-    limit = job.spec.time_limit
-    if limit is None or job.started_at is None or job.is_ending:
+    limit, deadline = job.request.time_limit, job.deadline
+    if limit is None or deadline is None or job.is_ending:
         return math.inf
-    if step.now < job.started_at + limit:
-        return job.started_at + limit
+    if step.now < deadline:
+        return deadline
     reason = f"it reached its time limit of {format_duration(limit)} (raise --time-limit)"
-    workers.tear_down(step, job, Then.FAIL, reason, gently=True)
+    _wind_down(step, job, Then.FAIL, reason)
     return math.inf
+
+
+def _wind_down(step: Step, job: Job, then: Then, reason: str) -> None:
+    """Stop the job between two rounds, so that it can save the last."""
+    order = workers.Order(WorkerState.STOPPED, reason, gently=True)
+    workers.tear_down(step, job, then, reason, order)
 
 
 def _give_way_if_short(step: Step, job: Job) -> float:
@@ -78,7 +101,7 @@ def _give_way_if_short(step: Step, job: Job) -> float:
     if step.now < job.short_since + step.settings.vacancy_patience:
         return job.short_since + step.settings.vacancy_patience
     reason = f"there was no room for the {job.needed} workers that it needs"
-    workers.tear_down(step, job, Then.REQUEUE, reason, gently=True)
+    _wind_down(step, job, Then.REQUEUE, reason)
     return math.inf
 
 

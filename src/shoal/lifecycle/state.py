@@ -18,6 +18,7 @@ class Stopping(Struct, frozen=True):
     term_at: float
     kill_at: float
     gently: bool = False  # it was asked to leave by itself
+    for_job: str | None = None  # the job that it makes room for
 
 
 class Worker(Struct, kw_only=True, omit_defaults=True):
@@ -85,6 +86,7 @@ class Then(StrEnum):
 class Teardown(Struct, frozen=True):
     then: Then
     reason: str
+    for_job: str | None = None
 
 
 class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
@@ -124,6 +126,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     def needed(self) -> int:
         """How many workers it takes to go on."""
         return max(1, self.spec.min_workers - self.succeeded)
+
+    @property
+    def deadline(self) -> float | None:
+        """When the current run reaches its time limit."""
+        limit = self.request.time_limit
+        return None if limit is None or self.started_at is None else self.started_at + limit
 
     @property
     def is_ending(self) -> bool:

@@ -7,6 +7,7 @@ of a gang, which holds all its room until its last process is gone.
 """
 
 import heapq
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -20,11 +21,26 @@ from shoal.resources import counted
 from shoal.scheduler import Allocation
 
 # When one rank fails, the others often have an error of their own to print, which says more.
-LAST_WORDS = 0.5
+_LAST_WORDS = 0.5
 # A worker that lived this long was not in a crash loop, and restarts at once.
 _HEALTHY_AFTER = 2.0
 # A lost node's workers are killed as its agent dies. Replacements keep clear of that moment.
 _AFTER_LOSS = 0.25
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to stop a worker. `outcome` is what it is recorded as.
+
+    `gently` asks a member of a generation to leave at a round boundary, in place of SIGTERM.
+    """
+
+    outcome: WorkerState
+    reason: str
+    term_in: float = 0.0
+    grace: float | None = None
+    gently: bool = False
+    for_job: str | None = None
 
 
 def place(step: Step, job: Job, allocation: Allocation, slot: int | None, late: bool) -> None:
@@ -62,61 +78,50 @@ def started(step: Step, job: Job, worker: Worker, pid: int, port: int | None) ->
     step.record(job, "worker_started", worker=worker)
 
 
-def stop(
-    step: Step,
-    job: Job,
-    worker: Worker,
-    outcome: WorkerState,
-    reason: str,
-    *,
-    term_in: float = 0.0,
-    grace: float | None = None,
-    gently: bool = False,
-) -> None:
-    """Order a worker to stop. A second order can hasten the first, but not change its outcome.
-
-    `gently` asks a member of a generation to leave at a round boundary, in place of SIGTERM.
-    """
+def stop(step: Step, job: Job, worker: Worker, order: Order) -> None:
+    """A second order can hasten the first, but not change its outcome."""
     step.touch(job, worker)
     if not worker.has_process:
         if worker.state is WorkerState.PENDING:
-            worker.state = outcome
+            worker.state = order.outcome
             if job.spec.mode is not Mode.GANG:
                 release(step, job, worker)
         return
-    kill_at = step.now + (step.settings.grace if grace is None else grace)
-    gently = gently and worker.admitted
-    term_at = kill_at if gently else min(step.now + term_in, kill_at)
-    order = Stopping(outcome, reason, term_at, kill_at, gently)
+    kill_at = step.now + (step.settings.grace if order.grace is None else order.grace)
+    gently = order.gently and worker.admitted
+    term_at = kill_at if gently else min(step.now + order.term_in, kill_at)
+    stopping = Stopping(order.outcome, order.reason, term_at, kill_at, gently, order.for_job)
     if earlier := worker.stopping:
         term_at, kill_at = min(earlier.term_at, term_at), min(earlier.kill_at, kill_at)
-        order = replace(earlier, term_at=term_at, kill_at=kill_at)
-    if order != earlier:
-        worker.stopping = order
-        step.effects.actions.append(stop_action(job, worker, order))
+        stopping = replace(earlier, term_at=term_at, kill_at=kill_at)
+    if stopping != earlier:
+        worker.stopping = stopping
+        step.effects.actions.append(stop_action(job, worker, stopping))
+
+
+def hurry(step: Step, job: Job, worker: Worker) -> None:
+    """A worker that has taken its leave has no more use for its grace."""
+    stop(step, job, worker, Order(WorkerState.STOPPED, "", term_in=_LAST_WORDS))
 
 
 def stop_action(job: Job, worker: Worker, order: Stopping) -> StopWorker:
     return StopWorker(worker.node, job.id_of(worker), order.term_at, order.kill_at)
 
 
-def tear_down(
-    step: Step,
-    job: Job,
-    then: Then,
-    reason: str,
-    *,
-    outcome: WorkerState = WorkerState.STOPPED,
-    term_in: float = 0.0,
-    grace: float | None = None,
-    gently: bool = False,
-) -> None:
+def tear_down(step: Step, job: Job, then: Then, reason: str, order: Order | None = None) -> None:
     """Stop every worker. The first reason to end a job stands, and outranks any to go on."""
+    order = order or Order(WorkerState.STOPPED, reason)
     if not job.is_ending and (job.teardown is None or then is not Then.RESTART):
-        job.teardown = Teardown(then, reason)
+        job.teardown = Teardown(then, reason, order.for_job)
     step.touch(job)
     for worker in list(job.holding.values()):
-        stop(step, job, worker, outcome, reason, term_in=term_in, grace=grace, gently=gently)
+        stop(step, job, worker, order)
+
+
+def give_up(step: Step, job: Job, worker: Worker, reason: str, traceback: str) -> None:
+    job.failure = Failure(worker=worker.slot, output=traceback)
+    stop(step, job, worker, Order(WorkerState.FAILED, reason, term_in=_LAST_WORDS))
+    _after_failure(step, job, Then.FAIL, f"worker {worker.slot}: {reason}")
 
 
 def release(step: Step, job: Job, worker: Worker) -> None:
@@ -161,7 +166,7 @@ def lose_node(step: Step, job: Job, node: str, reason: str) -> None:
     # All are marked first, or the loss of one rank would have its neighbours merely stopped.
     for worker in victims:
         if worker.stopping is None:
-            stop(step, job, worker, WorkerState.LOST, reason, grace=0)
+            stop(step, job, worker, Order(WorkerState.LOST, reason, grace=0))
     for worker in victims:
         if worker.has_process:
             ended(step, job, worker, Exit(lost=True))
@@ -176,7 +181,7 @@ def _failed(step: Step, job: Job, worker: Worker, ending: Exit, how: str) -> Non
     if worker.failures <= limit and not ending.never_started:
         _schedule_restart(step, worker)
         if job.spec.mode is Mode.GANG:
-            tear_down(step, job, Then.RESTART, reason, term_in=LAST_WORDS)
+            _after_failure(step, job, Then.RESTART, reason)
         else:
             make_pending(step, job, worker, late=True)
         return
@@ -192,7 +197,11 @@ def _failed(step: Step, job: Job, worker: Worker, ending: Exit, how: str) -> Non
         )
     # Independent workers do not need each other, so the rest may as well finish.
     if job.spec.mode is not Mode.INDEPENDENT or ending.never_started:
-        tear_down(step, job, Then.FAIL, job.reason, term_in=LAST_WORDS)
+        _after_failure(step, job, Then.FAIL, job.reason)
+
+
+def _after_failure(step: Step, job: Job, then: Then, reason: str) -> None:
+    tear_down(step, job, then, reason, Order(WorkerState.STOPPED, reason, term_in=_LAST_WORDS))
 
 
 def _schedule_restart(step: Step, worker: Worker) -> None:
