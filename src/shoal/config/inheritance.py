@@ -1,0 +1,119 @@
+"""From what each queue states to all that holds for it."""
+
+from typing import Any
+
+from shoal.config.draft import Dialect, Draft, either, exceeds, filled
+from shoal.config.messages import listed
+from shoal.config.shares import settle_shares
+from shoal.errors import ConfigError
+from shoal.resources import Resources, format_duration
+from shoal.scheduler.settings import Acl, Queue
+
+_PASSED_DOWN = (
+    "labels",
+    "stopped",
+    "submitters",
+    "ordering",
+    "default_job_priority",
+    "min_user_percent",
+    "user_limit_factor",
+    "user_weights",
+    "default_time_limit",
+    "max_time_limit",
+    "protected",
+    "protected_within",
+)
+
+
+def resolve(root: Draft, dialect: Dialect) -> Queue:
+    settle_shares(root, dialect)
+    return _Resolver(root, dialect).queue(root, {})
+
+
+class _Resolver:
+    """Works on dicts of the fields of `Queue`. One that is absent keeps its default."""
+
+    def __init__(self, root: Draft, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._largest_worker: Resources | None = root.settings.get("max_allocation")
+        self._restricted_labels = {label for draft in root.walk() for label in draft.shares}
+
+    def queue(self, draft: Draft, parent: dict[str, Any]) -> Queue:
+        own = draft.settings
+        fields = {name: parent[name] for name in _PASSED_DOWN if name in parent} | own
+        if parent.get("stopped") and not fields["stopped"]:
+            raise self._error(
+                draft, "stopped", "a queue cannot run under a stopped parent. Remove this key."
+            )
+        fields["admins"] = either(parent.get("admins", Acl()), own.get("admins", Acl()))
+        if self._dialect.is_yarn and draft.path:
+            # YARN lets in whom any ancestor lets in, and its root lets in everyone by default.
+            above = parent.get("submitters", Acl(everyone=True))
+            fields["submitters"] = either(above, own.get("submitters", Acl()))
+        if "user_weights" in own:
+            fields["user_weights"] = parent.get("user_weights", {}) | own["user_weights"]
+        self._limit_workers(draft, parent, fields)
+        self._check_labels(draft, parent)
+        self._choose_default_label(draft, parent, fields)
+        children = tuple(self.queue(child, fields) for child in draft.children)
+        self._limit_time(draft, fields)
+        return Queue(path=draft.path, children=children, shares=draft.shares, **fields)
+
+    def _limit_workers(self, draft: Draft, parent: dict[str, Any], fields: dict[str, Any]) -> None:
+        own = draft.settings.get("max_allocation")
+        if exceeds(own, self._largest_worker):
+            raise self._error(
+                draft,
+                "max_allocation",
+                f"{own} is above the whole cluster's limit, {self._largest_worker}. Lower it.",
+            )
+        fields["max_allocation"] = filled(own, parent.get("max_allocation"))
+
+    def _check_labels(self, draft: Draft, parent: dict[str, Any]) -> None:
+        allowed = parent.get("labels")
+        if allowed is None or "labels" not in draft.settings:
+            return
+        own = draft.settings["labels"]
+        if beyond := ["*"] if own is None else sorted(own - allowed):
+            above = self._dialect.key(draft.path.rpartition(".")[0], "labels")
+            raise self._error(
+                draft, "labels", f"its parent may not use {listed(beyond)}. Add that to {above}."
+            )
+
+    def _choose_default_label(
+        self, draft: Draft, parent: dict[str, Any], fields: dict[str, Any]
+    ) -> None:
+        labels, above = fields.get("labels"), parent.get("labels")
+        if "default_label" not in fields:
+            inherited = parent.get("default_label", "")
+            if self._dialect.is_yarn:
+                keeps = labels is None or (above is not None and labels >= above)
+            else:
+                keeps = self._may_use(labels, inherited)
+            fields["default_label"] = inherited if keeps else ""
+        label = fields["default_label"]
+        if not draft.children and not self._may_use(labels, label):
+            key = self._dialect.key(draft.path, "labels")
+            raise self._error(
+                draft, "default_label", f"the queue may not use label {label}. Add it to {key}."
+            )
+
+    def _may_use(self, labels: frozenset[str] | None, label: str) -> bool:
+        is_open = not self._dialect.is_yarn and label not in self._restricted_labels
+        return not label or labels is None or label in labels or is_open
+
+    def _limit_time(self, draft: Draft, fields: dict[str, Any]) -> None:
+        default, most = fields.get("default_time_limit"), fields.get("max_time_limit")
+        if most is None:
+            return
+        if default and default > most and "default_time_limit" in draft.settings:
+            raise self._error(
+                draft,
+                "default_time_limit",
+                f"{format_duration(default)} is above the queue's longest time, "
+                f"{format_duration(most)}. Lower it.",
+            )
+        fields["default_time_limit"] = min(default or most, most)
+
+    def _error(self, draft: Draft, setting: str, message: str) -> ConfigError:
+        return ConfigError(f"{self._dialect.key(draft.path, setting)}: {message}")
