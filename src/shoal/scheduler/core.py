@@ -1,115 +1,233 @@
-"""One queue, served by priority and then by age."""
+"""The scheduler as its callers see it. Tell it what happened, then ask what follows."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection, Mapping
 
-from shoal.errors import JobRejected
-from shoal.records.jobs import JobSpec, Mode
+from shoal.errors import ConfigError
+from shoal.records.jobs import JobSpec
 from shoal.records.nodes import NodeSpec
-from shoal.resources import Resources, counted
-from shoal.scheduler.model import Allocation, Request
+from shoal.records.scheduling import QueueStatus, Reservation, Why
+from shoal.resources import Resources
+from shoal.scheduler.admission import Admission
+from shoal.scheduler.books import Books
+from shoal.scheduler.model import Allocation, Request, Victim
+from shoal.scheduler.pool import Pool
+from shoal.scheduler.preemption import Preemptor
+from shoal.scheduler.reasons import explain
+from shoal.scheduler.routing import find_queues
+from shoal.scheduler.serving import Hold, Pass
+from shoal.scheduler.settings import Policy
+from shoal.scheduler.shares import mentioned_labels
+from shoal.scheduler.state import Job, Node
+from shoal.scheduler.status import queue_statuses
 
-
-@dataclass
-class _Node:
-    spec: NodeSpec
-    usable: bool
-    free: Resources
-    busy_gpus: set[int]
+_ONE_QUEUE = Policy()
 
 
 class Scheduler:
-    def __init__(self) -> None:
-        self._nodes: dict[str, _Node] = {}
-        self._jobs: dict[str, Request] = {}
-        self._asks: dict[str, tuple[int, int]] = {}
-        self._serial = 0
+    def __init__(self, policy: Policy = _ONE_QUEUE) -> None:
+        self._books = Books(policy)
+        self._admission = Admission(self._books)
+        self._preemptor = Preemptor(self._books)
+        self._served = -1  # the count of changes at the last pass
+        self._now = 0.0
+        self._holds: dict[str, tuple[int, list[Hold]]] = {}
+
+    @property
+    def policy(self) -> Policy:
+        return self._books.policy
+
+    def configure(self, policy: Policy) -> None:
+        """Follow a new policy, or raise ConfigError and keep the old. No worker is stopped."""
+        leaves = {queue.path for queue in policy.root.walk() if queue.is_leaf}
+        for job in self._books.jobs.values():
+            if job.request.queue not in leaves:
+                raise _queue_is_gone(job.request)
+        self._books.open(policy)
+        self._cluster_changed()
+
+    def set_past_use(self, queue: str, use: Mapping[str, float]) -> None:
+        """Among a leaf's jobs of equal priority, serve the users with less past use first."""
+        self._books.past_use[queue] = dict(use)
+        self._books.changes += 1
+        for pool in self._books.pools.values():
+            for job in pool.accounts[queue].line:
+                pool.rerank(job)
+
+    # Nodes
 
     def set_node(self, spec: NodeSpec, usable: bool) -> None:
-        """Add or change a node. Nothing new is placed on one that is not `usable`."""
-        node = self._nodes.setdefault(spec.name, _Node(spec, usable, spec.resources, set()))
-        node.free = node.free.plus(spec.resources).minus(node.spec.resources)
-        node.spec, node.usable = spec, usable
+        """Add or change a node. Its workers stay; nothing new goes on one that is not `usable`."""
+        books = self._books
+        if (node := books.nodes.get(spec.name)) is None:
+            node = books.nodes[spec.name] = Node(spec, usable, spec.resources)
+        elif (node.spec, node.usable) == (spec, usable):
+            return
+        else:
+            books.pools[node.spec.label].remove_node(node)
+            node.spec, node.usable, node.free = spec, usable, spec.resources.minus(node.held)
+        books.pool(spec.label).add_node(node)
+        self._cluster_changed()
+
+    def remove_node(self, name: str) -> None:
+        """Forget a node that holds no workers."""
+        if node := self._books.nodes.get(name):
+            assert not node.workers, f"node {name} still holds workers"
+            self._books.pools[node.spec.label].remove_node(node)
+            del self._books.nodes[name]
+            node.usable = False
+            self._cluster_changed()
 
     def is_usable(self, node: str) -> bool:
-        return node in self._nodes and self._nodes[node].usable
+        return node in self._books.nodes and self._books.nodes[node].usable
 
-    def admit(self, job: str, order: int, user: str, spec: JobSpec) -> Request:
-        """Settle a new job's queue and label, or raise JobRejected if it could never run."""
-        label = spec.node_label or ""
-        needed = 1 if spec.mode is Mode.INDEPENDENT else spec.min_workers
-        nodes = [node.spec for node in self._nodes.values() if node.spec.label == label]
-        room = sum(spec.resources.count_in(node.resources) for node in nodes)
-        if room < needed:
-            raise JobRejected(
-                f"the job needs {counted(needed, 'worker')} of {spec.resources} at once, but the "
-                f"cluster has room for {room}. Ask for fewer or smaller workers."
-            )
-        return Request(
-            job=job,
-            order=order,
-            user=user,
-            queue=spec.queue or "default",
-            label=label,
-            mode=spec.mode,
-            min_workers=spec.min_workers,
-            max_workers=spec.max_workers,
-            resources=spec.resources,
-            priority=spec.priority,
-            time_limit=spec.time_limit,
-        )
+    def held_on(self, node: str) -> Resources:
+        return self._books.nodes[node].held if node in self._books.nodes else Resources()
+
+    # Jobs
+
+    def admit(
+        self, job: str, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
+    ) -> Request:
+        """Settle a job's queue, label and limits, or raise JobRejected or Forbidden.
+
+        The user's primary group comes first in `groups`. Nothing changes until `add_job`.
+        """
+        return self._admission.admit(job, order, user, spec, tuple(groups))
+
+    def may_administer(self, user: str, groups: Collection[str], queue: str) -> bool:
+        found = find_queues(self.policy, queue)
+        return len(found) == 1 and found[0].admins.allows(user, groups)
 
     def add_job(self, request: Request) -> None:
-        self._jobs[request.job] = request
+        books = self._books
+        if request.queue not in books.queues or not books.queues[request.queue].queue.is_leaf:
+            raise _queue_is_gone(request)
+        job = books.jobs[request.job] = Job(request)
+        books.count(books.admitted, job, 1)
 
     def remove_job(self, job: str) -> None:
         """Forget a job that holds no room."""
-        del self._jobs[job]
-        self._asks.pop(job, None)
+        self.ask(job, 0, 0)
+        self._books.count(self._books.admitted, self._books.jobs.pop(job), -1)
 
     def ask(self, job: str, at_least: int, at_most: int) -> None:
         """Replace a job's wish for more workers. It gets `at_least` of them at once, or none."""
-        if at_most:
-            self._asks[job] = at_least, at_most
-        else:
-            self._asks.pop(job, None)
+        asker, at_least = self._books.jobs[job], min(max(at_least, 1), at_most)
+        if at_least != asker.at_least or at_most != asker.at_most:
+            self._books.ask(asker, at_least, at_most)
+            self._books.changes += 1
+
+    def set_deadline(self, job: str, at: float | None) -> None:
+        """Say when a running job's time limit ends."""
+        runner, deadline = self._books.jobs[job], math.inf if at is None else at
+        if runner.deadline != deadline:
+            runner.deadline = deadline
+            self._books.home(runner).leaf(runner).is_stalled = False
+            self._books.changes += 1
+
+    def set_lossless(self, job: str, lossless: bool) -> None:
+        """Say whether an elastic job could now be suspended without losing work."""
+        if self._books.jobs[job].lossless != lossless:
+            self._books.jobs[job].lossless = lossless
+            self._books.changes += 1
+
+    # Workers
 
     def restore(self, allocation: Allocation) -> None:
         """Account for room that is held already."""
-        node = self._nodes[allocation.node]
-        node.free = node.free.minus(self._jobs[allocation.job].resources)
-        node.busy_gpus.update(allocation.gpus)
-        self._serial = max(self._serial, allocation.serial)
+        self._books.hold(allocation)
+        self._books.changes += 1
 
     def release(self, allocation: Allocation) -> None:
-        node = self._nodes[allocation.node]
-        node.free = node.free.plus(self._jobs[allocation.job].resources)
-        node.busy_gpus.difference_update(allocation.gpus)
+        self._books.release(self._books.workers[allocation.serial])
+        self._preemptor.forget(allocation.serial)
+        self._books.changes += 1
+
+    def set_leaving(self, allocation: Allocation, for_job: str | None, by: float) -> None:
+        """Say that a worker has been told to stop, and will be gone by `by`."""
+        self._preemptor.set_leaving(self._books.workers[allocation.serial], for_job, by)
+
+    # Decisions
 
     def schedule(self, now: float) -> list[Allocation]:
-        """Grant what fits. A job that is granted anything must ask again for the rest."""
+        """Grant what may start. Each job's allocations come together, grouped by node."""
+        books, self._now = self._books, now
+        if self._served == books.changes:
+            return []
+        books.refresh()
+        self._preemptor.review_claims()
         granted: list[Allocation] = []
-        waiting = [self._jobs[job] for job in self._asks]
-        for request in sorted(waiting, key=lambda request: (-request.priority, request.order)):
-            at_least, at_most = self._asks[request.job]
-            places = [
-                node
-                for node in self._nodes.values()
-                if node.usable and node.spec.label == request.label
-                for _ in range(min(at_most, request.resources.count_in(node.free)))
-            ]
-            if len(places) >= at_least:
-                granted += [self._grant(request, node, now) for node in places[:at_most]]
-                del self._asks[request.job]
-        return granted
+        for pool in books.pools.values():
+            granted += Pass(books, pool, now).run().granted
+        books.changes += bool(granted)
+        self._served = books.changes
+        return _grouped(granted) if len(granted) > 1 else granted
 
-    def _grant(self, request: Request, node: _Node, now: float) -> Allocation:
-        idle = [gpu for gpu in range(node.spec.resources.gpus) if gpu not in node.busy_gpus]
-        allocation = Allocation(
-            serial=self._serial + 1,
-            job=request.job,
-            node=node.spec.name,
-            gpus=tuple(idle[: request.resources.gpus]),
-            since=now,
-        )
-        self.restore(allocation)
-        return allocation
+    def preempt(self, now: float) -> list[Victim]:
+        """If a round is due, the workers that must newly give way. They count as leaving."""
+        return self._preemptor.run(now)
+
+    def next_round_at(self) -> float:
+        """When `preempt` is next worth calling, if nothing happens before. It may be past."""
+        return self._preemptor.next_round_at()
+
+    @property
+    def observed(self) -> list[Victim]:
+        """What the last round would have stopped, if it was only to observe."""
+        return self._preemptor.observed
+
+    # Questions
+
+    def explain(self, job: str, now: float) -> Why:
+        waiter = self._books.jobs[job]
+        holds = self._holds_on(self._books.home(waiter))
+        return explain(self._books, waiter, self._admission.obstacle(waiter.request), holds, now)
+
+    def reservations(self, job: str) -> list[Reservation]:
+        waiter = self._books.jobs.get(job)
+        if waiter is None or not waiter.at_most:
+            return []
+        pools = [self._books.home(waiter), *self._books.lenders(waiter.request.label)]
+        held = (h.places for pool in pools for h in self._holds_on(pool) if h.job is waiter)
+        places = waiter.claim or next(held, {})
+        return [Reservation(node=node.spec.name, workers=count) for node, count in places.items()]
+
+    def queues(self, label: str = "") -> list[QueueStatus]:
+        """Every queue but the root, parents first, on the nodes with this label."""
+        return queue_statuses(self._books.pools.get(label) or Pool(label, self.policy, {}))
+
+    def labels(self) -> list[str]:
+        """Those of the nodes and of the policy, sorted, with "" for no label first."""
+        on_nodes = {node.spec.label for node in self._books.nodes.values()}
+        return sorted({"", *on_nodes, *mentioned_labels(self.policy)})
+
+    def waiting(self) -> list[tuple[Request, int]]:
+        """Each job that wants more workers, with the most that it could use."""
+        return [(job.request, job.at_most) for job in self._books.jobs.values() if job.at_most]
+
+    def _holds_on(self, pool: Pool) -> list[Hold]:
+        changes, holds = self._holds.get(pool.label, (-1, []))
+        if changes != self._books.changes:
+            self._books.refresh()
+            holds = Pass(self._books, pool, self._now, dry=True).run().holds
+            self._holds[pool.label] = self._books.changes, holds
+        return holds
+
+    def _cluster_changed(self) -> None:
+        self._admission = Admission(self._books)
+        self._books.changes += 1
+
+
+def _grouped(allocations: list[Allocation]) -> list[Allocation]:
+    by_job: dict[str, dict[str, list[Allocation]]] = {}
+    for allocation in allocations:
+        by_job.setdefault(allocation.job, {}).setdefault(allocation.node, []).append(allocation)
+    return [one for by_node in by_job.values() for group in by_node.values() for one in group]
+
+
+def _queue_is_gone(request: Request) -> ConfigError:
+    return ConfigError(
+        f"queue {request.queue!r} holds job {request.job}, so it must stay in the config, without "
+        "children. Stop the queue, and remove it once its jobs have ended."
+    )

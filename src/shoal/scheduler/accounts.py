@@ -1,0 +1,133 @@
+"""What one queue has and wants on the nodes with one label, and the limits that follow."""
+
+import math
+from collections import Counter
+from collections.abc import Container, Iterator
+from operator import attrgetter
+
+from shoal.records.jobs import MAX_WORKERS
+from shoal.resources import Resources
+from shoal.scheduler.line import Line
+from shoal.scheduler.settings import Queue
+from shoal.scheduler.shares import NOTHING, Part, amount_of, dominant, largest
+from shoal.scheduler.state import Job, count_in
+
+_TINY = 1e-9
+_BY_TURN = attrgetter("turn")
+
+
+class Account:
+    def __init__(self, queue: Queue, parent: "Account | None") -> None:
+        self.queue = queue
+        self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else ()  # up, but no root
+        self.by_priority = parent is not None and parent.queue.children_by_priority
+        self.children = [Account(child, self) for child in queue.children]
+        self.limits_users = queue.min_user_percent < 100 or queue.user_limit_factor is not None
+
+        self.total = self.guaranteed = self.maximum = NOTHING
+        self.guaranteed_share = self.maximum_share = 0.0
+        self.has_access = True
+
+        self.used = NOTHING  # held, or claimed for a job that others are giving way to
+        self.turn: tuple[float, ...] = ()  # among its siblings; lower is served first
+        self.waiting = 0  # jobs, here and below
+        self.jobs: dict[Job, int] = {}  # a leaf's, with the number of workers that `used` counts
+        self.used_by: dict[str, Resources] = {}
+        self.asking: Counter[str] = Counter()  # waiting jobs by user
+        self.line = Line()
+        self.is_stalled = False  # its own limits hold back all its jobs, until it changes
+
+    def walk(self) -> Iterator["Account"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def waiting_leaves(self, skipped: Container["Account"] = ()) -> Iterator["Account"]:
+        """The leaves with waiting jobs, in the order in which they are served."""
+        self.children.sort(key=_BY_TURN)
+        for child in self.children:
+            if child.waiting and child not in skipped:
+                if child.children:
+                    yield from child.waiting_leaves(skipped)
+                else:
+                    yield child
+
+    def resize(self, part: Part, total: Resources) -> None:
+        self.total, self.has_access, self.is_stalled = total, part.has_access, False
+        self.guaranteed = amount_of(part.guaranteed, total)
+        self.maximum = amount_of(part.maximum, total)
+        self.guaranteed_share = largest(part.guaranteed, total)
+        self.maximum_share = largest(part.maximum, total)
+        self._take_turn()
+
+    def charge(self, job: Job, workers: int) -> None:
+        """Count `workers` more, or fewer, against this leaf and all above it."""
+        amount, user = job.request.resources.times(workers), job.request.user
+        for account in self.chain:
+            account.used = account.used.plus(amount)
+            account._take_turn()
+        self.used_by[user] = self.used_by.get(user, NOTHING).plus(amount)
+        self.jobs[job] = self.jobs.get(job, 0) + workers
+        if not self.jobs[job]:
+            del self.jobs[job]
+        self.is_stalled = False
+
+    def share_of(self, job: Job, more: int = 0) -> float:
+        return dominant(job.request.resources, self.total) * (self.jobs.get(job, 0) + more)
+
+    def headroom(self, size: Resources) -> int:
+        """How many more workers of this size the queue's own maximum allows."""
+        return count_in(size, self.maximum.minus(self.used))
+
+    def owed(self, size: Resources) -> int:
+        """How many more workers of this size lie within its guarantee."""
+        return count_in(size, self.guaranteed.minus(self.used))
+
+    def allowance(self, job: Job) -> int:
+        """How many more workers the maximums and the user's limit allow the job."""
+        size = job.request.resources
+        return min(self.user_headroom(job), *(account.headroom(size) for account in self.chain))
+
+    def user_headroom(self, job: Job) -> int:
+        """As in YARN, the test comes before the grant: a user may end one worker over the limit."""
+        if not self.limits_users:
+            return MAX_WORKERS
+        user, step = job.request.user, dominant(job.request.resources, self.total)
+        used = self.user_share(user)
+        if used >= self.user_part(user, step) - _TINY:
+            return 0
+        return workers_below(user_cap(self.queue, user, self.guaranteed_share) - used, step)
+
+    def user_share(self, user: str) -> float:
+        return dominant(self.used_by.get(user, NOTHING), self.total)
+
+    def user_part(self, user: str, step: float) -> float:
+        """The share at which a user gives way to the other users who wait in this leaf."""
+        queue = self.queue
+        if queue.min_user_percent >= 100 or len(self.asking) < 2:
+            return math.inf
+        weights = sum(queue.user_weights.get(name, 1.0) for name in self.asking)
+        even = (sum(map(self.user_share, self.asking)) + step) / (weights or 1.0)
+        current = max(self.guaranteed_share, dominant(self.used, self.total))
+        return max(even, current * queue.min_user_percent / 100) * queue.user_weights.get(user, 1.0)
+
+    def _take_turn(self) -> None:
+        used, share = dominant(self.used, self.total), self.guaranteed_share
+        ratio = round(used / share, 9) if share else math.inf
+        if self.by_priority:
+            self.turn = ratio >= 1, -self.queue.priority, ratio, -share, used
+        else:
+            self.turn = ratio, -share, used
+
+
+def user_cap(queue: Queue, user: str, guaranteed_share: float) -> float:
+    if queue.user_limit_factor is None or not guaranteed_share:
+        return math.inf
+    return guaranteed_share * queue.user_limit_factor * queue.user_weights.get(user, 1.0)
+
+
+def workers_below(share: float, step: float) -> int:
+    """How many workers of share `step` can each start before `share` is used up."""
+    if not step or share / step >= MAX_WORKERS:
+        return MAX_WORKERS
+    return max(0, math.ceil(share / step - _TINY))

@@ -1,0 +1,149 @@
+"""Whether a job is taken at all. One that could never run is refused, with the numbers."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from shoal.errors import Forbidden, JobRejected
+from shoal.records.jobs import JobSpec, Mode
+from shoal.resources import Resources, counted, format_duration
+from shoal.scheduler.accounts import user_cap, workers_below
+from shoal.scheduler.books import Books
+from shoal.scheduler.model import Request
+from shoal.scheduler.routing import choose_queue, may_submit
+from shoal.scheduler.settings import Queue
+from shoal.scheduler.shares import Part, amount_of, divide, dominant, largest
+from shoal.scheduler.state import count_in
+
+
+class Survey:
+    """The nodes with one label, usable or not, and the queues' parts of them."""
+
+    def __init__(self, books: Books, label: str) -> None:
+        nodes = [node.spec for node in books.nodes.values() if node.spec.label == label]
+        self.kinds = Counter(node.resources for node in nodes)
+        self.total = Resources(*map(sum, zip(*(node.resources for node in nodes), strict=True)))
+        self.parts: dict[str, Part] = divide(books.policy, label, self.total)
+
+
+class Admission:
+    """It describes the nodes and the policy as they are. Make a new one when they change."""
+
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._surveys: dict[str, Survey] = {}
+
+    def admit(
+        self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str]
+    ) -> Request:
+        queue = choose_queue(self._books.policy, spec.queue, user, groups)
+        self._check_queue(queue, user, groups)
+        _check_worker(queue, spec.resources)
+        request = Request(
+            job=job,
+            order=order,
+            user=user,
+            queue=queue.path,
+            label=queue.default_label if spec.node_label is None else spec.node_label,
+            mode=spec.mode,
+            min_workers=spec.min_workers,
+            max_workers=spec.max_workers,
+            resources=spec.resources,
+            priority=spec.priority or queue.default_job_priority,
+            time_limit=_time_limit(queue, spec.time_limit),
+        )
+        if obstacle := self.obstacle(request):
+            raise JobRejected(obstacle)
+        return request
+
+    def obstacle(self, request: Request) -> str | None:
+        """Why the job could not run even if all nodes were up and empty."""
+        obstacle = self._obstacle_on(request, request.label)
+        lenders = () if request.label else self._books.policy.non_exclusive_labels
+        if obstacle and any(not self._obstacle_on(request, label) for label in lenders):
+            return None
+        return obstacle
+
+    def _check_queue(self, queue: Queue, user: str, groups: Sequence[str]) -> None:
+        books = self._books
+        if not may_submit(queue, user, groups):
+            raise Forbidden(
+                f"user {user!r} may not submit to queue {queue.path!r}. "
+                "Choose another with --queue, or ask to be added to its users."
+            )
+        for above in (account.queue for account in books.queues[queue.path].chain):
+            if above.stopped or books.policy.root.stopped:
+                raise JobRejected(
+                    f"queue {above.path!r} is stopped and takes no new jobs. "
+                    "Choose another with --queue."
+                )
+            if above.max_jobs is not None and books.admitted[above.path] >= above.max_jobs:
+                raise JobRejected(
+                    f"queue {above.path!r} takes at most {counted(above.max_jobs, 'job')}, and "
+                    f"has {books.admitted[above.path]}. Submit again when one has ended."
+                )
+
+    def _obstacle_on(self, request: Request, label: str) -> str | None:
+        if (survey := self._surveys.get(label)) is None:
+            survey = Survey(self._books, label)
+            if survey.kinds:
+                self._surveys[label] = survey
+        size, total, part = request.resources, survey.total, survey.parts[request.queue]
+        count = 1 if request.mode is Mode.INDEPENDENT else request.min_workers
+        is_lent = label != request.label
+        if label and not survey.kinds:
+            known = sorted({node.spec.label for node in self._books.nodes.values()} - {""})
+            others = f"The labels are: {', '.join(known)}" if known else "No node has a label"
+            return f"no node has the label {label!r}. {others}; see `shoal nodes label`."
+        if not (part.has_access or is_lent):
+            return (
+                f"queue {request.queue!r} may not use the nodes labelled {label!r}. "
+                "Choose another queue, or give this one the label in the config."
+            )
+        needs = f"the job needs {counted(count, 'worker')} of {size} at once"
+        room = sum(count_in(size, kind) * nodes for kind, nodes in survey.kinds.items())
+        if room < count:
+            return f"{needs}, but {self._describe_room(survey, label, room)}"
+        maximum = amount_of(part.maximum, total)
+        if count_in(size, maximum) < count and not (is_lent and not maximum.millicpus):
+            return (
+                f"{needs}, but queue {request.queue!r} may hold at most {maximum}. "
+                "Ask for fewer or smaller workers, or raise the queue's maximum."
+            )
+        queue = self._books.queues[request.queue].queue
+        cap = user_cap(queue, request.user, largest(part.guaranteed, total))
+        if workers_below(cap, dominant(size, total)) < count and not is_lent:
+            return (
+                f"{needs}, but one user of queue {request.queue!r} may hold only about "
+                f"{amount_of([cap] * 3, total)}. Ask for fewer workers, or raise the queue's "
+                "user limit factor."
+            )
+        return None
+
+    def _describe_room(self, survey: Survey, label: str, room: int) -> str:
+        has_labels = any(node.spec.label for node in self._books.nodes.values())
+        where = f"the nodes labelled {label!r} have" if label else "the unlabelled nodes have"
+        text = f"{where if has_labels else 'the cluster has'} room for {room}"
+        if survey.kinds and not room:
+            text += f": the largest node has {max(survey.kinds, key=lambda k: (k.gpus, k))}"
+        other_nodes = ", or for other nodes with --node-label" if has_labels else ""
+        return f"{text}. Ask for fewer or smaller workers{other_nodes}."
+
+
+def _check_worker(queue: Queue, size: Resources) -> None:
+    if queue.max_allocation is not None:
+        limit = Resources(*(m or s for m, s in zip(queue.max_allocation, size, strict=True)))
+        if not size.fits_in(limit):
+            raise JobRejected(
+                f"each worker asks for {size}, but queue {queue.path!r} allows one worker at most "
+                f"{limit}. Ask for smaller workers, or raise the queue's maximum allocation."
+            )
+
+
+def _time_limit(queue: Queue, asked: float | None) -> float | None:
+    longest = queue.max_time_limit
+    if asked is not None and longest is not None and asked > longest:
+        raise JobRejected(
+            f"--time-limit is {format_duration(asked)}, but queue {queue.path!r} allows at most "
+            f"{format_duration(longest)}. Ask for less, or choose another queue."
+        )
+    return asked or queue.default_time_limit or longest

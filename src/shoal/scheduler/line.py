@@ -1,0 +1,62 @@
+"""The waiting jobs of one leaf, in the order in which they are served.
+
+Jobs that ask for the same thing share a lane. If a lane's first job cannot start, neither can the
+rest, so the search for a job to start looks at one job of each kind, however many wait.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Hashable, Iterator
+
+from shoal.scheduler.state import Job
+
+Rank = tuple[float, ...]  # lower is served first; no two jobs have the same
+
+
+def rank(job: Job, is_fair: bool, share: float, past_use: float) -> Rank:
+    """Growth comes after all jobs that wait to start, and goes to the smallest job first."""
+    request, is_growing = job.request, job.is_growing
+    if is_fair:
+        return is_growing, past_use, share, request.order
+    return is_growing, -request.priority, past_use, share if is_growing else 0.0, request.order
+
+
+class Line:
+    def __init__(self) -> None:
+        self.heads: list[tuple[Rank, Job]] = []  # the first of each lane
+        self._lanes: dict[Hashable, list[tuple[Rank, Job]]] = {}
+        self._places: dict[Job, tuple[Rank, Hashable]] = {}
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(sorted(self._places, key=lambda job: self._places[job][0]))
+
+    def add(self, job: Job, rank: Rank) -> None:
+        request = job.request
+        # A running job has an end of its own, which decides whether it may backfill.
+        span = request.job if job.workers else request.time_limit
+        kind = request.user, request.resources, job.at_least, span
+        self._places[job] = rank, kind
+        lane = self._lanes.setdefault(kind, [])
+        if not lane or rank < lane[0][0]:
+            if lane:
+                del self.heads[bisect_left(self.heads, lane[0][:1])]
+            insort(self.heads, (rank, job))
+        insort(lane, (rank, job))
+
+    def remove(self, job: Job) -> None:
+        rank, kind = self._places.pop(job)
+        lane = self._lanes[kind]
+        at = bisect_left(lane, (rank,))
+        del lane[at]
+        if at == 0:
+            del self.heads[bisect_left(self.heads, (rank,))]
+            if lane:
+                insort(self.heads, lane[0])
+            else:
+                del self._lanes[kind]
+
+    def behind(self, job: Job) -> Job | None:
+        """The next job that asks for the same."""
+        rank, kind = self._places[job]
+        lane = self._lanes[kind]
+        at = bisect_left(lane, (rank,)) + 1
+        return lane[at][1] if at < len(lane) else None

@@ -1,0 +1,132 @@
+"""Why a job waits, judged by the same tests that keep it waiting."""
+
+import math
+from collections.abc import Sequence
+
+from shoal.records.scheduling import Why
+from shoal.resources import Resources, counted, format_duration
+from shoal.scheduler.accounts import Account, user_cap
+from shoal.scheduler.books import Books
+from shoal.scheduler.pool import Pool
+from shoal.scheduler.reservations import earliest_start, headroom_at
+from shoal.scheduler.serving import Hold
+from shoal.scheduler.shares import NOTHING, dominant
+from shoal.scheduler.state import Job, count_in
+
+_MOST_AHEAD = 100  # to name, and to look through for an estimate
+
+
+def explain(books: Books, job: Job, obstacle: str | None, holds: Sequence[Hold], now: float) -> Why:
+    """`holds` are the reservations on the nodes that the job asks for."""
+    request, pool = job.request, books.home(job)
+    if not job.at_most:
+        if job.workers:
+            message = f"it holds room for {counted(len(job.workers), 'worker')} and needs no more."
+            return Why(reason="running", message=message)
+        return Why(reason="idle", message="it asks for no workers at the moment.")
+    more = "more " if job.workers else ""
+    asks = f"it needs {counted(job.at_least, more + 'worker')} of {request.resources}"
+    if job.is_growing:
+        running = counted(len(job.workers), "worker")
+        asks = f"it runs on {running} and could use {job.at_most} more of {request.resources}"
+    if obstacle and not job.workers:
+        return Why(reason="never_fits", message=obstacle)
+    if job.claim:
+        leaving = [w for node in job.claim for w in node.workers.values() if w.leaves_by < math.inf]
+        jobs = _jobs([worker.job for worker in leaving])
+        due = max([now, *(worker.leaves_by for worker in leaving)])
+        message = f"{asks}. The room is kept for it" + (f" while {jobs} must leave" if jobs else "")
+        return Why(reason="preempting", message=message + _within(due, now), estimated_start=due)
+
+    ahead = _jobs_ahead(pool, job, holds)
+    reason, obstacle, due = _limit(books, pool, job) or _shortage(pool, job, holds)
+    if due < math.inf and len(ahead) <= _MOST_AHEAD:
+        due = max(due, earliest_start(pool, job, ahead, now))
+    else:
+        due = math.inf
+    message = f"{asks}, but {obstacle}"
+    if ahead:
+        message += (
+            f". {counted(len(ahead), 'job')} {'is' if len(ahead) == 1 else 'are'} ahead of it"
+        )
+    return Why(
+        reason=reason,
+        message=message + _within(due, now),
+        jobs_ahead=[other.request.job for other in ahead[:_MOST_AHEAD]],
+        estimated_start=due if due < math.inf else None,
+    )
+
+
+def _limit(books: Books, pool: Pool, job: Job) -> tuple[str, str, float] | None:
+    leaf, size, user = pool.leaf(job), job.request.resources, job.request.user
+    if (capacity := pool.capacity(size)) < job.at_least:
+        down = sorted(name for name, node in pool.nodes.items() if not node.usable)
+        text = f"the usable nodes could hold only {capacity}"
+        if down:
+            text += f"; lost, draining or not yet connected: {_some(down)}"
+        return "nodes_unavailable", text, math.inf
+    if full := books.full_queue(job):
+        most = counted(full.queue.max_running_jobs or 0, "job")
+        return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once", math.inf
+    if leaf.user_headroom(job) < job.at_least:
+        step = dominant(size, leaf.total)
+        limit = min(leaf.user_part(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share))
+        text = (
+            f"user {user!r} holds {leaf.user_share(user):.0%} of the nodes, and the limit for one "
+            f"user of queue {leaf.queue.path!r} is now {limit:.0%}"
+        )
+        return "user_limit", text, math.inf
+    for account in leaf.chain:
+        if account.maximum != account.total and account.headroom(size) < job.at_least:
+            return "queue_maximum", _at_maximum(account), headroom_at(account, job.need)
+    return None
+
+
+def _shortage(pool: Pool, job: Job, holds: Sequence[Hold]) -> tuple[str, str, float]:
+    size = job.request.resources
+    nodes = [node for node in pool.nodes.values() if node.usable]
+    fits = sum(count_in(size, node.free) for node in nodes)
+    if fits < job.at_least:
+        free = NOTHING
+        for node in nodes:
+            free = free.plus(Resources(*(max(0, amount) for amount in node.free)))
+        where = f"the nodes labelled {pool.label!r}" if pool.label else "the nodes"
+        text = f"{where} have room for {fits} now (free: {free}; in all: {pool.total})"
+        return "resources", text, -math.inf
+    if keepers := [*pool.claimants, *(hold.job for hold in holds if hold.job is not job)]:
+        return "reserved", f"the room that is free is kept for {_jobs(keepers)}", -math.inf
+    for account in pool.leaf(job).chain:
+        if account.maximum != account.total:
+            text = f"{_at_maximum(account)}, and the rest is kept for an earlier job"
+            return "queue_maximum", text, -math.inf
+    return "turn", "its turn has not come", -math.inf
+
+
+def _at_maximum(account: Account) -> str:
+    return f"queue {account.queue.path!r} holds {account.used} of at most {account.maximum}"
+
+
+def _jobs_ahead(pool: Pool, job: Job, holds: Sequence[Hold]) -> list[Job]:
+    """Those of any queue that keep room against it, and those before it in its own."""
+    ahead = dict(pool.claimants)
+    for others in ([hold.job for hold in holds], pool.leaf(job).line):
+        for other in others:
+            if other is job:
+                break
+            ahead[other] = None
+    return list(ahead)
+
+
+def _jobs(jobs: list[Job]) -> str:
+    ids = list(dict.fromkeys(job.request.job for job in jobs))
+    return f"job{'s' * (len(ids) > 1)} {_some(ids)}" if ids else ""
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _within(due: float, now: float) -> str:
+    return (
+        f". It should start within {format_duration(due - now)}." if now < due < math.inf else "."
+    )

@@ -1,0 +1,111 @@
+"""Where a job that does not fit yet should wait, and when the room will be there."""
+
+import heapq
+import math
+from collections.abc import Iterable
+from itertools import islice
+
+from shoal.resources import Resources
+from shoal.scheduler.accounts import Account
+from shoal.scheduler.pool import Pool
+from shoal.scheduler.state import Job, Node, Places, count_in
+
+_ALL_NODES_UP_TO = 32
+_ROOMIEST = 4
+# A node may be nearly free for days. A job that is passed over again and again keeps more nodes.
+_PASSES_PER_SPARE = 8
+_MOST_SPARES = 3
+
+
+def reserve(pool: Pool, job: Job, ready: Places) -> Places:
+    """Add, to the places that are free already, those that are nearest to being free."""
+    size, missing = job.request.resources, job.at_least - sum(ready.values())
+    missing += min(_MOST_SPARES, job.passed_over // max(_PASSES_PER_SPARE, len(pool.nodes)))
+    is_small = len(pool.nodes) <= _ALL_NODES_UP_TO
+    offers: list[tuple[bool, float, str, Node]] = []
+    for node in pool.nodes.values() if is_small else _likely_nodes(pool, job, ready, missing):
+        if not node.usable:
+            continue
+        most = min(job.at_least, count_in(size, node.spec.resources.minus(node.kept)))
+        have, room = ready.get(node, 0), node.free.minus(node.kept)
+        for count in range(have + 1, min(most, have + missing) + 1):
+            need = size.times(count)
+            is_open_ended = is_small and free_at(node, need, room) == math.inf
+            offers.append((is_open_ended, _lack(need, room, size), node.spec.name, node))
+    places = dict(ready)
+    for *_, node in heapq.nsmallest(missing, offers, key=lambda offer: offer[:3]):
+        places[node] = places.get(node, 0) + 1
+    return places
+
+
+def _likely_nodes(pool: Pool, job: Job, ready: Places, missing: int) -> Iterable[Node]:
+    """In a large pool, a reservation moves only to nodes where something has happened."""
+    earlier = [node for node in job.reserved if node.spec.label == pool.label]
+    roomiest = () if earlier else islice(pool.rooms.descending(), _ROOMIEST + missing)
+    return dict.fromkeys((*ready, *earlier, *pool.recent, *roomiest))
+
+
+def _lack(need: Resources, room: Resources, size: Resources) -> float:
+    """What is missing of the scarcest resource, in workers."""
+    return max(
+        (need[0] - room[0]) / size[0],
+        (need[1] - room[1]) / size[1] if size[1] else 0.0,
+        (need[2] - room[2]) / size[2] if size[2] else 0.0,
+    )
+
+
+def free_at(node: Node, need: Resources, room: Resources) -> float:
+    """When time limits will have made `room` on the node as large as `need`."""
+    return _enough_at(((w.ends_by, w.size) for w in node.workers.values()), need, room)
+
+
+def headroom_at(account: Account, need: Resources) -> float:
+    """When time limits will have brought a queue far enough below its maximum."""
+    endings = (
+        (job.deadline, job.request.resources.times(count))
+        for leaf in account.walk()
+        for job, count in leaf.jobs.items()
+    )
+    return _enough_at(endings, need, account.maximum.minus(account.used))
+
+
+def earliest_start(pool: Pool, job: Job, before: Iterable[Job], now: float) -> float:
+    """When time limits let the job start at the latest, if the jobs `before` it go first."""
+    rooms = {node: node.free for node in pool.nodes.values() if node.usable}
+    endings = [
+        (worker.ends_by, serial, node, worker.size)
+        for node in rooms
+        for serial, worker in node.workers.items()
+    ]
+    heapq.heapify(endings)
+    serial = 0
+    for starter in (*before, job):
+        size, missing = starter.request.resources, starter.at_least
+        fits = {node: count_in(size, room) for node, room in rooms.items()}
+        found = sum(fits.values())
+        while found < missing:
+            if not endings or endings[0][0] == math.inf:
+                return math.inf
+            ends_by, _, node, freed = heapq.heappop(endings)
+            now, rooms[node] = max(now, ends_by), rooms[node].plus(freed)
+            found -= fits[node]
+            fits[node] = count_in(size, rooms[node])
+            found += fits[node]
+        for node, count in fits.items():
+            if taken := min(count, missing):
+                missing, serial, amount = missing - taken, serial - 1, size.times(taken)
+                rooms[node] = rooms[node].minus(amount)
+                heapq.heappush(endings, (starter.end_if_started(now), serial, node, amount))
+    return now
+
+
+def _enough_at(
+    endings: Iterable[tuple[float, Resources]], need: Resources, room: Resources
+) -> float:
+    if count_in(need, room):
+        return -math.inf
+    for ends_by, freed in sorted(ending for ending in endings if ending[0] < math.inf):
+        room = room.plus(freed)
+        if count_in(need, room):
+            return ends_by
+    return math.inf

@@ -1,0 +1,80 @@
+"""The scheduler's own records of nodes, jobs and workers."""
+
+import math
+from dataclasses import dataclass, field
+
+from shoal.records.jobs import Mode
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.scheduler.model import Allocation, Request
+from shoal.scheduler.shares import NOTHING
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    spec: NodeSpec
+    usable: bool
+    free: Resources  # below zero if the node has shrunk under its workers
+    kept: Resources = NOTHING  # for waiting jobs, whether it is free yet or not
+    room: Resources = NOTHING  # what is free and not kept
+    workers: dict[int, "Worker"] = field(default_factory=dict, repr=False)
+    busy_gpus: set[int] = field(default_factory=set)
+
+    @property
+    def held(self) -> Resources:
+        return self.spec.resources.minus(self.free)
+
+
+Places = dict[Node, int]  # how many workers of one job go on each node
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    request: Request
+    at_least: int = 0
+    at_most: int = 0
+    workers: dict[int, "Worker"] = field(default_factory=dict)
+    deadline: float = math.inf
+    lossless: bool = False
+    claim: Places = field(default_factory=dict)  # room that preemption is freeing for it
+    reserved: Places = field(default_factory=dict)  # where it last reserved
+    passed_over: int = 0  # how often others have started while it reserved
+
+    @property
+    def is_growing(self) -> bool:
+        """It runs, and what it asks for is spare capacity."""
+        return self.request.mode is Mode.ELASTIC and len(self.workers) >= self.request.min_workers
+
+    @property
+    def need(self) -> Resources:
+        return self.request.resources.times(self.at_least)
+
+    def end_if_started(self, now: float) -> float:
+        limit = self.request.time_limit
+        return self.deadline if self.workers or limit is None else now + limit
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    allocation: Allocation
+    job: Job = field(repr=False)
+    node: Node
+    leaves_by: float = math.inf
+
+    @property
+    def size(self) -> Resources:
+        return self.job.request.resources
+
+    @property
+    def ends_by(self) -> float:
+        return min(self.leaves_by, self.job.deadline)
+
+
+def count_in(size: Resources, room: Resources) -> int:
+    """`Resources.count_in` for a worker's size, which always has CPUs, at a third of the cost."""
+    count = room[0] // size[0]
+    if size[1] and room[1] // size[1] < count:
+        count = room[1] // size[1]
+    if size[2] and room[2] // size[2] < count:
+        count = room[2] // size[2]
+    return count if count > 0 else 0
