@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 from shoal.errors import ShoalError
 
 if TYPE_CHECKING:
+    from shoal.client import Client
     from shoal.training.context import current
     from shoal.training.gang import world
     from shoal.training.iterate import Done, Result, iterate
 
-__all__ = ["Done", "Result", "ShoalError", "current", "iterate", "world"]
+__all__ = ["Client", "Done", "Result", "ShoalError", "current", "iterate", "world"]
 
 _HOMES = {
+    "Client": "shoal.client",
     "Done": "shoal.training.iterate",
     "Result": "shoal.training.iterate",
     "current": "shoal.training.context",

@@ -37,9 +37,17 @@ class Unavailable(ShoalError):
     """The controller, a node or the disk cannot serve the request now."""
 
 
+class StillRunning(ShoalError, TimeoutError):
+    """A job did not end in the time that its caller would wait."""
+
+
 class ConfigError(ShoalError):
     """A config file cannot be used."""
 
 
 class Forbidden(ShoalError):
-    """The token is missing or wrong, or its user may not do this."""
+    """The user may not do this."""
+
+
+class Unauthenticated(Forbidden):
+    """The token is missing or wrong."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import run
+from shoal.cli import cluster, jobs, run, up
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -30,3 +30,21 @@ def shoal(
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 app.command(context_settings=_TAKES_A_COMMAND)(run.run)
+app.command(context_settings=_TAKES_A_COMMAND)(jobs.submit)
+for command in (jobs.jobs, jobs.status, jobs.why, jobs.events, jobs.logs, jobs.wait, jobs.cancel):
+    app.command()(command)
+for chore in (up.up, up.reload, cluster.queues):
+    app.command(rich_help_panel="The cluster")(chore)
+app.add_typer(cluster.nodes, name="nodes", rich_help_panel="The cluster")
+app.add_typer(cluster.tokens, name="tokens", rich_help_panel="The cluster")
+
+
+@app.command(
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+)
+def dshell(context: typer.Context) -> None:
+    """Run a shell command in containers, with the flags of YARN's DistributedShell."""
+    from shoal.cli.dshell import main
+
+    raise typer.Exit(main(context.args))

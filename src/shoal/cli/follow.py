@@ -1,6 +1,8 @@
 """Staying with a job to its end: its output, what befalls its workers, and how it ended."""
 
+import math
 import textwrap
+import time
 from typing import BinaryIO
 
 from shoal.cli.terminal import Screen
@@ -10,6 +12,7 @@ from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, JobState, WorkerId
 
 _REFRESH_INTERVAL = 0.25
+_SILENT_WAIT = 2.0
 
 
 def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -> JobStatus:
@@ -17,6 +20,7 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
     after = 0
     offsets: dict[WorkerId, int] = {}
     remarks: list[Event] = []
+    explain_at = time.monotonic() + _SILENT_WAIT
     try:
         while True:
             positions = [LogPosition(worker, offset) for worker, offset in offsets.items()]
@@ -25,7 +29,7 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
             for event in news.events:
                 after = event.seq
                 if event.type == "worker_started":
-                    offsets[_worker_of(event)] = 0
+                    offsets[event.worker_id] = 0
                 if events_file is not None:
                     events_file.write(encode(event) + b"\n")
                     events_file.flush()
@@ -34,6 +38,11 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 screen.say(_remark(remarks.pop(0)))
             if news.state.is_final and not offsets:
                 return jobs.status(job)
+            if news.state is not JobState.QUEUED:
+                explain_at = time.monotonic() + _SILENT_WAIT
+            elif time.monotonic() >= explain_at:
+                explain_at = math.inf
+                screen.say(f"job {job} is queued. {jobs.why(job).message}")
             screen.refresh(news.progress)
     finally:
         screen.clear_bar()
@@ -65,7 +74,7 @@ def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> No
         extent = output.extent
         screen.show_output(output)
         offsets[extent.worker] = extent.offset + extent.length
-        if extent.closed and offsets[extent.worker] == extent.size:
+        if extent.is_last:
             ended.append(extent.worker)
     for worker in ended:
         screen.end_of_output(worker)
@@ -75,12 +84,7 @@ def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> No
 def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:
     """How a worker ended is told after its last output."""
     is_ending = event.worker is not None and event.type != "worker_started"
-    return is_ending and _worker_of(event) in offsets
-
-
-def _worker_of(event: Event) -> WorkerId:
-    assert event.worker is not None
-    return WorkerId(event.job, event.worker, event.attempt or 0)
+    return is_ending and event.worker_id in offsets
 
 
 def _remark(event: Event) -> str:

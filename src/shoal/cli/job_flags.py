@@ -6,13 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
+from shoal.cli.common import flag
 from shoal.errors import InvalidArgument
 from shoal.records.jobs import JobSpec
 from shoal.submission import describe_job
-
-
-def _flag(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
 def job_from_flags(
@@ -21,22 +18,22 @@ def job_from_flags(
         typer.Argument(metavar="-- COMMAND...", help="Runs without a shell; for one: sh -c LINE."),
     ] = None,
     workers: Annotated[
-        str, _flag("-n", "--workers", metavar="N|MIN:MAX", help="Workers. A range is elastic.")
+        str, flag("-n", "--workers", metavar="N|MIN:MAX", help="Workers. A range is elastic.")
     ] = "1",
     mode: Annotated[
-        str | None, _flag("--mode", metavar="MODE", help="gang (default), elastic or independent.")
+        str | None, flag("--mode", metavar="MODE", help="gang (default), elastic or independent.")
     ] = None,
-    cpus: Annotated[float, _flag(metavar="N", help="CPUs for each worker (default 1).")] = 1,
-    memory: Annotated[str, _flag(metavar="SIZE", help="Memory for each, as 512MiB or 4G.")] = "0",
-    gpus: Annotated[int, _flag(metavar="N", help="GPUs for each. Others are hidden.")] = 0,
-    queue: Annotated[str | None, _flag(metavar="PATH", help="The queue to run in.")] = None,
-    node_label: Annotated[str | None, _flag(metavar="LABEL", help="Use these nodes.")] = None,
-    priority: Annotated[int, _flag(metavar="N", help="Higher goes first in its queue.")] = 0,
-    name: Annotated[str, _flag(metavar="TEXT", help="A name to know the job by.")] = "",
-    time_limit: Annotated[str | None, _flag(metavar="TIME", help="As 90s or 1h30m.")] = None,
-    env: Annotated[list[str] | None, _flag(metavar="K=V", help="Set a variable; repeat.")] = None,
+    cpus: Annotated[float, flag(metavar="N", help="CPUs for each worker (default 1).")] = 1,
+    memory: Annotated[str, flag(metavar="SIZE", help="Memory for each, as 512MiB or 4G.")] = "0",
+    gpus: Annotated[int, flag(metavar="N", help="GPUs for each. Others are hidden.")] = 0,
+    queue: Annotated[str | None, flag(metavar="PATH", help="The queue to run in.")] = None,
+    node_label: Annotated[str | None, flag(metavar="LABEL", help="Use these nodes.")] = None,
+    priority: Annotated[int, flag(metavar="N", help="Higher goes first in its queue.")] = 0,
+    name: Annotated[str, flag(metavar="TEXT", help="A name to know the job by.")] = "",
+    time_limit: Annotated[str | None, flag(metavar="TIME", help="As 90s or 1h30m.")] = None,
+    env: Annotated[list[str] | None, flag(metavar="K=V", help="Set a variable; repeat.")] = None,
     max_restarts: Annotated[
-        int | None, _flag(metavar="K", help="For any one worker: 3 if elastic, else 0.")
+        int | None, flag(metavar="K", help="For any one worker: 3 if elastic, else 0.")
     ] = None,
 ) -> JobSpec:
     return describe_job(

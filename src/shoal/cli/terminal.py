@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from shoal.marking import marked
 from shoal.protocol.api import Output
 from shoal.records.jobs import Progress, WorkerId
 
@@ -110,9 +111,7 @@ class Screen:
         unfinished = self._unfinished[is_stderr]
         self._unfinished[is_stderr] = None if data.endswith(b"\n") else worker
         if self._marked:
-            mark = b"[%d] " % worker.slot
-            start = b"" if unfinished == worker else mark if unfinished is None else b"\n" + mark
-            data = start + data[:-1].replace(b"\n", b"\n" + mark) + data[-1:]
+            data = marked(data, worker, unfinished)
         stream = (sys.stderr if is_stderr else sys.stdout).buffer
         stream.write(data)
         stream.flush()

@@ -1,31 +1,36 @@
-"""The controller: its parts, put together and listening."""
+"""The controller: its parts, put together and listening for agents and workers."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
-from pathlib import Path
 
 from shoal.controller.agents import Agents
 from shoal.controller.jobs import JobDesk
 from shoal.controller.ledger import Ledger
 from shoal.controller.members import Members
+from shoal.controller.roster import Roster
 from shoal.controller.saves import Saves
 from shoal.controller.store import Store
 from shoal.engines import Engine
 from shoal.errors import Unavailable
+from shoal.home import Home
 from shoal.lifecycle import Cluster
 from shoal.protocol.handshake import Contact
 from shoal.protocol.streams import Stream
 
 
 class Controller:
-    def __init__(self, home: Path, cluster: Cluster, store: Store, *, durable: bool) -> None:
+    def __init__(self, home: Home, cluster: Cluster, store: Store, *, durable: bool) -> None:
         self.secret = store.secret()
         self.ledger = Ledger(cluster, store)
-        self.agents = Agents(self.ledger, self.secret)
-        self.saves = Saves(home / "saves", self.ledger, durable=durable)
+        self.roster = Roster(self.ledger)
+        for job in store.unfinished_jobs():
+            cluster.restore(job)
+        self.agents = Agents(self.ledger, self.roster, self.secret)
         self.jobs = JobDesk(self.ledger, self.agents)
-        self._members = Members(self.ledger, self.saves)
+        saves = Saves(home.saves, self.ledger, durable=durable)
+        saves.sweep()
+        self._members = Members(self.ledger, saves)
         self._conversations: dict[Stream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -52,17 +57,17 @@ class Controller:
 
 @asynccontextmanager
 async def run_controller(
-    home: Path, cluster: Cluster, engine: Engine, *, host: str = "127.0.0.1", durable: bool
+    home: Home, cluster: Cluster, engine: Engine, *, host: str = "127.0.0.1", durable: bool
 ) -> AsyncIterator[Controller]:
     """Run a controller on what is stored in `home`, for as long as the block lasts."""
     async with AsyncExitStack() as cleanup:
-        store = cleanup.enter_context(closing(Store(home / "shoal.db", durable=durable)))
+        store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
         server = await asyncio.start_server(controller.accept, host, 0, backlog=1024)
         cleanup.push_async_callback(engine.stop)
         cleanup.callback(controller.close)
         cleanup.callback(server.close)
         contact = Contact(host, server.sockets[0].getsockname()[1])
-        await engine.start(contact, controller.secret, controller.agents.declare)
+        await engine.start(contact, controller.secret, controller.roster.declare)
         cleanup.callback(asyncio.create_task(controller.agents.listen_for_silence()).cancel)
         yield controller

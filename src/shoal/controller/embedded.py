@@ -1,7 +1,6 @@
 """A private controller in a thread of the calling process, for as long as one job takes."""
 
 import asyncio
-import getpass
 import shutil
 import tempfile
 import threading
@@ -10,10 +9,11 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shoal.controller.access import local_admin
 from shoal.controller.core import Controller, run_controller
-from shoal.controller.jobs import status_of
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
+from shoal.home import Home
 from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
@@ -21,6 +21,7 @@ from shoal.protocol.api import JobStatus, News
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
+from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
 
 T = TypeVar("T")
@@ -38,35 +39,40 @@ def node_for(spec: JobSpec) -> NodeSpec:
 class Embedded:
     """The `Jobs` of an embedded controller, callable from any other thread."""
 
-    def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Path) -> None:
+    def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Home) -> None:
         self._controller = controller
         self._desk = controller.jobs
         self._loop = loop
         self._home = home
+        self._caller = local_admin()
 
     def submit(self, spec: JobSpec) -> str:
-        return _call(self._loop, self._desk.submit(_user_name(), spec))
+        return _call(self._loop, self._desk.submit(self._caller, spec))
 
     def status(self, job: str) -> JobStatus:
-        async def status() -> JobStatus:
-            return status_of(self._desk.job(job))
+        return _call(self._loop, self._desk.status(self._caller, job))
 
-        return _call(self._loop, status())
+    def why(self, job: str) -> Why:
+        async def why() -> Why:
+            return self._desk.why(job)
+
+        return _call(self._loop, why())
 
     def cancel(self, job: str, grace: float | None = None) -> None:
-        _call(self._loop, self._desk.cancel(job, _user_name(), grace))
+        _call(self._loop, self._desk.cancel(self._caller, job, grace))
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
-        news = _call(self._loop, self._desk.watch(job, after, logs, wait))
+        news = _call(self._loop, self._desk.watch(self._caller, job, after, logs, wait))
+        self._controller.ledger.check()
         if news.state is JobState.QUEUED:
             self._check_agents()
         return news
 
     def _check_agents(self) -> None:
         """On a shared cluster a job can wait for a node. Here nobody would mend it."""
-        for name, node in self._controller.agents.nodes.items():
+        for name, node in self._controller.roster.nodes.items():
             if node.lost and node.pid is None:
-                output = last_lines(NodeFiles(self._home / "nodes" / name).agent_log, lines=3)
+                output = last_lines(NodeFiles(self._home.nodes / name).agent_log, lines=3)
                 if output:
                     raise Unavailable(f"the node agent did not start: {output.strip()}")
 
@@ -75,8 +81,8 @@ class Embedded:
 def embed(nodes: Sequence[NodeSpec]) -> Iterator[Embedded]:
     """When the block ends, or this process dies, so does every process of every job."""
     with ExitStack() as cleanup:
-        home = Path(tempfile.mkdtemp(prefix="shoal-"))
-        cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+        home = Home(Path(tempfile.mkdtemp(prefix="shoal-")))
+        cleanup.callback(shutil.rmtree, home.root, ignore_errors=True)
         loop = asyncio.new_event_loop()
         cleanup.callback(loop.close)
         thread = threading.Thread(target=loop.run_forever, name="shoal-controller", daemon=True)
@@ -92,10 +98,3 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[Embedded]:
 
 def _call(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
     return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-
-
-def _user_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user need not be in /etc/passwd
-        return "user"

@@ -1,34 +1,50 @@
 """What clients can do with jobs."""
 
 import asyncio
-import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from msgspec.structs import replace
 
 from shoal.backoff import ExponentialBackoff
+from shoal.controller.access import Caller
 from shoal.controller.agents import Agents
 from shoal.controller.ledger import Ledger
-from shoal.errors import NotFound, Unavailable
+from shoal.controller.status import status_of
+from shoal.controller.why import why
+from shoal.errors import Forbidden, JobRejected, NotFound, Unavailable
 from shoal.lifecycle import Effects, Job
-from shoal.protocol.api import JobStatus, News, Output, WorkerStatus
+from shoal.protocol import environment
+from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
 from shoal.protocol.messages import LogPosition
-from shoal.records.jobs import JobSpec, JobState, WorkerId
+from shoal.records.jobs import Event, JobSpec, JobState, WorkerId
+from shoal.records.scheduling import Why
 
-_EVENTS_AT_ONCE = 1000
+MAX_UNFINISHED_JOBS = 100_000
 
 
 class JobDesk:
+    """Anyone may see a job. Only its owner and admins may cancel it or read its output."""
+
     def __init__(self, ledger: Ledger, agents: Agents) -> None:
         self._ledger = ledger
         self._cluster = ledger.cluster
         self._agents = agents
         self._last_number = ledger.store.last_job_number()
         self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._is_closing = False
         ledger.listeners.append(self._wake_watchers)
 
-    async def submit(self, user: str, spec: JobSpec) -> str:
-        job = self._cluster.submit(time.time(), self._last_number + 1, user, spec)
-        self._last_number += 1
+    async def submit(self, caller: Caller, spec: JobSpec) -> str:
+        if len(self._cluster.jobs) >= MAX_UNFINISHED_JOBS:
+            raise JobRejected(f"{MAX_UNFINISHED_JOBS} jobs are unfinished. Wait until some end.")
+        variables = {k: v for k, v in spec.environment.items() if k != environment.TOKEN}
+        spec = replace(spec, environment=variables)
+        # Nodes know of later jobs than a database that was restored from a backup.
+        number = max(self._last_number, self._agents.last_job_seen) + 1
+        job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
+        self._last_number = number
         try:
             await self._ledger.committed()
         except Unavailable:
@@ -37,49 +53,88 @@ class JobDesk:
             raise
         return job.id
 
-    async def cancel(self, job_id: str, user: str, grace: float | None) -> None:
-        self.job(job_id)
-        self._cluster.cancel(time.time(), job_id, f"cancelled by {user}", grace)
+    async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
+        self._require_own(caller, job_id, "cancel it")
+        self._cluster.cancel(time.time(), job_id, f"cancelled by {caller.name}", grace)
         await self._ledger.committed()
 
-    def job(self, job_id: str) -> Job:
+    async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
+        """First waits up to `wait` seconds for the job to end."""
+        deadline = time.monotonic() + wait
+        with self._watching(job_id) as changed:
+            while not (job := self._job(job_id)).state.is_final and (left := self._left(deadline)):
+                changed.clear()
+                await _wait(changed, left)
+        return self._status(caller, job)
+
+    def unfinished(self, caller: Caller, wanted: JobFilter) -> list[JobStatus]:
+        return [
+            self._status(caller, job)
+            for job in self._cluster.jobs.values()
+            if wanted.takes(job.request.user, job.request.queue, job.state)
+        ]
+
+    def finished(
+        self, caller: Caller, wanted: JobFilter, before: int | None, limit: int
+    ) -> list[JobStatus]:
+        jobs = self._ledger.store.finished_jobs(wanted, before, limit)
+        return [self._status(caller, job) for job in jobs]
+
+    def why(self, job_id: str) -> Why:
+        return why(self._job(job_id), self._cluster.scheduler, time.time())
+
+    def events(self, job_id: str, after: int) -> list[Event]:
+        return self._ledger.store.events(self._job(job_id).id, after, PAGE_SIZE)
+
+    async def watch(
+        self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
+    ) -> News:
+        self._require_own(caller, job_id, "read its logs")
+        deadline = time.monotonic() + wait
+        pause = ExponentialBackoff(initial=0.02, maximum=0.1, jitter=0)
+        with self._watching(job_id) as changed:
+            while True:
+                changed.clear()
+                news = await self._news(job_id, after, logs)
+                left = self._left(deadline)
+                if news.events or news.output or news.unreadable or not left:
+                    return news
+                if news.state.is_final and not logs:
+                    return news
+                await _wait(changed, min(left, pause.next_delay()) if logs else left)
+
+    def close(self) -> None:
+        """Answer all who are waiting, with things as they are."""
+        self._is_closing = True
+        for watchers in self._watchers.values():
+            for changed in watchers:
+                changed.set()
+
+    def _job(self, job_id: str) -> Job:
         job = self._cluster.jobs.get(job_id) or self._ledger.store.job(job_id)
         if job is None:
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
         return job
 
-    async def watch(self, job_id: str, after: int, logs: list[LogPosition], wait: float) -> News:
-        deadline = time.monotonic() + wait
-        pause = ExponentialBackoff(initial=0.02, maximum=0.1, jitter=0)
-        changed = asyncio.Event()
-        watchers = self._watchers.setdefault(job_id, set())
-        watchers.add(changed)
-        try:
-            while True:
-                changed.clear()
-                news = await self._news(job_id, after, logs)
-                left = deadline - time.monotonic()
-                if news.events or news.output or news.unreadable or left <= 0:
-                    return news
-                if news.state.is_final and not logs:
-                    return news
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(left, pause.next_delay()) if logs else left):
-                        await changed.wait()
-        finally:
-            watchers.discard(changed)
-            if not watchers:
-                del self._watchers[job_id]
+    def _require_own(self, caller: Caller, job_id: str, action: str) -> None:
+        job = self._job(job_id)
+        if not caller.may_manage(job, self._cluster.scheduler):
+            owner = job.request.user
+            raise Forbidden(f"job {job.id} is {owner}'s, and only they or an admin may {action}.")
+
+    def _status(self, caller: Caller, job: Job) -> JobStatus:
+        scheduler = self._cluster.scheduler
+        return status_of(job, scheduler, in_full=caller.may_manage(job, scheduler))
 
     async def _news(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
         # Events are read first, so that the output covers all that came before them.
-        job = self.job(job_id)
-        events = self._ledger.store.events(job_id, after, _EVENTS_AT_ONCE)
+        job = self._job(job_id)
+        events = self._ledger.store.events(job_id, after, PAGE_SIZE)
         is_behind = after + len(events) < job.events
         state = JobState.RUNNING if is_behind and job.state.is_final else job.state
         by_node: dict[str, list[LogPosition]] = {}
         for position in logs:
-            by_node.setdefault(self._node_of(job, position.worker), []).append(position)
+            by_node.setdefault(_node_of(job, position.worker), []).append(position)
         output: list[Output] = []
         unreadable: list[WorkerId] = []
         for node, positions in by_node.items():
@@ -92,11 +147,20 @@ class JobDesk:
             events=events, output=output, unreadable=unreadable, state=state, progress=job.progress
         )
 
-    def _node_of(self, job: Job, worker: WorkerId) -> str:
-        record = job.workers.get(worker.slot) if worker.job == job.id else None
-        if record is None or not 0 <= worker.attempt < record.starts:
-            raise NotFound(f"job {job.id} has not started a worker {worker.slot}.")
-        return record.node_of(worker.attempt)
+    def _left(self, deadline: float) -> float:
+        return 0.0 if self._is_closing else max(0.0, deadline - time.monotonic())
+
+    @contextmanager
+    def _watching(self, job_id: str) -> Iterator[asyncio.Event]:
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.discard(changed)
+            if not watchers:
+                del self._watchers[job_id]
 
     def _wake_watchers(self, effects: Effects) -> None:
         for job_id in effects.jobs.keys() & self._watchers.keys():
@@ -104,32 +168,14 @@ class JobDesk:
                 changed.set()
 
 
-def status_of(job: Job) -> JobStatus:
-    spec = job.spec
-    return JobStatus(
-        id=job.id,
-        name=spec.name or os.path.basename(spec.command[0]),
-        user=job.request.user,
-        queue=job.request.queue,
-        state=job.state,
-        reason=job.reason,
-        mode=spec.mode,
-        min_workers=spec.min_workers,
-        max_workers=spec.max_workers,
-        submitted_at=job.submitted_at,
-        started_at=job.started_at,
-        finished_at=job.finished_at,
-        workers=[
-            WorkerStatus(
-                worker=slot,
-                node=worker.node,
-                pid=worker.pid,
-                state=worker.state,
-                attempt=worker.attempt,
-                failures=worker.failures,
-            )
-            for slot, worker in sorted(job.workers.items())
-        ],
-        failure=job.failure,
-        progress=job.progress,
-    )
+def _node_of(job: Job, worker: WorkerId) -> str:
+    record = job.workers.get(worker.slot) if worker.job == job.id else None
+    if record is None or not 0 <= worker.attempt < record.starts:
+        raise NotFound(f"job {job.id} has not started a worker {worker.slot}.")
+    return record.node_of(worker.attempt)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

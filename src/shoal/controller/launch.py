@@ -35,13 +35,11 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         sharers = [other for _, other in sorted(job.workers.items()) if other.node == worker.node]
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         identity |= _torchrun_variables(job, worker, sharers, nodes)
-    variables = defaults | spec.environment | identity
-    variables.pop(environment.TOKEN, None)
     return Launch(
         worker=job.id_of(worker),
         command=spec.command,
         directory=spec.directory,
-        environment=variables,
+        environment=defaults | spec.environment | identity,
         gpus=tuple(gpu for other in sharers if other.allocation for gpu in other.allocation.gpus),
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,

@@ -22,6 +22,7 @@ class Ledger:
         self.store = store
         self.listeners: list[Callable[[Effects], None]] = []
         self._loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[Exception] = self._loop.create_future()
         self._uncommitted = Effects()
         self._waiters: list[asyncio.Future[None]] = []
         self._soon: asyncio.Handle | None = None
@@ -36,10 +37,16 @@ class Ledger:
 
     async def committed(self) -> None:
         """Wait until all changes so far are stored. Raises Unavailable if they cannot be yet."""
+        self.check()
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
         self.changed()
         await waiter
+
+    def check(self) -> None:
+        """Raise the bug that stopped the ledger, if one has."""
+        if self.failure.done():
+            raise self.failure.result()
 
     def close(self) -> None:
         self._closed = True
@@ -54,6 +61,20 @@ class Ledger:
     def _flush(self) -> None:
         self._cancel_calls()
         waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.done()], []
+        error: Exception | None
+        try:
+            error = self._commit_and_act()
+        except Exception as bug:
+            # What is in memory can no longer be trusted. What is stored can, by a new controller.
+            self.close()
+            self.failure.set_result(error := bug)
+        for waiter in waiters:
+            if error is None:
+                waiter.set_result(None)
+            else:
+                waiter.set_exception(error)
+
+    def _commit_and_act(self) -> Unavailable | None:
         self._uncommitted.extend(self.cluster.advance(time.time()))
         try:
             if self._uncommitted.jobs:
@@ -61,14 +82,11 @@ class Ledger:
         except Unavailable as error:
             logger.error("%s. Nothing starts or ends until it can be written.", error)
             self._timer = self._loop.call_later(self._retry.next_delay(), self._flush)
-            for waiter in waiters:
-                waiter.set_exception(error)
-            return
+            return error
         self._retry.reset()
         effects, self._uncommitted = self._uncommitted, Effects()
         for listener in self.listeners:
             listener(effects)
-        for waiter in waiters:
-            waiter.set_result(None)
         if (deadline := self.cluster.next_deadline()) < math.inf:
             self._timer = self._loop.call_later(deadline - time.time(), self._flush)
+        return None

@@ -1,73 +1,89 @@
-"""The job database. A change is committed here before it is acknowledged or acted on."""
+"""What the controller remembers. A change is committed before it is acknowledged or acted on."""
 
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from shoal.controller.database import damaged, open_database
 from shoal.errors import Unavailable
+from shoal.home import Home
 from shoal.lifecycle import Effects, Job
+from shoal.protocol.api import JobFilter
 from shoal.protocol.codec import decode, encode
 from shoal.records.jobs import Event
+from shoal.records.nodes import NodeSpec
 
-# Entry n takes a database from version n to n + 1. Released entries never change.
-_MIGRATIONS = [
-    """
-    CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
-    CREATE TABLE jobs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        finished_at REAL,
-        record BLOB NOT NULL
-    );
-    CREATE INDEX jobs_by_finish ON jobs (finished_at);
-    CREATE TABLE specs (job INTEGER PRIMARY KEY, record BLOB NOT NULL);
-    CREATE TABLE workers (
-        job INTEGER, slot INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, slot)
-    ) WITHOUT ROWID;
-    CREATE TABLE events (
-        job INTEGER, seq INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, seq)
-    ) WITHOUT ROWID;
-    """
-]
 # These have tables of their own, so that a small change to a large job is a small write.
 _STORED_APART = ("spec", "workers")
 
 
+class NodeRecord(Struct, frozen=True):
+    """A node as its engine last declared it, and what admins have said of it since."""
+
+    declared: NodeSpec
+    label: str | None = None
+    draining: bool = False
+
+
 class Store:
-    def __init__(self, path: Path, *, durable: bool) -> None:
-        """Unless `durable`, a commit survives a crash of the process but not of the machine."""
-        self._path = path
+    def __init__(self, home: Home, *, durable: bool) -> None:
+        self._home = home
         with self._explained():
-            self._db = sqlite3.connect(path)
-            self._migrate()
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+            self._db = open_database(home, durable=durable)
 
     def close(self) -> None:
         self._db.close()
 
     def secret(self) -> str:
         """The cluster's secret, made on first use."""
-        with self._explained(), self._db:
-            fresh = secrets.token_hex(32)
-            self._db.execute("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [fresh])
-            return str(self._value("SELECT value FROM settings WHERE name = 'secret'"))
+        self._write("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [secrets.token_hex(32)])
+        return str(self._read("SELECT value FROM settings WHERE name = 'secret'")[0][0])
+
+    # Tokens and nodes
+
+    def tokens(self) -> list[tuple[str, str, int]]:
+        return self._read("SELECT hash, user, is_admin FROM tokens")
+
+    def add_token(self, digest: str, user: str, is_admin: bool) -> None:
+        self._write("INSERT INTO tokens VALUES (?, ?, ?)", [digest, user, is_admin])
+
+    def revoke_tokens(self, user: str) -> None:
+        self._write("DELETE FROM tokens WHERE user = ?", [user])
+
+    def nodes(self) -> list[NodeRecord]:
+        with self._explained():
+            return [decode(row, NodeRecord) for (row,) in self._read("SELECT record FROM nodes")]
+
+    def put_nodes(self, records: Iterable[NodeRecord]) -> None:
+        rows = [(record.declared.name, encode(record)) for record in records]
+        self._write("INSERT OR REPLACE INTO nodes VALUES (?, ?)", *rows)
+
+    def remove_node(self, name: str) -> None:
+        self._write("DELETE FROM nodes WHERE name = ?", [name])
+
+    # Jobs
 
     def last_job_number(self) -> int:
-        return int(self._value("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'") or 0)
+        rows = self._read("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'")
+        return int(rows[0][0]) if rows else 0
 
     def commit(self, effects: Effects) -> None:
         jobs = effects.jobs.values()
+        specs = {e.job: effects.jobs[e.job].spec for e in effects.events if e.seq == 1}
+        # An environment may hold secrets, and is of no use once its job has ended.
+        specs |= {job.id: replace(job.spec, environment={}) for job in jobs if job.state.is_final}
         with self._explained(), self._db:
             self._db.executemany(
-                "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?)",
-                [(job.id, job.finished_at, _without_parts(job)) for job in jobs],
+                "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
             )
             self._db.executemany(
-                "INSERT INTO specs VALUES (?, ?)",
-                [(e.job, encode(effects.jobs[e.job].spec)) for e in effects.events if e.seq == 1],
+                "INSERT OR REPLACE INTO specs VALUES (?, ?)",
+                [(job_id, encode(spec)) for job_id, spec in specs.items()],
             )
             self._db.executemany(
                 "INSERT OR REPLACE INTO workers VALUES (?, ?, ?)",
@@ -79,50 +95,57 @@ class Store:
             )
 
     def unfinished_jobs(self) -> list[Job]:
-        return self._jobs("WHERE finished_at IS NULL ORDER BY id")
+        return self._jobs("finished_at IS NULL ORDER BY id")
+
+    def finished_jobs(self, wanted: JobFilter, before: int | None, limit: int) -> list[Job]:
+        """The newest first. `wanted` is asked in SQL what `JobFilter.takes` says in Python."""
+        # The plus keeps SQLite from going by the index of finishing times, and then sorting.
+        return self._jobs(
+            "id < ?1 AND +finished_at IS NOT NULL AND user = ifnull(?2, user) AND "
+            "state = ifnull(?3, state) AND (?4 IS NULL OR instr(queue || '.', ?4 || '.') = 1) "
+            "ORDER BY id DESC LIMIT ?5",
+            *(before or (1 << 63) - 1, wanted.user, wanted.state, wanted.queue, limit),
+        )
 
     def job(self, job_id: str) -> Job | None:
-        return next(iter(self._jobs("WHERE id = ?", job_id)), None)
+        # SQLite would take "01" and "1.0" for 1.
+        return next((job for job in self._jobs("id = ?", job_id) if job.id == job_id), None)
 
     def events(self, job_id: str, after: int, limit: int) -> list[Event]:
         query = "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?"
         with self._explained():
-            return [
-                decode(row, Event) for (row,) in self._db.execute(query, [job_id, after, limit])
-            ]
+            return [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
-        query = f"SELECT id, jobs.record, specs.record FROM jobs JOIN specs ON job = id {condition}"
-        with self._explained():
-            return [self._assemble(*row) for row in self._db.execute(query, values).fetchall()]
+        query = "SELECT id, jobs.record, specs.record FROM jobs LEFT JOIN specs ON job = id WHERE "
+        return [self._assemble(*row) for row in self._read(query + condition, *values)]
 
     def _assemble(self, job_id: int, record: bytes, spec: bytes) -> Job:
-        rows = self._db.execute("SELECT slot, record FROM workers WHERE job = ?", [job_id])
-        workers = b",".join(b'"%d":%b' % row for row in rows)
-        return decode(b'{"spec":%b,"workers":{%b},%b' % (spec, workers, record[1:]), Job)
+        rows = self._read("SELECT slot, record FROM workers WHERE job = ?", job_id)
+        try:
+            workers = b",".join(b'"%d":%b' % row for row in rows)
+            return decode(b'{"spec":%b,"workers":{%b},%b' % (spec, workers, record[1:]), Job)
+        except (TypeError, ValueError) as error:
+            raise damaged(self._home, f"job {job_id} cannot be read ({error})") from None
 
-    def _value(self, query: str) -> Any:
-        row = self._db.execute(query).fetchone()
-        return row[0] if row else None
+    def _read(self, query: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._db.execute(query, values).fetchall()
 
-    def _migrate(self) -> None:
-        version = self._value("PRAGMA user_version")
-        if version > len(_MIGRATIONS):
-            raise Unavailable(
-                f"{self._path} has format {version}, and this shoal reads up to "
-                f"{len(_MIGRATIONS)}. Upgrade shoal."
-            )
-        for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
-            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+    def _write(self, statement: str, *rows: Any) -> None:
+        with self._explained(), self._db:
+            self._db.executemany(statement, rows)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, ValueError) as error:
-            raise Unavailable(f"cannot use the job database {self._path}: {error}") from error
+            path = self._home.database
+            raise Unavailable(f"cannot use the job database {path}: {error}") from error
 
 
-def _without_parts(job: Job) -> bytes:
+def _job_row(job: Job) -> tuple[object, ...]:
     names = (name for name in Job.__struct_fields__ if name not in _STORED_APART)
-    return encode({name: getattr(job, name) for name in names})
+    record = encode({name: getattr(job, name) for name in names})
+    return job.id, job.request.user, job.request.queue, job.state, job.finished_at, record

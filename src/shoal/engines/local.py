@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shoal.backoff import FixedBackoff
+from shoal.home import Home
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import encode
 from shoal.protocol.handshake import Contact, write_private
@@ -27,7 +28,7 @@ class LocalEngine:
     """
 
     def __init__(
-        self, home: Path, nodes: Sequence[NodeSpec], *, tied: bool, restart_delay: float
+        self, home: Home, nodes: Sequence[NodeSpec], *, tied: bool, restart_delay: float
     ) -> None:
         self._home = home
         self._nodes = list(nodes)
@@ -40,16 +41,19 @@ class LocalEngine:
         self, contact: Contact, secret: str, declare: Callable[[Sequence[NodeSpec]], None]
     ) -> None:
         self._contact, self._secret, self._declare = contact, secret, declare
+        # Also for nodes that are no longer wanted, whose agents may still have workers.
+        for folder in self._home.nodes.glob("*/"):
+            contact.write(NodeFiles(folder).contact)
         self.set_nodes(self._nodes)
 
     def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
         """The agent of a node that is left out exits when the controller turns it away."""
         names = {node.name for node in nodes}
+        self._declare(nodes)
         for name in self._tasks.keys() - names:
             self._tasks.pop(name).cancel()
-        self._declare(nodes)
         for name in sorted(names - self._tasks.keys()):
-            files = NodeFiles(self._home / "nodes" / name)
+            files = NodeFiles(self._home.nodes / name)
             files.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_private(files.settings, encode(AgentSettings(name, self._secret)))
             self._contact.write(files.contact)
@@ -89,7 +93,7 @@ class LocalEngine:
         with files.lock.open("w") as lock, files.agent_log.open("ab") as log:
             if _try_lock(lock.fileno()):
                 self._agents[name] = subprocess.Popen(
-                    [*command, "--tied", self._home] if self._tied else command,
+                    [*command, "--tied", self._home.root] if self._tied else command,
                     stdin=subprocess.PIPE if self._tied else lock,
                     stdout=log,
                     stderr=log,

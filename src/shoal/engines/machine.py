@@ -1,6 +1,20 @@
 """What this machine has."""
 
 import os
+from collections.abc import Sequence
+
+import psutil
+
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+
+
+def or_this_machine(nodes: Sequence[NodeSpec]) -> Sequence[NodeSpec]:
+    """`nodes`, or if there are none, one with all that this process may use."""
+    if nodes:
+        return nodes
+    cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    return [NodeSpec(name="local", resources=Resources.of(cpus, memory, count_gpus()))]
 
 
 def count_gpus() -> int:

@@ -57,7 +57,7 @@ class NodeAgent:
 
     async def _converse(self, controller: Stream) -> None:
         self._controller, self._patience = controller, _IDLE_PATIENCE
-        self._tell(messages.Inventory(os.getpid(), self._workers.running))
+        self._tell(messages.Inventory(os.getpid(), self._workers.running, self._files.last_job()))
         heartbeats = asyncio.create_task(self._beat())
         try:
             while True:

@@ -1,5 +1,6 @@
 """Where a node keeps things."""
 
+import os
 from pathlib import Path
 
 from msgspec import Struct
@@ -19,9 +20,14 @@ class NodeFiles:
         self.contact = root / "controller.json"
         self.lock = root / "agent.lock"
         self.agent_log = root / "agent.log"
+        self._jobs = root / "jobs"
 
     def job(self, job: str) -> Path:
-        return self.root / "jobs" / job
+        return self._jobs / job
+
+    def last_job(self) -> int:
+        names = os.listdir(self._jobs) if self._jobs.exists() else []
+        return max((int(name) for name in names if name.isdecimal()), default=0)
 
     def log(self, worker: WorkerId) -> Path:
         """The worker's output, byte for byte. That it exists proves that a start was tried."""

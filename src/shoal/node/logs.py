@@ -10,13 +10,11 @@ import struct
 from pathlib import Path
 
 from shoal.node.files import NodeFiles
-from shoal.protocol.messages import LogExtent, LogPosition
+from shoal.protocol.messages import MAX_TAIL_BYTES, LogExtent, LogPosition
 from shoal.records.jobs import WorkerId
 
 _OFFSET = struct.Struct("<Q")
 _BLOCK_BYTES = 1 << 16
-# A tail is for reading, so it stops here even in the middle of one huge line.
-MAX_TAIL_BYTES = 1 << 20
 
 
 class LogWriter:

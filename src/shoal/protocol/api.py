@@ -1,11 +1,22 @@
-"""What clients learn from the controller."""
+"""What clients and the controller tell each other. Times are Unix seconds, and sizes bytes."""
 
-from typing import Protocol
+from typing import Annotated, Literal, Protocol, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from shoal.errors import (
+    ConfigError,
+    Forbidden,
+    InvalidArgument,
+    JobRejected,
+    NotFound,
+    ShoalError,
+    Unauthenticated,
+    Unavailable,
+)
 from shoal.protocol.messages import LogExtent, LogPosition
 from shoal.records.jobs import (
+    MAX_WORKERS,
     Event,
     Failure,
     JobSpec,
@@ -15,6 +26,48 @@ from shoal.records.jobs import (
     WorkerId,
     WorkerState,
 )
+from shoal.records.scheduling import QueueStatus, Reservation, Why
+from shoal.resources import Resources
+
+PREFIX = "/api/v1"
+PAGE_SIZE = 1000
+LONGEST_WAIT = 20.0
+MAX_COUNT = (1 << 63) - 1  # SQLite's largest integer
+
+STATUS_CODES: dict[type[ShoalError], int] = {
+    InvalidArgument: 400,
+    Unauthenticated: 401,
+    Forbidden: 403,
+    NotFound: 404,
+    ConfigError: 409,
+    JobRejected: 422,
+    Unavailable: 503,
+}
+
+
+class Refusal(Struct, frozen=True):
+    error: str
+
+
+class Amount(Struct, frozen=True):
+    cpus: float
+    memory: int
+    gpus: int
+
+    @classmethod
+    def of(cls, resources: Resources) -> Self:
+        return cls(resources.cpus, resources.memory, resources.gpus)
+
+    def __str__(self) -> str:
+        return str(Resources.of(self.cpus, self.memory, self.gpus))
+
+
+class Leaving(Struct, frozen=True):
+    """The worker has been told to stop. It is a victim of preemption if `for_job` is set."""
+
+    reason: str
+    for_job: str | None
+    kill_at: float
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -24,24 +77,91 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: WorkerState
     attempt: int
     failures: int
+    gpus: tuple[int, ...]
+    leaving: Leaving | None
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):
+    """Only the job's owner and admins are told its command and its failure's output."""
+
     id: str
     name: str
     user: str
     queue: str
     state: JobState
     reason: str
+    command: tuple[str, ...] | None
     mode: Mode
     min_workers: int
     max_workers: int
+    per_worker: Amount
+    node_label: str
+    priority: int
+    time_limit: float | None
     submitted_at: float
     started_at: float | None
     finished_at: float | None
     workers: list[WorkerStatus]
+    reservations: list[Reservation]
     failure: Failure | None
     progress: Progress | None
+
+
+class JobFilter(Struct, frozen=True, kw_only=True):
+    user: str | None = None
+    queue: str | None = None  # or any below it
+    state: JobState | None = None
+
+    def takes(self, user: str, queue: str, state: JobState) -> bool:
+        in_queue = self.queue is None or f"{queue}.".startswith(f"{self.queue}.")
+        return in_queue and self.user in (None, user) and self.state in (None, state)
+
+
+class NodeStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    state: Literal["up", "lost"]
+    draining: bool
+    label: str
+    pid: int | None  # the agent's
+    address: str
+    capacity: Amount
+    held: Amount
+
+
+class QueueShare(Struct, frozen=True, kw_only=True):
+    """A queue on the nodes with one label. The shares are fractions of those nodes."""
+
+    name: str
+    label: str
+    is_leaf: bool
+    stopped: bool
+    guaranteed: float
+    maximum: float
+    used: float
+    held: Amount
+    wanted: Amount
+    running_jobs: int
+    waiting_jobs: int
+
+    @classmethod
+    def of(cls, queue: QueueStatus) -> Self:
+        facts = {name: getattr(queue, name) for name in cls.__struct_fields__}
+        facts.update(held=Amount.of(queue.held), wanted=Amount.of(queue.wanted))
+        return cls(**facts)
+
+
+class UserStatus(Struct, frozen=True):
+    name: str
+    tokens: int
+    is_admin: bool
+
+
+class Watch(Struct, frozen=True):
+    """Asks for the events past `after` and the output past `logs`."""
+
+    after: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
+    logs: Annotated[list[LogPosition], Meta(max_length=4 * MAX_WORKERS)] = []
+    wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = 0.0
 
 
 class Output(Struct, frozen=True):
@@ -65,6 +185,8 @@ class Jobs(Protocol):
     def submit(self, spec: JobSpec) -> str: ...
 
     def status(self, job: str) -> JobStatus: ...
+
+    def why(self, job: str) -> Why: ...
 
     def cancel(self, job: str, grace: float | None = None) -> None: ...
 

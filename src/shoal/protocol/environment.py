@@ -1,11 +1,15 @@
-"""The variables through which a worker learns who it is. The last group is private to shoal."""
+"""The variables that clients and workers read. The last group is private to shoal."""
+
+HOME = "SHOAL_HOME"
+ADDRESS = "SHOAL_ADDRESS"
+TOKEN = "SHOAL_TOKEN"
+CA_FILE = "SHOAL_CA_FILE"
 
 JOB_ID = "SHOAL_JOB_ID"
 NODE = "SHOAL_NODE"
 WORKER = "SHOAL_WORKER"
 RESTARTS = "SHOAL_RESTARTS"
 TRANSPORT = "SHOAL_TRANSPORT"
-TOKEN = "SHOAL_TOKEN"
 
 MODE = "SHOAL_JOB_MODE"
 MIN_WORKERS = "SHOAL_JOB_MIN_WORKERS"

@@ -1,12 +1,16 @@
 """Every message that agents and workers exchange with the controller."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
 
 VERSION = 1
 HEARTBEAT_INTERVAL = 1.0
+# A tail is for reading, so it stops here even in the middle of one huge line.
+MAX_TAIL_BYTES = 1 << 20
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -44,6 +48,7 @@ class Refused(Message, frozen=True):
 class Inventory(Message, frozen=True):
     pid: int
     running: list[WorkerId]
+    last_job: int  # the highest number of which it has logs
 
 
 class Heartbeat(Message, frozen=True):
@@ -63,8 +68,8 @@ class LogPosition(Struct, frozen=True):
     """A byte offset in a worker's log. With `tail`, the start of that many last lines instead."""
 
     worker: WorkerId
-    offset: int = 0
-    tail: int | None = None
+    offset: Annotated[int, Meta(ge=0)] = 0
+    tail: Annotated[int, Meta(ge=0)] | None = None
 
 
 class LogExtent(Struct, frozen=True):
@@ -76,6 +81,10 @@ class LogExtent(Struct, frozen=True):
     switches: list[int]
     size: int
     closed: bool  # the worker has ended, so `size` is final
+
+    @property
+    def is_last(self) -> bool:
+        return self.closed and self.offset + self.length == self.size
 
 
 class LogData(Message, frozen=True):

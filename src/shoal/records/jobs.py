@@ -160,6 +160,11 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     signal: int | None = None
     reason: str | None = None
 
+    @property
+    def worker_id(self) -> WorkerId:
+        assert self.worker is not None
+        return WorkerId(self.job, self.worker, self.attempt or 0)
+
 
 class Failure(Struct, frozen=True, kw_only=True):
     """The worker that a job's failure is blamed on."""

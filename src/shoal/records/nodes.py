@@ -1,7 +1,10 @@
 """A machine, or a named share of one."""
 
+import re
+
 from msgspec import Struct
 
+from shoal.errors import InvalidArgument
 from shoal.resources import Resources
 
 
@@ -10,3 +13,12 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     resources: Resources
     label: str = ""
     address: str = "127.0.0.1"  # where workers on other nodes reach the workers of this one
+
+
+def check_label(label: str) -> str:
+    """As in YARN. The empty label stands for none."""
+    if not re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]{0,254})?", label):
+        raise InvalidArgument(
+            f"{label[:80]!r} is not a label. Use letters, digits, _ and -, as in gpu-a100."
+        )
+    return label

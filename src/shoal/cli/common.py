@@ -1,0 +1,28 @@
+"""What many commands take and do."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.protocol.codec import encode
+
+if TYPE_CHECKING:
+    from shoal.client import Client
+
+
+def flag(*names: str, metavar: str | None = None, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Job = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)]
+AsJson = Annotated[bool, flag("--json", help="Print JSON.")]
+
+
+def connect() -> "Client":
+    from shoal.client import Client  # slow to load, and an embedded `shoal run` has no use for it
+
+    return Client()
+
+
+def print_json(record: object) -> None:
+    print(encode(record).decode())

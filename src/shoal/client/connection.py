@@ -1,0 +1,167 @@
+"""Requests to a controller's API: finding it, and outlasting its restarts."""
+
+import logging
+import os
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+
+from shoal.backoff import ExponentialBackoff
+from shoal.errors import InvalidArgument, ShoalError, Unavailable
+from shoal.home import Endpoint, Home
+from shoal.protocol import environment
+from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, Refusal
+from shoal.protocol.codec import decode, encode
+
+logger = logging.getLogger(__name__)
+
+# How long a call that is waiting on a job stays with it while the controller is away.
+PATIENCE = 30.0
+
+_TIMEOUT = httpx.Timeout(LONGEST_WAIT + 20, connect=10)
+_ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
+
+
+class _Unreachable(Unavailable):
+    pass
+
+
+class Connection:
+    """Without an address, it goes to whichever controller is running in SHOAL_HOME."""
+
+    def __init__(
+        self, address: str | None = None, token: str | None = None, ca_file: str | None = None
+    ) -> None:
+        address = address or os.environ.get(environment.ADDRESS)
+        self._endpoint = Endpoint(_as_url(address)) if address else None
+        self._token = token or os.environ.get(environment.TOKEN)
+        self._ca_file = ca_file or os.environ.get(environment.CA_FILE)
+        self._home = Home.default()
+        self._clients: dict[tuple[Endpoint, str], httpx.Client] = {}
+        self._current: httpx.Client | None = None
+        self._has_answered = False
+
+    def close(self) -> None:
+        while self._clients:
+            self._clients.popitem()[1].close()
+        self._current = None
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        answer: Any,
+        *,
+        query: Mapping[str, Any] | None = None,
+        body: object = None,
+        patient: bool = False,
+    ) -> Any:
+        """A `patient` call is repeated while a controller that has answered before is away."""
+        backoff = ExponentialBackoff(initial=0.05, maximum=0.5)
+        deadline = None
+        while True:
+            try:
+                return self._read(self._send(method, path, query or {}, body), answer)
+            except _Unreachable as error:
+                self._current = None
+                if not (patient and self._has_answered):
+                    raise Unavailable(str(error)) from None
+                if deadline is None:
+                    deadline = time.monotonic() + PATIENCE
+                    logger.warning("the controller is away. Waiting up to %gs for it.", PATIENCE)
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"{error} Its jobs are not lost.") from None
+                backoff.sleep()
+
+    def _send(
+        self, method: str, path: str, query: Mapping[str, Any], body: object
+    ) -> httpx.Response:
+        client = self._current = self._current or self._find()
+        given = {name: value for name, value in query.items() if value is not None}
+        content = None if body is None else encode(body)
+        try:
+            return client.request(method, PREFIX + path, params=given, content=content)
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise InvalidArgument(f"that cannot be sent to the controller: {error}") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            if "[SSL" in str(error):
+                raise Unavailable(
+                    f"cannot speak TLS with {client.base_url}: {error}. Check that it uses TLS, "
+                    f"and set {environment.CA_FILE} to its certificate or that of its authority."
+                ) from None
+            raise _Unreachable(
+                f"cannot reach the controller at {client.base_url}: {error}. Check that "
+                f"`shoal up` is running, and {environment.ADDRESS} if you have set it."
+            ) from None
+        except httpx.RequestError as error:
+            raise _Unreachable(
+                f"the controller at {client.base_url} did not answer: {error or 'timed out'} "
+                "It may have stopped, or may expect https. It may still have done what was asked."
+            ) from None
+
+    def _read(self, response: httpx.Response, answer: Any) -> Any:
+        try:
+            record = decode(response.content, answer if response.is_success else Refusal)
+        except ValueError:
+            raise Unavailable(
+                f"{response.url.netloc.decode()} answered {response.status_code}, and not as a "
+                f"shoal controller does. Check {environment.ADDRESS}, and the controller's log."
+            ) from None
+        self._has_answered = True
+        if not response.is_success:
+            raise _ERRORS.get(response.status_code, ShoalError)(record.error)
+        return record
+
+    def _find(self) -> httpx.Client:
+        endpoint, token = self._endpoint, self._token
+        if endpoint is None:
+            endpoint = self._home.endpoint() if self._home.is_claimed() else None
+            if endpoint is None or not (token or self._home.token.exists()):
+                raise _Unreachable(
+                    f"no controller is running in {self._home.root}. Start one with `shoal up`, "
+                    f"or set {environment.ADDRESS} and {environment.TOKEN} to use your team's."
+                )
+            token = token or self._home.token.read_text(errors="replace")
+        token = (token or "").strip()
+        if not (token.isascii() and token.isprintable()):
+            raise InvalidArgument(f"{environment.TOKEN} is not a token. Copy it again.")
+        if (endpoint, token) not in self._clients:
+            self._clients[endpoint, token] = httpx.Client(
+                base_url=endpoint.url,
+                headers={"Authorization": f"Bearer {token}"} if token else {},
+                verify=self._trust(endpoint),
+                timeout=_TIMEOUT,
+                limits=httpx.Limits(max_connections=None),
+                trust_env=False,  # a proxy that is meant for the internet must not see the token
+            )
+        return self._clients[endpoint, token]
+
+    def _trust(self, endpoint: Endpoint) -> ssl.SSLContext:
+        if not endpoint.url.startswith("https:"):
+            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and quick to make
+        trusted = endpoint.certificate or self._ca_file
+        try:
+            context = ssl.create_default_context(cafile=trusted)
+        except OSError as error:
+            raise InvalidArgument(f"cannot read certificates from {trusted}: {error}.") from None
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        # The controller's own certificate identifies it, under whatever name it was issued.
+        context.check_hostname = endpoint.certificate is None
+        return context
+
+
+def _as_url(address: str) -> str:
+    text = address.strip().rstrip("/")
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
+            return str(url)
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    raise InvalidArgument(
+        f"{address!r} is not a controller's address. Set {environment.ADDRESS} to the one that "
+        "`shoal up` printed, such as https://head:7420."
+    )

@@ -1,0 +1,106 @@
+"""Reading a job's output piece by piece, so that a log of any size takes little memory."""
+
+import logging
+from collections.abc import Iterator
+
+from shoal.errors import NotFound, Unavailable
+from shoal.marking import marked
+from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output
+from shoal.protocol.messages import MAX_TAIL_BYTES, LogPosition
+from shoal.records.jobs import WorkerId
+from shoal.resources import counted, format_size
+
+logger = logging.getLogger(__name__)
+
+
+def read_logs(
+    jobs: Jobs, job: str, worker: int | None, tail: int | None, follow: bool
+) -> Iterator[bytes]:
+    """One worker's output as it was written, or that of several with each line marked."""
+    workers = jobs.status(job).max_workers
+    if worker is not None and not 0 <= worker < workers:
+        raise NotFound(f"job {job} has no worker {worker}: they go from 0 to {workers - 1}.")
+    reader = _Reader(jobs, job, worker)
+    unfinished: WorkerId | None = None
+    for writer, data in reader.read(tail, follow):
+        yield marked(data, writer, unfinished) if worker is None and workers > 1 else data
+        unfinished = None if data.endswith(b"\n") else writer
+    if reader.unreadable:
+        slots = ", ".join(map(str, sorted({lost.slot for lost in reader.unreadable})))
+        raise Unavailable(
+            f"some output of worker {slots} is missing, since it is kept on a node that is lost. "
+            "Try again when `shoal nodes` shows the node as up."
+        )
+
+
+class _Reader:
+    def __init__(self, jobs: Jobs, job: str, slot: int | None) -> None:
+        self.unreadable: list[WorkerId] = []
+        self._jobs, self._job, self._slot = jobs, job, slot
+        self._after = 0
+        self._offsets: dict[WorkerId, int] = {}  # of the logs that may hold more
+
+    def read(self, tail: int | None, follow: bool) -> Iterator[tuple[WorkerId, bytes]]:
+        while (news := self._watch([], 0)).events:
+            pass
+        if tail is not None:
+            self._skip_to_tails(tail)
+        for worker in sorted(self._offsets):
+            yield from self._read_to_present_end(worker)
+        while follow and (self._offsets or not news.state.is_final):
+            news = self._watch(list(self._offsets), LONGEST_WAIT)
+            yield from ((part.extent.worker, part.data) for part in news.output if part.data)
+
+    def _read_to_present_end(self, worker: WorkerId) -> Iterator[tuple[WorkerId, bytes]]:
+        end = None
+        while worker in self._offsets and (end is None or self._offsets[worker] < end):
+            if not (output := self._watch([worker], 0).output):
+                return
+            end = output[0].extent.size if end is None else end
+            if output[0].data:
+                yield worker, output[0].data
+
+    def _skip_to_tails(self, lines: int) -> None:
+        """Leave each slot its last lines, which may begin in an earlier start."""
+        wanted: dict[int, int] = {}
+        for worker in sorted(self._offsets, reverse=True):
+            if wanted.get(worker.slot) == 0:
+                del self._offsets[worker]
+                continue
+            left = wanted.get(worker.slot, lines)
+            position = LogPosition(worker, tail=left or 1)
+            for output in self._jobs.watch(self._job, self._after, [position], 0).output:
+                self._offsets[worker] = output.extent.offset if left else output.extent.size
+                left = _lines_still_wanted(output, left)
+            wanted[worker.slot] = left
+
+    def _watch(self, workers: list[WorkerId], wait: float) -> News:
+        positions = [LogPosition(worker, self._offsets[worker]) for worker in workers]
+        news = self._jobs.watch(self._job, self._after, positions, wait)
+        for output in news.output:
+            extent = output.extent
+            self._offsets[extent.worker] = extent.offset + extent.length
+            if extent.is_last:
+                del self._offsets[extent.worker]
+        for worker in news.unreadable:
+            self.unreadable.append(worker)
+            del self._offsets[worker]
+        for event in news.events:
+            self._after = event.seq
+            if event.type == "worker_started" and self._slot in (None, event.worker):
+                self._offsets[event.worker_id] = 0
+        return news
+
+
+def _lines_still_wanted(tail: Output, wanted: int) -> int:
+    found = tail.data[:-1].count(b"\n") + bool(tail.data)
+    if not tail.extent.offset:
+        return max(0, wanted - found)
+    if found < wanted or tail.extent.length >= MAX_TAIL_BYTES:
+        logger.warning(
+            "the last %s of worker %d are cut to their last %s. Read the whole log for the rest.",
+            counted(wanted, "line"),
+            tail.extent.worker.slot,
+            format_size(MAX_TAIL_BYTES),
+        )
+    return 0

@@ -1,0 +1,85 @@
+"""The job database's format, and opening it. A damaged one is refused and left as it is."""
+
+import os
+import sqlite3
+from contextlib import closing
+
+from shoal.errors import Unavailable
+from shoal.home import Home
+
+# Entry n takes a database from version n to n + 1. Released entries never change.
+_MIGRATIONS = [
+    """
+    CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE tokens (hash TEXT PRIMARY KEY, user TEXT NOT NULL, is_admin INTEGER NOT NULL);
+    CREATE TABLE nodes (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        user TEXT NOT NULL,
+        queue TEXT NOT NULL,
+        state TEXT NOT NULL,
+        finished_at REAL,
+        record BLOB NOT NULL
+    );
+    CREATE INDEX jobs_by_finish ON jobs (finished_at);
+    CREATE TABLE specs (job INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE workers (
+        job INTEGER, slot INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, slot)
+    ) WITHOUT ROWID;
+    CREATE TABLE events (
+        job INTEGER, seq INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, seq)
+    ) WITHOUT ROWID
+    """
+]
+
+
+def open_database(home: Home, *, durable: bool) -> sqlite3.Connection:
+    """Unless `durable`, a commit survives a crash of the process but not of the machine."""
+    version = _inspect(home)
+    # It holds environments and the cluster's secret. SQLite gives its side files the same mode.
+    os.close(os.open(home.database, os.O_CREAT, 0o600))
+    db = sqlite3.connect(home.database)
+    db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+    db.execute("PRAGMA journal_mode = WAL")
+    for number, script in enumerate(_MIGRATIONS[version:], start=version + 1):
+        db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")
+    if version < len(_MIGRATIONS):
+        db.execute("PRAGMA wal_checkpoint")
+    return db
+
+
+def damaged(home: Home, how: str) -> Unavailable:
+    return Unavailable(
+        f"the job database {home.database} is damaged: {how}. Nothing was changed. Restore it "
+        f"from a backup, or move {home.root} away to start afresh."
+    )
+
+
+def _inspect(home: Home) -> int:
+    """The stored format's version, or 0 for a new folder."""
+    # These are made only once the database is, so with them it cannot be new.
+    was_used = home.token.exists() or home.nodes.exists()
+    if not home.database.exists() or not home.database.stat().st_size:
+        if was_used:
+            raise damaged(home, "it is missing or empty, though a controller has run here")
+        return 0
+    try:
+        # Read-only, since closing a writer would fold its log into the damaged file.
+        with closing(sqlite3.connect(f"{home.database.as_uri()}?mode=ro", uri=True)) as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
+            (tables,) = db.execute("SELECT count(*) FROM sqlite_schema").fetchone()
+            (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
+    except sqlite3.OperationalError:
+        raise  # locked or not readable, which is no damage
+    except (sqlite3.Error, ValueError) as error:
+        raise damaged(home, str(error)) from None
+    if finding != "ok":
+        raise damaged(home, finding.splitlines()[-1])
+    if version < 1 and (tables or was_used):
+        raise damaged(home, "it does not hold shoal's tables")
+    if version > len(_MIGRATIONS):
+        raise Unavailable(
+            f"{home.database} has format {version}, and this shoal reads up to "
+            f"{len(_MIGRATIONS)}. Upgrade shoal."
+        )
+    return int(version)

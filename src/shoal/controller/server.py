@@ -1,0 +1,103 @@
+"""A shared cluster's controller as a process, from claiming its folder to a signal to stop."""
+
+import asyncio
+import logging
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from pathlib import Path
+
+import uvicorn
+
+from shoal.config import Config
+from shoal.controller.core import run_controller
+from shoal.controller.service import Service
+from shoal.controller.web.app import make_app
+from shoal.controller.web.listening import Listening
+from shoal.engines.local import LocalEngine
+from shoal.engines.machine import or_this_machine
+from shoal.home import Home
+from shoal.lifecycle import Cluster, Settings
+from shoal.resources import counted
+from shoal.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+# Long enough for people and scripts to see that a node is lost, and for a crash loop to be slow.
+_AGENT_RESTART_DELAY = 10.0
+
+
+class _WebServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are for the whole controller
+
+
+async def serve(
+    home: Home,
+    config_file: Path | None,
+    config: Config,
+    listening: Listening,
+    announce: Callable[[str], None],
+) -> None:
+    """Run until a signal. Running jobs go on after it, for the next controller to adopt."""
+    tls = listening.tls()
+    async with AsyncExitStack() as cleanup:
+        cleanup.enter_context(home.claimed())
+        listener = cleanup.enter_context(listening.bind(home.endpoint()))
+        endpoint = listening.endpoint(listener)
+        home.publish(endpoint)
+        cluster = Cluster(Scheduler(), Settings())
+        cluster.configure(config.policy)
+        engine = LocalEngine(
+            home, or_this_machine(config.nodes), tied=False, restart_delay=_AGENT_RESTART_DELAY
+        )
+        running = run_controller(home, cluster, engine, durable=True)
+        controller = await cleanup.enter_async_context(running)
+        service = Service(
+            home,
+            controller,
+            config_file,
+            config,
+            set_nodes=lambda nodes: engine.set_nodes(or_this_machine(nodes)),
+        )
+        # Early callers wait in the socket's backlog, and so never see nodes that are yet to join.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(controller.roster.settled(), 10)
+        await _answer_until_stopped(service, listener, tls, lambda: announce(endpoint.url))
+        if cluster.jobs:
+            logger.info(
+                "%s left unfinished. Running workers go on, and the next `shoal up` adopts them.",
+                counted(len(cluster.jobs), "job"),
+            )
+
+
+async def _answer_until_stopped(
+    service: Service, listener: socket.socket, tls: ssl.SSLContext | None, ready: Callable[[], None]
+) -> None:
+    settings = uvicorn.Config(
+        make_app(service),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=60,
+        timeout_graceful_shutdown=3,
+    )
+    settings.load()
+    settings.ssl = tls
+    server = _WebServer(settings)
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+        service.jobs.close()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    service.ledger.failure.add_done_callback(stop)
+    ready()
+    await server.serve([listener])
+    service.ledger.check()

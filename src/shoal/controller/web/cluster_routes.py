@@ -1,0 +1,77 @@
+"""The API's routes for nodes, queues, tokens and the config."""
+
+from fastapi import APIRouter, Response
+
+from shoal.controller.shares import queue_shares
+from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer
+
+router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
+
+
+@router.get("/nodes")
+async def nodes(service: TheService) -> Response:
+    return answer(service.roster.statuses())
+
+
+@router.post("/nodes/{node}/label")
+async def label(service: TheService, caller: TheCaller, node: str, label: str = "") -> Response:
+    """An empty label takes the node's label away. Workers that are there go on."""
+    caller.require_admin("label a node")
+    service.roster.label(node, label)
+    await service.ledger.committed()
+    return answer(None)
+
+
+@router.post("/nodes/{node}/drain")
+async def drain(service: TheService, caller: TheCaller, node: str, force: bool = False) -> Response:
+    """Place nothing more there, and move elastic jobs away; with `force`, the others too."""
+    caller.require_admin("drain a node")
+    service.roster.drain(node, force=force)
+    await service.ledger.committed()
+    return answer(None)
+
+
+@router.post("/nodes/{node}/resume")
+async def resume(service: TheService, caller: TheCaller, node: str) -> Response:
+    caller.require_admin("resume a node")
+    service.roster.resume(node)
+    await service.ledger.committed()
+    return answer(None)
+
+
+@router.get("/queues")
+async def queues(service: TheService, label: str = "") -> Response:
+    """Every queue's share of the nodes with this label, parents first."""
+    return answer(queue_shares(service.scheduler, label))
+
+
+@router.get("/tokens")
+async def users(service: TheService, caller: TheCaller) -> Response:
+    caller.require_admin("list tokens")
+    return answer(service.tokens.users())
+
+
+@router.post("/tokens", status_code=201)
+async def add_token(
+    service: TheService, caller: TheCaller, user: str, admin: bool = False
+) -> Response:
+    """Answers with a new token, which cannot be shown again."""
+    caller.require_admin("add a token")
+    return answer(service.tokens.add(user, admin), 201)
+
+
+@router.delete("/tokens")
+async def revoke_tokens(service: TheService, caller: TheCaller, user: str) -> Response:
+    """Revokes all of the user's tokens. Their jobs go on."""
+    caller.require_admin("revoke a token")
+    service.tokens.revoke(user)
+    return answer(None)
+
+
+@router.post("/reload")
+async def reload(service: TheService, caller: TheCaller) -> Response:
+    """Applies the config file as it is now, and answers with the keys that have no effect."""
+    caller.require_admin("reload the config")
+    config = service.reload()
+    await service.ledger.committed()
+    return answer(config.ignored)

@@ -1,0 +1,69 @@
+"""What all routes share: who calls, records in and out, and errors as answers."""
+
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from shoal.controller.access import Caller
+from shoal.controller.service import Service
+from shoal.errors import InvalidArgument, Unauthenticated
+from shoal.protocol.api import STATUS_CODES, Refusal
+from shoal.protocol.codec import decode, encode
+from shoal.resources import format_size
+
+T = TypeVar("T")
+
+# Room for the longest command and environment, with every character escaped.
+MAX_BODY_BYTES = 32 << 20
+
+_bearer = HTTPBearer(auto_error=False)
+
+
+# These are coroutines because FastAPI would run plain functions in another thread.
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _caller(
+    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
+) -> Caller:
+    return (await _service(request)).tokens.identify(given.credentials if given else None)
+
+
+TheService = Annotated[Service, Depends(_service)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+NEEDS_TOKEN = [Depends(_caller)]
+
+
+async def body(request: Request, kind: type[T]) -> T:
+    data = bytearray()
+    try:
+        async for piece in request.stream():
+            data += piece
+            if len(data) > MAX_BODY_BYTES:
+                raise InvalidArgument(f"it is larger than {format_size(MAX_BODY_BYTES)}")
+        return decode(data or b"{}", kind)
+    except (ValueError, ClientDisconnect) as error:
+        raise InvalidArgument(f"the request's body cannot be used: {error}") from None
+
+
+def answer(record: object, status: int = 200) -> Response:
+    return Response(encode(record), status, media_type="application/json")
+
+
+async def refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return answer(Refusal(error.detail), error.status_code)
+    if isinstance(error, RequestValidationError):
+        faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+        error = InvalidArgument("; ".join(faults))
+    status = next((STATUS_CODES[k] for k in type(error).__mro__ if k in STATUS_CODES), 500)
+    response = answer(Refusal(str(error)), status)
+    if isinstance(error, Unauthenticated):
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

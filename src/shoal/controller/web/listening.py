@@ -1,0 +1,75 @@
+"""Where the API listens, and whether it may do so without TLS."""
+
+import ipaddress
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from shoal.errors import InvalidArgument, Unavailable
+from shoal.home import Endpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listening:
+    host: str
+    port: int
+    cert: Path | None = None
+    key: Path | None = None
+    insecure: bool = False
+
+    def tls(self) -> ssl.SSLContext | None:
+        if self.cert is None and self.key is None:
+            return None
+        if self.cert is None or self.key is None:
+            raise InvalidArgument("TLS needs both --cert and --key.")
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.cert, self.key, password="")
+        except OSError as error:
+            raise InvalidArgument(
+                f"cannot use --cert {self.cert} with --key {self.key}: {error.strerror}. Give a "
+                "PEM certificate and its own key, without a passphrase."
+            ) from None
+        return context
+
+    def bind(self, previous: Endpoint | None) -> socket.socket:
+        """For port 0 the previous port is tried first, so that its clients find it again."""
+        try:
+            family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
+        except (OSError, ValueError) as error:
+            raise InvalidArgument(f"--host {self.host!r} is not an address: {error}.") from None
+        host = str(address[0])
+        if not (ipaddress.ip_address(host).is_loopback or self.cert or self.insecure):
+            raise InvalidArgument(
+                f"on {self.host} tokens would cross the network in the clear. Give --cert and "
+                "--key for TLS, or --insecure if you trust the network."
+            )
+        if self.port == 0 and previous is not None:
+            with suppress(OSError):
+                return _listen(host, urlsplit(previous.url).port or 0, family)
+        try:
+            return _listen(host, self.port, family)
+        except OSError as error:
+            raise Unavailable(
+                f"cannot listen on {self.host} port {self.port}: {error.strerror}. Give another "
+                "--host or --port; --port 0 picks a free one."
+            ) from None
+
+    def endpoint(self, listener: socket.socket) -> Endpoint:
+        """How clients on this machine reach the listener."""
+        host, port, *_ = listener.getsockname()
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        if self.cert is None:
+            return Endpoint(f"http://{place}")
+        return Endpoint(f"https://{place}", str(self.cert.absolute()))
+
+
+def _listen(host: str, port: int, family: socket.AddressFamily) -> socket.socket:
+    listener = socket.create_server((host, port), family=family, backlog=1024)
+    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
