@@ -39,7 +39,7 @@ class TomlQueues:
         if root.shares:
             raise ConfigError("queues.root: it has all of every node. Remove capacity and labels.")
         if not root.children:
-            self._child(root, "default")
+            self._child(root, "default").shares[""] = Share(percent=100.0)
         for parent in root.walk():
             self._complete_capacities(parent)
             self._hand_down_labels(parent)

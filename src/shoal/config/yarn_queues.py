@@ -72,8 +72,12 @@ class YarnQueues:
         root = self._queue("")
         if not root.children:
             key = self.key("", "queues")
-            others = [name for name in self._sorted_keys if name != key][:1000]
-            near = near_miss(key, others, cutoff=0.95)
+            others = [
+                name
+                for name in self._sorted_keys
+                if name.count(".") == key.count(".") and name != key
+            ]
+            near = near_miss(key, others[:1000], cutoff=0.95)
             raise ConfigError(
                 f"{key}: this is missing. "
                 + (f"Is {near} meant to be it?" if near else "List the top queues in it.")
