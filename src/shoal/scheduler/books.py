@@ -1,5 +1,6 @@
 """All that the scheduler knows, and the few ways in which that changes."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -115,6 +116,7 @@ class Books:
         del self.workers[serial], job.workers[serial], node.workers[serial]
         if not job.workers:
             self.count(self.running, job, -1)
+        worker.leaves_by = math.inf  # nobody waits for it any more
         node.busy_gpus.difference_update(worker.allocation.gpus)
         node.free = node.free.plus(job.request.resources)
         self._charge(worker, -1).note_release(node)

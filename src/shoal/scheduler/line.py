@@ -54,9 +54,9 @@ class Line:
             else:
                 del self._lanes[kind]
 
-    def behind(self, job: Job) -> Job | None:
+    def behind(self, job: Job) -> tuple[Rank, Job] | None:
         """The next job that asks for the same."""
         rank, kind = self._places[job]
         lane = self._lanes[kind]
         at = bisect_left(lane, (rank,)) + 1
-        return lane[at][1] if at < len(lane) else None
+        return lane[at] if at < len(lane) else None

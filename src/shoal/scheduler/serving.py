@@ -62,18 +62,16 @@ class Pass:
     def _honour_claim(self, job: Job) -> None:
         pool, claim = self._pool, job.claim
         pool.claim(job, {})
-        count = min(sum(claim.values()), pool.leaf(job).allowance(job))
-        if count < job.at_least or self._books.full_queue(job):
-            pool.claim(job, claim)
-            return
-        size = job.request.resources
-        places = {node: min(n, count_in(size, node.room)) for node, n in claim.items()}
-        if sum(places.values()) != count or len(claim) > 1:
+        size, count = job.request.resources, min(sum(claim.values()), pool.leaf(job).allowance(job))
+        if count >= job.at_least and not self._books.full_queue(job):
             places = place(pool.rooms, size, count)
-        if sum(places.values()) >= job.at_least:
-            self.granted += self._books.grant(job, places, self._now)
-            claim = _remainder(claim, places)
-        pool.claim(job, claim)
+            if sum(places.values()) >= job.at_least:
+                self.granted += self._books.grant(job, places, self._now)
+                claim = _remainder(claim, places)
+        if claim and any(worker.leaves_by < math.inf for worker in job.awaited):
+            pool.claim(job, claim)
+        else:
+            job.awaited = []
 
     def _serve(self, asking: Pool) -> None:
         done: set[Account] = set()

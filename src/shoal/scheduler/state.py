@@ -37,6 +37,7 @@ class Job:
     deadline: float = math.inf
     lossless: bool = False
     claim: Places = field(default_factory=dict)  # room that preemption is freeing for it
+    awaited: list["Worker"] = field(default_factory=list)  # the claim lapses when these have gone
     reserved: Places = field(default_factory=dict)  # where it last reserved
     passed_over: int = 0  # how often others have started while it reserved
 

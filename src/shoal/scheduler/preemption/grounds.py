@@ -1,0 +1,181 @@
+"""On what grounds a waiting job may have others stopped, from the cheapest to the dearest."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from shoal.records.jobs import Mode
+from shoal.scheduler.accounts import Account
+from shoal.scheduler.books import Books
+from shoal.scheduler.pool import Pool
+from shoal.scheduler.preemption.picking import Rule, Tally
+from shoal.scheduler.preemption.quotas import Quota, Selector, grace_of, quota, selectors
+from shoal.scheduler.preemption.snapshot import Candidate, Cost, Usage
+from shoal.scheduler.preemption.survey import Stock, usage_of
+from shoal.scheduler.state import Job, count_in
+
+
+@dataclass
+class Ground:
+    """`limit` says how many workers the job is entitled to, given what has been picked."""
+
+    candidates: list[Candidate]
+    rule: Rule
+    limit: Callable[[], int]
+    grace: float
+    by_node_only: bool = False
+
+
+class Grounds:
+    """For one round, on the nodes with one label."""
+
+    def __init__(self, books: Books, pool: Pool, stock: Stock, tally: Tally) -> None:
+        self._books, self._pool, self._stock, self._tally = books, pool, stock, tally
+        self._settings = books.policy.preemption
+        self._quotas: dict[Selector, Quota] = {}
+        self._roots: dict[str, Usage] = {}
+        self._lowest: dict[Account, tuple[float, bool]] = {}
+        leaves = [account for account in pool.accounts.values() if account.jobs]
+        self._has_excess = any(_is_over(leaf) and not leaf.queue.protected for leaf in leaves)
+        self._has_lent = pool.lends and any(not j.request.label for a in leaves for j in a.jobs)
+
+    def against_others(self, job: Job) -> Iterator[Ground]:
+        """Those who borrow the job's label, or its queue's guarantee."""
+        leaf, size, settings = self._pool.leaf(job), job.request.resources, self._settings
+        if self._has_lent:
+            yield self._ground(lambda c: self._is_lent(c, leaf), lambda: job.at_most)
+        if not self._has_excess:
+            return
+        if (owed := leaf.owed(size)) >= job.at_least:
+            for dearest in (Cost.SHRINK, Cost.SUSPEND, Cost.JOB):
+                for selector in self._for_owners():
+                    ground = self._ground(self._rule(selector, leaf, dearest), lambda: owed)
+                    ground.by_node_only = selector is Selector.RESERVED
+                    yield ground
+        if settings.balance:
+            ideal = self._quota(Selector.BALANCE).ideals.get((leaf.queue.path, self._pool.label))
+            if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
+                ground = self._ground(self._rule(Selector.BALANCE, leaf, Cost.JOB), lambda: due)
+                ground.grace = grace_of(Selector.BALANCE, settings)
+                yield ground
+
+    def within_queue(self, job: Job) -> Iterator[Ground]:
+        """Elastic jobs that have more than their part, and jobs of lower priority."""
+        leaf, grace = self._pool.leaf(job), self._settings.grace
+        lowest, has_spare = self._weakest(leaf)
+        outranks = self._ranks(leaf) and lowest < job.request.priority
+        if not (has_spare or outranks):
+            return
+        own = [c for c in self._stock.of_leaf(self._pool, leaf) if c.job != job.request.job]
+        if has_spare:
+            spare = [candidate for candidate in own if candidate.cost is Cost.SHRINK]
+            spare.sort(key=lambda candidate: -leaf.share_of(self._books.jobs[candidate.job]))
+            yield self._spreading(leaf, job, spare)
+        if outranks:
+            dearest = Cost.SHRINK if job.is_growing else Cost.JOB
+
+            def is_lower(candidate: Candidate) -> bool:
+                other = self._books.jobs[candidate.job].request
+                is_own = other.queue == job.request.queue
+                return (
+                    is_own and other.priority < job.request.priority and candidate.cost <= dearest
+                )
+
+            yield Ground(own, is_lower, lambda: job.at_most, grace)
+            if self._has_excess and not job.is_growing:
+                # Neither may be enough alone: its own queue's lesser jobs, and the borrowers.
+                borrows = self._rule(self._for_owners()[-1], leaf, Cost.JOB)
+                size = job.request.resources
+                yield self._ground(lambda c: is_lower(c) or borrows(c), lambda: leaf.owed(size))
+
+    def _spreading(self, leaf: Account, job: Job, spare: list[Candidate]) -> Ground:
+        """No giver ends with less than the taker, so the two never trade places.
+
+        Only to let a job start may a giver go lower, down to an equal part of the queue.
+        """
+        jobs, priority = self._books.jobs, job.request.priority
+        is_fair = leaf.queue.ordering == "fair"
+        equal = sum(map(leaf.share_of, leaf.jobs)) / (len(leaf.jobs) + (job not in leaf.jobs))
+        step = leaf.share_of(job, 1) - leaf.share_of(job)
+        wanted = job.at_least
+        if job.is_growing and spare and step:
+            gap = leaf.share_of(jobs[spare[0].job]) - leaf.share_of(job)
+            wanted = max(1, int(min(gap / 2, equal - leaf.share_of(job)) / step + 1e-9))
+
+        def has_more(candidate: Candidate) -> bool:
+            giver = jobs[candidate.job]
+            if giver.request.priority > priority and not is_fair:
+                return False
+            if not job.workers and leaf.share_of(giver) > equal + 1e-9:
+                return True
+            return leaf.share_of(giver, -1) >= leaf.share_of(job, wanted) - 1e-9
+
+        return Ground(spare, has_more, lambda: wanted, self._settings.grace)
+
+    def take_snapshot(self) -> None:
+        """Call it before the first pick: the tally subtracts the picks from these amounts."""
+        if not self._roots and self._has_excess:
+            self._roots = {self._pool.label: usage_of(self._books, self._pool, self._pool.root)}
+
+    def reason(self, job: Job, candidate: Candidate) -> str:
+        request, other = job.request, self._books.jobs[candidate.job].request
+        if candidate.borrowed:
+            return f"job {request.job} asks for the nodes labelled {request.label!r}"
+        if other.queue != request.queue:
+            return f"queue {request.queue!r} takes back its share, for job {request.job}"
+        if other.priority < request.priority and self._ranks(self._pool.leaf(job)):
+            return f"job {request.job} of its queue has a higher priority"
+        return f"it had more than its part of the queue, and job {request.job} needs some"
+
+    def _ground(self, rule: Rule, limit: Callable[[], int]) -> Ground:
+        return Ground(self._stock.of_pool(self._pool), rule, limit, self._settings.grace)
+
+    def _for_owners(self) -> list[Selector]:
+        found: list[Selector] = [s for s in selectors(self._settings) if s is not Selector.BALANCE]
+        # A termination factor asks for gentleness, which a second helping would undo.
+        is_gentle = self._settings.natural_termination_factor < 1
+        return found if is_gentle else [*found, Selector.SURPLUS]
+
+    def _rule(self, selector: Selector, taker: Account, dearest: Cost) -> Rule:
+        is_owed = self._tally.within(self._quota(selector), selector is Selector.RESERVED)
+
+        def allows(candidate: Candidate) -> bool:
+            giver = self._pool.accounts[candidate.leaf[0]]
+            if self._is_lent(candidate, taker):
+                return True
+            if candidate.cost > dearest or giver is taker or not is_owed(candidate):
+                return False
+            # A subtree that is within its guarantee loses nothing to those outside it.
+            apart = (account for account in giver.chain if account not in taker.chain)
+            return all(map(_is_over, apart))
+
+        return allows
+
+    def _quota(self, selector: Selector) -> Quota:
+        if selector not in self._quotas:
+            self.take_snapshot()
+            found = quota(self._roots, self._settings, selector, self._tally.budget)
+            self._quotas[selector] = found
+        return self._quotas[selector]
+
+    def _is_lent(self, candidate: Candidate, taker: Account) -> bool:
+        giver = self._pool.accounts[candidate.leaf[0]]
+        return candidate.borrowed and (giver is taker or not giver.queue.protected)
+
+    def _ranks(self, leaf: Account) -> bool:
+        queue = leaf.queue
+        return (
+            self._settings.by_priority and queue.ordering == "fifo" and not queue.protected_within
+        )
+
+    def _weakest(self, leaf: Account) -> tuple[float, bool]:
+        """The lowest priority that runs in the leaf, and whether any job is above its minimum."""
+        if leaf not in self._lowest:
+            requests = [(job.request, count) for job, count in leaf.jobs.items()]
+            lowest = min((request.priority for request, _ in requests), default=float("inf"))
+            has_spare = any(r.mode is Mode.ELASTIC and n > r.min_workers for r, n in requests)
+            self._lowest[leaf] = lowest, has_spare
+        return self._lowest[leaf]
+
+
+def _is_over(account: Account) -> bool:
+    return not account.used.fits_in(account.guaranteed)

@@ -1,0 +1,148 @@
+"""One round: find, for each waiting job in turn, the cheapest victims that let it start."""
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+from shoal.scheduler.books import Books
+from shoal.scheduler.line import Rank
+from shoal.scheduler.model import Victim
+from shoal.scheduler.placement import place
+from shoal.scheduler.pool import Pool
+from shoal.scheduler.preemption.grounds import Ground, Grounds
+from shoal.scheduler.preemption.paper import Paper
+from shoal.scheduler.preemption.picking import Tally, clear_nodes, pick, put_back
+from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot
+from shoal.scheduler.preemption.survey import Stock
+from shoal.scheduler.shares import NOTHING
+from shoal.scheduler.state import Job, count_in
+
+_MOST_FAILURES = 50  # jobs of one leaf that find no victims, before the round looks no further
+
+
+class Round:
+    """Each job that it serves gets a claim on the room that will be free."""
+
+    def __init__(self, books: Books, paper: Paper, stock: Stock) -> None:
+        self.victims: list[Victim] = []
+        self.served: list[Job] = []
+        self._books, self._paper, self._stock = books, paper, stock
+        cluster = NOTHING
+        for pool in books.pools.values():
+            cluster = cluster.plus(pool.total)
+        self._tally = Tally(cluster, books.policy.preemption, self._vacate)
+        self._job: Job  # the one being served
+        self._room = 0  # for its workers, as things stand
+
+    def run(self) -> None:
+        for pool in list(self._books.pools.values()):
+            if leaves := list(pool.root.waiting_leaves()):
+                grounds = Grounds(self._books, pool, self._stock, self._tally)
+                for find in (grounds.against_others, grounds.within_queue):
+                    for leaf in leaves:
+                        self._serve_in_turn(pool, grounds, find, list(leaf.line.heads))
+
+    def _serve_in_turn(
+        self,
+        pool: Pool,
+        grounds: Grounds,
+        find: Callable[[Job], Iterator[Ground]],
+        heads: list[tuple[Rank, Job]],
+    ) -> None:
+        failures = 0
+        while heads and failures < _MOST_FAILURES:
+            _, job = heads.pop(0)
+            is_open = not (job.claim or self._books.full_queue(job))
+            outcome = self._serve(pool, grounds, job, find(job)) if is_open else None
+            failures += outcome is False
+            if job.claim and (behind := pool.leaf(job).line.behind(job)):
+                insort(heads, behind)
+
+    def _serve(self, pool: Pool, grounds: Grounds, job: Job, ways: Iterator[Ground]) -> bool | None:
+        """Settle on the first ground that gives the most. None if there was no ground to try."""
+        best: tuple[int, Ground] | None = None
+        was_tried = False
+        for ground in ways:
+            grounds.take_snapshot()
+            was_tried = True
+            picked, count, is_all = self._try(pool, job, ground)
+            put_back(self._tally, picked)
+            if count >= job.at_least and (best is None or count > best[0]):
+                best = count, ground
+                if is_all and count >= min(job.at_most, pool.leaf(job).owed(job.request.resources)):
+                    break
+        if best is None:
+            return False if was_tried else None
+        picked, count, _ = self._try(pool, job, best[1])
+        for candidate in self._spare_the_needless(pool, best[1], picked, count):
+            reason = grounds.reason(job, candidate)
+            for slot in self._tally.picks[candidate]:
+                held = self._books.workers[slot.serial].allocation
+                self.victims.append(
+                    Victim(
+                        allocation=held, for_job=job.request.job, reason=reason, grace=best[1].grace
+                    )
+                )
+        pool.claim(job, place(pool.rooms, job.request.resources, count))
+        self.served.append(job)
+        return True
+
+    def _try(self, pool: Pool, job: Job, ground: Ground) -> tuple[list[Candidate], int, bool]:
+        """The picks, how many workers could then start, and whether that is all it may have."""
+        size, tally = job.request.resources, self._tally
+        self._job, self._room = job, sum(place(pool.rooms, size, job.at_most).values())
+
+        def is_enough() -> bool:
+            return self._count(pool, ground) >= max(job.at_least, min(job.at_most, ground.limit()))
+
+        picked: list[Candidate] = []
+        if not ground.by_node_only:
+            picked = pick(tally, ground.candidates, ground.rule, is_enough)
+            if self._count(pool, ground) >= job.at_least or not picked:
+                return picked, self._count(pool, ground), is_enough()
+            # The quota went on workers that are too scattered to make room.
+            put_back(tally, picked)
+            picked = []
+        by_node: dict[str, list[Candidate]] = defaultdict(list)
+        for candidate in filter(ground.rule, ground.candidates):
+            for name in dict.fromkeys(slot.node for slot in candidate.slots):
+                if name in pool.nodes and size.fits_in(pool.nodes[name].spec.resources):
+                    by_node[name].append(candidate)
+
+        def one_more(name: str) -> Callable[[], bool]:
+            node = pool.nodes[name]
+            before = count_in(size, node.room)
+            return lambda: count_in(size, node.room) > before
+
+        while not is_enough():
+            if not (cleared := clear_nodes(tally, by_node, ground.rule, one_more, is_enough)):
+                break
+            picked += cleared
+        return picked, self._count(pool, ground), is_enough()
+
+    def _spare_the_needless(
+        self, pool: Pool, ground: Ground, picked: list[Candidate], count: int
+    ) -> list[Candidate]:
+        """Put back, the dearest and oldest first, all that the job can start without."""
+        kept: list[Candidate] = []
+        going_whole = {c.job for c in self._tally.picks if c.cost is not Cost.SHRINK}
+        for candidate in sorted(picked, key=lambda candidate: candidate.turn, reverse=True):
+            if candidate.cost is not Cost.SHRINK or candidate.job not in going_whole:
+                self._tally.put_back(candidate)
+                if self._count(pool, ground) >= count:
+                    going_whole.discard(candidate.job)
+                    continue
+                self._tally.take(candidate)
+            kept.append(candidate)
+        return kept[::-1]
+
+    def _count(self, pool: Pool, ground: Ground) -> int:
+        job = self._job
+        return min(self._room, job.at_most, ground.limit(), pool.leaf(job).allowance(job))
+
+    def _vacate(self, slot: Slot, sign: int) -> None:
+        worker, request = self._books.workers[slot.serial], self._job.request
+        before = count_in(request.resources, worker.node.room)
+        self._paper.vacate(worker, sign)
+        if worker.node.spec.label == request.label:
+            self._room += count_in(request.resources, worker.node.room) - before
