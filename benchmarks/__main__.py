@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["collectives", "jobs"]
+NAMES = ["collectives", "jobs", "scheduler", "cluster"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {min(unknown)!r}. There are: {', '.join(NAMES)}")

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import loopback
+from benchmarks.figures import print_figure
 from examples import demo
 
 STALL_TARGET = 0.5
@@ -43,12 +44,12 @@ def main(argv: Sequence[str] = ()) -> dict[str, list[float]]:
     stalls = _time_stalls(options.kills)
     launches = _time_launches_beside_torchrun(options.launches)
     print(f"seconds on {len(os.sched_getaffinity(0))} cores: median (least to most)")
-    _print_row("SIGKILL to the next finished round", stalls, STALL_TARGET)
-    _print_row("shoal run -- true", launches["shoal"], LAUNCH_TARGET)
+    print_figure("SIGKILL to the next finished round", stalls, below=STALL_TARGET)
+    print_figure("shoal run -- true", launches["shoal"], below=LAUNCH_TARGET)
     if "torchrun" in launches:
-        _print_row("torchrun --standalone --no-python true", launches["torchrun"])
+        print_figure("torchrun --standalone --no-python true", launches["torchrun"])
         ratio = statistics.median(launches["shoal"]) / statistics.median(launches["torchrun"])
-        print(f"{'shoal/torchrun':40}{ratio:6.2f}")
+        print_figure("shoal/torchrun", [ratio])
     return {"stall": stalls, **launches}
 
 
@@ -88,14 +89,6 @@ def _time_launches(sides: list[str], turns: int) -> dict[str, list[float]]:
                 if run.returncode:
                     sys.exit(f"{side} failed:\n{run.stderr}")
     return {side: trials[1:] for side, trials in seconds.items()}
-
-
-def _print_row(name: str, trials: list[float], target: float | None = None) -> None:
-    median = statistics.median(trials)
-    row = f"{name:40}{median:6.3f} ({min(trials):.3f} to {max(trials):.3f})"
-    if target is not None:
-        row += f"  target {target:g}: {'met' if median < target else 'MISSED'}"
-    print(row)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 explain_at = time.monotonic() + _SILENT_WAIT
             elif time.monotonic() >= explain_at:
                 explain_at = math.inf
-                screen.say(f"job {job} is queued. {jobs.why(job).message}")
+                screen.say(f"job {job} is queued: {jobs.why(job).message}")
             screen.refresh(news.progress)
     finally:
         screen.clear_bar()

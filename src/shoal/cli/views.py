@@ -48,7 +48,7 @@ def print_status(job: JobStatus, why: Why | None) -> None:
 
 
 def print_why(why: Why) -> None:
-    print(plain(why.message))
+    print(plain(why.message[:1].upper() + why.message[1:]))
     if why.jobs_ahead:
         print(f"Jobs ahead of it: {', '.join(why.jobs_ahead)}")
     if why.estimated_start is not None:

@@ -1,0 +1,43 @@
+"""A `shoal up` of a benchmark's own."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import shoal
+
+
+@dataclass
+class Running:
+    client: shoal.Client
+    pid: int
+    home: Path
+
+
+@contextmanager
+def shoal_up(config: str = "", *flags: str) -> Iterator[Running]:
+    with tempfile.TemporaryDirectory() as folder:
+        home, config_file = Path(folder, "home"), Path(folder, "cluster.toml")
+        config_file.write_text(config)
+        command = [sys.executable, "-m", "shoal", "up", "--port", "0", "--config", config_file]
+        with subprocess.Popen(
+            [*command, *flags],
+            env=os.environ | {"SHOAL_HOME": str(home)},
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+            try:
+                address = process.stdout.readline().split()[-1]
+                with shoal.Client(address, (home / "token").read_text()) as client:
+                    yield Running(client, process.pid, home)
+                    for job in client.jobs(history=0):
+                        client.cancel(job.id)
+                        client.wait(job.id)
+            finally:
+                process.send_signal(signal.SIGTERM)
