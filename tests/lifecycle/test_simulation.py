@@ -1,4 +1,6 @@
+import math
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 from support.safety import FINAL_EVENTS
@@ -7,9 +9,20 @@ from support.simulation import Simulation
 from shoal.records.jobs import Mode
 
 
-def simulate(seed):
+@contextmanager
+def running(seed):
     sim = Simulation(seed)
     try:
+        yield sim
+    except AssertionError as error:
+        error.add_note(sim.history())
+        raise
+    finally:
+        sim.close()
+
+
+def simulate(seed):
+    with running(seed) as sim:
         for _ in range(2000):
             sim.step()
         sim.heal()
@@ -18,11 +31,6 @@ def simulate(seed):
                 break
             sim.step()
         assert sim.is_idle, f"no progress without faults: {sim.cluster.jobs}"
-    except AssertionError as error:
-        error.add_note(sim.history())
-        raise
-    finally:
-        sim.store.close()
     return sim
 
 
@@ -34,15 +42,37 @@ def test_jobs_stay_safe_under_faults_and_end_once_they_stop(seed):
     assert all(events[-1].type in FINAL_EVENTS for events in sim.checker.events.values())
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_preemption_settles_among_jobs_that_never_end(seed):
+    with running(seed) as sim:
+        sim.jobs_end = False
+        for _ in range(600):
+            sim.step()
+        sim.heal()
+        # Longer than any time limit, grace or patience, so that nothing else can be pending.
+        quiet_since, events = sim.now, 0
+        while sim.now < quiet_since + 20:
+            sim.step()
+            if events != (events := sum(map(len, sim.checker.events.values()))):
+                quiet_since = sim.now
+            assert sim.now < 300, "jobs keep displacing each other"
+        assert sim.cluster.next_deadline() == math.inf, "a cluster at rest does not sleep"
+        scheduler = sim.cluster.scheduler
+        assert all(scheduler.explain(j, sim.now).reason != "preempting" for j in sim.cluster.jobs)
+
+
 def test_the_simulation_reaches_every_fault_and_outcome():
     seen = Counter()
     for seed in range(8):
         sim = simulate(seed)
         seen += sim.fired + sim.checker.seen
+    with running(0) as sim:
+        faults = [fault.__name__ for fault in sim.faults]
     assert seen.keys() >= {
-        *(fault.__name__ for fault in Simulation(0).faults),
+        *faults,
         *((mode, ending) for mode in Mode for ending in FINAL_EVENTS),
         *("job_requeued", "worker_failed", "worker_lost", "worker_stopped"),
+        *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
         *("time limit", "generation", "save", "commit", "stale worker"),
     }
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 from msgspec.structs import replace
+from support.policies import maximums
 
 from shoal.records.jobs import JobState, Mode, WorkerId
 from shoal.resources import Resources
@@ -19,6 +20,7 @@ class Checker:
         self._ended = set()  # workers whose end is on record
         self._failures = Counter()  # by job and slot
         self._generations = {}  # by job: the latest number, and its members
+        self._allocations = set()
 
     def check(self, effects):
         for event in effects.events:
@@ -29,6 +31,7 @@ class Checker:
             self._check_restarts(job)
         if effects.jobs:
             self._check_booking()
+            self._check_grants()
 
     def check_launch(self, worker):
         assert worker not in self.sim.processes, "one attempt was started twice"
@@ -52,6 +55,18 @@ class Checker:
 
         remembered = {job.id: essence(job) for job in self.sim.cluster.jobs.values()}
         assert {job.id: essence(job) for job in stored} == remembered
+
+    def check_answers(self, scheduler):
+        for job in self.sim.cluster.jobs.values():
+            why = scheduler.explain(job.id, self.sim.now)
+            self.seen["why", why.reason] += 1
+            assert why.reason != "turn", f"job {job.id} waits for no reason"
+            assert job.id not in why.jobs_ahead
+            assert why.estimated_start is None or why.estimated_start >= self.sim.now
+            assert all(r.workers > 0 for r in scheduler.reservations(job.id))
+        for label in scheduler.labels():
+            for queue in scheduler.queues(label):
+                assert queue.held == self._held(label, queue.name)
 
     def _counted_processes(self):
         """Those that run and were not given up with their node."""
@@ -160,3 +175,43 @@ class Checker:
             found = self.sim.cluster.find(process.id)
             assert found, "a process runs in room that it does not hold"
             assert found[1].node == process.node.spec.name
+
+    def _check_grants(self):
+        """A reload or a lost node can leave a queue above its maximum, but no grant may."""
+        earlier, self._allocations = self._allocations, set()
+        for job in self.sim.cluster.jobs.values():
+            held = {worker.allocation for worker in job.holding.values()}
+            self._allocations |= held
+            for name in {allocation.node for allocation in held - earlier}:
+                self._check_grant(job.request, self.sim.nodes[name])
+
+    def _check_grant(self, request, node):
+        policy, label = self.sim.policy, node.spec.label
+        limits = dict(maximums(policy.root, label))
+        assert node.is_usable, "a worker was placed on a node that is not usable"
+        if label == request.label:
+            assert request.queue in limits, "a queue uses a label that it may not"
+        else:
+            assert not request.label, "a job runs without the label that it asked for"
+            assert label in policy.non_exclusive_labels, "an exclusive label was lent"
+            self.seen["lent"] += 1
+        total = Resources()
+        for other in self.sim.nodes.values():
+            if other.spec.label == label:
+                held = self.sim.cluster.scheduler.held_on(other.spec.name)
+                total = total.plus(other.spec.resources if other.is_usable else held)
+        for path, fraction in limits.items():
+            if f"{request.queue}.".startswith(f"{path}."):
+                amounts = zip(request.resources, self._held(label, path), total, strict=True)
+                for asked, held, whole in amounts:
+                    assert not asked or held <= (fraction + 0.005) * whole, f"{path} is over"
+
+    def _held(self, label, path):
+        held = Resources()
+        for job in self.sim.cluster.jobs.values():
+            if f"{job.request.queue}.".startswith(f"{path}."):
+                count = sum(
+                    self.sim.nodes[w.node].spec.label == label for w in job.holding.values()
+                )
+                held = held.plus(job.spec.resources.times(count))
+        return held

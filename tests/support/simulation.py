@@ -1,20 +1,23 @@
 """A real `Cluster` and `Store` among simulated nodes and workers, on a virtual clock.
 
-One seed picks the nodes, the jobs and the faults. Each step makes one move, commits its effects as
-the controller does, and has `support.safety` judge the result. To extend it, add a method to
-`Simulation.moves` or `Simulation.faults`, a field to `random_spec`, or a rule to `Checker`.
+One seed picks the queues, the nodes, the jobs and the faults. Each step makes one move, commits its
+effects as the controller does, and has `support.safety` judge the result. To extend it, add a
+method to `Simulation.moves` or `.faults`, a field to `random_spec`, or a rule to `Checker`.
 """
 
 import random
+import tempfile
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
+from support.policies import LABEL, USERS, random_policy, random_shape
 from support.safety import Checker
 
 from shoal.controller.store import Store
 from shoal.errors import JobRejected
+from shoal.home import Home
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
 from shoal.protocol.messages import WorkerReport
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId
@@ -47,17 +50,22 @@ class Node:
     spec: NodeSpec
     connected: bool = False
     lost: bool = False
+    draining: bool = False
     running: dict[WorkerId, Process] = field(default_factory=dict)
     reports: dict[WorkerId, WorkerReport] = field(default_factory=dict)  # as on its disk
     in_flight: deque[WorkerReport] = field(default_factory=deque)
 
+    @property
+    def is_usable(self):
+        return self.connected and not self.draining
 
-def random_node(rng, name):
+
+def random_node(rng, name, label):
     resources = Resources.of(rng.randint(1, 4), rng.randint(4, 8) << 30, rng.choice([0, 2, 4]))
-    return NodeSpec(name=name, resources=resources)
+    return NodeSpec(name=name, resources=resources, label=label)
 
 
-def random_spec(rng):
+def random_spec(rng, queues):
     mode = rng.choice(list(Mode))
     most = rng.randint(1, 5)
     return JobSpec(
@@ -66,6 +74,8 @@ def random_spec(rng):
         min_workers=rng.randint(1, most) if mode is Mode.ELASTIC else most,
         max_workers=most,
         resources=Resources.of(rng.choice([0.5, 1, 1, 2]), 1 << 30, rng.choice([0, 0, 1])),
+        queue=rng.choice(queues),
+        node_label=rng.choice([None, None, None, LABEL]),
         priority=rng.randint(0, 2),
         time_limit=rng.choice([None, None, None, rng.uniform(0.5, 10)]),
         max_restarts=rng.choice([0, 1, 3]),
@@ -76,15 +86,23 @@ class Simulation:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now = 0.0
-        self.store = Store(Path(":memory:"), durable=False)
-        names = [f"n{index}" for index in range(rng.randint(2, 4))]
-        self.nodes = {name: Node(random_node(rng, name)) for name in names}
+        self._folder = tempfile.TemporaryDirectory()
+        self.store = Store(Home(Path(self._folder.name)), durable=False)
+        self._shape = random_shape(rng)
+        self.policy = random_policy(rng, self._shape, SETTINGS.grace)
+        self.leaves = [queue.path for queue in self.policy.root.walk() if queue.is_leaf]
+        self.jobs_end = True  # if not, they run until they are stopped
+        labels = {
+            f"n{i}": rng.choice(["", "", LABEL]) if i else "" for i in range(rng.randint(2, 5))
+        }
+        self.nodes = {name: Node(random_node(rng, name, label)) for name, label in labels.items()}
         self.processes: dict[WorkerId, Process] = {}
         self.calls: dict[str, int] = {}  # how often each job's script calls `iterate`
         self.fired = Counter()
         self.trace = deque(maxlen=60)
         self.checker = Checker(self)
-        self.moves = {self.deliver: 30, self.work: 60, self.reconnect: 4, self.submit: 2}
+        self.moves = {self.deliver: 30, self.work: 60, self.reconnect: 4, self.submit: 5}
+        self.moves[self.ask_questions] = 1
         # A fault returns whether it found anything to strike.
         faults = [
             self.crash,
@@ -97,6 +115,9 @@ class Simulation:
             self.cut_off_node,
             self.repeat_a_report,
             self.restart_controller,
+            self.reload,
+            self.relabel_node,
+            self.drain_node,
         ]
         self.faults = Counter()
         for fault in faults:
@@ -117,10 +138,18 @@ class Simulation:
                 self._obey(self.nodes[action.node], action)
 
     def heal(self):
-        """No more faults and no more jobs."""
+        """No more faults and no more jobs. Those that can no longer ever fit are cancelled."""
         self.faults.clear()
         del self.moves[self.submit]
         self._next_launch_fails = False
+        for node in self.nodes.values():
+            node.draining = False
+            self._declare(node)
+        self.moves[self.cancel_the_impossible] = 1
+
+    def close(self):
+        self.store.close()
+        self._folder.cleanup()
 
     @property
     def is_idle(self):
@@ -132,7 +161,7 @@ class Simulation:
     # The controller
 
     def _start_controller(self):
-        self.cluster = Cluster(Scheduler(), SETTINGS)
+        self.cluster = Cluster(Scheduler(self.policy), SETTINGS)
         for node in self.nodes.values():
             self._disconnect(node)
         for job in self.store.unfinished_jobs():
@@ -149,7 +178,10 @@ class Simulation:
     def _disconnect(self, node):
         node.connected = False
         node.in_flight.clear()
-        self.cluster.set_node(node.spec, usable=False)
+        self._declare(node)
+
+    def _declare(self, node):
+        self.cluster.set_node(node.spec, usable=node.is_usable)
 
     def _lose(self, node):
         self._disconnect(node)
@@ -197,14 +229,25 @@ class Simulation:
     # Ordinary moves
 
     def submit(self):
-        if len(self.cluster.jobs) >= 6:
+        if len(self.cluster.jobs) >= 8:
             return
-        spec = random_spec(self.rng)
+        spec = random_spec(self.rng, self.leaves)
+        user = self.rng.choice(USERS)
         try:
-            job = self.cluster.submit(self.now, self.store.last_job_number() + 1, "ana", spec)
+            job = self.cluster.submit(self.now, self.store.last_job_number() + 1, user, spec)
         except JobRejected:
             return
         self.calls[job.id] = 0 if spec.mode is Mode.INDEPENDENT else self.rng.randint(0, 2)
+
+    def cancel_the_impossible(self):
+        for job in list(self.cluster.jobs):
+            if self.cluster.scheduler.explain(job, self.now).reason == "never_fits":
+                self.checker.cancelled.add(job)
+                self.cluster.cancel(self.now, job, "cancelled")
+
+    def ask_questions(self):
+        """As people do at any moment. The answers must add up, and must change nothing."""
+        self.checker.check_answers(self.cluster.scheduler)
 
     def deliver(self):
         if node := self._pick(node for node in self.nodes.values() if node.in_flight):
@@ -213,7 +256,7 @@ class Simulation:
     def reconnect(self):
         if node := self._pick(node for node in self.nodes.values() if not node.connected):
             node.connected, node.lost = True, False
-            self.cluster.set_node(node.spec, usable=True)
+            self._declare(node)
             self.cluster.node_connected(self.now, node.spec.name, list(node.running))
 
     def work(self):
@@ -225,7 +268,7 @@ class Simulation:
         elif order and self.now >= order.term_at and not process.ignores_sigterm:
             self._end(process, Exit(signal=15, signalled=True))
         elif process.calls_left_behind == self.calls[process.id.job]:
-            if self.rng.random() < 0.4:
+            if self.jobs_end and self.rng.random() < 0.4:
                 self._end(process, Exit(code=0))
         elif not self.cluster.find(process.id):
             self.checker.check_stale_worker(process)
@@ -256,7 +299,7 @@ class Simulation:
 
     def _finish_round(self, process, view):
         key = process.id.job, view.call
-        rounds = self._rounds[key] = min(self._rounds[key] + 1, ROUNDS)
+        rounds = self._rounds[key] = min(self._rounds[key] + self.jobs_end, ROUNDS)
         progress = Progress(
             call=view.call, rounds=rounds, iterations=ROUNDS, workers=len(view.members)
         )
@@ -341,6 +384,27 @@ class Simulation:
         self.checker.check_stored(self.store.unfinished_jobs())
         self._start_controller()
         return True
+
+    def reload(self):
+        self.policy = random_policy(self.rng, self._shape, SETTINGS.grace)
+        self.cluster.configure(self.policy)
+        return True
+
+    def relabel_node(self):
+        node = self._pick(list(self.nodes.values())[1:])
+        node.spec = replace(node.spec, label=self.rng.choice(["", "", LABEL]))
+        self._declare(node)
+        return node
+
+    def drain_node(self):
+        """Or put one that is being drained back to use."""
+        drained = self._pick(node for node in self.nodes.values() if node.draining)
+        node = drained or self._pick(self.nodes.values())
+        node.draining = not drained
+        self._declare(node)
+        if node.draining:
+            self.cluster.evict(self.now, node.spec.name, force=self.rng.random() < 0.5)
+        return node
 
     def _alive(self):
         return [process for node in self.nodes.values() for process in node.running.values()]
