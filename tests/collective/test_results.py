@@ -171,3 +171,23 @@ def test_nobody_leaves_a_barrier_before_all_have_entered(gang, tmp_path):
 @pytest.mark.parametrize("shape", [(), (0,), (5, 2), (50_000, 2)])
 def test_a_world_of_one(shape):
     check_all(Communicator.alone(), lambda rank: distinct(shape, rank))
+
+
+def awkward_results(here):
+    """NumPy's loops for packed and strided arrays round these differently."""
+    results = []
+    for seed in range(20):
+        rng = np.random.default_rng([seed, here.rank])
+        numbers = rng.normal(size=2).view(np.complex128), rng.choice([np.nan, -np.nan], (37, 3))
+        for values in numbers:
+            unaligned = np.ndarray(values.shape, values.dtype, bytearray(values.nbytes + 1), 1)
+            strided = np.zeros((*values.shape, 2), values.dtype)[..., 0]
+            for a in unaligned, strided, values.copy()[::-1], values.copy("F"):
+                a = a if here.rank else values.copy()
+                a[...] = values
+                results.append(here.world.allreduce(a, "prod").tobytes())
+    return b"".join(results)
+
+
+def test_ranks_with_different_layouts_get_the_same_bits(gang):
+    assert len(set(gang.run(awkward_results))) == 1

@@ -85,8 +85,16 @@ class PairAgreement(Agreement):
 
     def reduce(self, call: Call, a: Array, out: Array | None) -> None:
         first, second = self._swap(call, a, True)
-        if out is not None:
+        if out is None:
+            return
+        if out.strides == first.strides and out.flags.aligned:
             call.combine(first, second, out=out)
+        else:
+            # NumPy picks its loop by the layout of `out`, which may differ between the ranks, and
+            # its loops differ in how they round complex products and in which NaN they keep.
+            packed = np.empty(out.shape, out.dtype)
+            call.combine(first, second, out=packed)
+            out[...] = packed
 
     def broadcast(self, call: Call, a: Array) -> None:
         sent = self._swap(call, a, not call.writes)
