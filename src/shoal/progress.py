@@ -1,5 +1,11 @@
 """The progress bar of an `iterate` call."""
 
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from typing import Any, Self, TextIO
+
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -13,6 +19,8 @@ from rich.text import Text
 
 from shoal.records import jobs
 from shoal.resources import counted
+
+_REDRAW_SECONDS = 0.25
 
 
 class RoundsBar(Progress):
@@ -44,6 +52,69 @@ class RoundsBar(Progress):
             completed=progress.rounds,
             workers=counted(progress.workers, "worker"),
         )
+
+
+class InlineBar:
+    """The bar under plain `python`. It steps aside for whatever the script prints.
+
+    Rich's own redirection would move stdout to stderr, and read the script's text as markup.
+    """
+
+    def __init__(self) -> None:
+        self._bar = RoundsBar()
+        self._terminal = sys.stderr
+        self._due = time.monotonic() + _REDRAW_SECONDS  # a short call shows none
+        self._is_drawn = self._is_mid_line = False
+        self._restore = ExitStack()
+
+    def __enter__(self) -> Self:
+        for redirect, stream in (redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr):
+            if stream is not None and stream.isatty():
+                watched: Any = _Watched(stream, self._make_way)
+                self._restore.enter_context(redirect(watched))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._restore.close()
+        self._clear()
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due and not self._is_mid_line
+
+    def draw(self, progress: jobs.Progress) -> None:
+        self._due = time.monotonic() + _REDRAW_SECONDS
+        self._bar.show(progress)
+        if not self._bar.console.is_dumb_terminal:
+            with self._bar.console.capture() as captured:
+                self._bar.console.print(self._bar.get_renderable())
+            line = captured.get().partition("\n")[0]
+            self._is_drawn = True
+            print(f"\r{line}\x1b[K", end="", file=self._terminal, flush=True)
+
+    def _make_way(self, text: str) -> None:
+        self._clear()
+        self._is_mid_line = not text.endswith("\n")
+
+    def _clear(self) -> None:
+        if self._is_drawn:
+            self._is_drawn = False
+            print("\r\x1b[2K", end="", file=self._terminal, flush=True)
+
+
+class _Watched:
+    """A stream that tells `before_write` of all text first."""
+
+    def __init__(self, stream: TextIO, before_write: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._before_write = before_write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        if text:
+            self._before_write(text)
+        return self._stream.write(text)
 
 
 class _RateColumn(ProgressColumn):

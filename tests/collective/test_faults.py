@@ -180,7 +180,7 @@ def test_a_second_thread_may_close_but_not_call(pair):
 
 
 def wait_briefly(here):
-    here.mesh._waiter._timeout = 0.05  # connecting with so little could fail on a loaded machine
+    here.mesh.set_timeout(0.05)  # connecting with so little could fail on a loaded machine
     here.world.barrier()
 
 

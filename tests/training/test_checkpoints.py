@@ -1,6 +1,7 @@
 """`checkpoint=`: resuming across processes and jobs, and refusing what does not fit."""
 
 import re
+import signal
 import subprocess
 import sys
 from textwrap import dedent
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from support.cli import shoal_run
+from support.cli import clean_environment, shoal_run, shoal_running, wait_until
 from support.trainer import read_journal
 from support.training import command, digests, fired, run_alone, undisturbed
 
@@ -172,3 +173,43 @@ def test_a_full_disk_keeps_the_earlier_save_and_says_that_the_last_is_missing(tm
     assert re.search("could not save round 3: .*No space.*will not resume from it", run.stderr)
     assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 1
     assert not (tmp_path / "saves/.draft").exists()
+
+
+PAUSED = saving() | {"faults": [{"at": "update", "iteration": 5, "do": "pause"}]}
+
+
+@pytest.mark.parametrize("workers", ["2:2", "2"], ids=["elastic", "gang"])
+def test_ctrl_c_on_a_job_saves_the_last_finished_round(tmp_path, workers):
+    with shoal_running("-n", workers, "--", *command(PAUSED), cwd=tmp_path) as run:
+        wait_until(lambda: fired(tmp_path))
+        run.press_ctrl_c()
+        assert run.wait().code == 130, run
+    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 5
+    assert run_alone(tmp_path, saving()).returncode == 0
+    assert digests(tmp_path) == undisturbed({})
+
+
+def test_sigterm_under_plain_python_saves_and_still_kills(tmp_path):
+    with subprocess.Popen(command(PAUSED), cwd=tmp_path, env=clean_environment(tmp_path)) as alone:
+        wait_until(lambda: fired(tmp_path))
+        alone.terminate()
+    assert alone.returncode == -signal.SIGTERM
+    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 5
+
+
+def test_an_exception_in_a_job_saves_the_last_finished_round(tmp_path):
+    settings = saving() | {"faults": [{"at": "update", "iteration": 4, "do": "raise"}]}
+    assert shoal_run("-n", "1:1", *command(settings), cwd=tmp_path).code == 1
+    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 4
+
+
+def test_independent_workers_share_a_finished_save_but_not_one_that_they_write(tmp_path):
+    def sweep(iterations):
+        arguments = command(saving(iterations=iterations))
+        return shoal_run("-n", 2, "--mode", "independent", *arguments, cwd=tmp_path)
+
+    refused = sweep(3)
+    assert refused.code == 1
+    assert "of this independent job both save to" in refused.stderr
+    assert run_alone(tmp_path, saving(iterations=4)).returncode == 0
+    assert sweep(4).code == 0

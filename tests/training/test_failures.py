@@ -26,11 +26,11 @@ def test_an_exception_fails_the_job_with_its_traceback(tmp_path, fault, place):
     assert 'raise ZeroDivisionError("planted")' in verdict
 
 
-def run_script(folder, value="0", partitions="2"):
+def run_script(folder, value="0", partitions="2", reduce="'sum'"):
     script = (
         "import os, numpy as np, shoal\n"
         f"shoal.iterate(0, partitions={partitions}, load=int, map=lambda s, p: {value},"
-        " update=lambda s, t: s, iterations=2)"
+        f" reduce={reduce}, update=lambda s, t: s, iterations=2)"
     )
     run = shoal_run("-n", "2:2", sys.executable, "-c", script, cwd=folder)
     assert run.code == 1
@@ -46,3 +46,18 @@ def test_values_that_differ_between_workers_are_named(tmp_path):
 def test_workers_that_make_different_calls_are_named(tmp_path):
     reason = run_script(tmp_path, partitions="2 + int(os.environ['SHOAL_WORKER'])")
     assert "partitions=2, but worker 1 with partitions=3" in reason
+
+
+def test_workers_that_reduce_differently_are_named(tmp_path):
+    reason = run_script(tmp_path, reduce="['sum', 'max'][int(os.environ['SHOAL_WORKER'])]")
+    assert "reduce='sum', but worker 1 with reduce='max'" in reason
+
+
+def test_a_later_call_of_world_changes_the_timeout_only_if_it_gives_one(tmp_path):
+    script = (
+        "import time, shoal\n"
+        "shoal.world(), shoal.world(timeout=0.25)\n"
+        "time.sleep(600) if shoal.world().rank else shoal.world().barrier()"
+    )
+    run = shoal_run("-n", 2, sys.executable, "-c", script, cwd=tmp_path)
+    assert "rank 0 waited 0.25 s for rank 1" in run.stderr

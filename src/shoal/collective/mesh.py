@@ -80,6 +80,9 @@ class Mesh:
         """A mesh of one rank, which opens no port."""
         return cls(0, [Endpoint("", 0, "")], {}, Interrupt(), None)
 
+    def set_timeout(self, timeout: float | None) -> None:
+        self._waiter.timeout = timeout
+
     def shares_memory_with(self, peer: int) -> bool:
         return isinstance(self.links[peer], SharedLink)
 

@@ -40,7 +40,7 @@ class Waiter:
         self._rank = rank
         self._sockets = sockets
         self._interrupt = interrupt
-        self._timeout = timeout
+        self.timeout = timeout
         self._crowded = crowded
         self._penalty = 0
         self._skips = 0
@@ -123,12 +123,12 @@ class Waiter:
     def _check(self, peer: int, started: float) -> float:
         """Raise if the wait must end; otherwise return the seconds that it has left."""
         self._interrupt.check()
-        if self._timeout is None:
+        if self.timeout is None:
             return float("inf")
-        left = started + self._timeout - monotonic()
+        left = started + self.timeout - monotonic()
         if left <= 0:
             raise PeerTimeout(
-                f"rank {self._rank} waited {self._timeout:g} s for rank {peer}. Check that every "
+                f"rank {self._rank} waited {self.timeout:g} s for rank {peer}. Check that every "
                 "rank makes the same calls, or raise `timeout` if that one is only slow."
             )
         return left

@@ -3,7 +3,6 @@
 import itertools
 import sys
 import threading
-import time
 import traceback
 from contextlib import ExitStack
 
@@ -14,15 +13,14 @@ from shoal.protocol.handshake import Rejected
 from shoal.records.jobs import Mode, Progress
 from shoal.training.context import UserFault, fixed_threads, is_inside_user_function
 from shoal.training.folder import Folder
-from shoal.training.job import Placement, placement
+from shoal.training.job import Placement, independent_worker, placement
 from shoal.training.link import Link, link_for
 from shoal.training.member import Membership
 from shoal.training.partitions import Shelf
 from shoal.training.replica import Identity, Replica, Schedule, Snapshot, Stamp
-from shoal.training.saver import Saver, warn
+from shoal.training.saver import Saver, saving_on_exit, warn
 from shoal.training.team import Team
 
-_BAR_INTERVAL = 0.25
 _LONGEST_TRACEBACK = 64 << 10
 
 _calls_alone = itertools.count()
@@ -85,36 +83,28 @@ def _run_alone(schedule: Schedule, replica: Replica) -> None:
     team = Team.alone(schedule.partitions)
     shelf = Shelf(schedule.load, schedule.seed, schedule.partitions)
     with ExitStack() as cleanup:
-        snapshot = None
+        snapshot = saver = None
         if schedule.checkpoint is not None:
             identity = Identity(schedule.partitions, schedule.seed, replica.shapes())
             folder = Folder(schedule.checkpoint, call, identity)
             snapshot = folder.read(0, schedule.iterations)
+            if worker := independent_worker():
+                is_over = snapshot is not None and schedule.is_over(snapshot.stamp)
+                folder.claim(*worker, will_write=not is_over)
             saver = Saver(replica, folder.write, schedule.checkpoint_every)
             saver.on_duty = True
-            cleanup.callback(saver.save, is_last=True)  # also after an error or Ctrl-C
+            cleanup.enter_context(saving_on_exit(replica, folder.write))
             cleanup.enter_context(saver)
         replica.adopt(snapshot or Snapshot(Stamp(0, 0), replica.initial_state()))
-        bar = _Bar(cleanup) if sys.stderr is not None and sys.stderr.isatty() else None
+        bar = None
+        if sys.stderr is not None and sys.stderr.isatty():
+            from shoal.progress import InlineBar
+
+            bar = cleanup.enter_context(InlineBar())
         while (stamp := replica.stamp) and not schedule.is_over(stamp):
-            if bar is not None:
-                bar.show(call, stamp.rounds, schedule.iterations)
+            if bar is not None and bar.is_due():
+                limit = schedule.iterations
+                bar.draw(Progress(call=call, rounds=stamp.rounds, iterations=limit, workers=1))
             replica.step(team, shelf)
-
-
-class _Bar:
-    """Appears only once a call has lasted a moment."""
-
-    def __init__(self, cleanup: ExitStack) -> None:
-        from shoal.progress import RoundsBar
-
-        self._bar = RoundsBar()
-        self._cleanup = cleanup
-        self._due = time.monotonic() + _BAR_INTERVAL
-
-    def show(self, call: int, rounds: int, iterations: int | None) -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _BAR_INTERVAL
-            self._bar.show(Progress(call=call, rounds=rounds, iterations=iterations, workers=1))
-            if not self._bar.live.is_started:
-                self._cleanup.enter_context(self._bar)
+        if saver is not None:
+            saver.save(is_last=True)

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from shoal.training.replica import Identity, Snapshot
 from shoal.training.savefile import read_save, saved_rounds, write_save
 
 _used_by_this_process: set[Path] = set()
+# The file lock keeps out only other processes. A signal handler may enter this one again.
+_writing = threading.RLock()
 
 
 class Folder:
@@ -47,6 +50,19 @@ class Folder:
             )
         return snapshot
 
+    def claim(self, job: str, slot: int, *, will_write: bool) -> None:
+        """Keep the workers of an independent job from taking each other's saves for their own."""
+        path = self._root / f".call-{self._call}.owner"
+        with self._locked():
+            owner_job, _, owner = (path.read_text() if path.exists() else "").partition(" ")
+            if owner_job == job and owner != str(slot):
+                raise CheckpointError(
+                    f"workers {owner} and {slot} of this independent job both save to "
+                    f"{self._root}. Give each its own checkpoint= folder, named by SHOAL_WORKER."
+                )
+            if will_write:
+                path.write_text(f"{job} {slot}")
+
     def write(self, snapshot: Snapshot) -> None:
         """Never goes back, so a worker that was given up for lost cannot undo later rounds."""
         with self._locked():
@@ -62,7 +78,7 @@ class Folder:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with (self._root / ".lock").open("w") as lock:
+        with _writing, (self._root / ".lock").open("w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
 

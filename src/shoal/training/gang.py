@@ -3,7 +3,7 @@
 import threading
 from contextlib import closing
 
-from shoal.collective import Communicator, Interrupt, connect
+from shoal.collective import Communicator, Interrupt, Mesh, connect
 from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 from shoal.records.jobs import Mode
 from shoal.records.membership import View
@@ -11,17 +11,25 @@ from shoal.training import arguments
 from shoal.training.job import Placement, address_of, endpoint_of, placement
 from shoal.training.link import link_for
 
+
+class _Default(float):
+    """Tells a timeout that was left out from one that was given."""
+
+
+_DEFAULT_TIMEOUT = _Default(1800.0)
 _lock = threading.Lock()
-_world: Communicator | None = None
+_world: tuple[Communicator, Mesh] | None = None
 
 
-def world(timeout: float | None = 1800.0) -> Communicator:
+def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
     """The communicator of this gang, or a world of one under plain `python`.
 
     The first call waits for every rank to make it. Later calls return the same communicator.
-    `timeout` is how many seconds any one wait for another rank may last.
+    `timeout` is how many seconds any one wait for another rank may last. It holds until a later
+    call gives another.
     """
     global _world
+    is_given = timeout is not _DEFAULT_TIMEOUT
     if timeout is not None:
         timeout = arguments.seconds("timeout", timeout)
         timeout = timeout if timeout < threading.TIMEOUT_MAX else None
@@ -29,11 +37,15 @@ def world(timeout: float | None = 1800.0) -> Communicator:
         place = placement()
         if _world is None:
             is_alone = place is None or place.max_workers == 1
-            _world = Communicator.alone() if is_alone or not place else _join(place, timeout)
-        return _world
+            mesh = Mesh.alone() if is_alone or not place else _join(place, timeout)
+            _world = Communicator(mesh), mesh
+        communicator, mesh = _world
+        if is_given:
+            mesh.set_timeout(timeout)
+        return communicator
 
 
-def _join(place: Placement, timeout: float | None) -> Communicator:
+def _join(place: Placement, timeout: float | None) -> Mesh:
     if place.mode is not Mode.GANG:
         raise InvalidArgument(
             "shoal.world() needs a fixed set of ranks, and this job is elastic. "
@@ -48,8 +60,7 @@ def _join(place: Placement, timeout: float | None) -> Communicator:
         if address not in view.world:
             raise _why_not(view, timeout)
         peers = [endpoint_of(peer) for peer in view.world]
-        mesh = connect(listener, rank, peers, generation=0, interrupt=interrupt, timeout=timeout)
-    return Communicator(mesh)
+        return connect(listener, rank, peers, generation=0, interrupt=interrupt, timeout=timeout)
 
 
 def _why_not(view: View, timeout: float | None) -> PeerLost:

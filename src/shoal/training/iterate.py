@@ -81,6 +81,7 @@ def iterate(
         checkpoint=arguments.folder("checkpoint", checkpoint),
         checkpoint_every=arguments.seconds("checkpoint_every", checkpoint_every),
         chunk_bytes=None if chunk_bytes is None else whole("chunk_bytes", chunk_bytes, 1),
+        reduce=reduce if isinstance(reduce, str) else "a function",
     )
     functions = arguments.function("map", map), reduce, arguments.function("update", update)
     replica = _MapReduceUpdate(state, schedule, *functions)

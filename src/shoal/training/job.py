@@ -1,6 +1,7 @@
 """This process's place in a job, as its environment tells it."""
 
 import fcntl
+import hashlib
 import os
 from dataclasses import dataclass
 from functools import cache
@@ -47,6 +48,15 @@ def placement() -> Placement | None:
     if found is not None and found.pid != os.getpid():
         raise _not_the_only_one()
     return found
+
+
+def independent_worker() -> tuple[str, int] | None:
+    """In an independent job: a name that no other controller's job has, and this worker's slot."""
+    variables = os.environ
+    if variables.get(environment.MODE) != Mode.INDEPENDENT:
+        return None
+    job = hashlib.sha256(variables[environment.SECRET].encode()).hexdigest()[:16]
+    return job, int(variables[environment.WORKER])
 
 
 def address_of(listener: Listener) -> Address:

@@ -7,7 +7,7 @@ enter ─ load ─ wait for a generation ─ meet ─ rounds ─ commit ─ retu
 """
 
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cache, partial
 
 from shoal.backoff import ExponentialBackoff
@@ -22,7 +22,7 @@ from shoal.training.link import Link
 from shoal.training.meeting import Standing, meet
 from shoal.training.partitions import Shelf, home_blocks
 from shoal.training.replica import Identity, Replica, Schedule, Snapshot, Stamp
-from shoal.training.saver import Saver, warn
+from shoal.training.saver import Saver, saving_on_exit, warn
 from shoal.training.team import Team, gather
 from shoal.training.vault import Vault
 
@@ -52,9 +52,12 @@ class Membership:
         self._load_ahead(link.wait(lambda _: True))
         link.present(ready=address_of(_listener(link.place)))
         tried = 0
-        with self._saver, link.observed(self._save_if_asked):
+        with ExitStack() as parting, self._saver, link.observed(self._save_if_asked):
+            if self._folder is not None:  # on every member, since the leader may be gone
+                parting.enter_context(saving_on_exit(self._replica, self._folder.write))
             while (view := link.wait(partial(self._has_news, tried))).call <= self._call:
                 if self._slot in view.leaving:
+                    parting.close()  # leaving saves only if it must
                     self._leave()
                 tried = view.generation
                 try:
@@ -114,6 +117,7 @@ class Membership:
             "iterations": schedule.iterations,
             "threads": schedule.threads,
             "chunk_bytes": schedule.chunk_bytes,
+            "reduce": schedule.reduce,
         }
         standing = Standing(self._identity, settings, self._replica.stamp, self._shelf.loaded)
         owners = meet(mesh, view, standing, self._replica, partial(self._resume, view))

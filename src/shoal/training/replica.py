@@ -54,6 +54,7 @@ class Schedule:
     checkpoint: Path | None
     checkpoint_every: float
     chunk_bytes: int | None
+    reduce: str = "sum"
 
     def is_over(self, stamp: Stamp) -> bool:
         return stamp.is_done or (self.iterations is not None and stamp.rounds >= self.iterations)

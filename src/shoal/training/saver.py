@@ -1,9 +1,12 @@
 """Saving in the background, while the rounds go on."""
 
+import os
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from shoal.errors import ShoalError
@@ -15,6 +18,38 @@ _LONGEST_WAIT = 3600.0
 
 def warn(message: str) -> None:
     sys.stderr.write(f"shoal: {message}\n")
+
+
+@contextmanager
+def saving_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> Iterator[None]:
+    """Save the last finished round before an exception or SIGTERM ends the call.
+
+    The process still dies of the signal. A script that handles SIGTERM itself keeps its handler.
+    """
+    owner = os.getpid()
+
+    def save() -> None:
+        if os.getpid() == owner:  # a forked child inherits the handler, but not the duty
+            Saver(replica, write, 0).save(is_last=True)
+
+    def save_and_die(*_: object) -> None:
+        try:
+            save()
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, save_and_die)
+    try:
+        yield
+    except BaseException:
+        save()
+        raise
+    finally:
+        if is_main and signal.getsignal(signal.SIGTERM) is save_and_die:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class Saver:
