@@ -13,7 +13,7 @@ from shoal.backoff import ExponentialBackoff
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.home import Endpoint, Home
 from shoal.protocol import environment
-from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, Refusal
+from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, News, Refusal
 from shoal.protocol.codec import decode, encode
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,8 @@ class Connection:
 
     def _read(self, response: httpx.Response, answer: Any) -> Any:
         try:
-            record = decode(response.content, answer if response.is_success else Refusal)
+            kind, data = answer if response.is_success else Refusal, response.content
+            record: Any = News.unpack(data) if kind is News else decode(data, kind)
         except ValueError:
             raise Unavailable(
                 f"{response.url.netloc.decode()} answered {response.status_code}, and not as a "

@@ -10,7 +10,7 @@ from shoal.controller.roster import Node, Roster
 from shoal.errors import Unavailable
 from shoal.lifecycle import AdoptWorker, Effects, StartWorker, StopWorker
 from shoal.protocol import messages
-from shoal.protocol.api import Output
+from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
 from shoal.protocol.streams import Stream
 
@@ -90,13 +90,9 @@ class Agents:
                 self._cluster.worker_reported(time.time(), worker, pid, port, ending)
                 self._ledger.changed()
             case messages.LogData(request, extents):
-                ends = itertools.accumulate(extent.length for extent in extents)
                 answer = reads.pop(request, None)
                 if answer is not None and not answer.done():
-                    pairs = zip(extents, ends, strict=True)
-                    answer.set_result(
-                        [Output(x, payload[end - x.length : end]) for x, end in pairs]
-                    )
+                    answer.set_result(split_output(extents, payload))
 
     def _lose(self, node: Node, why: str) -> None:
         if node.agent is not None:

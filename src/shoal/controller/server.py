@@ -84,6 +84,7 @@ async def _answer_until_stopped(
         log_config=None,
         access_log=False,
         server_header=False,
+        proxy_headers=False,
         timeout_keep_alive=60,
         timeout_graceful_shutdown=3,
     )

@@ -1,8 +1,11 @@
 """What clients and the controller tell each other. Times are Unix seconds, and sizes bytes."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Annotated, Literal, Protocol, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from shoal.errors import (
     ConfigError,
@@ -14,6 +17,7 @@ from shoal.errors import (
     Unauthenticated,
     Unavailable,
 )
+from shoal.protocol.codec import decode, encode
 from shoal.protocol.messages import LogExtent, LogPosition
 from shoal.records.jobs import (
     MAX_WORKERS,
@@ -164,9 +168,14 @@ class Watch(Struct, frozen=True):
     wait: Annotated[float, Meta(ge=0, le=LONGEST_WAIT)] = 0.0
 
 
-class Output(Struct, frozen=True):
+class Output(Struct, frozen=True, omit_defaults=True):
     extent: LogExtent
-    data: bytes
+    data: bytes = b""
+
+
+def split_output(extents: Sequence[LogExtent], joined: bytes) -> list[Output]:
+    ends = itertools.accumulate(extent.length for extent in extents)
+    return [Output(x, joined[end - x.length : end]) for x, end in zip(extents, ends, strict=True)]
 
 
 class News(Struct, frozen=True, kw_only=True):
@@ -177,6 +186,17 @@ class News(Struct, frozen=True, kw_only=True):
     unreadable: list[WorkerId]  # their nodes are gone
     state: JobState  # as of the last of the events
     progress: Progress | None
+
+    def pack(self) -> bytes:
+        """A line of JSON and then the output's bytes, since base64 would cost most of the time."""
+        head = replace(self, output=[Output(output.extent) for output in self.output])
+        return b"".join([encode(head), b"\n", *(output.data for output in self.output)])
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        line, _, joined = data.partition(b"\n")
+        head = decode(line, cls)
+        return replace(head, output=split_output([part.extent for part in head.output], joined))
 
 
 class Jobs(Protocol):

@@ -64,9 +64,10 @@ async def events(
 
 @router.post("/{job}/watch")
 async def watch(service: TheService, caller: TheCaller, job: str, request: Request) -> Response:
-    """New events and output, as soon as there are any."""
+    """New events and output, as soon as there are any: a line of JSON, then the output's bytes."""
     asked = await body(request, Watch)
-    return answer(await service.jobs.watch(caller, job, asked.after, asked.logs, asked.wait))
+    news = await service.jobs.watch(caller, job, asked.after, asked.logs, asked.wait)
+    return Response(news.pack(), media_type="application/octet-stream")
 
 
 @router.post("/{job}/cancel")
