@@ -7,6 +7,7 @@ from typing import TypeVar
 from shoal.config.messages import shown, suggestion
 from shoal.errors import ConfigError
 from shoal.records.jobs import MAX_PRIORITY
+from shoal.records.nodes import LABEL_PATTERN
 from shoal.resources import format_duration, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -112,7 +113,7 @@ def _name(kind: str, pattern: str, allowed: str) -> Reader[str]:
 
 queue_name = _name("a queue's name", r"[\w@+-]{1,100}", "1 to 100 letters, digits, - and _")
 node_name = _name("a node's name", r"(?a)\w[\w.-]{0,63}", "1 to 64 letters, digits, ., - and _")
-label_name = _name("a label", r"\w[\w-]{0,254}", "one name of letters, digits, - and _")
+label_name = _name("a label", LABEL_PATTERN, "one name of letters, digits, - and _")
 address = _name("an address", r"[\w.:%-]{1,255}", "a host name or an IP address")
 person = _name("a user or a group", r"[^\s,;*\"'\[\]]{1,255}", "one word for each, without *")
 

@@ -7,6 +7,8 @@ from msgspec import Struct
 from shoal.errors import InvalidArgument
 from shoal.resources import Resources
 
+LABEL_PATTERN = r"\w[\w-]{0,254}"
+
 
 class NodeSpec(Struct, frozen=True, kw_only=True):
     name: str
@@ -16,8 +18,8 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
 
 
 def check_label(label: str) -> str:
-    """As in YARN. The empty label stands for none."""
-    if not re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]{0,254})?", label):
+    """The empty label stands for none."""
+    if label and not re.fullmatch(LABEL_PATTERN, label):
         raise InvalidArgument(
             f"{label[:80]!r} is not a label. Use letters, digits, _ and -, as in gpu-a100."
         )
