@@ -87,7 +87,8 @@ def commit(step: Step, job: Job, ending: Commit) -> None:
 
 
 def is_inside_call(job: Job, worker: Worker) -> bool:
-    return worker.presence.call == job.group.call
+    """One that has taken its leave never finished its script, even if the call is over by now."""
+    return worker.presence.call == job.group.call or worker.presence.left
 
 
 def view(job: Job) -> View:
