@@ -20,8 +20,10 @@ from shoal.scheduler.settings import Preemption, Queue
 
 CASES = Path(__file__).parents[3] / "shared/cases/preemption/cases.json"
 UPSTREAM_SLIPS = {
-    "preemption-to-balance-with-custom-timeout": "YARN forgets an earlier selector's pick when it is as large as the remaining "
-    "target, and so takes one container more than the queue owes"
+    "preemption-to-balance-with-custom-timeout": (
+        "YARN forgets an earlier selector's pick when it is as large as the remaining target, "
+        "and so takes one container more than the queue owes"
+    )
 }
 
 

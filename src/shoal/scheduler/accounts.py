@@ -21,6 +21,8 @@ class Account:
         self.queue = queue
         self.chain: tuple[Account, ...] = (self, *parent.chain) if parent else ()  # up, but no root
         self.by_priority = parent is not None and parent.queue.children_by_priority
+        self._moved: set[Account] = set()  # children whose turn is out of date
+        self._moved_siblings: set[Account] = parent._moved if parent else set()
         self.children = [Account(child, self) for child in queue.children]
         self.limits_users = queue.min_user_percent < 100 or queue.user_limit_factor is not None
 
@@ -44,7 +46,11 @@ class Account:
 
     def waiting_leaves(self, skipped: Container["Account"] = ()) -> Iterator["Account"]:
         """The leaves with waiting jobs, in the order in which they are served."""
-        self.children.sort(key=_BY_TURN)
+        if self._moved:
+            for child in self._moved:
+                child._take_turn()
+            self._moved.clear()
+            self.children.sort(key=_BY_TURN)
         for child in self.children:
             if child.waiting and child not in skipped:
                 if child.children:
@@ -58,15 +64,16 @@ class Account:
         self.maximum = amount_of(part.maximum, total)
         self.guaranteed_share = largest(part.guaranteed, total)
         self.maximum_share = largest(part.maximum, total)
-        self._take_turn()
+        self._moved_siblings.add(self)
 
     def charge(self, job: Job, workers: int) -> None:
         """Count `workers` more, or fewer, against this leaf and all above it."""
         amount, user = job.request.resources.times(workers), job.request.user
         for account in self.chain:
             account.used = account.used.plus(amount)
-            account._take_turn()
-        self.used_by[user] = self.used_by.get(user, NOTHING).plus(amount)
+            account._moved_siblings.add(account)
+        if self.limits_users:
+            self.used_by[user] = self.used_by.get(user, NOTHING).plus(amount)
         self.jobs[job] = self.jobs.get(job, 0) + workers
         if not self.jobs[job]:
             del self.jobs[job]

@@ -1,7 +1,8 @@
 """Whether a job is taken at all. One that could never run is refused, with the numbers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
 from shoal.records.jobs import JobSpec, Mode
@@ -13,6 +14,8 @@ from shoal.scheduler.routing import choose_queue, may_submit
 from shoal.scheduler.settings import Queue
 from shoal.scheduler.shares import Part, amount_of, divide, dominant, largest
 from shoal.scheduler.state import count_in
+
+_REMEMBERED = 20_000  # answers of each sort
 
 
 class Survey:
@@ -31,11 +34,13 @@ class Admission:
     def __init__(self, books: Books) -> None:
         self._books = books
         self._surveys: dict[str, Survey] = {}
+        self._fitting: set[Hashable] = set()  # kinds of job that are known to have no obstacle
+        self._choose_queue = lru_cache(_REMEMBERED)(partial(choose_queue, books.policy))
 
     def admit(
         self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str]
     ) -> Request:
-        queue = choose_queue(self._books.policy, spec.queue, user, groups)
+        queue = self._choose_queue(spec.queue, user, tuple(groups))
         self._check_queue(queue, user, groups)
         _check_worker(queue, spec.resources)
         request = Request(
@@ -57,7 +62,13 @@ class Admission:
 
     def obstacle(self, request: Request) -> str | None:
         """Why the job could not run even if all nodes were up and empty."""
+        user = request.user if self._books.queues[request.queue].limits_users else ""
+        kind = request.queue, request.label, user, request.resources, _needed(request)
+        if kind in self._fitting:
+            return None
         obstacle = self._obstacle_on(request, request.label)
+        if not obstacle and len(self._fitting) < _REMEMBERED:
+            self._fitting.add(kind)
         lenders = () if request.label else self._books.policy.non_exclusive_labels
         if obstacle and any(not self._obstacle_on(request, label) for label in lenders):
             return None
@@ -88,7 +99,7 @@ class Admission:
             if survey.kinds:
                 self._surveys[label] = survey
         size, total, part = request.resources, survey.total, survey.parts[request.queue]
-        count = 1 if request.mode is Mode.INDEPENDENT else request.min_workers
+        count = _needed(request)
         is_lent = label != request.label
         if label and not survey.kinds:
             known = sorted({node.spec.label for node in self._books.nodes.values()} - {""})
@@ -127,6 +138,10 @@ class Admission:
             text += f": the largest node has {max(survey.kinds, key=lambda k: (k.gpus, k))}"
         other_nodes = ", or for other nodes with --node-label" if has_labels else ""
         return f"{text}. Ask for fewer or smaller workers{other_nodes}."
+
+
+def _needed(request: Request) -> int:
+    return 1 if request.mode is Mode.INDEPENDENT else request.min_workers
 
 
 def _check_worker(queue: Queue, size: Resources) -> None:

@@ -18,6 +18,7 @@ class Books:
         self.workers: dict[int, Worker] = {}
         self.past_use: dict[str, Mapping[str, float]] = {}  # by queue and user
         self.changes = 0  # rises with every event, so that answers can be kept until the next
+        self.last_end = -math.inf  # no time limit or grace ends later
         self._serial = 0
         self.open(policy)
 
@@ -28,6 +29,7 @@ class Books:
         self.admitted: Counter[str] = Counter()  # jobs by queue, those below it included
         self.running: Counter[str] = Counter()
         self.queues = self.pool("").accounts
+        self._limits_jobs = any(q.max_running_jobs is not None for q in policy.root.walk())
         for node in self.nodes.values():
             self.pool(node.spec.label).add_node(node)
         for job in self.jobs.values():
@@ -60,7 +62,7 @@ class Books:
 
     def full_queue(self, job: Job) -> Account | None:
         """The queue, if any, that runs as many jobs as it may, and so keeps this one waiting."""
-        if not job.workers:
+        if self._limits_jobs and not job.workers:
             for account in self.queues[job.request.queue].chain:
                 limit = account.queue.max_running_jobs
                 if limit is not None and self.running[account.queue.path] >= limit:
@@ -72,6 +74,7 @@ class Books:
         if job.at_most:
             home.dequeue(job)
         job.at_least, job.at_most = at_least, at_most
+        job.shape = job.request.resources, at_least
         if at_most:
             home.enqueue(job)
         else:
@@ -84,32 +87,34 @@ class Books:
         rest = job.at_most - sum(places.values())
         self.ask(job, 0, 0)
         for node, count in places.items():
-            for _ in range(count):
-                idle = (gpu for gpu in range(node.spec.resources.gpus) if gpu not in node.busy_gpus)
-                allocation = Allocation(
-                    serial=self._serial + 1,
+            all_gpus = range(node.spec.resources.gpus if gpus else 0)
+            idle = [gpu for gpu in all_gpus if gpu not in node.busy_gpus]
+            allocations = [
+                Allocation(
+                    serial=self._serial + 1 + index,
                     job=job.request.job,
                     node=node.spec.name,
-                    gpus=tuple(idle)[:gpus] if gpus else (),
+                    gpus=tuple(idle[index * gpus : (index + 1) * gpus]),
                     since=now,
                 )
-                self.hold(allocation)
-                granted.append(allocation)
+                for index in range(count)
+            ]
+            self.hold(job, node, allocations)
+            granted += allocations
         if rest:
             self.ask(job, 1, rest)
         return granted
 
-    def hold(self, allocation: Allocation) -> None:
-        job, node = self.jobs[allocation.job], self.nodes[allocation.node]
-        serial = allocation.serial
+    def hold(self, job: Job, node: Node, allocations: list[Allocation]) -> None:
         if not job.workers:
             self.count(self.running, job, 1)
-        worker = Worker(allocation, job, node)
-        self.workers[serial] = job.workers[serial] = node.workers[serial] = worker
-        self._serial = max(self._serial, serial)
-        node.busy_gpus.update(allocation.gpus)
-        node.free = node.free.minus(job.request.resources)
-        self._charge(worker, 1)
+        for allocation in allocations:
+            serial, worker = allocation.serial, Worker(allocation, job, node)
+            self.workers[serial] = job.workers[serial] = node.workers[serial] = worker
+            self._serial = max(self._serial, serial)
+            node.busy_gpus.update(allocation.gpus)
+        node.free = node.free.minus(job.request.resources.times(len(allocations)))
+        self._charge(job, node, len(allocations))
 
     def release(self, worker: Worker) -> None:
         job, node, serial = worker.job, worker.node, worker.allocation.serial
@@ -119,10 +124,9 @@ class Books:
         worker.leaves_by = math.inf  # nobody waits for it any more
         node.busy_gpus.difference_update(worker.allocation.gpus)
         node.free = node.free.plus(job.request.resources)
-        self._charge(worker, -1).note_release(node)
+        self._charge(job, node, -1).note_release(node)
 
-    def _charge(self, worker: Worker, workers: int) -> Pool:
-        job, node = worker.job, worker.node
+    def _charge(self, job: Job, node: Node, workers: int) -> Pool:
         pool = self.pools[node.spec.label]
         pool.refile(node)
         pool.leaf(job).charge(job, workers)

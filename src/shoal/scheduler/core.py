@@ -10,12 +10,13 @@ from shoal.records.scheduling import QueueStatus, Reservation, Why
 from shoal.resources import Resources
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.books import Books
+from shoal.scheduler.holds import Hold
 from shoal.scheduler.model import Allocation, Request, Victim
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.preemption import Preemptor
 from shoal.scheduler.reasons import explain
 from shoal.scheduler.routing import find_queues
-from shoal.scheduler.serving import Hold, Pass
+from shoal.scheduler.serving import Pass
 from shoal.scheduler.settings import Policy
 from shoal.scheduler.shares import mentioned_labels
 from shoal.scheduler.state import Job, Node
@@ -123,6 +124,8 @@ class Scheduler:
         runner, deadline = self._books.jobs[job], math.inf if at is None else at
         if runner.deadline != deadline:
             runner.deadline = deadline
+            if at is not None:
+                self._books.last_end = max(self._books.last_end, at)
             self._books.home(runner).leaf(runner).is_stalled = False
             self._books.changes += 1
 
@@ -136,8 +139,9 @@ class Scheduler:
 
     def restore(self, allocation: Allocation) -> None:
         """Account for room that is held already."""
-        self._books.hold(allocation)
-        self._books.changes += 1
+        books = self._books
+        books.hold(books.jobs[allocation.job], books.nodes[allocation.node], [allocation])
+        books.changes += 1
 
     def release(self, allocation: Allocation) -> None:
         self._books.release(self._books.workers[allocation.serial])
@@ -158,8 +162,16 @@ class Scheduler:
         books.refresh()
         self._preemptor.review_claims()
         granted: list[Allocation] = []
-        for pool in books.pools.values():
-            granted += Pass(books, pool, now).run().granted
+        is_open = True
+        while is_open:
+            is_open = False
+            for pool in books.pools.values():
+                if (pool.sizes.items or pool.lends) and (
+                    more := Pass(books, pool, now).run().granted
+                ):
+                    granted += more
+                    # A job that has borrowed a label's nodes no longer reserves its own.
+                    is_open = is_open or pool.lends
         books.changes += bool(granted)
         self._served = books.changes
         return _grouped(granted) if len(granted) > 1 else granted
@@ -210,7 +222,7 @@ class Scheduler:
         changes, holds = self._holds.get(pool.label, (-1, []))
         if changes != self._books.changes:
             self._books.refresh()
-            holds = Pass(self._books, pool, self._now, dry=True).run().holds
+            holds = Pass(self._books, pool, self._now, dry=True).run().holds.on_nodes
             self._holds[pool.label] = self._books.changes, holds
         return holds
 

@@ -4,10 +4,12 @@ Jobs that ask for the same thing share a lane. If a lane's first job cannot star
 rest, so the search for a job to start looks at one job of each kind, however many wait.
 """
 
+import math
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from shoal.scheduler.state import Job
+from shoal.scheduler.state import Job, Shape
 
 Rank = tuple[float, ...]  # lower is served first; no two jobs have the same
 
@@ -23,6 +25,8 @@ def rank(job: Job, is_fair: bool, share: float, past_use: float) -> Rank:
 class Line:
     def __init__(self) -> None:
         self.heads: list[tuple[Rank, Job]] = []  # the first of each lane
+        self.shapes: Counter[Shape] = Counter()
+        self.shortest = math.inf  # no waiting job's time limit is shorter
         self._lanes: dict[Hashable, list[tuple[Rank, Job]]] = {}
         self._places: dict[Job, tuple[Rank, Hashable]] = {}
 
@@ -33,7 +37,10 @@ class Line:
         request = job.request
         # A running job has an end of its own, which decides whether it may backfill.
         span = request.job if job.workers else request.time_limit
-        kind = request.user, request.resources, job.at_least, span
+        kind = request.user, job.shape, span
+        self.shapes[job.shape] += 1
+        if request.time_limit is not None:
+            self.shortest = min(self.shortest, 0.0 if job.workers else request.time_limit)
         self._places[job] = rank, kind
         lane = self._lanes.setdefault(kind, [])
         if not lane or rank < lane[0][0]:
@@ -44,6 +51,11 @@ class Line:
 
     def remove(self, job: Job) -> None:
         rank, kind = self._places.pop(job)
+        self.shapes[job.shape] -= 1
+        if not self.shapes[job.shape]:
+            del self.shapes[job.shape]
+        if not self._places:
+            self.shortest = math.inf
         lane = self._lanes[kind]
         at = bisect_left(lane, (rank,))
         del lane[at]

@@ -1,5 +1,7 @@
 """The nodes with one label, the queues' accounts on them, and the jobs that wait for them."""
 
+import math
+from collections import Counter
 from collections.abc import Mapping
 
 from shoal.resources import Resources
@@ -8,9 +10,9 @@ from shoal.scheduler.line import rank
 from shoal.scheduler.settings import Policy
 from shoal.scheduler.shares import NOTHING, divide
 from shoal.scheduler.shelves import Shelves
-from shoal.scheduler.state import Job, Node, Places, count_in
+from shoal.scheduler.state import Job, Node, Places, Shape, count_in
 
-_RECENT = 4
+_RECENT = 3
 
 
 class Pool:
@@ -21,7 +23,9 @@ class Pool:
         self.accounts = {account.queue.path: account for account in self.root.walk()}
         self.nodes: dict[str, Node] = {}
         self.rooms: Shelves[Node] = Shelves()  # those on which something could start
-        self.sizes: Shelves[Job] = Shelves()  # of the waiting jobs' workers
+        self.sizes: Shelves[int] = Shelves()  # the waiting jobs' shapes: counts, by worker size
+        self._shapes: Counter[Shape] = Counter()
+        self.shortest = math.inf  # no waiting job's time limit is shorter
         self.claimants: dict[Job, None] = {}
         self.recent: dict[Node, None] = {}  # where workers have last left
         self.total = NOTHING  # of the usable nodes, and what is still held on the others
@@ -118,7 +122,8 @@ class Pool:
             account.waiting += 1
         if size not in self.sizes.items:
             self._least = None
-        self.sizes.add(size, job)
+        self.sizes.add(size, job.at_least)
+        self._shapes[job.shape] += 1
 
     def dequeue(self, job: Job) -> None:
         leaf, size, user = self.leaf(job), job.request.resources, job.request.user
@@ -129,7 +134,10 @@ class Pool:
         leaf.is_stalled = False
         for account in leaf.chain:
             account.waiting -= 1
-        self.sizes.remove(size, job)
+        self._shapes[job.shape] -= 1
+        if not self._shapes[job.shape]:
+            del self._shapes[job.shape]
+            self.sizes.remove(size, job.at_least)
         if size not in self.sizes.items:
             self._least = None
 
@@ -144,7 +152,21 @@ class Pool:
             self._least = self.sizes.least()
         return self._least
 
+    def shapes_that_fit(self, rooms: Shelves[Node]) -> set[Shape]:
+        fitting: set[Shape] = set()
+        if rooms.items:
+            for size in self.sizes.within(Resources(*map(max, zip(*rooms.items, strict=True)))):
+                counts, fits = self.sizes.items[size], 0
+                most = max(counts)
+                for room in rooms.covering(size):
+                    fits += count_in(size, room) * len(rooms.items[room])
+                    if fits >= most:
+                        break
+                fitting.update([(size, count) for count in counts if count <= fits])
+        return fitting
+
     def _line_up(self, leaf: Account, job: Job) -> None:
         past_use = self._past_use.get(leaf.queue.path, {}).get(job.request.user, 0.0)
         share = leaf.share_of(job) if job.workers else 0.0
         leaf.line.add(job, rank(job, leaf.queue.ordering == "fair", share, past_use))
+        self.shortest = min(self.shortest, leaf.line.shortest)

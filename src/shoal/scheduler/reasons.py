@@ -7,9 +7,9 @@ from shoal.records.scheduling import Why
 from shoal.resources import Resources, counted, format_duration
 from shoal.scheduler.accounts import Account, user_cap
 from shoal.scheduler.books import Books
+from shoal.scheduler.holds import Hold
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.reservations import earliest_start, headroom_at
-from shoal.scheduler.serving import Hold
 from shoal.scheduler.shares import NOTHING, dominant
 from shoal.scheduler.state import Job, count_in
 

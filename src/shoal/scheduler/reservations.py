@@ -24,16 +24,15 @@ def reserve(pool: Pool, job: Job, ready: Places) -> Places:
     is_small = len(pool.nodes) <= _ALL_NODES_UP_TO
     offers: list[tuple[bool, float, str, Node]] = []
     for node in pool.nodes.values() if is_small else _likely_nodes(pool, job, ready, missing):
-        if not node.usable:
-            continue
-        most = min(job.at_least, count_in(size, node.spec.resources.minus(node.kept)))
-        have, room = ready.get(node, 0), node.free.minus(node.kept)
-        for count in range(have + 1, min(most, have + missing) + 1):
-            need = size.times(count)
-            is_open_ended = is_small and free_at(node, need, room) == math.inf
-            offers.append((is_open_ended, _lack(need, room, size), node.spec.name, node))
+        whole, room = node.spec.resources, node.free
+        if node.kept[0]:
+            whole, room = whole.minus(node.kept), room.minus(node.kept)
+        have, most = ready.get(node, 0), count_in(size, whole) if node.usable else 0
+        for count in range(have + 1, min(most, job.at_least, have + missing) + 1):
+            is_open_ended = is_small and free_at(node, size.times(count), room) == math.inf
+            offers.append((is_open_ended, count - _filled(size, room), node.spec.name, node))
     places = dict(ready)
-    for *_, node in heapq.nsmallest(missing, offers, key=lambda offer: offer[:3]):
+    for *_, node in sorted(offers)[:missing]:
         places[node] = places.get(node, 0) + 1
     return places
 
@@ -45,18 +44,23 @@ def _likely_nodes(pool: Pool, job: Job, ready: Places, missing: int) -> Iterable
     return dict.fromkeys((*ready, *earlier, *pool.recent, *roomiest))
 
 
-def _lack(need: Resources, room: Resources, size: Resources) -> float:
-    """What is missing of the scarcest resource, in workers."""
-    return max(
-        (need[0] - room[0]) / size[0],
-        (need[1] - room[1]) / size[1] if size[1] else 0.0,
-        (need[2] - room[2]) / size[2] if size[2] else 0.0,
+def _filled(size: Resources, room: Resources) -> float:
+    """How many workers fit in `room`, with the fraction."""
+    return min(
+        room[0] / size[0],
+        room[1] / size[1] if size[1] else math.inf,
+        room[2] / size[2] if size[2] else math.inf,
     )
 
 
 def free_at(node: Node, need: Resources, room: Resources) -> float:
     """When time limits will have made `room` on the node as large as `need`."""
-    return _enough_at(((w.ends_by, w.size) for w in node.workers.values()), need, room)
+    endings = (
+        (worker.ends_by, worker.size)
+        for worker in node.workers.values()
+        if worker.job.deadline < math.inf or worker.leaves_by < math.inf
+    )
+    return _enough_at(endings, need, room)
 
 
 def headroom_at(account: Account, need: Resources) -> float:
@@ -104,7 +108,7 @@ def _enough_at(
 ) -> float:
     if count_in(need, room):
         return -math.inf
-    for ends_by, freed in sorted(ending for ending in endings if ending[0] < math.inf):
+    for ends_by, freed in sorted(endings):
         room = room.plus(freed)
         if count_in(need, room):
             return ends_by

@@ -43,6 +43,19 @@ class Shelves(Generic[T]):
                 yield key[3]
                 at += 1
 
+    def within(self, room: Resources) -> Iterator[Resources]:
+        """The amounts that fit in `room`."""
+        keys, at = self._keys, 0
+        while at < len(keys) and keys[at][0] <= room[2]:
+            gpus, cpus, memory, amount = keys[at]
+            if cpus > room[0]:
+                at = bisect_left(keys, (gpus + 1,), at)
+            elif memory > room[1]:
+                at = bisect_left(keys, (gpus, cpus + 1), at)
+            else:
+                yield amount
+                at += 1
+
     def least(self) -> list[Resources]:
         """The amounts that no other one fits in. Where none of these fits, none does."""
         keys, at = self._keys, 0

@@ -25,6 +25,7 @@ class Node:
         return self.spec.resources.minus(self.free)
 
 
+Shape = tuple[Resources, int]  # a worker's size, and how many must start at once
 Places = dict[Node, int]  # how many workers of one job go on each node
 
 
@@ -33,6 +34,7 @@ class Job:
     request: Request
     at_least: int = 0
     at_most: int = 0
+    shape: Shape = (NOTHING, 0)
     workers: dict[int, "Worker"] = field(default_factory=dict)
     deadline: float = math.inf
     lossless: bool = False

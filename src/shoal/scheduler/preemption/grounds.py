@@ -32,6 +32,7 @@ class Grounds:
         self._books, self._pool, self._stock, self._tally = books, pool, stock, tally
         self._settings = books.policy.preemption
         self._quotas: dict[Selector, Quota] = {}
+        self._lists: dict[tuple[Selector | None, Cost], list[Candidate]] = {}
         self._roots: dict[str, Usage] = {}
         self._lowest: dict[Account, tuple[float, bool]] = {}
         leaves = [account for account in pool.accounts.values() if account.jobs]
@@ -42,21 +43,24 @@ class Grounds:
         """Those who borrow the job's label, or its queue's guarantee."""
         leaf, size, settings = self._pool.leaf(job), job.request.resources, self._settings
         if self._has_lent:
-            yield self._ground(lambda c: self._is_lent(c, leaf), lambda: job.at_most)
+            lent = self._eligible(None, Cost.JOB)
+            yield Ground(
+                lent, lambda c: self._is_lent(c, leaf), lambda: job.at_most, settings.grace
+            )
         if not self._has_excess:
             return
         if (owed := leaf.owed(size)) >= job.at_least:
+            sizes = dict.fromkeys(self._for_owners(), 0)
             for dearest in (Cost.SHRINK, Cost.SUSPEND, Cost.JOB):
-                for selector in self._for_owners():
-                    ground = self._ground(self._rule(selector, leaf, dearest), lambda: owed)
-                    ground.by_node_only = selector is Selector.RESERVED
-                    yield ground
+                for selector, earlier in sizes.items():
+                    ground = self._ground(selector, leaf, dearest, owed)
+                    sizes[selector] = len(ground.candidates)
+                    if sizes[selector] > earlier or dearest is Cost.JOB:
+                        yield ground
         if settings.balance:
             ideal = self._quota(Selector.BALANCE).ideals.get((leaf.queue.path, self._pool.label))
             if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
-                ground = self._ground(self._rule(Selector.BALANCE, leaf, Cost.JOB), lambda: due)
-                ground.grace = grace_of(Selector.BALANCE, settings)
-                yield ground
+                yield self._ground(Selector.BALANCE, leaf, Cost.JOB, due)
 
     def within_queue(self, job: Job) -> Iterator[Ground]:
         """Elastic jobs that have more than their part, and jobs of lower priority."""
@@ -80,12 +84,18 @@ class Grounds:
                     is_own and other.priority < job.request.priority and candidate.cost <= dearest
                 )
 
-            yield Ground(own, is_lower, lambda: job.at_most, grace)
-            if self._has_excess and not job.is_growing:
+            size = job.request.resources
+            lower = list(filter(is_lower, own))
+            yield Ground(lower, lambda _: True, lambda: job.at_most, grace)
+            if self._has_excess and job.need.fits_in(leaf.guaranteed) and not job.is_growing:
                 # Neither may be enough alone: its own queue's lesser jobs, and the borrowers.
-                borrows = self._rule(self._for_owners()[-1], leaf, Cost.JOB)
-                size = job.request.resources
-                yield self._ground(lambda c: is_lower(c) or borrows(c), lambda: leaf.owed(size))
+                others = self._ground(self._for_owners()[-1], leaf, Cost.JOB, 0)
+                yield Ground(
+                    lower + others.candidates,
+                    lambda candidate: is_lower(candidate) or others.rule(candidate),
+                    lambda: leaf.owed(size),
+                    grace,
+                )
 
     def _spreading(self, leaf: Account, job: Job, spare: list[Candidate]) -> Ground:
         """No giver ends with less than the taker, so the two never trade places.
@@ -126,29 +136,39 @@ class Grounds:
             return f"job {request.job} of its queue has a higher priority"
         return f"it had more than its part of the queue, and job {request.job} needs some"
 
-    def _ground(self, rule: Rule, limit: Callable[[], int]) -> Ground:
-        return Ground(self._stock.of_pool(self._pool), rule, limit, self._settings.grace)
+    def _ground(self, selector: Selector, taker: Account, dearest: Cost, count: int) -> Ground:
+        is_by_node = selector is Selector.RESERVED
+        is_owed = self._tally.within(self._quota(selector), entirely=is_by_node)
+
+        def allows(candidate: Candidate) -> bool:
+            giver = self._pool.accounts[candidate.leaf[0]]
+            if candidate.borrowed:
+                return self._is_lent(candidate, taker)
+            if giver is taker or not is_owed(candidate):
+                return False
+            # A subtree that is within its guarantee loses nothing to those outside it.
+            return all(_is_over(account) for account in giver.chain if account not in taker.chain)
+
+        grace = grace_of(selector, self._settings)
+        return Ground(self._eligible(selector, dearest), allows, lambda: count, grace, is_by_node)
+
+    def _eligible(self, selector: Selector | None, dearest: Cost) -> list[Candidate]:
+        """The label's borrowers, and what costs no more than `dearest` in leaves with a target."""
+        if (selector, dearest) not in self._lists:
+            targets = self._quota(selector).targets if selector else {}
+            self._lists[selector, dearest] = [
+                candidate
+                for candidate in self._stock.of_pool(self._pool)
+                if candidate.borrowed
+                or (candidate.cost <= dearest and any(targets.get(candidate.leaf, ())))
+            ]
+        return self._lists[selector, dearest]
 
     def _for_owners(self) -> list[Selector]:
         found: list[Selector] = [s for s in selectors(self._settings) if s is not Selector.BALANCE]
         # A termination factor asks for gentleness, which a second helping would undo.
         is_gentle = self._settings.natural_termination_factor < 1
         return found if is_gentle else [*found, Selector.SURPLUS]
-
-    def _rule(self, selector: Selector, taker: Account, dearest: Cost) -> Rule:
-        is_owed = self._tally.within(self._quota(selector), selector is Selector.RESERVED)
-
-        def allows(candidate: Candidate) -> bool:
-            giver = self._pool.accounts[candidate.leaf[0]]
-            if self._is_lent(candidate, taker):
-                return True
-            if candidate.cost > dearest or giver is taker or not is_owed(candidate):
-                return False
-            # A subtree that is within its guarantee loses nothing to those outside it.
-            apart = (account for account in giver.chain if account not in taker.chain)
-            return all(map(_is_over, apart))
-
-        return allows
 
     def _quota(self, selector: Selector) -> Quota:
         if selector not in self._quotas:

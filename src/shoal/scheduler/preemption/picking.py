@@ -12,6 +12,8 @@ from shoal.scheduler.shares import NOTHING
 
 Rule = Callable[[Candidate], bool]
 
+_LOOKS_PER_MOVE = 5
+
 
 class Tally:
     """What a round has picked so far. Any pick can be put back.
@@ -27,6 +29,7 @@ class Tally:
     ) -> None:
         self.budget = Resources(*(math.floor(n * settings.total_per_round + 1e-9) for n in cluster))
         self.picks: dict[Candidate, list[Slot]] = {}
+        self.looks = 0  # the work done, in candidates looked at
         self._slots: set[Slot] = set()
         self._taken: dict[Leaf, Resources] = defaultdict(Resources)
         self._picks_of: Counter[str] = Counter()
@@ -69,6 +72,7 @@ class Tally:
 
     def _count(self, candidate: Candidate, slots: list[Slot], sign: int) -> None:
         self._picks_of[candidate.job] += sign
+        self.looks += _LOOKS_PER_MOVE * len(slots)
         for slot in slots:
             self.budget = self.budget.minus(slot.size.times(sign))
             self._taken[slot.leaf] = self._taken[slot.leaf].plus(slot.size.times(sign))
@@ -82,6 +86,7 @@ def pick(
     picked: list[Candidate] = []
     if not is_enough():
         for candidate in candidates:
+            tally.looks += 1
             if rule(candidate) and tally.is_open(candidate):
                 tally.take(candidate)
                 picked.append(candidate)

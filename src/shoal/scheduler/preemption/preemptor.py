@@ -1,6 +1,7 @@
 """When a round runs, and what is remembered between rounds."""
 
 import math
+from collections.abc import Hashable
 
 from shoal.scheduler.books import Books
 from shoal.scheduler.model import Victim
@@ -26,6 +27,7 @@ class Preemptor:
         self._last_round = -math.inf
         self._seen = -1  # the count of changes at the last round
         self._retry_at = math.inf
+        self._done: set[Hashable] = set()  # by rounds that did not get to every leaf
 
     def set_leaving(self, worker: Worker, for_job: str | None, by: float) -> None:
         serial = worker.allocation.serial
@@ -35,7 +37,7 @@ class Preemptor:
             self._promised.setdefault(for_job, []).append(worker)
         self._going.add(serial)
         self._marks.set(serial, by, self._books.policy.preemption)
-        worker.leaves_by = by
+        worker.leaves_by, self._books.last_end = by, max(self._books.last_end, by)
         self._books.changes += 1
 
     def forget(self, serial: int) -> None:
@@ -68,10 +70,11 @@ class Preemptor:
             return []
         books.refresh()
         self._give_up_on_the_overdue(now)
+        is_resumed = bool(self._done)
         stock = Stock(books, self._going, now)
         with Paper(books, self._marks.due) as paper:
             decision = Round(books, paper, stock)
-            decision.run()
+            is_finished = decision.run(self._done)
             leavers = list(paper.gone)
         victims = {victim.allocation.serial: victim for victim in decision.victims}
         warned = self._marks.warn(((s, v.grace) for s, v in victims.items()), now, settings)
@@ -83,8 +86,13 @@ class Preemptor:
             job.awaited = leavers
             if settings.observe_only:
                 books.home(job).claim(job, {})
-        self._last_round, self._seen = now, books.changes
+        # Leaves that an earlier round looked at have seen only the changes before that.
+        self._last_round, self._seen = now, self._seen if is_resumed else books.changes
         self._retry_at = min(stock.ripe_at, self._marks.next_expiry() + 1)
+        if is_finished:
+            self._done.clear()
+        else:
+            self._retry_at = now
         if decision.served and not settings.observe_only:
             books.changes += 1
         return [victims[serial] for serial in warned]

@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from shoal.scheduler.books import Books
 from shoal.scheduler.line import Rank
@@ -17,7 +17,8 @@ from shoal.scheduler.preemption.survey import Stock
 from shoal.scheduler.shares import NOTHING
 from shoal.scheduler.state import Job, count_in
 
-_MOST_FAILURES = 50  # jobs of one leaf that find no victims, before the round looks no further
+# A round holds up the controller, so in a very large cluster the next one carries on from here.
+_MOST_LOOKS = 30_000
 
 
 class Round:
@@ -34,13 +35,19 @@ class Round:
         self._job: Job  # the one being served
         self._room = 0  # for its workers, as things stand
 
-    def run(self) -> None:
+    def run(self, done: set[Hashable]) -> bool:
+        """Serve the leaves that are not `done`. False if it stopped for the work that it took."""
         for pool in list(self._books.pools.values()):
             if leaves := list(pool.root.waiting_leaves()):
                 grounds = Grounds(self._books, pool, self._stock, self._tally)
-                for find in (grounds.against_others, grounds.within_queue):
+                for phase, find in enumerate((grounds.against_others, grounds.within_queue)):
                     for leaf in leaves:
-                        self._serve_in_turn(pool, grounds, find, list(leaf.line.heads))
+                        if self._tally.looks > _MOST_LOOKS:
+                            return False
+                        if (turn := (pool.label, phase, leaf.queue.path)) not in done:
+                            done.add(turn)
+                            self._serve_in_turn(pool, grounds, find, list(leaf.line.heads))
+        return True
 
     def _serve_in_turn(
         self,
@@ -49,31 +56,30 @@ class Round:
         find: Callable[[Job], Iterator[Ground]],
         heads: list[tuple[Rank, Job]],
     ) -> None:
-        failures = 0
-        while heads and failures < _MOST_FAILURES:
+        last_look = self._tally.looks + _MOST_LOOKS
+        while heads and self._tally.looks <= last_look:
             _, job = heads.pop(0)
-            is_open = not (job.claim or self._books.full_queue(job))
-            outcome = self._serve(pool, grounds, job, find(job)) if is_open else None
-            failures += outcome is False
+            if not (job.claim or self._books.full_queue(job)):
+                self._serve(pool, grounds, job, find(job))
             if job.claim and (behind := pool.leaf(job).line.behind(job)):
                 insort(heads, behind)
 
-    def _serve(self, pool: Pool, grounds: Grounds, job: Job, ways: Iterator[Ground]) -> bool | None:
-        """Settle on the first ground that gives the most. None if there was no ground to try."""
+    def _serve(self, pool: Pool, grounds: Grounds, job: Job, ways: Iterator[Ground]) -> None:
+        """Settle on the first ground that gives the most."""
         best: tuple[int, Ground] | None = None
-        was_tried = False
         for ground in ways:
             grounds.take_snapshot()
-            was_tried = True
+            owed = min(job.at_most, pool.leaf(job).owed(job.request.resources))
             picked, count, is_all = self._try(pool, job, ground)
-            put_back(self._tally, picked)
             if count >= job.at_least and (best is None or count > best[0]):
                 best = count, ground
-                if is_all and count >= min(job.at_most, pool.leaf(job).owed(job.request.resources)):
+                if is_all and count >= owed:
                     break
-        if best is None:
-            return False if was_tried else None
-        picked, count, _ = self._try(pool, job, best[1])
+            put_back(self._tally, picked)
+        else:
+            if best is None:
+                return
+            picked, count, _ = self._try(pool, job, best[1])
         for candidate in self._spare_the_needless(pool, best[1], picked, count):
             reason = grounds.reason(job, candidate)
             for slot in self._tally.picks[candidate]:
@@ -85,7 +91,6 @@ class Round:
                 )
         pool.claim(job, place(pool.rooms, job.request.resources, count))
         self.served.append(job)
-        return True
 
     def _try(self, pool: Pool, job: Job, ground: Ground) -> tuple[list[Candidate], int, bool]:
         """The picks, how many workers could then start, and whether that is all it may have."""
@@ -104,6 +109,7 @@ class Round:
             put_back(tally, picked)
             picked = []
         by_node: dict[str, list[Candidate]] = defaultdict(list)
+        tally.looks += len(ground.candidates)
         for candidate in filter(ground.rule, ground.candidates):
             for name in dict.fromkeys(slot.node for slot in candidate.slots):
                 if name in pool.nodes and size.fits_in(pool.nodes[name].spec.resources):

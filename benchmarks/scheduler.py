@@ -1,0 +1,140 @@
+"""Time the scheduler alone on a large cluster: `python -m benchmarks.scheduler`.
+
+Jobs are a seeded mix of sizes, gangs, GPUs, users, priorities and time limits, in ten queues of ten
+leaves. In bulk, all are submitted and then placed on the empty cluster. In the steady state the
+cluster is full: one job ends, one is submitted, and the scheduler is asked what can start.
+"""
+
+import argparse
+import random
+import sys
+import time
+from collections.abc import Sequence
+
+from shoal.records.jobs import JobSpec, Mode
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.scheduler import Allocation, Policy, Scheduler
+from shoal.scheduler.settings import Queue, Share
+
+RATE_TARGET = 5000
+GIB = 1 << 30
+
+
+class Workload:
+    def __init__(self, nodes: int) -> None:
+        self.rng, self.now, self.submitted = random.Random(0), 0.0, 0
+        parents = [_queue(f"t{t}", [_queue(f"t{t}.q{q}") for q in range(10)]) for t in range(10)]
+        self.scheduler = Scheduler(Policy(root=_queue("", parents)))
+        self.held: dict[str, list[Allocation]] = {}
+        self.running: list[str] = []
+        self.specs: dict[str, JobSpec] = {}
+        for index in range(nodes):
+            resources = Resources.of(32, 128 * GIB, 0 if index % 4 else 8)
+            self.scheduler.set_node(NodeSpec(name=f"n{index}", resources=resources), usable=True)
+
+    def random_spec(self) -> JobSpec:
+        rng = self.rng
+        workers, cpus = rng.choice([1] * 7 + [2, 4, 8]), rng.choice([1, 1, 2, 4, 8])
+        return JobSpec(
+            command=("true",),
+            mode=Mode.GANG,
+            min_workers=workers,
+            max_workers=workers,
+            resources=Resources.of(cpus, cpus * rng.choice([2, 4]) * GIB, int(rng.random() < 0.15)),
+            queue=f"t{rng.randrange(10)}.q{rng.randrange(10)}",
+            priority=rng.choice([0, 0, 0, 1]),
+            time_limit=rng.choice([None, None, 3600.0]),
+        )
+
+    def submit(self, spec: JobSpec) -> None:
+        self.submitted += 1
+        job, user = str(self.submitted), f"u{self.submitted % 3}"
+        self.specs[job] = spec
+        self.scheduler.add_job(self.scheduler.admit(job, self.submitted, user, spec))
+        self.scheduler.ask(job, spec.min_workers, spec.max_workers)
+
+    def place(self) -> int:
+        self.now += 0.1
+        granted = self.scheduler.schedule(self.now)
+        for allocation in granted:
+            if allocation.job not in self.held:
+                self.running.append(allocation.job)
+                if limit := self.specs[allocation.job].time_limit:
+                    self.scheduler.set_deadline(allocation.job, self.now + limit)
+            self.held.setdefault(allocation.job, []).append(allocation)
+        return len(granted)
+
+    def end_one(self) -> None:
+        job = self.running.pop(self.rng.randrange(len(self.running)))
+        for allocation in self.held.pop(job):
+            self.scheduler.release(allocation)
+        self.scheduler.remove_job(job)
+
+
+def main(argv: Sequence[str] = ()) -> dict[str, float]:
+    """Print the figures, and return them."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=1000)
+    parser.add_argument("--jobs", type=int, default=10_000, help="waiting")
+    parser.add_argument("--steps", type=int, default=5000, help="of the steady state")
+    options = parser.parse_args(argv)
+    if options.nodes < 8 or options.jobs < 10 or options.steps < 1:
+        parser.error("give at least 8 nodes, 10 jobs and 1 step")
+    usual = _measure(options.nodes, options.jobs, options.steps)
+    tenfold = _measure(options.nodes, options.jobs * 10, options.steps)
+    print(f"{options.nodes} nodes and 100 queues; processor time on one core")
+    print(f"{'waiting jobs':34}{options.jobs:10}{options.jobs * 10:10}")
+    for name, value in usual.items():
+        row = f"{name:34}{value:10.4g}{tenfold[name]:10.4g}"
+        if name.endswith("placements/s"):
+            row = f"{name:34}{value:10.0f}{tenfold[name]:10.0f}"
+            row += f"  target {RATE_TARGET}: {'met' if value >= RATE_TARGET else 'MISSED'}"
+        else:
+            row += f"  {tenfold[name] / value:.1f} times" if name.endswith(", s") else ""
+        print(row)
+    return usual
+
+
+def _measure(nodes: int, jobs: int, steps: int) -> dict[str, float]:
+    load = Workload(nodes)
+    specs = [load.random_spec() for _ in range(jobs)]
+    start = time.process_time()
+    for spec in specs:
+        load.submit(spec)
+    submitted = time.process_time()
+    placed, filled = load.place(), time.process_time()
+    figures = {
+        "bulk, placements/s": placed / (filled - submitted),
+        "bulk, submit and place all, s": filled - start,
+    }
+
+    while load.submitted - len(load.running) < jobs:
+        for _ in range(jobs - load.submitted + len(load.running)):
+            load.submit(load.random_spec())
+        load.place()
+    specs = [load.random_spec() for _ in range(steps)]
+    start, placed = time.process_time(), 0
+    for spec in specs:
+        load.end_one()
+        load.submit(spec)
+        placed += load.place()
+    seconds = time.process_time() - start
+    held = sum(load.scheduler.held_on(f"n{index}").cpus for index in range(nodes))
+
+    start = time.process_time()
+    load.scheduler.preempt(load.now)
+    return figures | {
+        "steady state, placements/s": placed / seconds,
+        "steady state, all steps, s": seconds,
+        "steady state, CPUs in use, %": 100 * held / (32 * nodes),
+        "one round of preemption, s": time.process_time() - start,
+    }
+
+
+def _queue(path: str, children: Sequence[Queue] = ()) -> Queue:
+    return Queue(path=path, children=tuple(children), shares={"": Share(weight=1)})
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
