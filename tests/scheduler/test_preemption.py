@@ -186,3 +186,11 @@ def test_each_request_settles_in_one_round():
     assert bench.round() == {"c": 1, "a3": 1, "a2": 1}
     assert not any(bench.round() for _ in range(60))
     assert bench.schedule() == {"a0": 1, "a1": 1, "urgent": 1, "gang": 3}
+
+
+def test_a_victim_that_now_waits_does_not_undo_the_claim_through_the_user_limit():
+    bench = Bench(policy(queue("a", min_user_percent=25)), 4)
+    bench.submit("low", user="bo")
+    bench.submit("high", n=[4], priority=1)
+    assert bench.round() == {"low": 1}
+    assert bench.schedule() == {"high": 4}

@@ -82,9 +82,10 @@ class Account:
     def share_of(self, job: Job, more: int = 0) -> float:
         return dominant(job.request.resources, self.total) * (self.jobs.get(job, 0) + more)
 
-    def headroom(self, size: Resources) -> int:
-        """How many more workers of this size the queue's own maximum allows."""
-        return count_in(size, self.maximum.minus(self.used))
+    def headroom(self, job: Job) -> int:
+        """How many more workers the maximums of this leaf and those above it allow the job."""
+        size = job.request.resources
+        return min(count_in(size, account.maximum.minus(account.used)) for account in self.chain)
 
     def owed(self, size: Resources) -> int:
         """How many more workers of this size lie within its guarantee."""
@@ -92,8 +93,7 @@ class Account:
 
     def allowance(self, job: Job) -> int:
         """How many more workers the maximums and the user's limit allow the job."""
-        size = job.request.resources
-        return min(self.user_headroom(job), *(account.headroom(size) for account in self.chain))
+        return min(self.user_headroom(job), self.headroom(job))
 
     def user_headroom(self, job: Job) -> int:
         """As in YARN, the test comes before the grant: a user may end one worker over the limit."""

@@ -91,12 +91,15 @@ class Holds:
     def lifted_for(self, leaf: Account, job: Job) -> Lifted:
         return tuple([hold for hold in self.on_nodes if not self._binds(hold, leaf, job)])
 
-    def lifted_for_any(self, shortest: float, *, is_owed: bool) -> Lifted:
+    def lifted_by_time(self, shortest: float) -> Lifted:
         """Those that may not bind a job that runs for `shortest` or longer."""
-        end, holds = self._now + shortest, self.on_nodes
-        if end > self._last_end:
-            return tuple([hold for hold in holds if hold.borrows]) if is_owed else ()
-        return tuple([h for h in holds if (is_owed and h.borrows) or self._has_time(h, end)])
+        if (end := self._now + shortest) > self._last_end:
+            return ()
+        return tuple([hold for hold in self.on_nodes if self._has_time(hold, end)])
+
+    def lifted_for_owner(self, leaf: Account | None, also: Lifted) -> Lifted:
+        """Those that do not bind a job within the guarantee of `leaf`, or of some leaf."""
+        return tuple([h for h in self.on_nodes if (h.borrows and h.leaf is not leaf) or h in also])
 
     def lift(self, lifted: Lifted) -> None:
         """Have the nodes keep room for every reservation but these."""

@@ -60,12 +60,14 @@ class Pool:
         if node.room[0]:
             self.rooms.remove(node.room, node)
         free, kept = node.free, node.kept
-        if node.usable and free[0] > kept[0]:
-            memory, gpus = free[1] - kept[1], free[2] - kept[2]
-            node.room = Resources(free[0] - kept[0], max(memory, 0), max(gpus, 0))
-            self.rooms.add(node.room, node)
-        else:
+        if not node.usable or free[0] <= kept[0]:
             node.room = NOTHING
+            return
+        memory, gpus = free[1] - kept[1], free[2] - kept[2]
+        if kept[0] or memory < 0 or gpus < 0:
+            free = Resources(free[0] - kept[0], max(memory, 0), max(gpus, 0))
+        node.room = free
+        self.rooms.add(free, node)
 
     def note_release(self, node: Node) -> None:
         self.recent.pop(node, None)
@@ -96,9 +98,15 @@ class Pool:
     # Room that is kept
 
     def keep(self, size: Resources, places: Places, sign: int) -> None:
+        cpus, memory, gpus = size
         for node, count in places.items():
-            node.kept = node.kept.plus(size.times(sign * count))
-            self.refile(node)
+            kept, n = node.kept, sign * count
+            if kept[0] + n * cpus:
+                node.kept = Resources(kept[0] + n * cpus, kept[1] + n * memory, kept[2] + n * gpus)
+            else:
+                node.kept = NOTHING
+            if node.free[0] > 0:
+                self.refile(node)
 
     def claim(self, job: Job, places: Places) -> None:
         """Keep `places` for the job, in place of any it had, and count them as its queue's."""

@@ -77,7 +77,8 @@ def _limit(books: Books, pool: Pool, job: Job) -> tuple[str, str, float] | None:
         )
         return "user_limit", text, math.inf
     for account in leaf.chain:
-        if account.maximum != account.total and account.headroom(size) < job.at_least:
+        left = account.maximum.minus(account.used)
+        if account.maximum != account.total and count_in(size, left) < job.at_least:
             return "queue_maximum", _at_maximum(account), headroom_at(account, job.need)
     return None
 

@@ -21,20 +21,35 @@ def reserve(pool: Pool, job: Job, ready: Places) -> Places:
     """Add, to the places that are free already, those that are nearest to being free."""
     size, missing = job.request.resources, job.at_least - sum(ready.values())
     missing += min(_MOST_SPARES, job.passed_over // max(_PASSES_PER_SPARE, len(pool.nodes)))
-    is_small = len(pool.nodes) <= _ALL_NODES_UP_TO
-    offers: list[tuple[bool, float, str, Node]] = []
-    for node in pool.nodes.values() if is_small else _likely_nodes(pool, job, ready, missing):
-        whole, room = node.spec.resources, node.free
-        if node.kept[0]:
-            whole, room = whole.minus(node.kept), room.minus(node.kept)
-        have, most = ready.get(node, 0), count_in(size, whole) if node.usable else 0
-        for count in range(have + 1, min(most, job.at_least, have + missing) + 1):
-            is_open_ended = is_small and free_at(node, size.times(count), room) == math.inf
-            offers.append((is_open_ended, count - _filled(size, room), node.spec.name, node))
+    if len(pool.nodes) > _ALL_NODES_UP_TO:
+        nodes, heeds_limits = _likely_nodes(pool, job, ready, missing), False
+    else:
+        nodes, heeds_limits = pool.nodes.values(), True
+    # Each node offers its next place. A place that time limits will free beats any other.
+    offers: list[tuple[bool, float, int, Node]] = []
+
+    for node in nodes:
+        if node.usable:
+            room = node.free.minus(node.kept) if node.kept[0] else node.free
+            count = ready.get(node, 0) + 1
+            is_open = heeds_limits and _is_open_ended(node, size.times(count))
+            offers.append((is_open, count - _filled(size, room), len(offers), node))
+    heapq.heapify(offers)
     places = dict(ready)
-    for *_, node in sorted(offers)[:missing]:
-        places[node] = places.get(node, 0) + 1
+    while missing and offers:
+        _, lack, order, node = heapq.heappop(offers)
+        count = places.get(node, 0) + 1
+        whole = node.spec.resources.minus(node.kept) if node.kept[0] else node.spec.resources
+        if count <= job.at_least and count <= count_in(size, whole):
+            places[node], missing = count, missing - 1
+            if missing:
+                is_open = heeds_limits and _is_open_ended(node, size.times(count + 1))
+                heapq.heappush(offers, (is_open, lack + 1, order, node))
     return places
+
+
+def _is_open_ended(node: Node, need: Resources) -> bool:
+    return free_at(node, need, node.free.minus(node.kept)) == math.inf
 
 
 def _likely_nodes(pool: Pool, job: Job, ready: Places, missing: int) -> Iterable[Node]:

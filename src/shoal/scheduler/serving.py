@@ -43,7 +43,9 @@ class Pass:
     def _honour_claim(self, job: Job) -> None:
         pool, claim = self._pool, job.claim
         pool.claim(job, {})
-        size, count = job.request.resources, min(sum(claim.values()), pool.leaf(job).allowance(job))
+        # The user's limit was checked for the claim, and may have fallen since only because the
+        # victims now wait too.
+        size, count = job.request.resources, min(sum(claim.values()), pool.leaf(job).headroom(job))
         if count >= job.at_least and not self._books.full_queue(job):
             places = place(pool.rooms, size, count)
             if sum(places.values()) >= job.at_least:
@@ -59,8 +61,11 @@ class Pass:
         skips: dict[Account, int] = {}
         self._fitting.clear()
         while self._has_room_for(asking):
-            reserved = len(self.holds.on_nodes)
+            reserved, is_for_owners = len(self.holds.on_nodes), self._is_only_for_owners(asking)
             for leaf in asking.root.waiting_leaves(done):
+                if is_for_owners and leaf.line.fewest_cpus() > leaf.guaranteed[0] - leaf.used[0]:
+                    done.add(leaf)
+                    continue
                 if self._serve_leaf(asking, leaf, skips):
                     break
                 done.add(leaf)
@@ -79,12 +84,19 @@ class Pass:
         for size in sizes:
             for _ in self._pool.rooms.covering(size):
                 return True
-        return any(
-            size.fits_in(node.free)
-            for hold in self.holds.lifted_for_any(asking.shortest, is_owed=True)
-            for node in hold.places
-            for size in sizes
-        )
+        for hold in self.holds.lifted_for_owner(None, self.holds.lifted_by_time(asking.shortest)):
+            for node in hold.places:
+                for size in sizes:
+                    if size.fits_in(node.free):
+                        return True
+        return False
+
+    def _is_only_for_owners(self, asking: Pool) -> bool:
+        """Whether all that is left to do is for jobs that stay within their guarantees."""
+        holds = self.holds
+        if asking is not self._pool or not holds.are_full:
+            return False
+        return not self._fitting_without(asking, holds.lifted_by_time(asking.shortest))
 
     def _serve_leaf(self, asking: Pool, asker: Account, skips: dict[Account, int]) -> bool:
         """Make one grant, to the first job that can have one."""
@@ -113,12 +125,18 @@ class Pass:
                 # A grant can raise the limit of a user who was skipped.
                 skips[asker] = 0 if leaf.limits_users else at
                 return True
-            elif self._misses > _LOOKAHEAD or not self._has_room_for(asking):
+            elif self._misses > _LOOKAHEAD:
+                return False
+            elif fitting is not None:
+                is_stalled = False
+            elif not self._has_room_for(asking):
                 return False
             else:
                 is_stalled = False
                 if not self.holds.is_open_to(leaf):
                     fitting = self._what_fits(asking, leaf, asker)
+                    if not fitting:
+                        return False
         if is_stalled:
             leaf.is_stalled = True
         return False
@@ -126,11 +144,16 @@ class Pass:
     def _what_fits(self, asking: Pool, leaf: Account, asker: Account) -> set[Shape]:
         """The shapes that wait in the leaf and may have room, given what binds them."""
         line, holds = asker.line, self.holds
-        widest = holds.lifted_for_any(line.shortest, is_owed=True)
-        shapes = line.shapes.keys() & self._fitting_without(asking, widest)
-        if shapes and widest != (narrow := holds.lifted_for_any(line.shortest, is_owed=False)):
-            anyway, owed = self._fitting_without(asking, narrow), leaf.guaranteed.minus(leaf.used)
-            return {s for s in shapes if s in anyway or count_in(s[0], owed) >= s[1]}
+        narrow = holds.lifted_by_time(line.shortest)
+        anyway = self._fitting_without(asking, narrow)
+        shapes = {shape for shape in anyway if shape in line.shapes} if anyway else set()
+        if line.fewest_cpus() <= (cpus := leaf.guaranteed[0] - leaf.used[0]) and (
+            (wide := holds.lifted_for_owner(leaf, narrow)) != narrow
+        ):
+            owed = leaf.guaranteed.minus(leaf.used)
+            for shape in line.shapes.keys() & self._fitting_without(asking, wide):
+                if shape[0][0] * shape[1] <= cpus and count_in(shape[0], owed) >= shape[1]:
+                    shapes.add(shape)
         return shapes
 
     def _fitting_without(self, asking: Pool, lifted: Lifted) -> set[Shape]:
@@ -153,10 +176,10 @@ class Pass:
                 if may_reserve:
                     reserved = holds.reserve(leaf, job, places)
                     job.reserved = job.reserved if self._dry else reserved
+                    self._fitting.clear()
             elif not self._dry:
                 self.granted += self._books.grant(job, places, self._now)
-                if job.at_most:
-                    self._fitting.clear()  # they may predate what it now asks for
+                self._fitting.clear()
                 return True
         self._misses += 1
         return False

@@ -115,7 +115,7 @@ class Preemptor:
             freed = freed.plus(worker.size)
         with Paper(self._books, self._marks.due) as paper:
             count = min(job.at_most, max(job.at_least, count_in(size, freed)))
-            places = place(pool.rooms, size, min(count, pool.leaf(job).allowance(job)))
+            places = place(pool.rooms, size, min(count, pool.leaf(job).headroom(job)))
             if sum(places.values()) >= job.at_least:
                 pool.claim(job, places)
                 job.awaited = list(paper.gone)
