@@ -1,8 +1,9 @@
 """Time the scheduler alone on a large cluster: `python -m benchmarks.scheduler`.
 
-Jobs are a seeded mix of sizes, gangs, GPUs, users, priorities and time limits, in ten queues of ten
-leaves. In bulk, all are submitted and then placed on the empty cluster. In the steady state the
-cluster is full: one job ends, one is submitted, and the scheduler is asked what can start.
+There are ten queues of ten leaves. Plain jobs are one worker of 4 CPUs. Mixed jobs differ in size,
+gang, GPUs and time limit, so that many block and reserve. In bulk, all are submitted and then
+placed on the empty cluster. In the steady state the cluster is full: one job ends, one is
+submitted, and the scheduler is asked what can start.
 """
 
 import argparse
@@ -22,7 +23,8 @@ GIB = 1 << 30
 
 
 class Workload:
-    def __init__(self, nodes: int) -> None:
+    def __init__(self, nodes: int, is_mixed: bool) -> None:
+        self.is_mixed = is_mixed
         self.rng, self.now, self.submitted = random.Random(0), 0.0, 0
         parents = [_queue(f"t{t}", [_queue(f"t{t}.q{q}") for q in range(10)]) for t in range(10)]
         self.scheduler = Scheduler(Policy(root=_queue("", parents)))
@@ -35,6 +37,9 @@ class Workload:
 
     def random_spec(self) -> JobSpec:
         rng = self.rng
+        queue = f"t{rng.randrange(10)}.q{rng.randrange(10)}"
+        if not self.is_mixed:
+            return JobSpec(command=("true",), resources=Resources.of(4, 8 * GIB), queue=queue)
         workers, cpus = rng.choice([1] * 7 + [2, 4, 8]), rng.choice([1, 1, 2, 4, 8])
         return JobSpec(
             command=("true",),
@@ -42,7 +47,7 @@ class Workload:
             min_workers=workers,
             max_workers=workers,
             resources=Resources.of(cpus, cpus * rng.choice([2, 4]) * GIB, int(rng.random() < 0.15)),
-            queue=f"t{rng.randrange(10)}.q{rng.randrange(10)}",
+            queue=queue,
             priority=rng.choice([0, 0, 0, 1]),
             time_limit=rng.choice([None, None, 3600.0]),
         )
@@ -81,23 +86,31 @@ def main(argv: Sequence[str] = ()) -> dict[str, float]:
     options = parser.parse_args(argv)
     if options.nodes < 8 or options.jobs < 10 or options.steps < 1:
         parser.error("give at least 8 nodes, 10 jobs and 1 step")
-    usual = _measure(options.nodes, options.jobs, options.steps)
-    tenfold = _measure(options.nodes, options.jobs * 10, options.steps)
     print(f"{options.nodes} nodes and 100 queues; processor time on one core")
-    print(f"{'waiting jobs':34}{options.jobs:10}{options.jobs * 10:10}")
-    for name, value in usual.items():
-        row = f"{name:34}{value:10.4g}{tenfold[name]:10.4g}"
-        if name.endswith("placements/s"):
-            row = f"{name:34}{value:10.0f}{tenfold[name]:10.0f}"
-            row += f"  target {RATE_TARGET}: {'met' if value >= RATE_TARGET else 'MISSED'}"
-        else:
-            row += f"  {tenfold[name] / value:.1f} times" if name.endswith(", s") else ""
-        print(row)
-    return usual
+    figures = {}
+    for kind in ("plain", "mixed"):
+        usual, tenfold = (
+            _measure(options.nodes, options.jobs * times, options.steps, kind == "mixed")
+            for times in (1, 10)
+        )
+        print(f"{kind + ' jobs':34}{options.jobs:10}{options.jobs * 10:10}")
+        for name, value in usual.items():
+            _print_row(name, value, tenfold[name])
+            figures[f"{kind}, {name}"] = value
+    return figures
 
 
-def _measure(nodes: int, jobs: int, steps: int) -> dict[str, float]:
-    load = Workload(nodes)
+def _print_row(name: str, usual: float, tenfold: float) -> None:
+    if name.endswith("placements/s"):
+        verdict = f"target {RATE_TARGET}: {'met' if usual >= RATE_TARGET else 'MISSED'}"
+        print(f"  {name:32}{usual:10.0f}{tenfold:10.0f}  {verdict}")
+    else:
+        growth = f"  {tenfold / usual:.1f} times" if name.endswith(", s") and usual else ""
+        print(f"  {name:32}{usual:10.3g}{tenfold:10.3g}{growth}")
+
+
+def _measure(nodes: int, jobs: int, steps: int, is_mixed: bool) -> dict[str, float]:
+    load = Workload(nodes, is_mixed)
     specs = [load.random_spec() for _ in range(jobs)]
     start = time.process_time()
     for spec in specs:

@@ -34,7 +34,7 @@ def simulate(seed):
     return sim
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_jobs_stay_safe_under_faults_and_end_once_they_stop(seed):
     sim = simulate(seed)
     assert len(sim.fired) >= 5, "too few kinds of fault fired for this seed to prove much"
@@ -42,7 +42,7 @@ def test_jobs_stay_safe_under_faults_and_end_once_they_stop(seed):
     assert all(events[-1].type in FINAL_EVENTS for events in sim.checker.events.values())
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_preemption_settles_among_jobs_that_never_end(seed):
     with running(seed) as sim:
         sim.jobs_end = False

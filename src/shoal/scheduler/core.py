@@ -10,6 +10,7 @@ from shoal.records.scheduling import QueueStatus, Reservation, Why
 from shoal.resources import Resources
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.books import Books
+from shoal.scheduler.dispatch import dispatch
 from shoal.scheduler.holds import Hold
 from shoal.scheduler.model import Allocation, Request, Victim
 from shoal.scheduler.pool import Pool
@@ -161,20 +162,10 @@ class Scheduler:
             return []
         books.refresh()
         self._preemptor.review_claims()
-        granted: list[Allocation] = []
-        is_open = True
-        while is_open:
-            is_open = False
-            for pool in books.pools.values():
-                if (pool.sizes.items or pool.lends) and (
-                    more := Pass(books, pool, now).run().granted
-                ):
-                    granted += more
-                    # A job that has borrowed a label's nodes no longer reserves its own.
-                    is_open = is_open or pool.lends
+        granted = dispatch(books, now)
         books.changes += bool(granted)
         self._served = books.changes
-        return _grouped(granted) if len(granted) > 1 else granted
+        return granted
 
     def preempt(self, now: float) -> list[Victim]:
         """If a round is due, the workers that must newly give way. They count as leaving."""
@@ -229,13 +220,6 @@ class Scheduler:
     def _cluster_changed(self) -> None:
         self._admission = Admission(self._books)
         self._books.changes += 1
-
-
-def _grouped(allocations: list[Allocation]) -> list[Allocation]:
-    by_job: dict[str, dict[str, list[Allocation]]] = {}
-    for allocation in allocations:
-        by_job.setdefault(allocation.job, {}).setdefault(allocation.node, []).append(allocation)
-    return [one for by_node in by_job.values() for group in by_node.values() for one in group]
 
 
 def _queue_is_gone(request: Request) -> ConfigError:
