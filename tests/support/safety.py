@@ -50,7 +50,8 @@ class Checker:
         """A restarted controller knows all that the last one did, but for progress."""
 
         def essence(job):
-            record = replace(job, progress=None, group=replace(job.group, failed_meetings=0))
+            group = replace(job.group, failed_meetings=0)
+            record = replace(job, progress=None, group=group, tally=replace(job.tally, finished=0))
             return record, job.holding, job.succeeded, sorted(job.vacated)
 
         remembered = {job.id: essence(job) for job in self.sim.cluster.jobs.values()}
