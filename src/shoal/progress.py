@@ -38,8 +38,25 @@ class RoundsBar(Progress):
             speed_estimate_period=5.0,
         )
         self._call: int | None = None
+        self._terminal = sys.stderr
+        self._is_drawn = False
 
-    def show(self, progress: jobs.Progress) -> None:
+    def draw(self, progress: jobs.Progress) -> None:
+        """On the current line, where it stays until the next `draw` or `clear`."""
+        self._update(progress)
+        if not self.console.is_dumb_terminal:
+            with self.console.capture() as captured:
+                self.console.print(self.get_renderable())
+            line = captured.get().partition("\n")[0]
+            self._is_drawn = True
+            print(f"\r{line}\x1b[K", end="", file=self._terminal, flush=True)
+
+    def clear(self) -> None:
+        if self._is_drawn:
+            self._is_drawn = False
+            print("\r\x1b[2K", end="", file=self._terminal, flush=True)
+
+    def _update(self, progress: jobs.Progress) -> None:
         if progress.call != self._call:
             self._call = progress.call
             for task in self.task_ids:
@@ -62,9 +79,8 @@ class InlineBar:
 
     def __init__(self) -> None:
         self._bar = RoundsBar()
-        self._terminal = sys.stderr
         self._due = time.monotonic() + _REDRAW_SECONDS  # a short call shows none
-        self._is_drawn = self._is_mid_line = False
+        self._is_mid_line = False
         self._restore = ExitStack()
 
     def __enter__(self) -> Self:
@@ -76,29 +92,18 @@ class InlineBar:
 
     def __exit__(self, *_: object) -> None:
         self._restore.close()
-        self._clear()
+        self._bar.clear()
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due and not self._is_mid_line
 
     def draw(self, progress: jobs.Progress) -> None:
         self._due = time.monotonic() + _REDRAW_SECONDS
-        self._bar.show(progress)
-        if not self._bar.console.is_dumb_terminal:
-            with self._bar.console.capture() as captured:
-                self._bar.console.print(self._bar.get_renderable())
-            line = captured.get().partition("\n")[0]
-            self._is_drawn = True
-            print(f"\r{line}\x1b[K", end="", file=self._terminal, flush=True)
+        self._bar.draw(progress)
 
     def _make_way(self, text: str) -> None:
-        self._clear()
+        self._bar.clear()
         self._is_mid_line = not text.endswith("\n")
-
-    def _clear(self) -> None:
-        if self._is_drawn:
-            self._is_drawn = False
-            print("\r\x1b[2K", end="", file=self._terminal, flush=True)
 
 
 class _Watched:

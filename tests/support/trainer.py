@@ -60,6 +60,8 @@ def strike(action, number):
     if action == "pause":
         wait_for(Path(f"resume-{number}").exists)
         return
+    if action == "freeze":
+        os.kill(os.getpid(), signal.SIGSTOP)
     if action == "kill together":
         together = sum(fault.get("do") == action for fault in SETTINGS["faults"])
         wait_for(lambda: len(read_journal(".", "fault")) >= together)
@@ -126,7 +128,9 @@ def train(call, position):
         position.update(call=call, iteration=here.iteration)
         note("map", partition=here.partition, **position)
         reach("map", partition=here.partition, **position)
-        time.sleep(SETTINGS.get("map_seconds", 0))
+        time.sleep(
+            SETTINGS.get("map_seconds", 0) * SETTINGS.get("slowness", {}).get(str(WORKER), 1)
+        )
         noise = here.rng.standard_normal(size, np.float32)
         return {"g": data * np.cos(state["w"]) + noise, "count": 1}
 
@@ -138,7 +142,7 @@ def train(call, position):
             time.sleep(0.02)
         state["w"] -= np.float32(0.01) * total["g"]
         state["seen"] += total["count"]
-        done = shoal.current().iteration + 1 == SETTINGS.get("done_at")
+        done = shoal.current().iteration + 1 == SETTINGS.get("done_at") or Path("enough").exists()
         return shoal.Done(state) if done else state
 
     def add(left, right):

@@ -46,7 +46,6 @@ class Screen:
         self._is_terminal = sys.stderr.isatty()
         self._shares_terminal = self._is_terminal and sys.stdout.isatty()
         self._bar: RoundsBar | None = None
-        self._bar_is_drawn = False
 
     def show_output(self, output: Output) -> None:
         extent = output.extent
@@ -80,9 +79,8 @@ class Screen:
             self._draw_bar(progress)
 
     def clear_bar(self) -> None:
-        if self._bar_is_drawn:
-            self._bar_is_drawn = False
-            print("\r\x1b[2K", end="", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.clear()
 
     def _is_mid_line(self) -> bool:
         return bool(self._unfinished[True] or (self._shares_terminal and self._unfinished[False]))
@@ -121,9 +119,4 @@ class Screen:
             from shoal.progress import RoundsBar
 
             self._bar = RoundsBar()
-        self._bar.show(progress)
-        with self._bar.console.capture() as captured:
-            self._bar.console.print(self._bar.get_renderable())
-        line = captured.get().partition("\n")[0]
-        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
-        self._bar_is_drawn = True
+        self._bar.draw(progress)

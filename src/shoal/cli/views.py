@@ -11,6 +11,8 @@ from shoal.records.jobs import Event, Progress, WorkerState
 from shoal.records.scheduling import Why
 from shoal.resources import counted, format_duration, format_size
 
+_SIZES_SHOWN = 10
+
 
 def print_jobs(jobs: Sequence[JobStatus]) -> None:
     print_table(
@@ -36,7 +38,8 @@ def print_status(job: JobStatus, why: Why | None) -> None:
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
-        "rounds": job.progress and _rounds(job.progress),
+        "rounds": job.progress and f"{_rounds(job.progress)}, {job.rounds_repeated} repeated",
+        "at work": _sizes(job),
     }
     print_table([], [fact for fact in facts.items() if fact[1]])
     if job.workers:
@@ -108,7 +111,17 @@ def _elapsed(job: JobStatus) -> str:
 
 
 def _rounds(progress: Progress) -> str:
-    return f"{progress.rounds}" + (f" of {progress.iterations}" if progress.iterations else "")
+    limit = f" of {progress.iterations}" if progress.iterations else ""
+    call = f" in call {progress.call}" if progress.call else ""
+    return f"{progress.rounds}{limit} done{call}"
+
+
+def _sizes(job: JobStatus) -> str:
+    """As in "4 for 2m, then 2 for 10s"."""
+    sizes = job.workers_over_time[-_SIZES_SHOWN:]
+    ends = [size.time for size in sizes[1:]] + [job.finished_at or time.time()]
+    spans = zip(sizes, ends, strict=False)
+    return ", then ".join(f"{s.workers} for {format_duration(end - s.time)}" for s, end in spans)
 
 
 def _note(worker: WorkerStatus) -> str:

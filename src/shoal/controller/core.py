@@ -8,6 +8,7 @@ from shoal.controller.agents import Agents
 from shoal.controller.jobs import JobDesk
 from shoal.controller.ledger import Ledger
 from shoal.controller.members import Members
+from shoal.controller.pulses import Pulses
 from shoal.controller.roster import Roster
 from shoal.controller.saves import Saves
 from shoal.controller.store import Store
@@ -30,7 +31,8 @@ class Controller:
         self.jobs = JobDesk(self.ledger, self.agents)
         saves = Saves(home.saves, self.ledger, durable=durable)
         saves.sweep()
-        self._members = Members(self.ledger, saves)
+        self.pulses = Pulses(self.ledger)
+        self._members = Members(self.ledger, saves, self.pulses)
         self._conversations: dict[Stream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -69,5 +71,6 @@ async def run_controller(
         cleanup.callback(server.close)
         contact = Contact(host, server.sockets[0].getsockname()[1])
         await engine.start(contact, controller.secret, controller.roster.declare)
-        cleanup.callback(asyncio.create_task(controller.agents.listen_for_silence()).cancel)
+        for listener in (controller.agents, controller.pulses):
+            cleanup.callback(asyncio.create_task(listener.listen_for_silence()).cancel)
         yield controller

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from shoal.controller.ledger import Ledger
+from shoal.controller.pulses import Pulses
 from shoal.controller.saves import Saves
 from shoal.lifecycle import Effects
 from shoal.protocol import messages
@@ -21,10 +22,11 @@ class _Follower:
 
 
 class Members:
-    def __init__(self, ledger: Ledger, saves: Saves) -> None:
+    def __init__(self, ledger: Ledger, saves: Saves, pulses: Pulses) -> None:
         self._ledger = ledger
         self._cluster = ledger.cluster
         self._saves = saves
+        self._pulses = pulses
         self._followers: dict[str, dict[WorkerId, _Follower]] = {}
         self._newly_followed: set[str] = set()
         ledger.listeners.append(self._announce)
@@ -56,13 +58,18 @@ class Members:
         self._ledger.changed()
         try:
             while True:
-                match (await stream.receive())[0]:
+                message, _ = await stream.receive()
+                self._pulses.heard(worker)
+                match message:
                     case messages.Present(serial, presence):
                         follower.heard = serial
                         self._cluster.worker_present(time.time(), worker, presence)
                         self._ledger.changed()
                     case messages.Advanced(progress):
                         self._cluster.worker_advanced(worker, progress)
+                    case messages.Hung(reason):
+                        self._cluster.worker_hung(time.time(), worker, reason)
+                        self._ledger.changed()
         finally:
             if followers.get(worker) is follower:
                 del followers[worker]

@@ -34,6 +34,8 @@ def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
         reservations=[] if job.state.is_final else scheduler.reservations(job.id),
         failure=failure if in_full or failure is None else replace(failure, output=""),
         progress=job.progress,
+        rounds_repeated=job.tally.repeated,
+        workers_over_time=list(job.tally.sizes),
     )
 
 

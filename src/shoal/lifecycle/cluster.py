@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from shoal.lifecycle import displacement, generations, jobs, workers
+from shoal.lifecycle import displacement, generations, jobs, tally, workers
 from shoal.lifecycle.effects import AdoptWorker, Effects, Settings, StartWorker, Step, StopWorker
 from shoal.lifecycle.state import Job, Then, Worker
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
@@ -137,6 +137,7 @@ class Cluster:
         step.touch(job, worker)
         group = job.group
         group.is_open = group.is_open or presence.call == group.call
+        tally.hear(job, presence)
         if presence.left and worker.stopping is not None:
             workers.hurry(step, job, worker)
 
@@ -147,6 +148,15 @@ class Cluster:
             if job.progress is None or job.progress.rounds != progress.rounds:
                 job.group.failed_meetings = 0
             job.progress = progress
+            tally.finished(job, progress.call, progress.rounds)
+
+    def worker_hung(self, now: float, worker_id: WorkerId, reason: str) -> None:
+        """It counts as a failure. The rest go on at once, in case it cannot even be killed."""
+        if found := self.find(worker_id):
+            job, worker = found
+            job.group.broken = job.group.generation
+            order = workers.Order(WorkerState.FAILED, reason, grace=0)
+            workers.stop(self._at(now), job, worker, order)
 
     def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
         """Fail the job at once: the worker met an error that a restart would meet again."""

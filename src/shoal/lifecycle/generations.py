@@ -8,6 +8,7 @@ the newest generation has no members, and those who hold the state wait with it.
 
 import math
 
+from shoal.lifecycle import tally
 from shoal.lifecycle.effects import Step
 from shoal.lifecycle.state import Job, Worker
 from shoal.records.jobs import Mode, WorkerState
@@ -40,6 +41,7 @@ def regroup(step: Step, job: Job) -> float:
     if members != group.members or (members and group.broken == group.generation):
         group.generation += 1
         group.members, group.gather_until = members, None if members else group.gather_until
+        tally.resized(job, step.now, len(members))
         step.touch(job)
         for member in members:
             worker = job.workers[member.slot]
@@ -53,6 +55,7 @@ def depart(job: Job, worker: Worker) -> None:
     if worker.admitted and not worker.presence.left:
         job.group.broken = job.group.generation
     worker.admitted = False
+    tally.depart(job, worker)
 
 
 def break_if_stuck(step: Step, job: Job) -> float:
@@ -81,6 +84,7 @@ def commit(step: Step, job: Job, ending: Commit) -> None:
     group.last_commit, group.is_open, group.members = ending, False, ()
     group.broken, group.saved, group.gather_until = group.generation, None, None
     group.failed_meetings = 0
+    tally.next_call(job)
     for worker in job.holding.values():
         worker.admitted = False
         step.touch(job, worker)

@@ -47,7 +47,9 @@ def _tell_scheduler(step: Step, job: Job) -> None:
     last_kill = max((order.kill_at for order in orders), default=step.now)
     for worker in job.holding.values():
         assert worker.allocation is not None
-        if (order := worker.stopping) and job.spec.mode is not Mode.GANG:
+        order = worker.stopping
+        # One that is killed for hanging keeps its room too.
+        if order and order.outcome is not WorkerState.FAILED and job.spec.mode is not Mode.GANG:
             scheduler.set_leaving(worker.allocation, order.for_job, order.kill_at)
         elif teardown is not None:
             scheduler.set_leaving(worker.allocation, teardown.for_job, last_kill)

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
-from shoal.records.jobs import Failure, JobSpec, JobState, Progress, WorkerId, WorkerState
+from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
 from shoal.records.membership import Commit, Member, Presence
 from shoal.scheduler import Allocation, Request
 
@@ -74,6 +74,16 @@ class Group(Struct, kw_only=True, omit_defaults=True):
         return len(self.leaders)
 
 
+class Tally(Struct, kw_only=True, omit_defaults=True):
+    """`finished` and `begun` are the most rounds known of since `generation` went to work."""
+
+    generation: int = 0
+    finished: int = 0
+    begun: int = 0
+    repeated: int = 0  # in all of the job's calls
+    sizes: list[Size] = []
+
+
 class Then(StrEnum):
     """What follows once all of a job's workers have stopped."""
 
@@ -105,6 +115,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     events: int = 0
     group: Group = field(default_factory=Group)
     progress: Progress | None = None
+    tally: Tally = field(default_factory=Tally)
 
     def __post_init__(self) -> None:
         # Indexes, so that one worker's change costs the same in a job of any size.

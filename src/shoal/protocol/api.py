@@ -27,6 +27,7 @@ from shoal.records.jobs import (
     JobState,
     Mode,
     Progress,
+    Size,
     WorkerId,
     WorkerState,
 )
@@ -109,6 +110,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     reservations: list[Reservation]
     failure: Failure | None
     progress: Progress | None
+    rounds_repeated: int
+    workers_over_time: list[Size]  # the latest changes
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):

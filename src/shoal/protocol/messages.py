@@ -148,6 +148,16 @@ class Advanced(Message, frozen=True):
     progress: Progress
 
 
+class Pulse(Message, frozen=True):
+    pass
+
+
+class Hung(Message, frozen=True):
+    """Replace this worker."""
+
+    reason: str
+
+
 class Fatal(Message, frozen=True):
     """The job cannot succeed, and starting this worker again would not help."""
 
@@ -203,6 +213,6 @@ AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
     | Launch | Adopt | Stop | ReadLogs | Retire
-    | Follow | Present | Advanced | Fatal | PutSave | GetSave | Piece
+    | Follow | Present | Advanced | Pulse | Hung | Fatal | PutSave | GetSave | Piece
     | Announce | Save | Accepted | Failed
 )  # fmt: skip

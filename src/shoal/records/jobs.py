@@ -175,6 +175,13 @@ class Failure(Struct, frozen=True, kw_only=True):
     output: str = ""
 
 
+class Size(Struct, frozen=True):
+    """From `time` on, this many workers took part in a job's rounds."""
+
+    time: float
+    workers: int
+
+
 class Progress(Struct, frozen=True, kw_only=True):
     """How far a job's current `iterate` call has come."""
 

@@ -15,6 +15,11 @@ class Address(Struct, frozen=True):
     machine: str
 
 
+class Reached(Struct, frozen=True):
+    generation: int
+    rounds: int
+
+
 class Presence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A worker's own account of where it stands."""
 
@@ -23,6 +28,9 @@ class Presence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     call: int = -1  # the `iterate` call that it entered last
     ready: Address | None = None  # set once it has loaded, and may be admitted to that call
     holds_state: bool = False
+    start: Reached | None = None  # set while it works on rounds: where it began
+    timeout: float | None = None  # set while it sends pulses: the job's `round_timeout`
+    begun: Reached | None = None  # the last round that it had to abandon
     stuck: int = 0  # the last generation in which it lost touch with a peer
     trouble: str = ""  # and how
     left: bool = False  # asked to leave, it is out of every generation and its state is safe

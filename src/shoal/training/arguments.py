@@ -1,5 +1,6 @@
 """Checks on what users pass. Each returns the value in its plain form."""
 
+import math
 import numbers
 import os
 from collections.abc import Callable
@@ -7,8 +8,41 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import InvalidArgument
+from shoal.training.replica import Schedule
 
 MAX_PARTITIONS = 1_000_000
+
+
+def schedule(
+    *,
+    partitions: Any,
+    iterations: Any,
+    seed: Any,
+    threads: Any,
+    load: Any,
+    checkpoint: Any,
+    checkpoint_every: Any,
+    round_timeout: Any,
+    rebalance: Any,
+    chunk_bytes: Any = None,
+    reduce: str = "sum",
+) -> Schedule:
+    timeout = math.inf if round_timeout is None else seconds("round_timeout", round_timeout)
+    if timeout == 0:
+        raise InvalidArgument("round_timeout must be above 0 seconds, or None for no limit.")
+    return Schedule(
+        partitions=whole_number("partitions", partitions, 1, MAX_PARTITIONS),
+        iterations=None if iterations is None else whole_number("iterations", iterations, 0),
+        seed=whole_number("seed", seed, 0),
+        threads=whole_number("threads", threads, 1),
+        load=function("load", load),
+        checkpoint=folder("checkpoint", checkpoint),
+        checkpoint_every=seconds("checkpoint_every", checkpoint_every),
+        round_timeout=None if timeout == math.inf else timeout,
+        rebalance=bool(rebalance),
+        chunk_bytes=None if chunk_bytes is None else whole_number("chunk_bytes", chunk_bytes, 1),
+        reduce=reduce,
+    )
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:

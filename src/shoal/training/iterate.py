@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from shoal.errors import InvalidArgument
 from shoal.training import arguments
-from shoal.training.context import Here, call_user
+from shoal.training.context import Here
 from shoal.training.driver import drive
 from shoal.training.packing import Packed, Pool, decode_layout, flatten
 from shoal.training.partitions import Shelf
@@ -17,7 +17,7 @@ from shoal.training.team import Team
 
 State = TypeVar("State")
 
-_DONE, _REGROUP = 1, 2
+_DONE, _PAUSE = 1, 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def iterate(
     checkpoint_every: float = 60.0,
     threads: int = 1,
     seed: int = 0,
+    round_timeout: float | None = None,
+    rebalance: bool = True,
 ) -> Result[State]:
     """Repeat `state = update(state, reduce(map(state, load(p)) for each partition p))`.
 
@@ -70,17 +72,20 @@ def iterate(
         checkpoint_every: Seconds between background saves.
         threads: Threads of the math libraries inside the functions.
         seed: The seed of `current().rng`.
+        round_timeout: Replace a worker that spends more seconds than this on one round.
+        rebalance: Move partitions away from a worker that is steadily slower.
     """
-    whole = arguments.whole_number
-    schedule = Schedule(
-        partitions=whole("partitions", partitions, 1, arguments.MAX_PARTITIONS),
-        iterations=None if iterations is None else whole("iterations", iterations, 0),
-        seed=whole("seed", seed, 0),
-        threads=whole("threads", threads, 1),
-        load=arguments.function("load", load),
-        checkpoint=arguments.folder("checkpoint", checkpoint),
-        checkpoint_every=arguments.seconds("checkpoint_every", checkpoint_every),
-        chunk_bytes=None if chunk_bytes is None else whole("chunk_bytes", chunk_bytes, 1),
+    schedule = arguments.schedule(
+        partitions=partitions,
+        iterations=iterations,
+        seed=seed,
+        threads=threads,
+        load=load,
+        checkpoint=checkpoint,
+        checkpoint_every=checkpoint_every,
+        round_timeout=round_timeout,
+        rebalance=rebalance,
+        chunk_bytes=chunk_bytes,
         reduce=reduce if isinstance(reduce, str) else "a function",
     )
     functions = arguments.function("map", map), reduce, arguments.function("update", update)
@@ -143,12 +148,12 @@ class _MapReduceUpdate:
         def map_partition(partition: int) -> Any:
             here = Here("map", self._seed, stamp.rounds, partition)
             # Unpacked anew each time, or a change to a dict would reach the next partition.
-            return call_user(here, self._mapper, state.unpack(writable=False), shelf.get(partition))
+            return team.call(here, self._mapper, state.unpack(writable=False), shelf.get(partition))
 
         total = self._reduction.run(team, map_partition)
         if total is not None:
-            following, is_done = self._update(state, total)
-            flags = _DONE * is_done | _REGROUP * team.is_outdated()
+            following, is_done = self._update(team, state, total)
+            flags = _DONE * is_done | _PAUSE * team.wants_pause()
             # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
             self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
             if mesh.size > 1:
@@ -160,12 +165,12 @@ class _MapReduceUpdate:
             mesh.broadcast(following.buffer, leader)
             is_done = bool(flags & _DONE)
             self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
-        return bool(flags & _REGROUP)
+        return bool(flags & _PAUSE)
 
-    def _update(self, state: Packed, total: Packed) -> tuple[Packed, bool]:
+    def _update(self, team: Team, state: Packed, total: Packed) -> tuple[Packed, bool]:
         # A copy, so that `update` may change it in place and yet be run again.
         operands = self._pool.copy(state).unpack(writable=True), total.unpack(writable=True)
-        outcome = call_user(self._here("update"), self._updater, *operands)
+        outcome = team.call(self._here("update"), self._updater, *operands)
         del operands
         is_done = isinstance(outcome, Done)
         if outcome is None and state.layout.leaves:

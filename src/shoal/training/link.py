@@ -90,8 +90,12 @@ class Link:
 
     def report_progress(self) -> None:
         if (progress := self.progress()) is not None:
-            with self._changed:
-                self._send(messages.Advanced(progress))
+            self.tell(messages.Advanced(progress))
+
+    def tell(self, message: messages.Message) -> None:
+        """Dropped while the controller is away."""
+        with self._changed:
+            self._send(message)
 
     def _dial(self) -> Channel:
         place = self.place

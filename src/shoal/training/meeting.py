@@ -18,7 +18,7 @@ class Standing(Struct, frozen=True):
     """What a member brings to the meeting."""
 
     identity: Identity
-    settings: dict[str, int | str | None]
+    settings: dict[str, bool | int | str | None]
     stamp: Stamp | None
     loaded: list[int]
 

@@ -12,9 +12,7 @@ from functools import cache, partial
 
 from shoal.backoff import ExponentialBackoff
 from shoal.collective import Interrupt, Listener, Mesh, connect
-from shoal.collective.tree import plan_reduction
 from shoal.errors import CheckpointError, PeerLost
-from shoal.records.jobs import Progress
 from shoal.records.membership import Commit, View
 from shoal.training.folder import Folder
 from shoal.training.job import Placement, address_of, endpoint_of
@@ -22,8 +20,8 @@ from shoal.training.link import Link
 from shoal.training.meeting import Standing, meet
 from shoal.training.partitions import Shelf, home_blocks
 from shoal.training.replica import Identity, Replica, Schedule, Snapshot, Stamp
+from shoal.training.rounds import Rounds
 from shoal.training.saver import Saver, saving_on_exit, warn
-from shoal.training.team import Team, gather
 from shoal.training.vault import Vault
 
 _COMMIT_TRIES = 20
@@ -48,7 +46,7 @@ class Membership:
     def run(self) -> bool:
         """Bring the replica to the call's committed result. True if this worker is its leader."""
         link = self._link
-        link.present(call=self._call, ready=None, holds_state=False)
+        link.present(call=self._call, ready=None, holds_state=False, begun=None)
         self._load_ahead(link.wait(lambda _: True))
         link.present(ready=address_of(_listener(link.place)))
         tried = 0
@@ -64,9 +62,6 @@ class Membership:
                     self._serve(view)
                 except PeerLost as error:
                     link.present(stuck=tried, trouble=str(error))
-                finally:
-                    self._saver.on_duty = False
-                    link.progress = lambda: None
         return self._take_result(view)
 
     def _load_ahead(self, view: View) -> None:
@@ -103,46 +98,26 @@ class Membership:
                 listener, rank, peers, generation=generation, interrupt=interrupt, timeout=None
             )
             with closing(mesh):
-                plan = plan_reduction(self._meet(mesh, view), rank)
-                self._shelf.make_room_for({p for span in plan.subtrees for p in range(*span)})
-                self._work(
-                    Team(
-                        mesh, generation, plan, interrupt, lambda: link.view.generation > generation
-                    )
-                )
+                rounds = Rounds(link, view, self._schedule, self._replica, self._saver)
+                if team := rounds.run(mesh, interrupt, self._shelf, self._meet(mesh, view)):
+                    if team.is_leader:
+                        self._commit()
+                    # Waiting on the leader, and not only on the controller, sees it give up.
+                    mesh.broadcast_message(b"", team.plan.root)
 
     def _meet(self, mesh: Mesh, view: View) -> list[int]:
         schedule = self._schedule
-        settings: dict[str, int | str | None] = {
+        settings: dict[str, bool | int | str | None] = {
             "iterations": schedule.iterations,
             "threads": schedule.threads,
             "chunk_bytes": schedule.chunk_bytes,
             "reduce": schedule.reduce,
+            "rebalance": schedule.rebalance,
         }
         standing = Standing(self._identity, settings, self._replica.stamp, self._shelf.loaded)
         owners = meet(mesh, view, standing, self._replica, partial(self._resume, view))
         self._link.present(holds_state=True)
         return owners
-
-    def _work(self, team: Team) -> None:
-        if team.is_leader:
-            self._saver.on_duty = True
-            self._link.progress = lambda: Progress(
-                call=self._call,
-                rounds=self._stamp().rounds,
-                iterations=self._schedule.iterations,
-                workers=team.mesh.size,
-            )
-        while not self._schedule.is_over(self._stamp()):
-            if self._replica.step(team, self._shelf) and not self._schedule.is_over(self._stamp()):
-                # Nobody hangs up before everybody has the round.
-                gather(team.mesh, b"")
-                team.mesh.broadcast_message(b"", 0)
-                return
-        if team.is_leader:
-            self._commit()
-        # Waiting on the leader, and not on the controller alone, notices a leader that gave up.
-        team.mesh.broadcast_message(b"", team.plan.root)
 
     def _resume(self, view: View) -> Snapshot:
         if self._folder is not None:
@@ -171,8 +146,6 @@ class Membership:
             self._saver.hurry()
 
     def _commit(self) -> None:
-        self._saver.on_duty = False
-        self._link.report_progress()
         if self._folder is not None:
             self._saver.save(is_last=True)
         snapshot = self._replica.snapshot()
@@ -214,11 +187,6 @@ class Membership:
         self._link.wait(lambda _: True)
         # Not 0, so that a wrapper script does not go on as though the training were over.
         raise SystemExit(128 + signal.SIGTERM)
-
-    def _stamp(self) -> Stamp:
-        stamp = self._replica.stamp
-        assert stamp is not None
-        return stamp
 
 
 @cache

@@ -136,6 +136,11 @@ class Custom(Reduction):
         super().__init__()
         self._function = function
         self._here = here
+        self._call: Callable[..., Any] = call_user
+
+    def run(self, team: Team, mapper: Mapper) -> Packed | None:
+        self._call = team.call
+        return super().run(team, mapper)
 
     def _absorb(self, left: Packed, layout: Layout, leaves: list[Any], a: int, b: int) -> Packed:
         return self._reduce(left, self._pool.pack(layout, leaves))
@@ -158,7 +163,7 @@ class Custom(Reduction):
 
     def _reduce(self, left: Packed, right: Packed) -> Packed:
         operands = left.unpack(writable=True), right.unpack(writable=True)
-        value = call_user(self._here(), self._function, *operands)
+        value = self._call(self._here(), self._function, *operands)
         return self._pool.pack(*flatten(value, "the result of the reducer"))
 
 

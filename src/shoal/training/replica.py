@@ -55,6 +55,8 @@ class Schedule:
     checkpoint_every: float
     chunk_bytes: int | None
     reduce: str = "sum"
+    round_timeout: float | None = None
+    rebalance: bool = True
 
     def is_over(self, stamp: Stamp) -> bool:
         return stamp.is_done or (self.iterations is not None and stamp.rounds >= self.iterations)
@@ -76,4 +78,4 @@ class Replica(Protocol):
     def adopt(self, snapshot: Snapshot) -> None: ...
 
     def step(self, team: Team, shelf: Shelf) -> bool:
-        """Finish one round, or raise with nothing changed. True if all are to regroup now."""
+        """Finish one round, or raise with nothing changed. True if the leader wants a pause."""

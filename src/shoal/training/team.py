@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from shoal.collective import Interrupt, Mesh
 from shoal.collective.tree import Plan, plan_reduction
 from shoal.errors import PeerLost
+from shoal.training.context import call_user
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,8 @@ class Team:
     generation: int
     plan: Plan
     interrupt: Interrupt
-    is_outdated: Callable[[], bool]  # whether a newer generation is waiting for a round boundary
+    wants_pause: Callable[[], bool]  # for the leader to ask as it ends a round
+    call: Callable[..., Any] = call_user  # timed, so that slow and hung workers are seen
 
     @classmethod
     def alone(cls, partitions: int) -> Self:

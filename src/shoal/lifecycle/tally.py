@@ -1,0 +1,41 @@
+"""What a job's changes of membership have cost it, for `shoal status`."""
+
+from shoal.lifecycle.state import Job, Worker
+from shoal.records.jobs import Size
+from shoal.records.membership import Presence
+
+MAX_SIZES = 50
+
+
+def hear(job: Job, presence: Presence) -> None:
+    """A generation repeats the rounds that were begun beyond the one that it starts from."""
+    tally, begun, start = job.tally, presence.begun, presence.start
+    if presence.call != job.group.call:
+        return
+    if begun is not None and begun.generation >= tally.generation:
+        tally.begun = max(tally.begun, begun.rounds)
+    if start is not None and start.generation > tally.generation:
+        tally.repeated += max(0, max(tally.begun, tally.finished) - start.rounds)
+        tally.generation, tally.finished, tally.begun = start.generation, start.rounds, 0
+
+
+def finished(job: Job, call: int, rounds: int) -> None:
+    if call == job.group.call:
+        job.tally.finished = max(job.tally.finished, rounds)
+
+
+def depart(job: Job, worker: Worker) -> None:
+    """Survivors say which round they abandon. There may be none, so assume the next."""
+    if worker.presence.start is not None:
+        job.tally.begun = max(job.tally.begun, job.tally.finished + 1)
+
+
+def next_call(job: Job) -> None:
+    job.tally.finished = job.tally.begun = 0
+
+
+def resized(job: Job, now: float, workers: int) -> None:
+    sizes = job.tally.sizes
+    if workers != (sizes[-1].workers if sizes else 0):
+        sizes.append(Size(now, workers))
+        del sizes[:-MAX_SIZES]

@@ -1,0 +1,75 @@
+"""Moving partitions away from a worker that is steadily slower. No bit depends on who has which."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+
+REVIEW_INTERVAL = 0.5
+_STEADY_REVIEWS = 3
+# A move costs a load, so it must promise to cut the round to this share, and by this many seconds.
+_WORTHWHILE_SHARE = 0.75
+_WORTHWHILE_SECONDS = 0.002
+
+
+class Balancer:
+    """`most` is how many partitions one rank may be given."""
+
+    def __init__(self, ranks: int, most: int) -> None:
+        self._most = most
+        self._paces: list[float | None] = [None] * ranks
+        self._streaks = [0] * ranks
+        self._patience = _STEADY_REVIEWS
+        self._before_move: float | None = None
+
+    def review(self, owners: Sequence[int], paces: Sequence[float | None]) -> list[int] | None:
+        """New owners, if some rank has held the rounds up for several reviews in a row.
+
+        `paces` has each rank's seconds for one partition, or None if it had none to measure.
+        """
+        self._paces = [new or old for new, old in zip(paces, self._paces, strict=True)]
+        fastest = min((pace for pace in self._paces if pace), default=0.0)
+        known = [pace or fastest for pace in self._paces]
+        counts = Counter(owners)
+        loads = [counts[rank] * pace for rank, pace in enumerate(known)]
+        if self._before_move is not None and max(loads) > 0.9 * self._before_move:
+            self._patience *= 4  # the partitions were slow, and not the rank
+        self._before_move = None
+
+        shares = self._shares(counts, known)
+        best = max(share * pace for share, pace in zip(shares, known, strict=True))
+        too_long = max(best / _WORTHWHILE_SHARE, best + _WORTHWHILE_SECONDS)
+        streaks = zip(self._streaks, loads, strict=True)
+        self._streaks = [streak + 1 if load > too_long else 0 for streak, load in streaks]
+        if max(self._streaks) < self._patience:
+            return None
+        self._streaks, self._before_move = [0] * len(loads), max(loads)
+        return _moved(owners, shares)
+
+    def _shares(self, counts: Counter[int], paces: list[float]) -> list[int]:
+        """Move one partition at a time from the rank that ends last, for as long as that helps."""
+        shares = [counts[rank] for rank in range(len(paces))]
+        givers = [(-share * paces[rank], rank) for rank, share in enumerate(shares)]
+        takers = [((n + 1) * paces[rank], rank) for rank, n in enumerate(shares) if n < self._most]
+        heapq.heapify(givers)
+        heapq.heapify(takers)
+        while takers and takers[0][0] < -givers[0][0]:
+            giver, taker = givers[0][1], heapq.heappop(takers)[1]
+            shares[giver] -= 1
+            shares[taker] += 1
+            heapq.heapreplace(givers, (-shares[giver] * paces[giver], giver))
+            if shares[taker] < self._most:
+                heapq.heappush(takers, ((shares[taker] + 1) * paces[taker], taker))
+        return shares
+
+
+def _moved(owners: Sequence[int], shares: list[int]) -> list[int]:
+    """Each rank keeps its first partitions, and takes runs, so that few subtrees are cut."""
+    room = list(shares)
+    spare = []
+    for partition, owner in enumerate(owners):
+        room[owner] -= 1
+        if room[owner] < 0:
+            spare.append(partition)
+    takers = (rank for rank, count in enumerate(room) for _ in range(count))
+    moves = dict(zip(spare, takers, strict=True))
+    return [moves.get(partition, owner) for partition, owner in enumerate(owners)]

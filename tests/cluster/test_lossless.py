@@ -1,0 +1,172 @@
+"""Preemption that loses no work."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+from support import trainer, training
+from support.cli import wait_until
+
+CONFIG = """
+    [queues.owner]
+    capacity = 100
+    [queues.borrower]
+    capacity = 0
+    [preemption]
+    interval = "0.1s"
+    grace = "{grace}"
+    [nodes.n]
+    cpus = 2
+    count = 2
+"""
+# It goes on until the test has seen enough, and is then compared with a run of as many rounds.
+ENDLESS = {"slow_until": "never", "options": {"iterations": None}}
+
+
+class Training:
+    def __init__(self, cluster, workers="2:4", faults=(), **flags):
+        self.cluster, self.folder = cluster, cluster.folder
+        command = training.command(ENDLESS | {"faults": list(faults)})
+        self.job = cluster.submit(command, queue="borrower", workers=workers, **flags)
+
+    @property
+    def status(self):
+        status = self.cluster.client.status(self.job)
+        assert status.state != "failed", status
+        return status
+
+    def await_work(self, workers):
+        """Until that many workers have finished some rounds together."""
+        wait_until(
+            lambda: [size.workers for size in self.status.workers_over_time[-1:]] == [workers]
+        )
+        updates = len(self.journal("update"))
+        wait_until(lambda: len(self.journal("update")) > updates + 2)
+        return {worker.worker: worker.pid for worker in self.cluster.running(self.job)}
+
+    def journal(self, what):
+        return trainer.read_journal(self.folder, what)
+
+    def resume(self, fault):
+        (self.folder / f"resume-{fault}").touch()
+
+    def finish(self):
+        """Check the bits, and return how many rounds some partition was mapped twice in."""
+        (self.folder / "enough").touch()
+        status = self.cluster.wait(self.job)
+        assert status.state == "succeeded", status
+        rounds = self.journal("result")[0]["rounds"]
+        assert training.digests(self.folder) == training.undisturbed(
+            {"options": {"iterations": rounds}}
+        )
+        assert status.progress.rounds == rounds
+        maps = Counter((entry["iteration"], entry["partition"]) for entry in self.journal("map"))
+        return len({iteration for (iteration, _), count in maps.items() if count > 1})
+
+
+def claim(cluster, cpus=2):
+    return cluster.submit("sleep 600", queue="owner", workers=cpus)
+
+
+def pause_next_round(folder):
+    (folder / "fired-cue").touch()
+    wait_until(lambda: training.fired(folder))
+
+
+PAUSE_ON_CUE = {"at": "update", "do": "pause", "after": "cue"}
+
+
+@pytest.mark.parametrize("trouble", ["none", "controller killed", "saver killed", "other killed"])
+def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
+    cluster = up(CONFIG.format(grace="10m"))
+    job = Training(cluster, faults=[] if trouble == "none" else [PAUSE_ON_CUE])
+    four = job.await_work(4)
+    loads = len(job.journal("load"))
+
+    if trouble == "controller killed":
+        pause_next_round(cluster.folder)
+    first = claim(cluster)
+    if trouble == "controller killed":
+        wait_until(lambda: sum(bool(worker.leaving) for worker in job.status.workers) == 2)
+        cluster.kill()
+        job.resume(0)
+        cluster.start()
+    cluster.await_running(first, 2)
+    two = job.await_work(2)
+    assert two.items() < four.items()
+    assert len(job.journal("load")) - loads == 4
+
+    if trouble in ("saver killed", "other killed"):
+        pause_next_round(cluster.folder)
+    second = claim(cluster)
+    if trouble in ("saver killed", "other killed"):
+        wait_until(lambda: all(worker.leaving for worker in cluster.running(job.job)))
+        os.kill(two[min(two) if trouble == "saver killed" else max(two)], signal.SIGKILL)
+        job.resume(0)
+    cluster.await_running(second, 2)
+    assert job.status.state == "queued"
+
+    cluster.client.cancel(first)
+    resumed = job.await_work(2)
+    cluster.client.cancel(second)
+    assert job.await_work(4).items() > resumed.items()
+
+    allowed = trouble in ("saver killed", "other killed")
+    assert job.finish() <= job.status.rounds_repeated <= allowed
+    assert [size.workers for size in job.status.workers_over_time][:4] == [4, 2, 0, 2]
+    assert [worker.failures for worker in job.status.workers] == [0] * 4
+    assert len(cluster.events(job.job, "worker_preempted")) == 4
+    shown = cluster.ok("status", job.job)
+    assert f"done, {job.status.rounds_repeated} repeated" in shown
+    assert ", then 0 for " in shown
+
+
+@pytest.mark.parametrize("claimed", [2, 4], ids=["shrunk", "suspended"])
+def test_a_round_that_outlasts_the_grace_costs_that_round_only(up, claimed):
+    cluster = up(CONFIG.format(grace="2s"))
+    job = Training(cluster, faults=[{"at": "map", "worker": 3, "do": "pause", "after": "cue"}])
+    job.await_work(4)
+    pause_next_round(cluster.folder)
+    owner = claim(cluster, claimed)
+    cluster.await_running(owner, claimed)
+    cluster.client.cancel(owner)
+    job.resume(0)
+    job.await_work(4)
+    assert job.finish() == job.status.rounds_repeated == 1
+    assert not cluster.events(job.job, "worker_failed")
+
+
+def test_a_gang_that_iterates_is_suspended_without_loss_too(up):
+    cluster = up(CONFIG.format(grace="10m"))
+    job = Training(cluster, workers=3)
+    job.await_work(3)
+    assert cluster.wait(cluster.submit("true", queue="owner", workers=2)).state == "succeeded"
+    job.await_work(3)
+    assert job.finish() == job.status.rounds_repeated == 0
+    assert len(cluster.events(job.job, "job_requeued")) == 1
+
+
+def test_a_drain_takes_the_same_path(up):
+    cluster = up(CONFIG.format(grace="10m"))
+    job = Training(cluster)
+    job.await_work(4)
+    cluster.ok("nodes", "drain", "n-0")
+    job.await_work(2)
+    wait_until(lambda: {worker.node for worker in cluster.running(job.job)} == {"n-1"})
+    cluster.client.drain("n-1")
+    wait_until(lambda: job.status.state == "queued")
+    cluster.client.resume("n-0")
+    job.await_work(2)
+    assert job.finish() == job.status.rounds_repeated == 0
+
+
+def test_two_elastic_jobs_of_a_queue_share_its_spare_room(up):
+    cluster = up(CONFIG.format(grace="10m"))
+    job = Training(cluster, workers="1:4")
+    job.await_work(4)
+    other = cluster.submit("sleep 600", queue="borrower", workers="1:4")
+    cluster.await_running(other, 2)
+    job.await_work(2)
+    assert job.finish() == 0
+    cluster.await_running(other, 4)
