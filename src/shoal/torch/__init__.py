@@ -1,0 +1,14 @@
+"""PyTorch on shoal: an elastic trainer, and a `torch.distributed` backend named "shoal"."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "shoal.torch needs PyTorch. Install it with: pip install 'shoal[torch]'", name="torch"
+    )
+
+from shoal.torch import backend as backend  # registers itself with torch.distributed
+from shoal.torch.trainer import Result, train
+from shoal.torch.verdict import Report
+
+__all__ = ["Report", "Result", "train"]
