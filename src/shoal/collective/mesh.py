@@ -80,6 +80,11 @@ class Mesh:
         """A mesh of one rank, which opens no port."""
         return cls(0, [Endpoint("", 0, "")], {}, Interrupt(), None)
 
+    @property
+    def sockets(self) -> Mapping[int, PeerSocket]:
+        """Each peer's connection, for a caller that speaks on it instead of using the links."""
+        return self._sockets
+
     def set_timeout(self, timeout: float | None) -> None:
         self._waiter.timeout = timeout
 

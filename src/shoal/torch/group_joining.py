@@ -37,7 +37,7 @@ class Joined:
     def fail(self, cause: object) -> None:
         """End every wait, here and on the peers. Safe from any thread."""
         self.interrupt.set(f"this process group has failed: {cause}")
-        for sock in [*self.collectives._sockets.values(), *self.messages._sockets.values()]:
+        for sock in [*self.collectives.sockets.values(), *self.messages.sockets.values()]:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 

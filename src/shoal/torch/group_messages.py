@@ -40,7 +40,7 @@ class _Receive:
 class Messages:
     def __init__(self, joined: Joined) -> None:
         self._rank = joined.messages.rank
-        self._sockets = joined.messages._sockets
+        self._sockets = joined.messages.sockets
         self._stop = joined.interrupt
         self._fail_group = joined.fail
         # One for each peer, so that a peer which is not receiving holds up no other.

@@ -1,5 +1,6 @@
 """Operations in flight, and the threads that carry them out."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -22,7 +23,7 @@ class Work(dist.Work):
     def __init__(
         self,
         outputs: list[torch.Tensor],
-        limit: float | None = None,
+        limit: float = math.inf,
         give_up: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__()
@@ -52,9 +53,9 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:  # torch's word for none is zero
-            if not self._done.wait(seconds := timeout.total_seconds()):
+            if not self._ends_within(seconds := timeout.total_seconds()):
                 raise PeerTimeout(f"the operation is still waiting for a rank after {seconds:g} s")
-        elif not self._done.wait(self._limit):
+        elif not self._ends_within(self._limit):
             self._give_up()
             self._done.wait()
         if self._error:
@@ -91,6 +92,9 @@ class Work(dist.Work):
 
     def _source_rank(self) -> int:
         return self.source
+
+    def _ends_within(self, seconds: float) -> bool:
+        return self._done.wait(seconds if seconds < threading.TIMEOUT_MAX else None)
 
     def _settle(self, future: Future[Any]) -> None:
         if self._error:

@@ -4,6 +4,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal.torch  # noqa: F401
@@ -64,4 +66,8 @@ for name, options in {
 state = train(dist.group.WORLD, powerSGD_hook.powerSGD_hook, power_sgd)
 dist.all_gather(weights := [torch.empty(200, 200) for _ in range(2)], state["body.0.weight"])
 assert torch.equal(*weights)
+
+sharded = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,)))
+(sharded(torch.ones(2)).sum() * (1 + dist.get_rank())).backward()
+assert sharded.bias.grad.full_tensor().tolist() == [1.5] * 4
 dist.destroy_process_group()
