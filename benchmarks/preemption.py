@@ -1,0 +1,90 @@
+"""Time how soon an owner gets its room back from a training job: `python -m benchmarks.preemption`.
+
+The grace is 20 s and all else is default. The borrower is `-n 2:4`, in rounds of 0.1 s. The owner's
+first job shrinks it and the second suspends it. The peer is a borrower that ignores SIGTERM, as a
+training script does that cannot leave in good order.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+import shoal
+from benchmarks.controller import shoal_up
+from benchmarks.figures import print_figure
+
+CONFIG = """
+[queues.owner]
+capacity = 100
+[queues.borrower]
+capacity = 0
+[preemption]
+grace = "20s"
+[nodes.n]
+cpus = 4
+"""
+TRAINING = """
+import time, numpy, shoal
+def gradient(state, data):
+    time.sleep(0.05)
+    return state
+shoal.iterate(numpy.ones(1_000_000), partitions=8, load=int, map=gradient, update=lambda s, t: s)
+"""
+
+
+def main(argv: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=5)
+    options = parser.parse_args(argv)
+    waits: dict[str, list[float]] = {"shrinking": [], "suspension": []}
+    with shoal_up(CONFIG) as cluster:
+        client = cluster.client
+        job = client.submit([sys.executable, "-c", TRAINING], workers="2:4", queue="borrower")
+        for _ in range(options.trials):
+            owners = []
+            for workers, seconds in zip((4, 2), waits.values(), strict=True):
+                _await_rounds(client, job, workers)
+                owners.append(_claim(client, seconds))
+            for owner in owners:
+                client.cancel(owner)
+        _await_rounds(client, job, 4)
+        repeated = client.status(job).rounds_repeated
+        client.cancel(job)
+        client.wait(job)
+        stubborn = ["sh", "-c", "trap '' TERM; echo up; sleep 600"]
+        job = client.submit(stubborn, cpus=4, queue="borrower")
+        _until(lambda: client.logs(job))
+        _claim(client, killing := [])
+    for how, seconds in waits.items():
+        print_figure(f"seconds to the owner's start, by {how}", seconds, below=2)
+        print_figure("  over waiting out the grace", [statistics.median(seconds) / killing[0]])
+    print_figure("rounds repeated", [repeated], below=0)
+
+
+def _claim(client: shoal.Client, waits: list[float]) -> str:
+    job = client.submit(["sleep", "600"], workers=2, queue="owner")
+    _until(lambda: len(client.events(job)) == 3)
+    submitted, _, both_started = client.events(job)
+    waits.append(both_started.time - submitted.time)
+    return job
+
+
+def _await_rounds(client: shoal.Client, job: str, workers: int) -> None:
+    _until(lambda: [s.workers for s in client.status(job).workers_over_time[-1:]] == [workers])
+    before = _until(lambda: client.status(job).progress).rounds
+    _until(lambda: client.status(job).progress.rounds > before + 2)
+
+
+def _until(condition: Callable):
+    deadline = time.monotonic() + 120
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            sys.exit("the cluster did not do as expected within two minutes")
+        time.sleep(0.05)
+    return value
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
