@@ -1,7 +1,6 @@
 """`shoal dshell` with real processes, on a real cluster."""
 
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -127,10 +126,12 @@ def test_a_preempted_container_runs_again(tmp_path):
     starts = tmp_path / "starts"
     with (
         cluster_up(tmp_path, config) as cluster,
-        cluster.popen("dshell", "--shell_command", command, stderr=subprocess.DEVNULL) as process,
+        cluster.popen("dshell", "--shell_command", command) as process,
     ):
         try:
-            wait_until(lambda: starts.exists() and starts.read_text())
+            wait_until(
+                lambda: process.poll() is not None or (starts.exists() and starts.read_text())
+            )
             cluster.submit("touch owner-ran", queue="owner")
             assert process.wait(TIMEOUT) == 0
         finally:

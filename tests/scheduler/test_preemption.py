@@ -13,7 +13,7 @@ HALVES = queue("a", 50), queue("b", 50)
     [
         pytest.param({"old": 4, "new": 4}, 4, {"new": 4}, id="the newest goes first"),
         pytest.param({"old": 7, "new": 1}, 4, {"old": 7}, id="one that need not go is spared"),
-        pytest.param({"old": 4, "new": 4}, 7, {}, id="nobody goes for more than a guarantee"),
+        pytest.param({"i": [8]}, 7, {}, id="a borrower keeps its own guarantee"),
         pytest.param({"e": (2, 6), "g": 2}, 2, {"e": 2}, id="shrinking is cheapest"),
         pytest.param({"e": (4, 4), "g": 4}, 2, {"e": 4}, id="then suspending"),
         pytest.param({"i": [4], "g": 4}, 1, {"i": 1}, id="one worker before a whole job"),

@@ -28,6 +28,7 @@ class Account:
 
         self.total = self.guaranteed = self.maximum = NOTHING
         self.guaranteed_share = self.maximum_share = 0.0
+        self.unrounded: tuple[float, ...] = NOTHING  # the guarantee, with its part of a GPU
         self.has_access = True
 
         self.used = NOTHING  # held, or claimed for a job that others are giving way to
@@ -61,6 +62,8 @@ class Account:
     def resize(self, part: Part, total: Resources) -> None:
         self.total, self.has_access, self.is_stalled = total, part.has_access, False
         self.guaranteed = amount_of(part.guaranteed, total)
+        gpus = round(part.guaranteed[2] * total[2], 6)
+        self.unrounded = *self.guaranteed[:2], max(gpus, self.guaranteed[2])
         self.maximum = amount_of(part.maximum, total)
         self.guaranteed_share = largest(part.guaranteed, total)
         self.maximum_share = largest(part.maximum, total)

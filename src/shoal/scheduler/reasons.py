@@ -49,6 +49,8 @@ def explain(books: Books, job: Job, obstacle: str | None, holds: Sequence[Hold],
         message += (
             f". {counted(len(ahead), 'job')} {'is' if len(ahead) == 1 else 'are'} ahead of it"
         )
+    if reason == "resources" and (excuse := _why_borrowers_stay(books, pool, job)):
+        message += f". {excuse}"
     return Why(
         reason=reason,
         message=message + _within(due, now),
@@ -101,6 +103,29 @@ def _shortage(pool: Pool, job: Job, holds: Sequence[Hold]) -> tuple[str, str, fl
             text = f"{_at_maximum(account)}, and the rest is kept for an earlier job"
             return "queue_maximum", text, -math.inf
     return "turn", "its turn has not come", -math.inf
+
+
+def _why_borrowers_stay(books: Books, pool: Pool, job: Job) -> str:
+    leaf, settings = pool.leaf(job), books.policy.preemption
+    others = [account for account in pool.accounts.values() if account.jobs and account is not leaf]
+    borrowers = [account for account in others if not account.used.fits_in(account.guaranteed)]
+    if not borrowers:
+        return ""
+    if not settings.enabled or settings.observe_only:
+        state = "only observes" if settings.enabled else "is off"
+        return f"Other queues hold more than their guarantees, and preemption {state}"
+    if leaf.owed(job.request.resources) < job.at_least:
+        return (
+            f"That would take queue {leaf.queue.path!r} beyond its guarantee of {leaf.guaranteed} "
+            f"(it holds {leaf.used}), so borrowers need not give way"
+        )
+    if protected := [repr(account.queue.path) for account in borrowers if account.queue.protected]:
+        return f"Borrowers in {_some(protected)} are protected from preemption"
+    if settings.min_run_time:
+        return f"Borrowers give way once they have run for {format_duration(settings.min_run_time)}"
+    if settings.dead_zone or min(settings.total_per_round, settings.natural_termination_factor) < 1:
+        return "The dead zone, total per round or termination factor limits what borrowers give"
+    return ""
 
 
 def _at_maximum(account: Account) -> str:

@@ -42,6 +42,8 @@ class Job:
     awaited: list["Worker"] = field(default_factory=list)  # the claim lapses when these have gone
     reserved: Places = field(default_factory=dict)  # where it last reserved
     passed_over: int = 0  # how often others have started while it reserved
+    went_beyond: bool = False  # it has preempted for room beyond its queue's guarantee
+    may_go_beyond: bool = True  # not once it has lost that room again, or jobs could take turns
 
     @property
     def is_growing(self) -> bool:

@@ -1,7 +1,7 @@
 """On what grounds a waiting job may have others stopped, from the cheapest to the dearest."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.records.jobs import Mode
 from shoal.scheduler.accounts import Account
@@ -10,6 +10,8 @@ from shoal.scheduler.pool import Pool
 from shoal.scheduler.preemption.picking import Rule, Tally
 from shoal.scheduler.preemption.quotas import Quota, Selector, grace_of, quota, selectors
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Usage
+from shoal.scheduler.preemption.spreading import spreading
+from shoal.scheduler.preemption.standing import rounded_up, standing, standing_with
 from shoal.scheduler.preemption.survey import Stock, usage_of
 from shoal.scheduler.state import Job, count_in
 
@@ -23,6 +25,7 @@ class Ground:
     limit: Callable[[], int]
     grace: float
     by_node_only: bool = False
+    is_beyond: bool = False  # the job's queue ends above its guarantee
 
 
 class Grounds:
@@ -49,14 +52,16 @@ class Grounds:
             )
         if not self._has_excess:
             return
-        if (owed := leaf.owed(size)) >= job.at_least:
-            sizes = dict.fromkeys(self._for_owners(), 0)
-            for dearest in (Cost.SHRINK, Cost.SUSPEND, Cost.JOB):
-                for selector, earlier in sizes.items():
-                    ground = self._ground(selector, leaf, dearest, owed)
-                    sizes[selector] = len(ground.candidates)
-                    if sizes[selector] > earlier or dearest is Cost.JOB:
-                        yield ground
+        most = job.at_least - 1
+        for owner in leaf.chain:
+            if (owed := min(owner.owed(size), job.at_most)) > most:
+                most = owed
+                yield from self._cheapest_first(leaf, owner, owed)
+        below = min(rounded_up(leaf, size), job.at_most)
+        is_leaving = leaf.jobs.get(job, 0) < len(job.workers)
+        count = max(below, job.at_least)
+        if below and count > most and job.may_go_beyond and not is_leaving:
+            yield self._beyond_guarantee(leaf, job, count)
         if settings.balance:
             ideal = self._quota(Selector.BALANCE).ideals.get((leaf.queue.path, self._pool.label))
             if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
@@ -73,7 +78,8 @@ class Grounds:
         if has_spare:
             spare = [candidate for candidate in own if candidate.cost is Cost.SHRINK]
             spare.sort(key=lambda candidate: -leaf.share_of(self._books.jobs[candidate.job]))
-            yield self._spreading(leaf, job, spare)
+            has_more, wanted = spreading(self._books, leaf, job, spare)
+            yield Ground(spare, has_more, lambda: wanted, grace)
         if outranks:
             dearest = Cost.SHRINK if job.is_growing else Cost.JOB
 
@@ -97,29 +103,31 @@ class Grounds:
                     grace,
                 )
 
-    def _spreading(self, leaf: Account, job: Job, spare: list[Candidate]) -> Ground:
-        """No giver ends with less than the taker, so the two never trade places.
+    def _cheapest_first(self, taker: Account, owner: Account, count: int) -> Iterator[Ground]:
+        """For `count` workers within the guarantee of `owner`: the taker, or a queue above it."""
+        sizes = dict.fromkeys(self._for_owners(), 0)
+        for dearest in (Cost.SHRINK, Cost.SUSPEND, Cost.JOB):
+            for selector, earlier in sizes.items():
+                ground = self._ground(selector, taker, dearest, count, owner)
+                sizes[selector] = len(ground.candidates)
+                if sizes[selector] > earlier or dearest is Cost.JOB:
+                    yield ground
 
-        Only to let a job start may a giver go lower, down to an equal part of the queue.
-        """
-        jobs, priority = self._books.jobs, job.request.priority
-        is_fair = leaf.queue.ordering == "fair"
-        equal = sum(map(leaf.share_of, leaf.jobs)) / (len(leaf.jobs) + (job not in leaf.jobs))
-        step = leaf.share_of(job, 1) - leaf.share_of(job)
-        wanted = job.at_least
-        if job.is_growing and spare and step:
-            gap = leaf.share_of(jobs[spare[0].job]) - leaf.share_of(job)
-            wanted = max(1, int(min(gap / 2, equal - leaf.share_of(job)) / step + 1e-9))
+    def _beyond_guarantee(self, leaf: Account, job: Job, count: int) -> Ground:
+        """For a queue below its guarantee, which `count` workers would take past it."""
+        ground = self._ground(self._for_owners()[-1], leaf, Cost.JOB, count)
+        is_borrower, after = ground.rule, standing_with(leaf, job, count)
+        size, is_extra = job.request.resources, job.is_growing or count > job.at_least
 
-        def has_more(candidate: Candidate) -> bool:
-            giver = jobs[candidate.job]
-            if giver.request.priority > priority and not is_fair:
+        def stands_worse(candidate: Candidate) -> bool:
+            if is_extra and len(candidate.slots) > 1:
                 return False
-            if not job.workers and leaf.share_of(giver) > equal + 1e-9:
-                return True
-            return leaf.share_of(giver, -1) >= leaf.share_of(job, wanted) - 1e-9
+            giver = self._pool.accounts[candidate.leaf[0]]
+            if not (is_borrower(candidate) and standing(giver) > after):
+                return False
+            return all(rounded_up(own, size) for own in leaf.chain if own not in giver.chain)
 
-        return Ground(spare, has_more, lambda: wanted, self._settings.grace)
+        return replace(ground, rule=stands_worse, is_beyond=True)
 
     def take_snapshot(self) -> None:
         """Call it before the first pick: the tally subtracts the picks from these amounts."""
@@ -136,7 +144,14 @@ class Grounds:
             return f"job {request.job} of its queue has a higher priority"
         return f"it had more than its part of the queue, and job {request.job} needs some"
 
-    def _ground(self, selector: Selector, taker: Account, dearest: Cost, count: int) -> Ground:
+    def _ground(
+        self,
+        selector: Selector,
+        taker: Account,
+        dearest: Cost,
+        count: int,
+        owner: Account | None = None,
+    ) -> Ground:
         is_by_node = selector is Selector.RESERVED
         is_owed = self._tally.within(self._quota(selector), entirely=is_by_node)
 
@@ -144,7 +159,7 @@ class Grounds:
             giver = self._pool.accounts[candidate.leaf[0]]
             if candidate.borrowed:
                 return self._is_lent(candidate, taker)
-            if giver is taker or not is_owed(candidate):
+            if (owner or taker) in giver.chain or not is_owed(candidate):
                 return False
             # A subtree that is within its guarantee loses nothing to those outside it.
             return all(_is_over(account) for account in giver.chain if account not in taker.chain)

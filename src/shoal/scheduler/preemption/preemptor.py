@@ -35,6 +35,7 @@ class Preemptor:
             return
         if serial not in self._going and for_job is not None:
             self._promised.setdefault(for_job, []).append(worker)
+            worker.job.may_go_beyond = not worker.job.went_beyond
         self._going.add(serial)
         self._marks.set(serial, by, self._books.policy.preemption)
         worker.leaves_by, self._books.last_end = by, max(self._books.last_end, by)

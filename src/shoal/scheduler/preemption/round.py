@@ -13,6 +13,7 @@ from shoal.scheduler.preemption.grounds import Ground, Grounds
 from shoal.scheduler.preemption.paper import Paper
 from shoal.scheduler.preemption.picking import Tally, clear_nodes, pick, put_back
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot
+from shoal.scheduler.preemption.standing import rounded_up
 from shoal.scheduler.preemption.survey import Stock
 from shoal.scheduler.shares import NOTHING
 from shoal.scheduler.state import Job, count_in
@@ -69,7 +70,10 @@ class Round:
         best: tuple[int, Ground] | None = None
         for ground in ways:
             grounds.take_snapshot()
-            owed = min(job.at_most, pool.leaf(job).owed(job.request.resources))
+            leaf, size = pool.leaf(job), job.request.resources
+            owed = min(
+                job.at_most, max(rounded_up(leaf, size), *(a.owed(size) for a in leaf.chain))
+            )
             picked, count, is_all = self._try(pool, job, ground)
             if count >= job.at_least and (best is None or count > best[0]):
                 best = count, ground
@@ -90,6 +94,7 @@ class Round:
                     )
                 )
         pool.claim(job, place(pool.rooms, job.request.resources, count))
+        job.went_beyond |= best[1].is_beyond
         self.served.append(job)
 
     def _try(self, pool: Pool, job: Job, ground: Ground) -> tuple[list[Candidate], int, bool]:
