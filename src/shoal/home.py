@@ -28,6 +28,7 @@ class Home:
         self.database = root / "shoal.db"
         self.token = root / "token"
         self.saves = root / "saves"
+        self.uploads = root / "uploads"
         self.nodes = root / "nodes"
         self._lock = root / "controller.lock"
         self._endpoint = root / "api.json"

@@ -63,6 +63,9 @@ class Resources(NamedTuple):
         return ", ".join(parts)
 
 
+NOTHING = Resources()
+
+
 def counted(number: float, noun: str) -> str:
     return f"{number:.10g} {noun}" + ("" if number == 1 else "s")
 

@@ -4,7 +4,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from shoal.errors import InvalidArgument
+from shoal.protocol.api import Jobs
 from shoal.records.jobs import JobSpec, Mode
 from shoal.resources import Resources, parse_duration, parse_size
 
@@ -51,6 +54,15 @@ def describe_job(
         time_limit=parse_duration(time_limit) if isinstance(time_limit, str) else time_limit,
         max_restarts=max_restarts,
     )
+
+
+def submit_job(jobs: Jobs, spec: JobSpec, ship: str | os.PathLike[str] | None) -> str:
+    if ship is not None:
+        from shoal.shipping import packed  # slow to load, and most jobs ship nothing
+
+        with packed(ship) as archive:
+            spec = replace(spec, bundle=jobs.upload(archive))
+    return jobs.submit(spec)
 
 
 def _parse_workers(workers: int | str | tuple[int, int]) -> tuple[int, int, bool]:

@@ -1,5 +1,6 @@
 """What many commands take and do."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ def flag(*names: str, metavar: str | None = None, help: str) -> Any:
 
 
 Job = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)]
+Ship = Annotated[Path | None, flag(metavar="DIR", help="Send this folder along, and run in it.")]
 AsJson = Annotated[bool, flag("--json", help="Print JSON.")]
 
 

@@ -6,24 +6,25 @@ from typing import Annotated
 import typer
 
 from shoal.cli import views
-from shoal.cli.common import AsJson, Job, connect, flag, print_json
+from shoal.cli.common import AsJson, Job, Ship, connect, flag, print_json
 from shoal.cli.follow import exit_code, verdict
 from shoal.cli.job_flags import takes_job_flags
 from shoal.cli.terminal import say
 from shoal.protocol.api import PAGE_SIZE
 from shoal.records.jobs import JobSpec, JobState
 from shoal.resources import parse_duration
+from shoal.submission import submit_job
 
 _HISTORY_IN_TABLE = 20
 
 
 @takes_job_flags
-def submit(spec: JobSpec) -> None:
+def submit(spec: JobSpec, ship: Ship = None) -> None:
     """Queue a job, print its id, and return."""
     from shoal.client.connection import Connection
     from shoal.client.remote import RemoteJobs
 
-    print(RemoteJobs(Connection()).submit(spec))
+    print(submit_job(RemoteJobs(Connection()), spec, ship))
 
 
 def jobs(

@@ -10,6 +10,7 @@ from typing import Annotated, BinaryIO
 
 import typer
 
+from shoal.cli.common import Ship
 from shoal.cli.follow import exit_code, follow, verdict
 from shoal.cli.job_flags import takes_job_flags
 from shoal.cli.terminal import Screen, say
@@ -18,18 +19,20 @@ from shoal.home import is_controller_expected
 from shoal.protocol.api import Jobs, JobStatus
 from shoal.records.jobs import JobSpec, JobState
 from shoal.resources import counted
+from shoal.submission import submit_job
 
 
 @takes_job_flags
 def run(
     spec: JobSpec,
+    ship: Ship = None,
     events: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the job's events as JSON Lines.")
     ] = None,
 ) -> None:
     """Run a job, stream its output, and exit 0 only if it succeeds."""
     signals: list[int] = []
-    status = attend(spec, events=events, signals=signals)
+    status = attend(spec, ship=ship, events=events, signals=signals)
     if status.state is not JobState.SUCCEEDED:
         raise typer.Exit(128 + signals[0] if signals else exit_code(status))
 
@@ -37,6 +40,7 @@ def run(
 def attend(
     spec: JobSpec,
     *,
+    ship: Path | None = None,
     events: Path | None = None,
     timeout: float | None = None,
     signals: list[int] | None = None,
@@ -50,7 +54,7 @@ def attend(
         events_file = cleanup.enter_context(_open_events(events)) if events else None
         controller = _shared_controller() if is_controller_expected() else _own_controller(spec)
         jobs = cleanup.enter_context(controller)
-        job = jobs.submit(spec)
+        job = submit_job(jobs, spec, ship)
         cleanup.enter_context(_cancel_on_signals(jobs, job, [] if signals is None else signals))
         if timeout is not None:
             cleanup.callback(_cancel_after(timeout, jobs, job).cancel)

@@ -9,6 +9,7 @@ import typer
 
 from shoal.cli.common import connect, flag
 from shoal.cli.terminal import say
+from shoal.errors import InvalidArgument
 from shoal.resources import counted
 
 DEFAULT_PORT = 7420
@@ -24,6 +25,12 @@ def up(
     host: Annotated[
         str, typer.Option(metavar="H", help="Any but loopback needs TLS or --insecure.")
     ] = "127.0.0.1",
+    ray: Annotated[
+        str | None, flag(metavar="ADDRESS", help="Use this Ray cluster's nodes: HOST:PORT or auto.")
+    ] = None,
+    autoscaling: Annotated[
+        bool, flag("--autoscaling", help="Ray adds nodes: let jobs wait that fit none of today's.")
+    ] = False,
     cert: Annotated[Path | None, flag(metavar="FILE", help="A PEM certificate, for TLS.")] = None,
     key: Annotated[Path | None, flag(metavar="FILE", help="The certificate's key.")] = None,
     insecure: Annotated[bool, flag("--insecure", help="Serve the network without TLS.")] = False,
@@ -36,6 +43,8 @@ def up(
     from shoal.controller.web.listening import Listening
     from shoal.home import Home
 
+    if autoscaling and ray is None:
+        raise InvalidArgument("--autoscaling needs --ray: only Ray can add nodes.")
     settings = load_config(config)
     mention_ignored(settings.ignored)
     logging.getLogger("shoal").setLevel(logging.INFO)
@@ -46,7 +55,8 @@ def up(
         say(f"its state is in {home.root}")
         print(f"shoal is up at {url}", flush=True)
 
-    asyncio.run(serve(home, config and config.absolute(), settings, listening, announce))
+    path = config and config.absolute()
+    asyncio.run(serve(home, path, settings, listening, ray, autoscaling, announce))
 
 
 def reload() -> None:

@@ -126,7 +126,7 @@ def _sizes(job: JobStatus) -> str:
 
 def _note(worker: WorkerStatus) -> str:
     if (leaving := worker.leaving) is None:
-        return f"GPU {','.join(map(str, worker.gpus))}" if worker.gpus else ""
+        return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""
     left = format_duration(max(0, round(leaving.kill_at - time.time())))
     cause = f"marked as a victim for job {leaving.for_job}" if leaving.for_job else leaving.reason
     return f"{cause}; it is killed in {left} unless it has left"

@@ -20,7 +20,7 @@ from shoal.protocol.api import (
 )
 from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
-from shoal.submission import describe_job
+from shoal.submission import describe_job, submit_job
 
 
 class Client:
@@ -61,10 +61,11 @@ class Client:
         time_limit: float | str | None = None,
         env: Mapping[str, str] | None = None,
         max_restarts: int | None = None,
+        ship: str | os.PathLike[str] | None = None,
     ) -> str:
         """Queue a job and return its id. The arguments are the flags of `shoal submit`."""
-        flags = {flag: value for flag, value in locals().items() if flag != "self"}
-        return self._jobs.submit(describe_job(**flags))
+        flags = {flag: value for flag, value in locals().items() if flag not in ("self", "ship")}
+        return submit_job(self._jobs, describe_job(**flags), ship)
 
     def status(self, job: str | int) -> JobStatus:
         return self._jobs.status(str(job), patient=False)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import httpx
+from msgspec import Struct
 
 from shoal.backoff import ExponentialBackoff
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
@@ -81,7 +82,7 @@ class Connection:
     ) -> httpx.Response:
         client = self._current = self._current or self._find()
         given = {name: value for name, value in query.items() if value is not None}
-        content = None if body is None else encode(body)
+        content: Any = encode(body) if isinstance(body, Struct) else body  # or a file, or None
         try:
             return client.request(method, PREFIX + path, params=given, content=content)
         except (httpx.InvalidURL, UnicodeError) as error:

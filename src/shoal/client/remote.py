@@ -1,5 +1,6 @@
 """The `Jobs` of a controller in another process."""
 
+from typing import IO
 from urllib.parse import quote
 
 from shoal.client.connection import Connection
@@ -13,6 +14,10 @@ from shoal.records.scheduling import Why
 class RemoteJobs:
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
+
+    def upload(self, archive: IO[bytes]) -> str:
+        digest: str = self._call("POST", "/bundles", str, body=archive)
+        return digest
 
     def submit(self, spec: JobSpec) -> str:
         job: str = self._call("POST", "/jobs", str, body=spec)

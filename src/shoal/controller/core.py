@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from shoal.controller.agents import Agents
+from shoal.controller.bookings import Bookings
+from shoal.controller.bundles import Bundles
 from shoal.controller.jobs import JobDesk
 from shoal.controller.ledger import Ledger
 from shoal.controller.members import Members
@@ -28,11 +30,12 @@ class Controller:
         for job in store.unfinished_jobs():
             cluster.restore(job)
         self.agents = Agents(self.ledger, self.roster, self.secret)
-        self.jobs = JobDesk(self.ledger, self.agents)
+        bundles = Bundles(home)
+        self.jobs = JobDesk(self.ledger, self.agents, bundles)
         saves = Saves(home.saves, self.ledger, durable=durable)
         saves.sweep()
         self.pulses = Pulses(self.ledger)
-        self._members = Members(self.ledger, saves, self.pulses)
+        self._members = Members(self.ledger, saves, bundles, self.pulses)
         self._conversations: dict[Stream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -59,18 +62,22 @@ class Controller:
 
 @asynccontextmanager
 async def run_controller(
-    home: Home, cluster: Cluster, engine: Engine, *, host: str = "127.0.0.1", durable: bool
+    home: Home, cluster: Cluster, engine: Engine, *, durable: bool
 ) -> AsyncIterator[Controller]:
     """Run a controller on what is stored in `home`, for as long as the block lasts."""
     async with AsyncExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
-        server = await asyncio.start_server(controller.accept, host, 0, backlog=1024)
+        server = await asyncio.start_server(controller.accept, engine.host, 0, backlog=1024)
         cleanup.push_async_callback(engine.stop)
         cleanup.callback(controller.close)
         cleanup.callback(server.close)
-        contact = Contact(host, server.sockets[0].getsockname()[1])
+        contact = Contact(engine.host, server.sockets[0].getsockname()[1])
         await engine.start(contact, controller.secret, controller.roster.declare)
+        if engine.landlord is not None:
+            bookings = Bookings(controller.ledger, controller.roster, engine.landlord)
+            await bookings.start()
+            cleanup.callback(asyncio.create_task(bookings.keep_in_touch()).cancel)
         for listener in (controller.agents, controller.pulses):
             cleanup.callback(asyncio.create_task(listener.listen_for_silence()).cancel)
         yield controller

@@ -4,10 +4,10 @@ import asyncio
 import shutil
 import tempfile
 import threading
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from shoal.controller.access import local_admin
 from shoal.controller.core import Controller, run_controller
@@ -18,6 +18,7 @@ from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
 from shoal.protocol.api import JobStatus, News
+from shoal.protocol.framing import PIECE_BYTES
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
@@ -45,6 +46,13 @@ class Embedded:
         self._loop = loop
         self._home = home
         self._caller = local_admin()
+
+    def upload(self, archive: IO[bytes]) -> str:
+        async def pieces() -> AsyncIterator[bytes]:
+            while piece := archive.read(PIECE_BYTES):
+                yield piece
+
+        return _call(self._loop, self._desk.bundles.receive(pieces()))
 
     def submit(self, spec: JobSpec) -> str:
         return _call(self._loop, self._desk.submit(self._caller, spec))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from shoal.backoff import ExponentialBackoff
 from shoal.controller.access import Caller
 from shoal.controller.agents import Agents
+from shoal.controller.bundles import Bundles
 from shoal.controller.ledger import Ledger
 from shoal.controller.status import status_of
 from shoal.controller.why import why
@@ -27,7 +28,8 @@ MAX_UNFINISHED_JOBS = 100_000
 class JobDesk:
     """Anyone may see a job. Only its owner and admins may cancel it or read its output."""
 
-    def __init__(self, ledger: Ledger, agents: Agents) -> None:
+    def __init__(self, ledger: Ledger, agents: Agents, bundles: Bundles) -> None:
+        self.bundles = bundles
         self._ledger = ledger
         self._cluster = ledger.cluster
         self._agents = agents
@@ -43,7 +45,8 @@ class JobDesk:
         spec = replace(spec, environment=variables)
         # Nodes know of later jobs than a database that was restored from a backup.
         number = max(self._last_number, self._agents.last_job_seen) + 1
-        job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
+        with self.bundles.attached(str(number), spec.bundle):
+            job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
         self._last_number = number
         try:
             await self._ledger.committed()

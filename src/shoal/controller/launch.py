@@ -40,7 +40,8 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         command=spec.command,
         directory=spec.directory,
         environment=defaults | spec.environment | identity,
-        gpus=tuple(gpu for other in sharers if other.allocation for gpu in other.allocation.gpus),
+        gpus=tuple(gpu for other in sharers for gpu in other.gpus),
+        is_shipped=spec.bundle is not None,
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,
     )

@@ -3,9 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from shoal.controller.bundles import Bundles
 from shoal.controller.ledger import Ledger
 from shoal.controller.pulses import Pulses
-from shoal.controller.saves import Saves
+from shoal.controller.saves import Saves, send_file
 from shoal.lifecycle import Effects
 from shoal.protocol import messages
 from shoal.protocol.streams import Stream
@@ -22,10 +23,11 @@ class _Follower:
 
 
 class Members:
-    def __init__(self, ledger: Ledger, saves: Saves, pulses: Pulses) -> None:
+    def __init__(self, ledger: Ledger, saves: Saves, bundles: Bundles, pulses: Pulses) -> None:
         self._ledger = ledger
         self._cluster = ledger.cluster
         self._saves = saves
+        self._bundles = bundles
         self._pulses = pulses
         self._followers: dict[str, dict[WorkerId, _Follower]] = {}
         self._newly_followed: set[str] = set()
@@ -43,6 +45,8 @@ class Members:
                 await self._saves.receive(worker, message, stream)
             case messages.GetSave(call):
                 await self._saves.send(worker, call, stream)
+            case messages.GetBundle():
+                await send_file(self._bundles.of(worker.job), stream)
             case messages.Fatal(reason, traceback):
                 self._cluster.worker_gave_up(time.time(), worker, reason, traceback)
                 await self._ledger.committed()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -30,6 +30,7 @@ class Node:
     is_declared: bool = False
     agent: Stream | None = None
     pid: int | None = None
+    taken: Resources = field(default_factory=Resources)  # by other programs
     lost: bool = False
     silent_beats: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # no longer awaited
@@ -71,6 +72,13 @@ class Roster:
                 self._cluster.evict(time.time(), name)
         self._ledger.changed()
 
+    def set_taken(self, taken: Mapping[str, Resources]) -> None:
+        for name in self.nodes.keys() & taken.keys():
+            if (node := self.nodes[name]).taken != taken[name]:
+                node.taken = taken[name]
+                self._publish(node)
+                self._ledger.changed()
+
     def label(self, name: str, label: str) -> None:
         node = self._named(name)
         self._amend(node, replace(node.record, label=check_label(label)))
@@ -111,6 +119,7 @@ class Roster:
                 address=node.spec.address,
                 capacity=Amount.of(node.spec.resources),
                 held=Amount.of(self._cluster.scheduler.held_on(name)),
+                held_by_others=Amount.of(node.taken),
             )
             for name, node in self.nodes.items()
         ]
@@ -147,7 +156,8 @@ class Roster:
 
     def _publish(self, node: Node) -> None:
         self.specs[node.spec.name] = node.spec
-        self._cluster.set_node(node.spec, usable=node.agent is not None and not node.is_draining)
+        usable = node.agent is not None and not node.is_draining
+        self._cluster.set_node(node.spec, usable, node.taken)
         # The room that a job waits for may be on a node that is about to connect.
         self._cluster.may_preempt = not self._awaited
 

@@ -61,16 +61,7 @@ class Saves:
     async def send(self, worker: WorkerId, call: int, stream: Stream) -> None:
         leaders = self._cluster.jobs[worker.job].group.leaders
         leader = leaders[call] if 0 <= call < len(leaders) else None
-        try:
-            file = self._path(worker.job, call, is_final=leader is not None).open("rb")
-        except FileNotFoundError:
-            stream.send(messages.Save(0, leader))
-            return
-        with file:
-            stream.send(messages.Save(os.fstat(file.fileno()).st_size, leader))
-            while piece := file.read(PIECE_BYTES):
-                stream.send(messages.Piece(), piece)
-                await stream.drain()
+        await send_file(self._path(worker.job, call, is_final=leader is not None), stream, leader)
 
     async def _receive_draft(self, folder: Path, size: int, stream: Stream) -> Path:
         draft = None
@@ -95,19 +86,36 @@ class Saves:
 
     def _sync(self, path: Path) -> None:
         if self._durable:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(path)
 
     def _path(self, job: str, call: int, is_final: bool) -> Path:
         return self._root / job / f"{'result' if is_final else 'state'}-{call}.safetensors"
 
     def _forget_ended(self, effects: Effects) -> None:
         for job in effects.jobs.values():
-            if job.state.is_final and job.group.generation:
+            if job.state.is_final and (job.group.generation or job.spec.bundle):
                 shutil.rmtree(self._root / job.id, ignore_errors=True)
+
+
+async def send_file(path: Path, stream: Stream, leader: int | None = None) -> None:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        stream.send(messages.Save(0, leader))
+        return
+    with file:
+        stream.send(messages.Save(os.fstat(file.fileno()).st_size, leader))
+        while piece := file.read(PIECE_BYTES):
+            stream.send(messages.Piece(), piece)
+            await stream.drain()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 async def _next_piece(stream: Stream) -> bytes:

@@ -1,6 +1,7 @@
 """A shared cluster's controller as a process, from claiming its folder to a signal to stop."""
 
 import asyncio
+import importlib.util
 import logging
 import signal
 import socket
@@ -16,8 +17,9 @@ from shoal.controller.core import run_controller
 from shoal.controller.service import Service
 from shoal.controller.web.app import make_app
 from shoal.controller.web.listening import Listening
+from shoal.engines import Engine
 from shoal.engines.local import LocalEngine
-from shoal.engines.machine import or_this_machine
+from shoal.errors import Unavailable
 from shoal.home import Home
 from shoal.lifecycle import Cluster, Settings
 from shoal.resources import counted
@@ -40,6 +42,8 @@ async def serve(
     config_file: Path | None,
     config: Config,
     listening: Listening,
+    ray: str | None,
+    autoscaling: bool,
     announce: Callable[[str], None],
 ) -> None:
     """Run until a signal. Running jobs go on after it, for the next controller to adopt."""
@@ -47,22 +51,15 @@ async def serve(
     async with AsyncExitStack() as cleanup:
         cleanup.enter_context(home.claimed())
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
+        engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)
         home.publish(endpoint)
-        cluster = Cluster(Scheduler(), Settings())
+        settings = Settings(books_room=engine.landlord is not None)
+        cluster = Cluster(Scheduler(may_grow=autoscaling), settings)
         cluster.configure(config.policy)
-        engine = LocalEngine(
-            home, or_this_machine(config.nodes), tied=False, restart_delay=_AGENT_RESTART_DELAY
-        )
         running = run_controller(home, cluster, engine, durable=True)
         controller = await cleanup.enter_async_context(running)
-        service = Service(
-            home,
-            controller,
-            config_file,
-            config,
-            set_nodes=lambda nodes: engine.set_nodes(or_this_machine(nodes)),
-        )
+        service = Service(home, controller, config_file, config, engine.set_nodes)
         # Early callers wait in the socket's backlog, and so never see nodes that are yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.roster.settled(), 10)
@@ -72,6 +69,18 @@ async def serve(
                 "%s left unfinished. Running workers go on, and the next `shoal up` adopts them.",
                 counted(len(cluster.jobs), "job"),
             )
+
+
+async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
+    if ray is None:
+        return LocalEngine(home, config.nodes, tied=False, restart_delay=_AGENT_RESTART_DELAY)
+    if importlib.util.find_spec("ray") is None:
+        raise Unavailable('--ray needs the ray extra. In shoal\'s folder: pip install ".[ray]"')
+    from shoal.engines.ray import RayEngine
+
+    engine = await RayEngine.connect(ray, _AGENT_RESTART_DELAY)
+    engine.set_nodes(config.nodes)
+    return engine
 
 
 async def _answer_until_stopped(

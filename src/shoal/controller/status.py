@@ -48,6 +48,6 @@ def _worker_status(worker: Worker) -> WorkerStatus:
         state=worker.state,
         attempt=worker.attempt,
         failures=worker.failures,
-        gpus=worker.allocation.gpus if worker.allocation else (),
+        gpus=tuple(map(str, worker.gpus)),
         leaving=Leaving(order.reason, order.for_job, order.kill_at) if order else None,
     )

@@ -5,11 +5,13 @@ import fcntl
 import logging
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shoal.backoff import FixedBackoff
+from shoal.engines import Declare
+from shoal.engines.machine import or_this_machine
 from shoal.home import Home
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import encode
@@ -30,6 +32,7 @@ class LocalEngine:
     def __init__(
         self, home: Home, nodes: Sequence[NodeSpec], *, tied: bool, restart_delay: float
     ) -> None:
+        self.host, self.landlord = "127.0.0.1", None
         self._home = home
         self._nodes = list(nodes)
         self._tied = tied
@@ -37,9 +40,7 @@ class LocalEngine:
         self._agents: dict[str, subprocess.Popen[bytes]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    async def start(
-        self, contact: Contact, secret: str, declare: Callable[[Sequence[NodeSpec]], None]
-    ) -> None:
+    async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
         self._contact, self._secret, self._declare = contact, secret, declare
         # Also for nodes that are no longer wanted, whose agents may still have workers.
         for folder in self._home.nodes.glob("*/"):
@@ -48,6 +49,7 @@ class LocalEngine:
 
     def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
         """The agent of a node that is left out exits when the controller turns it away."""
+        nodes = or_this_machine(nodes)
         names = {node.name for node in nodes}
         self._declare(nodes)
         for name in self._tasks.keys() - names:

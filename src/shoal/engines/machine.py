@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 
-import psutil
-
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 
@@ -13,6 +11,8 @@ def or_this_machine(nodes: Sequence[NodeSpec]) -> Sequence[NodeSpec]:
     """`nodes`, or if there are none, one with all that this process may use."""
     if nodes:
         return nodes
+    import psutil
+
     cpus, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
     return [NodeSpec(name="local", resources=Resources.of(cpus, memory, count_gpus()))]
 

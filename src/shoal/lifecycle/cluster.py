@@ -11,6 +11,7 @@ from shoal.lifecycle.state import Job, Then, Worker
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
 
@@ -84,8 +85,8 @@ class Cluster:
 
     # Nodes
 
-    def set_node(self, spec: NodeSpec, usable: bool) -> None:
-        self.scheduler.set_node(spec, usable)
+    def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:
+        self.scheduler.set_node(spec, usable, taken)
 
     def remove_node(self, node: str) -> None:
         """Forget a node that holds no worker."""
@@ -116,6 +117,22 @@ class Cluster:
         step = self._at(now)
         for job in {job.id: job for job, _ in self._workers_on(node)}.values():
             workers.lose_node(step, job, node, f"was lost with node {node}: {why}")
+
+    def room_booked(
+        self, now: float, slot: int, allocation: Allocation, gpus: tuple[str, ...] | None
+    ) -> None:
+        """With None for `gpus`, it could not be: another program has the room."""
+        job = self.jobs.get(allocation.job)
+        worker = job.holding.get(slot) if job else None
+        if not (job and worker and worker.allocation == allocation) or worker.has_process:
+            return
+        step = self._at(now)
+        if gpus is None:
+            reason = f"found its room on node {allocation.node} taken by another program"
+            displacement.displace(step, job, [worker], reason)
+        else:
+            worker.booked_gpus = gpus
+            step.touch(job, worker)
 
     def worker_reported(
         self, now: float, worker_id: WorkerId, pid: int | None, port: int | None, end: Exit | None

@@ -9,11 +9,12 @@ from shoal.scheduler import Scheduler
 
 @dataclass(frozen=True)
 class Settings:
-    """Seconds."""
+    """Times are in seconds."""
 
     grace: float = 15.0  # from SIGTERM to SIGKILL
     straggler_patience: float = 30.0  # for workers that started together to reach a call
     vacancy_patience: float = 60.0  # for replacements, before a job below its minimum gives way
+    books_room: bool = False  # a worker starts only after `room_booked`
 
 
 @dataclass(frozen=True)

@@ -159,12 +159,13 @@ def _finish(step: Step, job: Job, state: JobState, reason: str) -> None:
 
 def _launch_pending(step: Step, job: Job) -> float:
     pending = [worker for worker in job.holding.values() if worker.state is WorkerState.PENDING]
-    if job.spec.mode is Mode.GANG and pending:
-        return _launch_gang(step, job, pending)
-    for worker in pending:
+    ready = [w for w in pending if w.booked_gpus is not None or not step.settings.books_room]
+    if job.spec.mode is Mode.GANG:
+        return _launch_gang(step, job, ready) if ready and len(ready) == len(pending) else math.inf
+    for worker in ready:
         if worker.start_at <= step.now:
             workers.launch(step, job, worker)
-    return min((w.start_at for w in pending if w.state is WorkerState.PENDING), default=math.inf)
+    return min((w.start_at for w in ready if w.state is WorkerState.PENDING), default=math.inf)
 
 
 def _launch_gang(step: Step, job: Job, pending: list[Worker]) -> float:

@@ -32,6 +32,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     failures: int = 0
     quick_failures: int = 0  # in a row, each soon after its start
     allocation: Allocation | None = None
+    booked_gpus: tuple[str, ...] | None = None  # set once its room is booked, if it must be
     start_at: float = 0.0
     pid: int | None = None
     stopping: Stopping | None = None
@@ -45,6 +46,11 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 
     def node_of(self, attempt: int) -> str:
         return self.moves[max(first for first in self.moves if first <= attempt)]
+
+    @property
+    def gpus(self) -> tuple[int | str, ...]:
+        """Numbers count among the node's GPUs. Strings are the devices that a booking named."""
+        return self.booked_gpus or (self.allocation.gpus if self.allocation else ())
 
     @property
     def has_process(self) -> bool:
@@ -152,7 +158,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         return WorkerId(self.id, worker.slot, worker.attempt)
 
     def vacate(self, worker: Worker) -> None:
-        worker.allocation = None
+        worker.allocation = worker.booked_gpus = None
         del self.holding[worker.slot]
         if self._is_owed(worker):
             heapq.heappush(self.vacated, worker.slot)

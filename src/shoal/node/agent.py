@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from pathlib import Path
 
 from shoal.backoff import ExponentialBackoff
 from shoal.node.files import AgentSettings, NodeFiles
@@ -22,13 +23,18 @@ _IDLE_PATIENCE = 60.0
 
 
 class NodeAgent:
-    """Runs workers as the controller asks, and keeps them running while it is away."""
+    """Runs workers as the controller asks, and keeps them running while it is away.
 
-    def __init__(self, files: NodeFiles, settings: AgentSettings) -> None:
+    With `import_path`, they import shoal from that folder.
+    """
+
+    def __init__(
+        self, files: NodeFiles, settings: AgentSettings, import_path: Path | None = None
+    ) -> None:
         self._files = files
         self._settings = settings
         self._controller: Stream | None = None
-        self._workers = Workers(files, self._tell)
+        self._workers = Workers(files, self._tell, import_path)
         self._patience = _IDLE_PATIENCE
 
     async def run(self) -> None:

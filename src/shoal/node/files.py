@@ -29,6 +29,10 @@ class NodeFiles:
         names = os.listdir(self._jobs) if self._jobs.exists() else []
         return max((int(name) for name in names if name.isdecimal()), default=0)
 
+    def shipped(self, job: str) -> Path:
+        """Where the job's bundle is unpacked, for all of its workers on this node."""
+        return self.job(job) / "shipped"
+
     def log(self, worker: WorkerId) -> Path:
         """The worker's output, byte for byte. That it exists proves that a start was tried."""
         return self._of(worker, "log")

@@ -10,7 +10,8 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from shoal.node import processes
+from shoal.errors import PeerLost, ShoalError
+from shoal.node import bundles, processes
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
 from shoal.protocol.blocking import Channel
@@ -33,8 +34,12 @@ def tend(files: NodeFiles, agent: Channel) -> None:
     launch = expect(agent.receive()[0], Launch)
     port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
     try:
+        if launch.is_shipped:
+            launch = bundles.in_bundle(files, agent, launch)
         shepherd = _Shepherd(files, agent, launch)
-    except (OSError, ValueError) as error:
+    except PeerLost as error:
+        report = WorkerReport(launch.worker, exit=Exit(lost=True, reason=str(error)))
+    except (OSError, ValueError, ShoalError) as error:
         ending = Exit(code=127, never_started=True, reason=_explain(error, launch))
         report = WorkerReport(launch.worker, exit=ending)
     else:
@@ -176,10 +181,15 @@ class _Shepherd:
         )
 
 
-def _explain(error: OSError | ValueError, launch: Launch) -> str:
+def _explain(error: Exception, launch: Launch) -> str:
     program = launch.command[0]
+    if isinstance(error, ShoalError):
+        return f"could not start: {error}"
     if not os.path.isdir(launch.directory):
-        return f"could not start: the directory {launch.directory!r} does not exist on its node"
+        return (
+            f"could not start: the directory {launch.directory!r} does not exist on its node. "
+            "Send it there with --ship"
+        )
     if isinstance(error, FileNotFoundError) and " " in program:
         remedy = "no such command. Commands run without a shell; for one, write: sh -c 'LINE'"
     elif os.path.isfile(os.path.join(launch.directory, program)) and "/" not in program:

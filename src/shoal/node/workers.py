@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -32,7 +33,10 @@ class _Running:
 
 
 class Workers:
-    def __init__(self, files: NodeFiles, announce: Callable[[WorkerReport], None]) -> None:
+    def __init__(
+        self, files: NodeFiles, announce: Callable[[WorkerReport], None], import_path: Path | None
+    ) -> None:
+        self._import_path = import_path
         self._files = files
         self._announce = announce
         self._running: dict[WorkerId, _Running] = {}
@@ -117,7 +121,7 @@ class Workers:
     def _environment(self, launch: Launch, port: int) -> dict[str, str]:
         # The scheduler numbers a node's GPUs from 0, among those that the node itself may use.
         allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
-        devices = [allowed[gpu] if gpu < len(allowed) else str(gpu) for gpu in launch.gpus]
+        devices = [dict[int | str, str](enumerate(allowed)).get(g, str(g)) for g in launch.gpus]
         variables = launch.environment | {
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             environment.CONTACT_FILE: str(self._files.contact),
@@ -125,6 +129,9 @@ class Workers:
         }
         if "TORCHELASTIC_RUN_ID" in variables:
             variables["TORCHELASTIC_ERROR_FILE"] = str(self._files.error_file(launch.worker))
+        if self._import_path is not None:
+            paths = [variables.get("PYTHONPATH"), str(self._import_path)]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         if port:
             variables["MASTER_PORT"] = str(port)
         return variables

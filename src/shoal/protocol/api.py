@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Annotated, Literal, Protocol, Self
+from typing import IO, Annotated, Literal, Protocol, Self
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -82,7 +82,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     state: WorkerState
     attempt: int
     failures: int
-    gpus: tuple[int, ...]
+    gpus: tuple[str, ...]
     leaving: Leaving | None
 
 
@@ -133,6 +133,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     address: str
     capacity: Amount
     held: Amount
+    held_by_others: Amount  # by other programs on the same Ray
 
 
 class QueueShare(Struct, frozen=True, kw_only=True):
@@ -204,6 +205,9 @@ class News(Struct, frozen=True, kw_only=True):
 
 class Jobs(Protocol):
     """A controller as a client sees it, be it in the same process or across a network."""
+
+    def upload(self, archive: IO[bytes]) -> str:
+        """Returns what a job's `bundle` is to be."""
 
     def submit(self, spec: JobSpec) -> str: ...
 

@@ -1,10 +1,10 @@
 """Messages over a blocking socket, for workers and for the processes that watch them."""
 
 import socket
-from typing import Self
+from typing import IO, Self
 
 from shoal.protocol import framing, handshake
-from shoal.protocol.messages import Message
+from shoal.protocol.messages import Message, Save
 from shoal.records.jobs import WorkerId
 
 
@@ -35,6 +35,14 @@ class Channel:
         prefix = self._read(framing.LENGTHS.size)
         text_length, payload_length = framing.unpack_lengths(prefix, framing.MAX_FRAME_BYTES)
         return framing.unpack_message(self._read(text_length)), self._read(payload_length)
+
+    def download(self, request: Message, file: IO[bytes]) -> Save:
+        """Ask for a file of the controller's, and write it to one that is empty."""
+        self.send(request)
+        save = framing.expect(handshake.unless_refused(self.receive()[0]), Save)
+        while file.tell() < save.size:
+            file.write(self.receive()[1])
+        return save
 
     def close(self) -> None:
         self.socket.close()

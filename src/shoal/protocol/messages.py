@@ -104,7 +104,8 @@ class Launch(Message, frozen=True, kw_only=True):
     command: tuple[str, ...]
     directory: str
     environment: dict[str, str]
-    gpus: tuple[int, ...] = ()
+    gpus: tuple[int | str, ...] = ()
+    is_shipped: bool = False  # it runs in the job's bundle
     memory_limit: int = 0
     pick_port: bool = False
 
@@ -180,6 +181,10 @@ class GetSave(Message, frozen=True):
     call: int
 
 
+class GetBundle(Message, frozen=True):
+    """Ask for the job's shipped folder. It comes as a `Save`."""
+
+
 class Piece(Message, frozen=True):
     pass
 
@@ -213,6 +218,6 @@ AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
     | Launch | Adopt | Stop | ReadLogs | Retire
-    | Follow | Present | Advanced | Pulse | Hung | Fatal | PutSave | GetSave | Piece
+    | Follow | Present | Advanced | Pulse | Hung | Fatal | PutSave | GetSave | GetBundle | Piece
     | Announce | Save | Accepted | Failed
 )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 from enum import StrEnum
 
@@ -15,6 +16,8 @@ MAX_WORKER_RESOURCES = Resources.of(cpus=100_000, memory=1 << 50, gpus=1024)
 MAX_NAME_LENGTH = 200
 MAX_COMMAND_BYTES = 2 << 20
 MAX_PRIORITY = 1_000_000
+MAX_SHIPPED_BYTES = 512 << 20
+MAX_SHIPPED_FILES = 100_000
 
 
 class Mode(StrEnum):
@@ -62,6 +65,9 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     name: str = ""
     time_limit: float | None = None
     max_restarts: int = 0
+    bundle: str | None = (
+        None  # the SHA-256 of an uploaded archive, to run in instead of `directory`
+    )
 
     def __post_init__(self) -> None:
         self._check_command()
@@ -80,6 +86,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("--time-limit must be above zero. Leave it out for no limit.")
         if abs(self.priority) > MAX_PRIORITY:
             raise InvalidArgument(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
+        if self.bundle is not None and not re.fullmatch("[0-9a-f]{64}", self.bundle):
+            raise InvalidArgument("a job's bundle must be the digest that its upload was given.")
         if len(self.name) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
 

@@ -22,7 +22,7 @@ class Survey:
     """The nodes with one label, usable or not, and the queues' parts of them."""
 
     def __init__(self, books: Books, label: str) -> None:
-        nodes = [node.spec for node in books.nodes.values() if node.spec.label == label]
+        nodes = [node for node in books.whole_nodes.values() if node.label == label]
         self.kinds = Counter(node.resources for node in nodes)
         self.total = Resources(*map(sum, zip(*(node.resources for node in nodes), strict=True)))
         self.parts: dict[str, Part] = divide(books.policy, label, self.total)
@@ -43,7 +43,7 @@ class Admission:
         queue = self._choose_queue(spec.queue, user, tuple(groups))
         self._check_queue(queue, user, groups)
         _check_worker(queue, spec.resources)
-        request = Request(
+        return Request(
             job=job,
             order=order,
             user=user,
@@ -56,9 +56,6 @@ class Admission:
             priority=spec.priority or queue.default_job_priority,
             time_limit=_time_limit(queue, spec.time_limit),
         )
-        if obstacle := self.obstacle(request):
-            raise JobRejected(obstacle)
-        return request
 
     def obstacle(self, request: Request) -> str | None:
         """Why the job could not run even if all nodes were up and empty."""

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
+from shoal.records.nodes import NodeSpec
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.model import Allocation
 from shoal.scheduler.pool import Pool
@@ -14,6 +15,7 @@ from shoal.scheduler.state import Job, Node, Places, Worker
 class Books:
     def __init__(self, policy: Policy) -> None:
         self.nodes: dict[str, Node] = {}
+        self.whole_nodes: dict[str, NodeSpec] = {}  # with what other programs have taken
         self.jobs: dict[str, Job] = {}
         self.workers: dict[int, Worker] = {}
         self.past_use: dict[str, Mapping[str, float]] = {}  # by queue and user

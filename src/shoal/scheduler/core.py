@@ -3,11 +3,13 @@
 import math
 from collections.abc import Collection, Mapping
 
-from shoal.errors import ConfigError
+from msgspec.structs import replace
+
+from shoal.errors import ConfigError, JobRejected
 from shoal.records.jobs import JobSpec
 from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import QueueStatus, Reservation, Why
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.admission import Admission
 from shoal.scheduler.books import Books
 from shoal.scheduler.dispatch import dispatch
@@ -27,8 +29,10 @@ _ONE_QUEUE = Policy()
 
 
 class Scheduler:
-    def __init__(self, policy: Policy = _ONE_QUEUE) -> None:
+    def __init__(self, policy: Policy = _ONE_QUEUE, *, may_grow: bool = False) -> None:
+        """If the cluster `may_grow`, a job that fits none of its nodes waits and is not refused."""
         self._books = Books(policy)
+        self._may_grow = may_grow
         self._admission = Admission(self._books)
         self._preemptor = Preemptor(self._books)
         self._served = -1  # the count of changes at the last pass
@@ -58,9 +62,14 @@ class Scheduler:
 
     # Nodes
 
-    def set_node(self, spec: NodeSpec, usable: bool) -> None:
-        """Add or change a node. Its workers stay; nothing new goes on one that is not `usable`."""
+    def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:
+        """Add or change a node. Its workers stay; nothing new goes on one that is not `usable`.
+
+        What other programs have `taken` counts as not there, except to judge what could ever fit.
+        """
         books = self._books
+        books.whole_nodes[spec.name] = spec
+        spec = replace(spec, resources=spec.resources.minus(taken))
         if (node := books.nodes.get(spec.name)) is None:
             node = books.nodes[spec.name] = Node(spec, usable, spec.resources)
         elif (node.spec, node.usable) == (spec, usable):
@@ -76,7 +85,7 @@ class Scheduler:
         if node := self._books.nodes.get(name):
             assert not node.workers, f"node {name} still holds workers"
             self._books.pools[node.spec.label].remove_node(node)
-            del self._books.nodes[name]
+            del self._books.nodes[name], self._books.whole_nodes[name]
             node.usable = False
             self._cluster_changed()
 
@@ -95,7 +104,10 @@ class Scheduler:
 
         The user's primary group comes first in `groups`. Nothing changes until `add_job`.
         """
-        return self._admission.admit(job, order, user, spec, tuple(groups))
+        request = self._admission.admit(job, order, user, spec, tuple(groups))
+        if not self._may_grow and (obstacle := self._admission.obstacle(request)):
+            raise JobRejected(obstacle)
+        return request
 
     def may_administer(self, user: str, groups: Collection[str], queue: str) -> bool:
         found = find_queues(self.policy, queue)

@@ -7,7 +7,7 @@ from pathlib import Path
 from shoal.errors import CheckpointError
 from shoal.protocol import messages
 from shoal.protocol.blocking import Channel
-from shoal.protocol.framing import PIECE_BYTES, expect
+from shoal.protocol.framing import PIECE_BYTES
 from shoal.protocol.handshake import unless_refused
 from shoal.records.membership import Commit
 from shoal.training.link import Link
@@ -55,9 +55,5 @@ def _upload(put: messages.PutSave, path: Path | None, channel: Channel) -> None:
 
 
 def _download(call: int, path: Path, channel: Channel) -> messages.Save:
-    channel.send(messages.GetSave(call))
-    save = expect(unless_refused(channel.receive()[0]), messages.Save)
     with path.open("wb") as file:
-        while file.tell() < save.size:
-            file.write(channel.receive()[1])
-    return save
+        return channel.download(messages.GetSave(call), file)

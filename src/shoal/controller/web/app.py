@@ -15,6 +15,7 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(title="shoal", openapi_url=None)
     app.state.service = service
     app.include_router(job_routes.router, prefix=PREFIX)
+    app.include_router(job_routes.uploads, prefix=PREFIX)
     app.include_router(cluster_routes.router, prefix=PREFIX)
     for kind in (ShoalError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, refuse)

@@ -1,5 +1,6 @@
 """What all routes share: who calls, records in and out, and errors as answers."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
@@ -40,15 +41,23 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 NEEDS_TOKEN = [Depends(_caller)]
 
 
+async def pieces(request: Request) -> AsyncIterator[bytes]:
+    try:
+        async for piece in request.stream():
+            yield piece
+    except ClientDisconnect:
+        raise InvalidArgument("the request ended early") from None
+
+
 async def body(request: Request, kind: type[T]) -> T:
     data = bytearray()
     try:
-        async for piece in request.stream():
+        async for piece in pieces(request):
             data += piece
             if len(data) > MAX_BODY_BYTES:
                 raise InvalidArgument(f"it is larger than {format_size(MAX_BODY_BYTES)}")
         return decode(data or b"{}", kind)
-    except (ValueError, ClientDisconnect) as error:
+    except ValueError as error:
         raise InvalidArgument(f"the request's body cannot be used: {error}") from None
 
 

@@ -4,11 +4,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer, body
+from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer, body, pieces
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Watch
 from shoal.records.jobs import JobSpec, JobState
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
+uploads = APIRouter(tags=["jobs"], dependencies=NEEDS_TOKEN)
+
+
+@uploads.post("/bundles", status_code=201)
+async def upload(service: TheService, request: Request) -> Response:
+    """Takes a tar archive, and answers with what a job's `bundle` is to be, within the hour."""
+    return answer(await service.jobs.bundles.receive(pieces(request)), 201)
 
 
 @router.post("", status_code=201)

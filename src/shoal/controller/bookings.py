@@ -1,0 +1,82 @@
+"""Booking each worker's room with the engine's landlord, before the worker starts."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+
+from shoal.controller.ledger import Ledger
+from shoal.controller.roster import Roster
+from shoal.engines import Demand, Landlord
+from shoal.lifecycle import Effects, Job, Worker
+from shoal.resources import Resources
+from shoal.scheduler import Allocation
+
+logger = logging.getLogger(__name__)
+
+_LOOK_INTERVAL = 0.5
+
+
+class Bookings:
+    def __init__(self, ledger: Ledger, roster: Roster, landlord: Landlord) -> None:
+        self._ledger = ledger
+        self._cluster = ledger.cluster
+        self._roster = roster
+        self._landlord = landlord
+        self._booked: dict[tuple[str, int], tuple[str, asyncio.Task[None]]] = {}
+        self._looked = asyncio.Event()
+
+    async def start(self) -> None:
+        jobs = self._cluster.jobs.values()
+        held = (w.allocation for job in jobs for w in job.holding.values() if w.allocation)
+        await self._landlord.keep_only(set(map(_key, held)))
+        self._ledger.listeners.append(self._follow)
+        for job in jobs:
+            for worker in job.holding.values():
+                self._update(job, worker)
+
+    async def keep_in_touch(self) -> None:
+        while True:
+            try:
+                self._roster.set_taken(await self._landlord.taken())
+                await self._landlord.want(self._demand())
+            except Exception as error:
+                logger.warning("cannot learn what is free on the nodes: %s", error)
+            self._looked.set()
+            await asyncio.sleep(_LOOK_INTERVAL)
+
+    def _follow(self, effects: Effects) -> None:
+        for (job, _), worker in effects.workers.items():
+            self._update(effects.jobs[job], worker)
+
+    def _update(self, job: Job, worker: Worker) -> None:
+        place, allocation = (job.id, worker.slot), worker.allocation
+        if place in self._booked and self._booked[place][0] != (allocation and _key(allocation)):
+            key, booking = self._booked.pop(place)
+            booking.cancel()
+            self._landlord.release(key)
+        if allocation is not None and place not in self._booked:
+            booking = asyncio.create_task(self._book(job, worker, allocation))
+            self._booked[place] = _key(allocation), booking
+
+    async def _book(self, job: Job, worker: Worker, allocation: Allocation) -> None:
+        gpus = await self._landlord.book(_key(allocation), allocation.node, job.spec.resources)
+        if gpus is None:
+            # Or the scheduler would offer the same room again, not knowing who has it.
+            self._looked.clear()
+            await self._looked.wait()
+        self._cluster.room_booked(time.time(), worker.slot, allocation, gpus)
+        self._ledger.changed()
+
+    def _demand(self) -> Demand:
+        """While anything waits: all workers, since the autoscaler counts those that run as well."""
+        demand: Counter[tuple[Resources, str]] = Counter()
+        if waiting := self._cluster.scheduler.waiting():
+            running = [(job.request, len(job.holding)) for job in self._cluster.jobs.values()]
+            for request, count in waiting + running:
+                demand[request.resources, request.label] += count
+        return demand
+
+
+def _key(allocation: Allocation) -> str:
+    return f"{allocation.job}-{allocation.serial}-{allocation.since:.6f}"

@@ -1,0 +1,84 @@
+"""Joining a Ray cluster as a driver, or saying in one line why that cannot be done."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import ray
+
+import shoal
+from shoal.errors import InvalidArgument, Unavailable
+
+T = TypeVar("T")
+
+NAMESPACE = "shoal"
+_PATIENCE = 30.0
+_WHICH_ADDRESS = "Give the HOST:PORT that `ray start --head` printed, or auto."
+
+
+async def join(address: str) -> None:
+    if address != "auto":
+        _probe(address)
+    # Ray's own retries would fill the terminal for minutes.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    try:
+        await asyncio.wait_for(in_thread(lambda: _init(address)), _PATIENCE)
+    except ray.exceptions.AuthenticationError:
+        raise Unavailable(
+            f"the Ray cluster at {address} needs its token, and this one is missing or wrong. Set "
+            "RAY_AUTH_TOKEN, or copy ~/.ray/auth_token from its head."
+        ) from None
+    except TimeoutError:
+        raise Unavailable(
+            f"{address} did not answer as a Ray cluster does within {_PATIENCE:g}s. "
+            f"{_WHICH_ADDRESS} Run shoal up on one of the cluster's machines."
+        ) from None
+    except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise Unavailable(f"cannot join Ray at {address}: {cause}. {_WHICH_ADDRESS}") from None
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Ray's calls block, for ever if its head is gone. A daemon thread does not hold up the exit."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threading.Thread(target=run, name="shoal-ray", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+def _init(address: str) -> None:
+    ray.init(
+        address,
+        namespace=NAMESPACE,
+        runtime_env={"py_modules": [str(Path(shoal.__file__).parent)]},
+        logging_level=logging.CRITICAL,
+        log_to_driver=False,
+    )
+
+
+def _probe(address: str) -> None:
+    try:
+        place = urlsplit(f"//{address}")
+        host, port = place.hostname, place.port
+    except ValueError:
+        host = port = None
+    if "://" in address or not host or not port:
+        raise InvalidArgument(f"--ray {address!r} is not a Ray cluster's address. {_WHICH_ADDRESS}")
+    try:
+        socket.create_connection((host, port), timeout=5).close()
+    except (OSError, ValueError) as error:
+        raise Unavailable(f"cannot reach Ray at {address}: {error}. {_WHICH_ADDRESS}") from None
