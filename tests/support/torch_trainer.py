@@ -24,6 +24,7 @@ if __name__ == "__main__":
 from support import trainer
 
 PARTITIONS = 7
+PIECES = {(8, 3), (9, 1), (9, 6)}  # where the tied weight's gradient comes in two
 
 
 class Network(nn.Module):
@@ -82,7 +83,7 @@ def load(partition):
 def loss(model, data, step):
     partition, x, y = data
     x = x + 0.1 * (random.random() + np.random.rand())
-    scores = model(x, is_odd=partition == 5 and step % 2, is_recomputed=(step, partition) == (8, 3))
+    scores = model(x, is_odd=partition == 5 and step % 2, is_recomputed=(step, partition) in PIECES)
     return nn.functional.cross_entropy(scores, y)
 
 
@@ -142,7 +143,7 @@ def run(settings, *, is_watched=False):
         load=load,
         loss=watched_loss,
         on_step=on_step,
-        clip_norm=0.5,
+        clip_norm=0.2,
         **settings.get("options", {}),
     )
     facts = {"steps": result.steps, "loss": result.loss, "stopped": result.stopped}

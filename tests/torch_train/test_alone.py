@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -78,6 +79,7 @@ def test_it_agrees_with_a_plain_loop_over_the_same_batches(device):
         def forward(self, x):
             return x.float()
 
+    torch.manual_seed(1)
     x, y = torch.randn(5, 6, 2, 4, 4).to(device), torch.randint(3, (5, 6)).to(device)
     batches = list(zip(range(5), x, y, strict=True))
     ours, theirs, start = fresh(), fresh(), fresh()[0]
@@ -86,10 +88,10 @@ def test_it_agrees_with_a_plain_loop_over_the_same_batches(device):
         model.head.register_forward_pre_hook(lambda _, x: x[0].float())
     reports = []
     options = {"partitions": 5, "steps": 10, "load": batches.__getitem__, "loss": loss}
-    result = train(*ours[:2], scheduler=ours[2], on_step=reports.append, clip_norm=0.3, **options)
-    expected = list(plain_loop(*theirs, batches, loss, 10, clip=0.3))
+    result = train(*ours[:2], scheduler=ours[2], on_step=reports.append, clip_norm=0.2, **options)
+    expected = list(plain_loop(*theirs, batches, loss, 10, clip=0.2))
 
-    assert max(norm for _, norm in expected) > 0.3
+    assert max(norm for _, norm in expected) > 0.2
     np.testing.assert_allclose([(r.loss, r.grad_norm) for r in reports], expected, rtol=1e-3)
     torch.testing.assert_close(ours[0].state_dict(), theirs[0].state_dict(), atol=1e-3, rtol=1e-3)
     assert (result.steps, result.loss, result.stopped) == (10, reports[-1].loss, False)
@@ -307,17 +309,20 @@ def test_background_saves_are_of_whole_steps(tmp_path, monkeypatch, restart):
 
 def test_memory_grows_with_the_logarithm_of_the_partitions():
     def copies_held(partitions):
-        model = nn.Linear(4, 100_000, bias=False)
-        optimizer, peaks = optim.SGD(model.parameters(), 0.1), []
-        optimizer.register_step_pre_hook(
-            lambda *_: peaks.append(tracemalloc.get_traced_memory()[1])
-        )
+        """torch's own gradients that are alive at once, and the flat ones, which NumPy holds."""
+        model, alive, peaks = nn.Linear(4, 100_000, bias=False), weakref.WeakSet(), []
+
+        def count(weight):
+            alive.add(weight.grad.untyped_storage())
+            peaks.append(len(alive) + tracemalloc.get_traced_memory()[0] / weight.nbytes)
+
+        model.weight.register_post_accumulate_grad_hook(count)
         tracemalloc.start()
         try:
-            fit(model, optimizer, partitions=partitions, steps=2, load=lambda _: torch.ones(1, 4))
+            fit(model, partitions=partitions, steps=2, load=lambda _: torch.ones(1, 4))
         finally:
             tracemalloc.stop()
-        return round(max(peaks) / model.weight.nbytes)
+        return round(max(peaks)) - 1  # the one that has just been computed
 
     copies_held(1)  # for the imports
     assert [copies_held(partitions) for partitions in (2, 8, 64)] == [1, 3, 6]

@@ -86,7 +86,6 @@ class Learner:
             yield
         finally:
             self.buffers.restore()
-            self.drop_gradients()
         if complaint := self._complaint(versions, settings):
             with self.latch.changing():  # the state is spoilt, and must not be saved
                 raise InvalidArgument(f"{function} {complaint}")

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 
 from shoal.errors import InvalidArgument
-from shoal.torch.gradients import Gradients, Sum
+from shoal.torch.gradients import Gradients
 from shoal.torch.learner import Learner
 from shoal.torch.plain import from_plain, pack, share, to_plain
 from shoal.torch.seeding import reseed
+from shoal.torch.sums import Sum
 from shoal.torch.verdict import Report, wants_stop
 from shoal.training.context import Here, call_user
 from shoal.training.packing import Packed
@@ -109,6 +110,7 @@ class TorchReplica:
     def _run_partition(self, team: Team, shelf: Shelf, step: int, partition: int) -> float:
         data, here = shelf.get(partition), Here("loss", self._schedule.seed, step, partition)
         reseed(self._schedule.seed, "loss", here)
+        self._learner.drop_gradients()
         with self._learner.undisturbed("loss"):
             loss: float = team.call(here, self._forward_and_backward, data, step)
             if partition == 0:  # its owner is the leader
@@ -143,6 +145,7 @@ class TorchReplica:
         learner = self._learner
         reseed(self._schedule.seed, "optimizer", here)
         learner.buffers.write(header["buffers"])
+        learner.drop_gradients()
         total.hand_over(header["scale"])
         learner.step(loss)
         learner.drop_gradients()

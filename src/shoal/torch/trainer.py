@@ -97,11 +97,11 @@ def train(
         None if on_step is None else arguments.function("on_step", on_step),
         checks.clip_limit(clip_norm),
     )
-    learner.drop_gradients()
     with generators_kept(), replica.gradients.hooked():
         is_leader = drive(schedule, replica)
         if is_leader:
             _report_last_step(replica, schedule.threads)
+    learner.drop_gradients()
     assert replica.stamp is not None
     rounds, _, stopped = replica.stamp
     return Result(rounds - stopped, replica.last["loss"], stopped, is_leader)
