@@ -102,7 +102,7 @@ class RayEngine:
 
 
 def _live_nodes() -> dict[str, NodeSpec]:
-    """By Ray's id, since host names and addresses can repeat. A node with no CPU can run nothing."""
+    """By Ray's id, since host names and addresses can repeat. One with no CPU can run nothing."""
     return {
         node["NodeID"]: NodeSpec(
             name=_name_of(node),

@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -26,10 +27,9 @@ _WHICH_ADDRESS = "Give the HOST:PORT that `ray start --head` printed, or auto."
 async def join(address: str) -> None:
     if address != "auto":
         _probe(address)
-    # Ray's own retries would fill the terminal for minutes.
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     try:
-        await asyncio.wait_for(in_thread(lambda: _init(address)), _PATIENCE)
+        with _without_stderr():
+            await asyncio.wait_for(in_thread(lambda: _init(address)), _PATIENCE)
     except ray.exceptions.AuthenticationError:
         raise Unavailable(
             f"the Ray cluster at {address} needs its token, and this one is missing or wrong. Set "
@@ -46,7 +46,7 @@ async def join(address: str) -> None:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Ray's calls block, for ever if its head is gone. A daemon thread does not hold up the exit."""
+    """Ray's calls block, for ever if its head is gone. A daemon thread lets the process exit."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -58,6 +58,17 @@ async def in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="shoal-ray", daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    """Until it has joined, Ray's core writes each failed try there, whatever its settings."""
+    with open(os.dup(2), "w") as stderr, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
 
 
 def _init(address: str) -> None:

@@ -99,7 +99,7 @@ class RayRooms:
         return taken
 
     async def want(self, demand: Demand) -> None:
-        # Ray keeps one request for the whole cluster, so another program's is left alone if it can be.
+        # Ray keeps one request for the whole cluster, so another program's stays while it can.
         if demand == self._demand:
             return
         self._demand = demand
