@@ -170,3 +170,12 @@ def test_the_estimate_counts_the_jobs_ahead():
     bench.submit("small")
     why = bench.why("small")
     assert (why.reason, why.jobs_ahead, why.estimated_start) == ("reserved", ["gang"], 190)
+
+
+def test_a_new_size_of_worker_is_seen_in_room_that_earlier_passes_looked_at():
+    bench = Bench(policy(), 4, 4, 4, (4, 1, ""))
+    bench.submit("running", n=[4], cpus=3)
+    for index, cpus in enumerate([4, 3.5, 3, 2]):
+        bench.submit(f"large{index}", cpus=cpus)
+    bench.submit("small", cpus=0.5)
+    assert bench.submit("other", n=2, cpus=0.25).keys() == {"running", "small", "other"}

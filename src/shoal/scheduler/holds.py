@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.reservations import free_at, headroom_at, reserve
-from shoal.scheduler.state import Job, Places, count_in
+from shoal.scheduler.state import Job, Places, count_in, has_room
 
 _MOST = 4
 MOST_IN_ONE_LEAF = 2
@@ -55,21 +55,24 @@ class Holds:
         self._pool, self._now, self._last_end = pool, now, last_end
         self._on_limits: dict[Account, Hold] = {}
         self._lifted: Lifted = ()
+        self._holders: list[Job] = []
+        self._leaves: list[Account] = []
 
     @property
     def are_full(self) -> bool:
         return len(self.on_nodes) >= _MOST
 
     def is_open_to(self, leaf: Account) -> bool:
-        holds = self.on_nodes
-        return len(holds) < _MOST and [h.leaf for h in holds].count(leaf) < MOST_IN_ONE_LEAF
+        return len(self.on_nodes) < _MOST and self._leaves.count(leaf) < MOST_IN_ONE_LEAF
 
     def may_reserve(self, leaf: Account, job: Job) -> bool:
-        return all(hold.job is not job for hold in self.on_nodes) and self._could_start(leaf, job)
+        return job not in self._holders and self._could_start(leaf, job)
 
     def reserve(self, leaf: Account, job: Job, ready: Places) -> Places:
         places = reserve(self._pool, job, ready)
         self.on_nodes.append(Hold(job, leaf, _borrows(leaf, job), places))
+        self._holders.append(job)
+        self._leaves.append(leaf)
         self._pool.keep(job.request.resources, places, 1)
         return places
 
@@ -89,6 +92,8 @@ class Holds:
         return None
 
     def lifted_for(self, leaf: Account, job: Job) -> Lifted:
+        if _borrows(leaf, job) and job.end_if_started(self._now) > self._last_end:
+            return ()
         return tuple([hold for hold in self.on_nodes if not self._binds(hold, leaf, job)])
 
     def lifted_by_time(self, shortest: float) -> Lifted:
@@ -123,8 +128,11 @@ class Holds:
         size, count = job.request.resources, job.at_least
         if job.is_growing or self._pool.capacity(size) < count:
             return False
-        return all(count_in(size, account.maximum) >= count for account in leaf.chain)
+        for account in leaf.chain:
+            if account.maximum != account.total and count_in(size, account.maximum) < count:
+                return False
+        return True
 
 
 def _borrows(leaf: Account, job: Job) -> bool:
-    return leaf.owed(job.request.resources) < job.at_least
+    return not has_room(job.request.resources, job.at_least, leaf.guaranteed, leaf.used)

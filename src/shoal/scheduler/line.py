@@ -27,7 +27,7 @@ class Line:
         self.heads: list[tuple[Rank, Job]] = []  # the first of each lane
         self.shapes: Counter[Shape] = Counter()
         self.shortest = math.inf  # no waiting job's time limit is shorter
-        self._fewest_cpus: float | None = None
+        self.fewest_cpus = math.inf  # the millicpus that the smallest job needs to start
         self._lanes: dict[Hashable, list[tuple[Rank, Job]]] = {}
         self._places: dict[Job, tuple[Rank, Hashable]] = {}
 
@@ -39,8 +39,7 @@ class Line:
         # A running job has an end of its own, which decides whether it may backfill.
         span = request.job if job.workers else request.time_limit
         kind = request.user, job.shape, span
-        if job.shape not in self.shapes:
-            self._fewest_cpus = None
+        self.fewest_cpus = min(self.fewest_cpus, _cpus(job.shape))
         self.shapes[job.shape] += 1
         if request.time_limit is not None:
             self.shortest = min(self.shortest, 0.0 if job.workers else request.time_limit)
@@ -57,7 +56,8 @@ class Line:
         self.shapes[job.shape] -= 1
         if not self.shapes[job.shape]:
             del self.shapes[job.shape]
-            self._fewest_cpus = None
+            if _cpus(job.shape) == self.fewest_cpus:
+                self.fewest_cpus = min(map(_cpus, self.shapes), default=math.inf)
         if not self._places:
             self.shortest = math.inf
         lane = self._lanes[kind]
@@ -70,16 +70,13 @@ class Line:
             else:
                 del self._lanes[kind]
 
-    def fewest_cpus(self) -> float:
-        """The millicpus that the smallest job needs to start."""
-        if self._fewest_cpus is None:
-            needs = [size[0] * count for size, count in self.shapes]
-            self._fewest_cpus = min(needs, default=math.inf)
-        return self._fewest_cpus
-
     def behind(self, job: Job) -> tuple[Rank, Job] | None:
         """The next job that asks for the same."""
         rank, kind = self._places[job]
         lane = self._lanes[kind]
         at = bisect_left(lane, (rank,)) + 1
         return lane[at] if at < len(lane) else None
+
+
+def _cpus(shape: Shape) -> int:
+    return shape[0][0] * shape[1]

@@ -13,6 +13,7 @@ from shoal.scheduler.shelves import Shelves
 from shoal.scheduler.state import Job, Node, Places, Shape, count_in
 
 _RECENT = 3
+_REMEMBERED = 1024
 
 
 class Pool:
@@ -31,6 +32,7 @@ class Pool:
         self.total = NOTHING  # of the usable nodes, and what is still held on the others
         self.is_stale = True  # the total has changed, and the shares have yet to follow
         self._least: list[Resources] | None = None
+        self._takes: dict[Resources, list[tuple[Resources, int]]] = {}  # by room: size and count
         self._capacities: dict[Resources, int] = {}
 
     def leaf(self, job: Job) -> Account:
@@ -105,7 +107,7 @@ class Pool:
                 node.kept = Resources(kept[0] + n * cpus, kept[1] + n * memory, kept[2] + n * gpus)
             else:
                 node.kept = NOTHING
-            if node.free[0] > 0:
+            if node.room[0] or node.free[0] > node.kept[0]:
                 self.refile(node)
 
     def claim(self, job: Job, places: Places) -> None:
@@ -129,7 +131,7 @@ class Pool:
         for account in leaf.chain:
             account.waiting += 1
         if size not in self.sizes.items:
-            self._least = None
+            self._least, self._takes = None, {}
         self.sizes.add(size, job.at_least)
         self._shapes[job.shape] += 1
 
@@ -147,7 +149,7 @@ class Pool:
             del self._shapes[job.shape]
             self.sizes.remove(size, job.at_least)
         if size not in self.sizes.items:
-            self._least = None
+            self._least, self._takes = None, {}
 
     def rerank(self, job: Job) -> None:
         leaf = self.leaf(job)
@@ -161,17 +163,17 @@ class Pool:
         return self._least
 
     def shapes_that_fit(self, rooms: Shelves[Node]) -> set[Shape]:
-        fitting: set[Shape] = set()
-        if rooms.items:
-            for size in self.sizes.within(Resources(*map(max, zip(*rooms.items, strict=True)))):
-                counts, fits = self.sizes.items[size], 0
-                most = max(counts)
-                for room in rooms.covering(size):
-                    fits += count_in(size, room) * len(rooms.items[room])
-                    if fits >= most:
-                        break
-                fitting.update([(size, count) for count in counts if count <= fits])
-        return fitting
+        fits: dict[Resources, int] = {}
+        for room, nodes in rooms.items.items():
+            if (takes := self._takes.get(room)) is None:
+                if len(self._takes) >= _REMEMBERED:
+                    self._takes.clear()
+                takes = [(size, count_in(size, room)) for size in self.sizes.within(room)]
+                self._takes[room] = takes
+            for size, count in takes:
+                fits[size] = fits.get(size, 0) + count * len(nodes)
+        counts = self.sizes.items
+        return {(size, n) for size, most in fits.items() for n in counts[size] if n <= most}
 
     def _line_up(self, leaf: Account, job: Job) -> None:
         past_use = self._past_use.get(leaf.queue.path, {}).get(job.request.user, 0.0)

@@ -8,7 +8,7 @@ from itertools import islice
 from shoal.resources import Resources
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.pool import Pool
-from shoal.scheduler.state import Job, Node, Places, count_in
+from shoal.scheduler.state import Job, Node, Places, count_in, has_room
 
 _ALL_NODES_UP_TO = 32
 _ROOMIEST = 4
@@ -30,17 +30,15 @@ def reserve(pool: Pool, job: Job, ready: Places) -> Places:
 
     for node in nodes:
         if node.usable:
-            room = node.free.minus(node.kept) if node.kept[0] else node.free
             count = ready.get(node, 0) + 1
             is_open = heeds_limits and _is_open_ended(node, size.times(count))
-            offers.append((is_open, count - _filled(size, room), len(offers), node))
+            offers.append((is_open, count - _filled(size, node), len(offers), node))
     heapq.heapify(offers)
     places = dict(ready)
     while missing and offers:
         _, lack, order, node = heapq.heappop(offers)
         count = places.get(node, 0) + 1
-        whole = node.spec.resources.minus(node.kept) if node.kept[0] else node.spec.resources
-        if count <= job.at_least and count <= count_in(size, whole):
+        if count <= job.at_least and has_room(size, count, node.spec.resources, node.kept):
             places[node], missing = count, missing - 1
             if missing:
                 is_open = heeds_limits and _is_open_ended(node, size.times(count + 1))
@@ -59,13 +57,15 @@ def _likely_nodes(pool: Pool, job: Job, ready: Places, missing: int) -> Iterable
     return dict.fromkeys((*ready, *earlier, *pool.recent, *roomiest))
 
 
-def _filled(size: Resources, room: Resources) -> float:
-    """How many workers fit in `room`, with the fraction."""
-    return min(
-        room[0] / size[0],
-        room[1] / size[1] if size[1] else math.inf,
-        room[2] / size[2] if size[2] else math.inf,
-    )
+def _filled(size: Resources, node: Node) -> float:
+    """How many workers fit in what is free and not kept, with the fraction."""
+    (cpus, memory, gpus), free, kept = size, node.free, node.kept
+    filled = (free[0] - kept[0]) / cpus
+    if memory and (other := (free[1] - kept[1]) / memory) < filled:
+        filled = other
+    if gpus and (other := (free[2] - kept[2]) / gpus) < filled:
+        filled = other
+    return filled
 
 
 def free_at(node: Node, need: Resources, room: Resources) -> float:

@@ -12,7 +12,7 @@ from shoal.scheduler.holds import MOST_IN_ONE_LEAF, Holds, Lifted
 from shoal.scheduler.model import Allocation
 from shoal.scheduler.placement import place
 from shoal.scheduler.pool import Pool
-from shoal.scheduler.state import Job, Places, Shape, count_in
+from shoal.scheduler.state import Job, Places, Shape, has_room
 
 _LOOKAHEAD = 1000  # kinds of job that may find no room, before a pass looks no further
 
@@ -63,7 +63,7 @@ class Pass:
         while self._has_room_for(asking):
             reserved, is_for_owners = len(self.holds.on_nodes), self._is_only_for_owners(asking)
             for leaf in asking.root.waiting_leaves(done):
-                if is_for_owners and leaf.line.fewest_cpus() > leaf.guaranteed[0] - leaf.used[0]:
+                if is_for_owners and leaf.line.fewest_cpus > leaf.guaranteed[0] - leaf.used[0]:
                     done.add(leaf)
                     continue
                 if self._serve_leaf(asking, leaf, skips):
@@ -146,13 +146,17 @@ class Pass:
         line, holds = asker.line, self.holds
         narrow = holds.lifted_by_time(line.shortest)
         anyway = self._fitting_without(asking, narrow)
-        shapes = {shape for shape in anyway if shape in line.shapes} if anyway else set()
-        if line.fewest_cpus() <= (cpus := leaf.guaranteed[0] - leaf.used[0]) and (
+        shapes = line.shapes.keys() & anyway if anyway else set()
+        if line.fewest_cpus <= (cpus := leaf.guaranteed[0] - leaf.used[0]) and (
             (wide := holds.lifted_for_owner(leaf, narrow)) != narrow
         ):
-            owed = leaf.guaranteed.minus(leaf.used)
-            for shape in line.shapes.keys() & self._fitting_without(asking, wide):
-                if shape[0][0] * shape[1] <= cpus and count_in(shape[0], owed) >= shape[1]:
+            for shape in self._fitting_without(asking, wide):
+                size, count = shape
+                if (
+                    size[0] * count <= cpus
+                    and shape in line.shapes
+                    and has_room(size, count, leaf.guaranteed, leaf.used)
+                ):
                     shapes.add(shape)
         return shapes
 

@@ -83,3 +83,13 @@ def count_in(size: Resources, room: Resources) -> int:
     if size[2] and room[2] // size[2] < count:
         count = room[2] // size[2]
     return count if count > 0 else 0
+
+
+def has_room(size: Resources, count: int, whole: Resources, taken: Resources) -> bool:
+    """Whether `count` workers fit in what is left of `whole`, without making new amounts."""
+    cpus, memory, gpus = size
+    return (
+        cpus * count <= whole[0] - taken[0]
+        and (not memory or memory * count <= whole[1] - taken[1])
+        and (not gpus or gpus * count <= whole[2] - taken[2])
+    )

@@ -1,7 +1,7 @@
 """On what grounds a waiting job may have others stopped, from the cheapest to the dearest."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shoal.records.jobs import Mode
 from shoal.scheduler.accounts import Account
@@ -14,6 +14,9 @@ from shoal.scheduler.preemption.spreading import spreading
 from shoal.scheduler.preemption.standing import rounded_up, standing, standing_with
 from shoal.scheduler.preemption.survey import Stock, usage_of
 from shoal.scheduler.state import Job, count_in
+
+# Past this much work in a round, only a leaf's first job asks for more than the leaf's guarantee.
+_FEW_LOOKS = 3000
 
 
 @dataclass
@@ -37,9 +40,11 @@ class Grounds:
         self._quotas: dict[Selector, Quota] = {}
         self._lists: dict[tuple[Selector | None, Cost], list[Candidate]] = {}
         self._roots: dict[str, Usage] = {}
+        self._visited: set[Account] = set()
         self._lowest: dict[Account, tuple[float, bool]] = {}
         leaves = [account for account in pool.accounts.values() if account.jobs]
-        self._has_excess = any(_is_over(leaf) and not leaf.queue.protected for leaf in leaves)
+        self._borrowers = {a: standing(a) for a in leaves if _is_over(a) and not a.queue.protected}
+        self._has_excess = bool(self._borrowers)
         self._has_lent = pool.lends and any(not j.request.label for a in leaves for j in a.jobs)
 
     def against_others(self, job: Job) -> Iterator[Ground]:
@@ -53,15 +58,17 @@ class Grounds:
         if not self._has_excess:
             return
         most = job.at_least - 1
-        for owner in leaf.chain:
+        is_thorough = leaf not in self._visited or self._tally.looks <= _FEW_LOOKS
+        self._visited.add(leaf)
+        for owner in leaf.chain if is_thorough else [leaf]:
             if (owed := min(owner.owed(size), job.at_most)) > most:
                 most = owed
                 yield from self._cheapest_first(leaf, owner, owed)
-        below = min(rounded_up(leaf, size), job.at_most)
+        below = min(rounded_up(leaf, size), job.at_most) if is_thorough else 0
         is_leaving = leaf.jobs.get(job, 0) < len(job.workers)
         count = max(below, job.at_least)
         if below and count > most and job.may_go_beyond and not is_leaving:
-            yield self._beyond_guarantee(leaf, job, count)
+            yield from self._beyond_guarantee(leaf, job, count)
         if settings.balance:
             ideal = self._quota(Selector.BALANCE).ideals.get((leaf.queue.path, self._pool.label))
             if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
@@ -113,21 +120,32 @@ class Grounds:
                 if sizes[selector] > earlier or dearest is Cost.JOB:
                     yield ground
 
-    def _beyond_guarantee(self, leaf: Account, job: Job, count: int) -> Ground:
+    def _beyond_guarantee(self, leaf: Account, job: Job, count: int) -> Iterator[Ground]:
         """For a queue below its guarantee, which `count` workers would take past it."""
+        size, after = job.request.resources, standing_with(leaf, job, count)
+        full = [own for own in leaf.chain if not rounded_up(own, size)]
+        givers = {
+            giver.queue.path: giver
+            for giver, before in self._borrowers.items()
+            if before > after and all(own in giver.chain for own in full)
+        }
+        if not givers:
+            return
         ground = self._ground(self._for_owners()[-1], leaf, Cost.JOB, count)
-        is_borrower, after = ground.rule, standing_with(leaf, job, count)
-        size, is_extra = job.request.resources, job.is_growing or count > job.at_least
-
-        def stands_worse(candidate: Candidate) -> bool:
-            if is_extra and len(candidate.slots) > 1:
-                return False
-            giver = self._pool.accounts[candidate.leaf[0]]
-            if not (is_borrower(candidate) and standing(giver) > after):
-                return False
-            return all(rounded_up(own, size) for own in leaf.chain if own not in giver.chain)
-
-        return replace(ground, rule=stands_worse, is_beyond=True)
+        is_extra = job.is_growing or count > job.at_least
+        yield Ground(
+            [
+                candidate
+                for candidate in ground.candidates
+                if candidate.leaf[0] in givers and not (is_extra and len(candidate.slots) > 1)
+            ],
+            lambda candidate: (
+                ground.rule(candidate) and standing(givers[candidate.leaf[0]]) > after
+            ),
+            ground.limit,
+            ground.grace,
+            is_beyond=True,
+        )
 
     def take_snapshot(self) -> None:
         """Call it before the first pick: the tally subtracts the picks from these amounts."""
@@ -171,11 +189,16 @@ class Grounds:
         """The label's borrowers, and what costs no more than `dearest` in leaves with a target."""
         if (selector, dearest) not in self._lists:
             targets = self._quota(selector).targets if selector else {}
+            owing = {leaf for leaf, target in targets.items() if any(target)}
+            leaves = [
+                leaf
+                for path, leaf in self._pool.accounts.items()
+                if self._has_lent or (path, self._pool.label) in owing
+            ]
             self._lists[selector, dearest] = [
                 candidate
-                for candidate in self._stock.of_pool(self._pool)
-                if candidate.borrowed
-                or (candidate.cost <= dearest and any(targets.get(candidate.leaf, ())))
+                for candidate in self._stock.of_leaves(self._pool, tuple(leaves))
+                if candidate.borrowed or (candidate.cost <= dearest and candidate.leaf in owing)
             ]
         return self._lists[selector, dearest]
 

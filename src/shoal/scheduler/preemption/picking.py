@@ -63,10 +63,17 @@ class Tally:
         def allows(candidate: Candidate) -> bool:
             if (target := quota.targets.get(candidate.leaf)) is None:
                 return False
-            left, size = target.minus(self._taken[candidate.leaf]), self.size_of(candidate)
-            if entirely and any(size[at] > left[at] for at in range(3) if target[at]):
+            taken, size = self._taken[candidate.leaf], candidate.slots[0].size
+            if not (
+                (size[0] and taken[0] < target[0])
+                or (size[1] and taken[1] < target[1])
+                or (size[2] and taken[2] < target[2])
+            ):
                 return False
-            return any(size[at] and left[at] > 0 for at in range(3))
+            size = self.size_of(candidate)
+            if entirely and any(size[at] > target[at] - taken[at] for at in range(3) if target[at]):
+                return False
+            return any(size)
 
         return allows
 

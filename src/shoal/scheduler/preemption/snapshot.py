@@ -37,7 +37,7 @@ class Cost(IntEnum):
     JOB = 4  # a whole job does
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Slot:
     """The room of one worker."""
 
@@ -47,7 +47,7 @@ class Slot:
     size: Resources
 
 
-@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Candidate:
     """Workers that can only go together."""
 

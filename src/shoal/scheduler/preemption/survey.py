@@ -38,13 +38,13 @@ class Stock:
         self._books, self._going, self._now = books, going, now
         self._slots: dict[Job, list[Slot]] = {}
         self._of_leaf: dict[Account, list[Candidate]] = {}
-        self._of_pool: dict[Pool, list[Candidate]] = {}
+        self._of_leaves: dict[tuple[Account, ...], list[Candidate]] = {}
 
-    def of_pool(self, pool: Pool) -> list[Candidate]:
-        if pool not in self._of_pool:
-            found = [c for leaf in pool.accounts.values() for c in self.of_leaf(pool, leaf)]
-            self._of_pool[pool] = sorted(found, key=lambda candidate: candidate.turn)
-        return self._of_pool[pool]
+    def of_leaves(self, pool: Pool, leaves: tuple[Account, ...]) -> list[Candidate]:
+        if leaves not in self._of_leaves:
+            found = [candidate for leaf in leaves for candidate in self.of_leaf(pool, leaf)]
+            self._of_leaves[leaves] = sorted(found, key=lambda candidate: candidate.turn)
+        return self._of_leaves[leaves]
 
     def of_leaf(self, pool: Pool, leaf: Account) -> list[Candidate]:
         if leaf not in self._of_leaf:
