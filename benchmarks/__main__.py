@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ["collectives", "jobs", "scheduler", "cluster", "preemption", "torch_steps"]
+NAMES = ["collectives", "jobs", "scheduler", "cluster", "preemption", "torch_steps", "on_ray"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {min(unknown)!r}. There are: {', '.join(NAMES)}")

@@ -6,10 +6,10 @@ from collections.abc import Container, Iterator
 from operator import attrgetter
 
 from shoal.records.jobs import MAX_WORKERS
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.line import Line
 from shoal.scheduler.settings import Queue
-from shoal.scheduler.shares import NOTHING, Part, amount_of, dominant, largest
+from shoal.scheduler.shares import Part, amount_of, dominant, largest
 from shoal.scheduler.state import Job, count_in
 
 _TINY = 1e-9

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.line import rank
 from shoal.scheduler.settings import Policy
-from shoal.scheduler.shares import NOTHING, divide
+from shoal.scheduler.shares import divide
 from shoal.scheduler.shelves import Shelves
 from shoal.scheduler.state import Job, Node, Places, Shape, count_in
 

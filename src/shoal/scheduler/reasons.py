@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from shoal.records.scheduling import Why
-from shoal.resources import Resources, counted, format_duration
+from shoal.resources import NOTHING, Resources, counted, format_duration
 from shoal.scheduler.accounts import Account, user_cap
 from shoal.scheduler.books import Books
 from shoal.scheduler.holds import Hold
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.reservations import earliest_start, headroom_at
-from shoal.scheduler.shares import NOTHING, dominant
+from shoal.scheduler.shares import dominant
 from shoal.scheduler.state import Job, count_in
 
 _MOST_AHEAD = 100  # to name, and to look through for an estimate

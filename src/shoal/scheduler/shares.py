@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.settings import Policy, Queue, Share
 
-NOTHING = Resources()
 _UNITS = Resources.of(cpus=1, memory=1 << 30, gpus=1)
 
 Fractions = Sequence[float]  # one for each resource

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 
 from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.model import Allocation, Request
-from shoal.scheduler.shares import NOTHING
 
 
 @dataclass(eq=False, slots=True)

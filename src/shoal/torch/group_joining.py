@@ -17,6 +17,7 @@ from shoal.collective import Endpoint, Interrupt, Listener, Mesh, connect
 from shoal.collective.waiting import name_ranks
 from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 from shoal.protocol import environment
+from shoal.training.job import may_share_memory
 
 _LOOPBACK = "127.0.0.1"
 _KEYS = "shoal/1"
@@ -127,13 +128,8 @@ def _digest(cards: list[bytes]) -> bytes:
 
 def _listen(server: dist.TCPStore | None) -> Listener:
     # Not `placement()`, which admits one process to a worker: a worker may spawn several ranks.
-    transport = os.environ.get(environment.TRANSPORT, "").strip().lower()
-    if transport not in ("", "auto", "shm", "tcp"):
-        raise InvalidArgument(
-            f"{environment.TRANSPORT} is {transport!r}. Set it to tcp, or leave it unset."
-        )
     address = os.environ.get(environment.NODE_ADDRESS) or _address_towards(server)
-    return Listener(address, secrets.token_bytes(), shared_memory=transport != "tcp")
+    return Listener(address, secrets.token_bytes(), shared_memory=may_share_memory())
 
 
 def _address_towards(server: dist.TCPStore | None) -> str:

@@ -34,12 +34,16 @@ class Placement:
             return tally.tell() - 1
 
     def listen(self) -> Listener:
-        transport = os.environ.get(environment.TRANSPORT, "").strip().lower()
-        if transport not in ("", "auto", "shm", "tcp"):
-            raise InvalidArgument(
-                f"{environment.TRANSPORT} is {transport!r}. Set it to tcp, or leave it unset."
-            )
-        return Listener(self.address, self.secret.encode(), shared_memory=transport != "tcp")
+        return Listener(self.address, self.secret.encode(), shared_memory=may_share_memory())
+
+
+def may_share_memory() -> bool:
+    transport = os.environ.get(environment.TRANSPORT, "").strip().lower()
+    if transport not in ("", "auto", "shm", "tcp"):
+        raise InvalidArgument(
+            f"{environment.TRANSPORT} is {transport!r}. Set it to tcp, or leave it unset."
+        )
+    return transport != "tcp"
 
 
 def placement() -> Placement | None:

@@ -4,11 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.preemption.quotas import Quota
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Leaf, Slot
 from shoal.scheduler.settings import Preemption
-from shoal.scheduler.shares import NOTHING
 
 Rule = Callable[[Candidate], bool]
 

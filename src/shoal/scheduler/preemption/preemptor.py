@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 
+from shoal.resources import NOTHING
 from shoal.scheduler.books import Books
 from shoal.scheduler.model import Victim
 from shoal.scheduler.placement import place
@@ -10,7 +11,6 @@ from shoal.scheduler.preemption.marks import Marks
 from shoal.scheduler.preemption.paper import Paper
 from shoal.scheduler.preemption.round import Round
 from shoal.scheduler.preemption.survey import Stock
-from shoal.scheduler.shares import NOTHING
 from shoal.scheduler.state import Job, Worker, count_in
 
 # Even SIGKILL takes a while to be reported.

@@ -4,6 +4,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
+from shoal.resources import NOTHING
 from shoal.scheduler.books import Books
 from shoal.scheduler.line import Rank
 from shoal.scheduler.model import Victim
@@ -15,7 +16,6 @@ from shoal.scheduler.preemption.picking import Tally, clear_nodes, pick, put_bac
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot
 from shoal.scheduler.preemption.standing import rounded_up
 from shoal.scheduler.preemption.survey import Stock
-from shoal.scheduler.shares import NOTHING
 from shoal.scheduler.state import Job, count_in
 
 # A round holds up the controller, so in a very large cluster the next one carries on from here.

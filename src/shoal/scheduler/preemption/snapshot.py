@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from shoal.resources import Resources
+from shoal.resources import NOTHING, Resources
 from shoal.scheduler.settings import Queue
-from shoal.scheduler.shares import NOTHING
 
 Leaf = tuple[str, str]  # a queue's path, and a label
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Container
 
 from shoal.records.jobs import Mode
+from shoal.resources import NOTHING
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.books import Books
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot, Usage
-from shoal.scheduler.shares import NOTHING
 from shoal.scheduler.state import Job, Worker
 
 

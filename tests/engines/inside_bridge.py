@@ -1,0 +1,95 @@
+"""Three hosts, each a network namespace with a Ray node, joined by a bridge with no route out.
+
+This namespace is the first host, and has the bridge, Ray's head and the controller.
+"""
+
+import os
+import secrets
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+from support import trainer, training
+from support.cli import wait_until
+from support.cluster import cluster_up, is_alive
+from support.engine_contract import up_nodes
+
+from benchmarks import loopback
+
+HEAD = "10.99.0.1"
+
+
+def sh(line):
+    subprocess.run(line, shell=True, check=True)
+
+
+def add_host(number):
+    """The words that run a command on a new host. It goes with this namespace."""
+    holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"]).pid
+    wait_until(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"))
+    there = f"nsenter --target {holder} --net"
+    sh(f"ip link add cable{number} type veth peer name eth0 netns {holder}")
+    sh(f"ip link set cable{number} master bridge0 up")
+    sh(f"{there} ip address add 10.99.0.{number}/24 dev eth0")
+    sh(f"{there} ip link set eth0 up && {there} ip link set lo up")
+    return there.split()
+
+
+def start_ray(address, *flags, there=()):
+    ray = [*there, Path(sys.executable).with_name("ray"), "start", *flags]
+    sizes = ["--num-cpus=1", "--object-store-memory=80000000", f"--node-ip-address={address}"]
+    subprocess.run([*ray, *sizes], check=True)
+
+
+def test_a_host_that_is_cut_off_and_let_back_changes_no_bit(tmp_path, monkeypatch):
+    loopback.require_confinement()
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # it would keep Ray to loopback
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    sh("ip link add bridge0 type bridge && ip link set bridge0 up")
+    sh(f"ip address add {HEAD}/24 dev bridge0")
+    start_ray(HEAD, "--head", "--include-dashboard=false")
+    for number in 2, 3:  # in turn, since they share a folder in which each picks its socket's name
+        start_ray(f"10.99.0.{number}", f"--address={HEAD}:6379", there=add_host(number))
+
+    with cluster_up(tmp_path, flags=["--ray", f"{HEAD}:6379"]) as cluster:
+        wait_until(lambda: len(up_nodes(cluster)) == 3)
+        addresses = {name: node.address for name, node in up_nodes(cluster).items()}
+        assert sorted(addresses.values()) == [HEAD, "10.99.0.2", "10.99.0.3"]
+        # The leader is to be on a host that can be cut off.
+        (first,) = [name for name, address in addresses.items() if address == HEAD]
+        cluster.client.drain(first)
+        settings = {"slow_until": "never", "options": {"iterations": None}}
+        job = cluster.submit(training.command(settings), workers="2:3", max_restarts=0)
+
+        def await_rounds(workers):
+            def sizes():
+                return [size.workers for size in cluster.client.status(job).workers_over_time]
+
+            wait_until(lambda: sizes()[-1:] == [workers])
+            done = len(trainer.read_journal(tmp_path, "update"))
+            return wait_until(lambda: trainer.read_journal(tmp_path, "update")[done + 5 :])[-1]
+
+        await_rounds(2)
+        cluster.client.resume(first)
+        slot = await_rounds(3)["worker"]
+        workers = cluster.running(job)
+        leader, here = workers[slot], next(w for w in workers if w.node == first)
+        peers = {link.raddr.ip for link in psutil.Process(here.pid).net_connections() if link.raddr}
+        assert addresses[leader.node] in peers - {HEAD}
+
+        # Off the bridge, its packets vanish and nobody is told.
+        cable = f"cable{addresses[leader.node][-1]}"
+        sh(f"ip link set {cable} nomaster")
+        assert await_rounds(2)["worker"] != slot
+        assert is_alive(leader.pid)
+        sh(f"ip link set {cable} master bridge0")
+        wait_until(lambda: not is_alive(leader.pid))
+        await_rounds(3)
+        (tmp_path / "enough").touch()
+
+        assert cluster.wait(job).state == "succeeded"
+        assert [event.worker for event in cluster.events(job, "worker_lost")] == [slot]
+        (result,) = training.leaders(tmp_path)
+        alone = training.undisturbed({"options": {"iterations": result["rounds"]}})
+        assert training.digests(tmp_path) == alone

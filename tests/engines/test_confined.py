@@ -1,0 +1,16 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from support.confined import run_inside
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def test_the_ray_engine():
+    run_inside(Path(__file__).with_name("inside_ray.py"))
+
+
+@pytest.mark.skipif(not (shutil.which("ip") and shutil.which("nsenter")), reason="needs iproute2")
+def test_hosts_joined_by_a_bridge():
+    run_inside(Path(__file__).with_name("inside_bridge.py"))

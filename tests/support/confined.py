@@ -1,0 +1,21 @@
+"""Tests that may run only in a loopback-only namespace live in files named `inside_*.py`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import loopback
+
+
+def run_inside(path):
+    """Run a file's tests in a namespace of their own, and fail with their report."""
+    if obstacle := loopback.why_unavailable():
+        pytest.skip(f"cannot make a network namespace: {obstacle}")
+    command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", str(path)]
+    run = subprocess.run(
+        loopback.confined(command), cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    if run.returncode or " skipped" in run.stdout.splitlines()[-1]:
+        pytest.fail(run.stdout + run.stderr, pytrace=False)

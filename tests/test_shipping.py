@@ -1,0 +1,62 @@
+import os
+import subprocess
+import tarfile
+
+import pytest
+from support.cli import shoal_run
+
+from shoal import shipping
+from shoal.errors import InvalidArgument
+
+
+def make(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(text.encode())
+
+
+def shipped(folder):
+    with shipping.packed(folder) as file, tarfile.open(fileobj=file) as archive:
+        return sorted(entry.name for entry in archive if not entry.isdir())
+
+
+@pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+@pytest.mark.parametrize("part", [".", "app"])
+def test_what_is_shipped_is_what_git_would_add(tmp_path, part, saved):
+    names = "a.log keep.log top build/x build/keep.log doc/x.pdf doc/deep/y.pdf größe.py"
+    make(tmp_path, {f"{base}{name}": "" for base in ("", "app/") for name in names.split()})
+    rules = "*.log\n!keep.log\n\n# a comment\n/top\nbuild/\napp/doc/*.pdf\n"
+    make(tmp_path, {".gitignore": saved(rules), "app/.gitignore": saved("!a.log\nkeep.log\n")})
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    listing = ["git", "ls-files", "-z", "--others", "--exclude-per-directory=.gitignore"]
+    expected = subprocess.check_output(listing, cwd=tmp_path / part, text=True).split("\0")[:-1]
+    assert shipped(tmp_path / part) == sorted(expected)
+
+
+def test_a_job_runs_in_a_copy_with_its_modes_and_links(tmp_path):
+    make(tmp_path, {"outside": "far\n", "code/lib/x": "near\n", "code/__pycache__/y": ""})
+    make(tmp_path, {"code/go": "#!/bin/sh\ncat file folder/x; ls; touch made"})
+    code = tmp_path / "code"
+    (code / "go").chmod(0o755)
+    (code / "file").symlink_to(tmp_path / "outside")
+    (code / "folder").symlink_to(code / "lib")
+    (code / "broken").symlink_to("nowhere")
+    os.mkfifo(code / "pipe")
+    run = shoal_run("--ship", "code", "--", "./go", cwd=tmp_path)
+    assert run.stdout.split() == ["far", "near", "file", "folder", "go", "lib"], run
+    assert not (code / "made").exists()
+
+
+def test_a_folder_past_the_limit_is_refused_with_its_largest_file(tmp_path):
+    make(tmp_path, {"train.py": "", "data/huge": ""})
+    os.truncate(tmp_path / "data/huge", 513 << 20)
+    with pytest.raises(InvalidArgument, match=r"at most 512 MiB.*data/huge.*\.gitignore"):
+        shipped(tmp_path)
+
+
+def test_a_missing_folder_and_a_link_out_of_it_are_refused(tmp_path):
+    with pytest.raises(InvalidArgument, match="no such folder"):
+        shipped(tmp_path / "code")
+    (tmp_path / "up").symlink_to("..")
+    with pytest.raises(InvalidArgument, match="links to a folder outside"):
+        shipped(tmp_path)
