@@ -1,0 +1,43 @@
+"""The reply to a complete round."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.federated import wire
+from shoal.federated.calls import Call, Fault, too_large
+from shoal.federated.wire import Operation
+from shoal.resources import format_size
+
+_UFUNCS: dict[int, np.ufunc] = {
+    Operation.MAX: np.maximum,
+    Operation.MIN: np.minimum,
+    Operation.SUM: np.add,
+    Operation.BITWISE_AND: np.bitwise_and,
+    Operation.BITWISE_OR: np.bitwise_or,
+    Operation.BITWISE_XOR: np.bitwise_xor,
+}
+
+
+def combine(calls: Sequence[Call], max_message: int) -> bytes | Fault:
+    """The encoded reply that every party gets, for calls that agree and are in rank order."""
+    first = calls[0]
+    if first.method == wire.ALLREDUCE:
+        data = _reduce(calls)
+    elif first.method == wire.BROADCAST:
+        data = calls[first.root].data
+    elif (size := sum(len(call.data) for call in calls)) > max_message:
+        return too_large(f"the gathered pieces come to {format_size(size)}", max_message)
+    else:
+        data = b"".join([call.data for call in calls])
+    reply: bytes = wire.Reply(receive_buffer=data).SerializeToString()
+    return reply
+
+
+def _reduce(calls: Sequence[Call]) -> bytes:
+    dtype, ufunc = wire.DTYPES[calls[0].data_type], _UFUNCS[calls[0].operation]
+    total = np.frombuffer(calls[0].data, dtype).copy()
+    with np.errstate(all="ignore"):
+        for call in calls[1:]:
+            ufunc(total, np.frombuffer(call.data, dtype), out=total)
+    return total.tobytes()

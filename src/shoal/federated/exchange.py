@@ -1,0 +1,111 @@
+"""Where gRPC's threads, one for each open call, wait for their round."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from grpc import StatusCode
+
+from shoal.federated.calls import Call, Fault, fault_in, name_ranks
+from shoal.federated.combining import combine
+from shoal.federated.rounds import Round, Rounds
+from shoal.resources import counted, format_duration
+
+log = logging.getLogger("shoal.federated")
+
+_FIRST_NOTICE = 2.0
+_LONGEST_SILENCE = 60.0
+_STOPPING = Fault(StatusCode.UNAVAILABLE, "the federated server is stopping.")
+
+# Registers what to do when the call ends, or returns False if it has ended.
+OnEnd = Callable[[Callable[[], None]], bool]
+
+
+class Exchange:
+    def __init__(self, parties: int, round_timeout: float, max_message: int) -> None:
+        self._parties = parties
+        self._max_message = max_message
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._rounds = Rounds(parties, round_timeout, self._report_failure)
+        self._next_notice = 0.0
+        self._stopping = False
+
+    def answer(self, call: Call, on_end: OnEnd) -> bytes | Fault:
+        """Wait for the other parties' calls, and return the encoded reply."""
+        fault = fault_in(call, self._parties, self._max_message)
+        if fault:
+            call = call._replace(data=b"")
+        with self._lock:
+            if self._stopping:
+                return _STOPPING
+            was_open, now = self._rounds.open, time.monotonic()
+            round = self._rounds.join(call, fault, now)
+            if isinstance(round, Fault):
+                return round
+            is_open = round is self._rounds.open
+            if round is not was_open:
+                self._next_notice = now + _FIRST_NOTICE
+        if is_open:
+            return self._wait(round, call.rank, on_end)
+        return round.fault or self._complete(round)
+
+    def fail_job(self, fault: Fault) -> None:
+        log.warning("%s", fault.text)
+        with self._lock:
+            self._rounds.fail_next(fault)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopping = True
+            self._rounds.fail_next(_STOPPING)
+
+    def _complete(self, round: Round) -> bytes | Fault:
+        if round.sequence == 0:
+            log.info("a job began, with %s", counted(self._parties, "rank"))
+        calls = [round.calls.pop(rank) for rank in range(self._parties)]
+        try:
+            outcome = combine(calls, self._max_message)
+        except MemoryError:
+            outcome = Fault(StatusCode.RESOURCE_EXHAUSTED, "the server ran out of memory.")
+        with self._lock:
+            if isinstance(outcome, Fault):
+                round.fault = outcome
+                self._report_failure(round)
+            else:
+                round.reply = outcome
+                self._changed.notify_all()
+        return outcome
+
+    def _wait(self, round: Round, rank: int, on_end: OnEnd) -> bytes | Fault:
+        def leave() -> None:
+            if round is self._rounds.open:
+                with self._lock:
+                    self._rounds.leave(round, rank)
+
+        if not on_end(leave):
+            leave()
+        with self._lock:
+            while round is self._rounds.open:
+                now = time.monotonic()
+                if now >= round.deadline:
+                    self._rounds.expire(round)
+                elif now >= self._next_notice:
+                    self._report_wait(round, now)
+                else:
+                    self._changed.wait(min(round.deadline, self._next_notice) - now)
+            while (outcome := round.fault or round.reply) is None:
+                self._changed.wait()  # the last to come is combining
+            return outcome
+
+    def _report_wait(self, round: Round, now: float) -> None:
+        waited = now - round.opened
+        self._next_notice = now + min(waited, _LONGEST_SILENCE)
+        missing, span = name_ranks(self._rounds.missing(round)), format_duration(int(waited))
+        log.info("round %d: waiting for %s (%s so far)", round.sequence, missing, span)
+
+    def _report_failure(self, round: Round) -> None:
+        assert round.fault is not None
+        log.warning("round %d failed: %s", round.sequence, round.fault.text)
+        self._changed.notify_all()

@@ -1,0 +1,84 @@
+"""Mutual TLS for the server, and which ranks a certificate may claim."""
+
+import ssl
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+
+import grpc
+
+from shoal.errors import InvalidArgument
+from shoal.federated.calls import Fault
+
+File = str | PathLike[str]
+
+# A certificate with this URI among its alternative names, ending in a number, is for that rank.
+RANK_URI = "shoal://federated/rank/"
+
+
+def credentials(
+    cert: File | None, key: File | None, client_ca: File | None, insecure: bool
+) -> grpc.ServerCredentials | None:
+    """None only if `insecure` asks for it."""
+    files = {"--cert": cert, "--key": key, "--client-ca": client_ca}
+    missing = [flag for flag, file in files.items() if file is None]
+    if insecure:
+        if len(missing) < len(files):
+            raise InvalidArgument("give either --insecure or the TLS files, not both.")
+        return None
+    if cert is None or key is None or client_ca is None:
+        raise InvalidArgument(
+            f"mutual TLS needs --cert, --key and --client-ca; missing: {', '.join(missing)}. "
+            "`shoal federated certs` makes the files. To serve without TLS, give only --insecure."
+        )
+    # gRPC reports a bad file as a port that it cannot bind, or at each handshake.
+    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        trial.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise InvalidArgument(
+            f"cannot use --cert {cert} with --key {key}: {error.strerror}. Give a PEM "
+            "certificate and its own key, without a passphrase."
+        ) from None
+    try:
+        trial.load_verify_locations(client_ca)
+    except OSError as error:
+        raise InvalidArgument(
+            f"cannot use --client-ca {client_ca}: {error.strerror}. Give the PEM certificates "
+            "that the parties' certificates are signed by."
+        ) from None
+    pair = Path(key).read_bytes(), Path(cert).read_bytes()
+    roots = Path(client_ca).read_bytes()
+    return grpc.ssl_server_credentials([pair], roots, require_client_auth=True)
+
+
+class Ties:
+    """Ranks are tied to certificates by common name, by a URI in the certificate, or by both."""
+
+    def __init__(self, names: Mapping[int, str], parties: int) -> None:
+        for rank, name in names.items():
+            if rank not in range(parties):
+                raise InvalidArgument(f"cannot tie rank {rank!r}: ranks are 0 to {parties - 1}.")
+            if not isinstance(name, str) or not name:
+                raise InvalidArgument(f"tie rank {rank} to a common name, not to {name!r}.")
+        self._names = dict(names)
+
+    def refusal(self, rank: int, peer: Mapping[str, Iterable[bytes]]) -> Fault | None:
+        """`peer` is what gRPC read from a certificate that it has verified."""
+        names = _texts(peer, "x509_common_name")
+        uris = _texts(peer, "x509_subject_alternative_name")
+        stated = [uri.removeprefix(RANK_URI) for uri in uris if uri.startswith(RANK_URI)]
+        listed = [str(tied) for tied, name in self._names.items() if name in names]
+        if own := next((own for own in (stated, listed) if own and str(rank) not in own), None):
+            reason = f"it is for rank {own[0][:20]}"
+        elif rank in self._names and not listed:
+            reason = "that rank is tied to another certificate"
+        else:
+            return None
+        holder = repr(names[0][:64]) if names else "a party"
+        text = f"the certificate of {holder} may not claim rank {rank}: {reason}."
+        return Fault(grpc.StatusCode.PERMISSION_DENIED, text)
+
+
+def _texts(peer: Mapping[str, Iterable[bytes]], key: str) -> list[str]:
+    return [value.decode(errors="replace") for value in peer.get(key, ())]

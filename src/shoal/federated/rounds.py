@@ -1,0 +1,138 @@
+"""Matching the parties' calls into rounds, and deciding when a round has failed.
+
+A party has one call open at a time, so one round is open at a time. The protocol has no job id:
+a job begins when its parties send round 0. That shapes how latecomers hear of a failure.
+
+- Failures of later rounds are remembered, and a party that comes to one gets its text.
+- A failure of round 0 cannot be remembered, or the next job would inherit it. Instead the round
+  stays open for a moment, to tell the parties that started at about the same time.
+
+Time arrives as an argument, and the caller holds a lock.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from grpc import StatusCode
+
+from shoal.federated.calls import Call, Fault, disagreement, name_ranks
+from shoal.resources import format_duration
+
+REMEMBERED_FAILURES = 64
+FIRST_ROUND_GRACE = 1.0
+
+
+@dataclass(eq=False)
+class Round:
+    sequence: int
+    opened: float
+    deadline: float
+    calls: dict[int, Call] = field(default_factory=dict)
+    fault: Fault | None = None
+    reply: bytes | None = None
+
+
+class Rounds:
+    """`on_failure` is called for each round that has ended in a fault."""
+
+    def __init__(self, parties: int, timeout: float, on_failure: Callable[[Round], None]) -> None:
+        self._parties = parties
+        self._timeout = timeout
+        self._on_failure = on_failure
+        self._failures: dict[int, Fault] = {}
+        self._expected = 0
+        self.open: Round | None = None
+
+    def missing(self, round: Round) -> set[int]:
+        return set(range(self._parties)) - round.calls.keys()
+
+    def join(self, call: Call, fault: Fault | None, now: float) -> Round | Fault:
+        """Seat a call, with whatever is wrong with it alone. A round that it fills is closed."""
+        if call.sequence != self._expected and call.sequence in self._failures:
+            return self._failures[call.sequence]
+        is_party = 0 <= call.rank < self._parties
+        if self.open is None:
+            if not is_party and fault:
+                # The job in progress may be one that counts on this rank.
+                self.fail_next(fault)
+            self.open = Round(call.sequence, now, now + self._timeout)
+            self._expected = call.sequence
+        round = self.open
+        fault = round.fault or fault or _conflict(round, call)
+        if is_party:
+            round.calls.setdefault(call.rank, call)
+        is_full = len(round.calls) == self._parties
+        if fault is None:
+            if is_full:
+                self._close(round)
+        elif round.sequence == call.sequence == 0 and not is_full:
+            round.fault = fault
+            round.deadline = min(round.deadline, now + FIRST_ROUND_GRACE)
+        else:
+            self.fail(round, fault)
+            self._remember(call.sequence, fault)
+        return round
+
+    def expire(self, round: Round) -> None:
+        text = (
+            f"{name_ranks(self.missing(round))} did not come to round {round.sequence} within "
+            f"{format_duration(self._timeout)}. If that party is only slow, raise the server's "
+            "--round-timeout."
+        )
+        self.fail(round, Fault(StatusCode.DEADLINE_EXCEEDED, text))
+
+    def leave(self, round: Round, rank: int) -> None:
+        text = f"rank {rank} left during round {round.sequence}: it died, or lost its connection."
+        self.fail(round, Fault(StatusCode.ABORTED, text))
+
+    def fail(self, round: Round, fault: Fault) -> None:
+        """End the round, unless it has ended. Its first fault is the one reported."""
+        if round is self.open:
+            round.fault = round.fault or fault
+            self._remember(round.sequence, round.fault)
+            self._close(round)
+            round.calls.clear()
+            self._on_failure(round)
+
+    def fail_next(self, fault: Fault) -> None:
+        """Fail the job in progress, if there is one, whether or not a round is open."""
+        if self.open is not None:
+            self.fail(self.open, fault)
+        elif self._expected:
+            self._remember(self._expected, fault)
+            self._expected = 0
+
+    def _close(self, round: Round) -> None:
+        self.open = None
+        self._expected = round.sequence + 1  # parties count failed calls too
+
+    def _remember(self, sequence: int, fault: Fault) -> None:
+        if sequence:
+            self._failures.pop(sequence, None)
+            self._failures[sequence] = fault
+            if len(self._failures) > REMEMBERED_FAILURES:
+                del self._failures[next(iter(self._failures))]
+
+
+def _conflict(round: Round, call: Call) -> Fault | None:
+    first = next(iter(round.calls.values()), None)
+    if first is None:
+        return None
+    behind, ahead = (first, call) if first.sequence < call.sequence else (call, first)
+    if behind.sequence == 0 < ahead.sequence:
+        return Fault(
+            StatusCode.ABORTED,
+            f"rank {behind.rank} started again while rank {ahead.rank} was in round "
+            f"{ahead.sequence}: it was restarted, or two parties claim rank {behind.rank}. "
+            "Start every party again, each with a rank of its own.",
+        )
+    if call.rank in round.calls:
+        text = f"two parties claim rank {call.rank}. Give each party a rank of its own."
+        return Fault(StatusCode.FAILED_PRECONDITION, text)
+    if behind.sequence != ahead.sequence:
+        return Fault(
+            StatusCode.FAILED_PRECONDITION,
+            f"the parties are out of step: rank {behind.rank} is in round {behind.sequence}, and "
+            f"rank {ahead.rank} in round {ahead.sequence}. Start every party again.",
+        )
+    return disagreement(first, call)
