@@ -134,6 +134,8 @@ def release(step: Step, job: Job, worker: Worker) -> None:
 def ended(step: Step, job: Job, worker: Worker, ending: Exit) -> None:
     """A worker's process is gone, or its node is."""
     order = worker.stopping
+    if ending.lost and order and order.outcome is WorkerState.PREEMPTED:
+        order = None  # a dead node may be drained before it is known to be lost
     if ending.code == 0 and generations.is_inside_call(job, worker):
         ending = replace(ending, reason="exited with code 0 in the middle of shoal.iterate")
     if ending.code == 0 and not ending.signalled and not ending.reason:
@@ -169,7 +171,7 @@ def lose_node(step: Step, job: Job, node: str, reason: str) -> None:
             stop(step, job, worker, Order(WorkerState.LOST, reason, grace=0))
     for worker in victims:
         if worker.has_process:
-            ended(step, job, worker, Exit(lost=True))
+            ended(step, job, worker, Exit(lost=True, reason=reason))
     if was_pending and (job.spec.mode is Mode.GANG or not job.holding):
         tear_down(step, job, Then.REQUEUE, f"worker {was_pending[0].slot} {reason}")
 
