@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import cluster, jobs, run, up
+from shoal.cli import cluster, federated, jobs, run, up
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -37,6 +37,7 @@ for chore in (up.up, up.reload, cluster.queues):
     app.command(rich_help_panel="The cluster")(chore)
 app.add_typer(cluster.nodes, name="nodes", rich_help_panel="The cluster")
 app.add_typer(cluster.tokens, name="tokens", rich_help_panel="The cluster")
+app.add_typer(federated.commands, name="federated")
 
 
 @app.command(

@@ -1,6 +1,7 @@
 """Mutual TLS for the server, and which ranks a certificate may claim."""
 
 import ssl
+import time
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -11,6 +12,7 @@ from shoal.errors import InvalidArgument
 from shoal.federated.calls import Fault
 
 File = str | PathLike[str]
+Peer = Mapping[str, Iterable[bytes]]  # what gRPC read from a certificate that it has verified
 
 # A certificate with this URI among its alternative names, ending in a number, is for that rank.
 RANK_URI = "shoal://federated/rank/"
@@ -47,6 +49,12 @@ def credentials(
             f"cannot use --client-ca {client_ca}: {error.strerror}. Give the PEM certificates "
             "that the parties' certificates are signed by."
         ) from None
+    ends = [str(authority["notAfter"]) for authority in trial.get_ca_certs()]
+    if ends and max(map(ssl.cert_time_to_seconds, ends)) < time.time():
+        # Stock parties would wait for ever, without a word.
+        raise InvalidArgument(
+            f"--client-ca {client_ca} expired on {ends[0]}. Make new certificates."
+        )
     pair = Path(key).read_bytes(), Path(cert).read_bytes()
     roots = Path(client_ca).read_bytes()
     return grpc.ssl_server_credentials([pair], roots, require_client_auth=True)
@@ -62,9 +70,14 @@ class Ties:
             if not isinstance(name, str) or not name:
                 raise InvalidArgument(f"tie rank {rank} to a common name, not to {name!r}.")
         self._names = dict(names)
+        self._parties = parties
 
-    def refusal(self, rank: int, peer: Mapping[str, Iterable[bytes]]) -> Fault | None:
-        """`peer` is what gRPC read from a certificate that it has verified."""
+    def is_outsider(self, peer: Peer) -> bool:
+        """Whether every rank is tied to some other name, as when a CA signs for many purposes."""
+        is_closed = len(self._names) == self._parties
+        return is_closed and set(_texts(peer, "x509_common_name")).isdisjoint(self._names.values())
+
+    def refusal(self, rank: int, peer: Peer) -> Fault | None:
         names = _texts(peer, "x509_common_name")
         uris = _texts(peer, "x509_subject_alternative_name")
         stated = [uri.removeprefix(RANK_URI) for uri in uris if uri.startswith(RANK_URI)]
@@ -73,6 +86,8 @@ class Ties:
             reason = f"it is for rank {own[0][:20]}"
         elif rank in self._names and not listed:
             reason = "that rank is tied to another certificate"
+        elif self.is_outsider(peer):
+            reason = "it is tied to no rank"
         else:
             return None
         holder = repr(names[0][:64]) if names else "a party"
@@ -80,5 +95,5 @@ class Ties:
         return Fault(grpc.StatusCode.PERMISSION_DENIED, text)
 
 
-def _texts(peer: Mapping[str, Iterable[bytes]], key: str) -> list[str]:
+def _texts(peer: Peer, key: str) -> list[str]:
     return [value.decode(errors="replace") for value in peer.get(key, ())]

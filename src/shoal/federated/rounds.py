@@ -71,6 +71,7 @@ class Rounds:
         else:
             self.fail(round, fault)
             self._remember(call.sequence, fault)
+            self._expected = max(round.sequence, call.sequence) + 1
         return round
 
     def expire(self, round: Round) -> None:

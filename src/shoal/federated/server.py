@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Self
 
 import grpc
@@ -18,7 +18,7 @@ from shoal.federated.identity import File, Ties, credentials
 from shoal.resources import format_size
 
 MOST_PARTIES = 1024
-LARGEST_BUFFER = wire.LARGEST_MESSAGE - 1024  # leaves room for a request's other fields
+_LARGEST_BUFFER = wire.LARGEST_MESSAGE - 1024  # leaves room for a request's other fields
 # gRPC's own refusal names neither the rank nor the setting, so it is set above our limit.
 _OVERSHOOT = 256 << 20
 _STOP_GRACE = 2.0
@@ -58,8 +58,9 @@ class FederatedServer:
     ) -> None:
         parties = _whole("--parties", parties, 1, MOST_PARTIES)
         port = _whole("--port", port, 0, 65535)
-        self._max_message = _whole("--max-message, in bytes,", max_message, 1, LARGEST_BUFFER)
-        if not (isinstance(round_timeout, Real) and 0 < round_timeout < math.inf):
+        max_message = _whole("--max-message, in bytes,", max_message, 1, 2 << 30)
+        self._max_message = min(max_message, _LARGEST_BUFFER)
+        if not (isinstance(round_timeout, int | float) and 0 < round_timeout < math.inf):
             raise InvalidArgument(f"--round-timeout must be above 0 s, not {round_timeout!r}.")
         tls = credentials(cert, key, client_ca, insecure)
         if ties and tls is None:
@@ -127,6 +128,8 @@ class FederatedServer:
                 f"a request from {context.peer()} broke off: that party died, or it sent far more "
                 f"than the server's --max-message of {format_size(self._max_message)}.",
             )
+            if self._ties and self._ties.is_outsider(context.auth_context()):
+                return _refused(fault, context)
             self._exchange.fail_job(fault)
             return fault
         if isinstance(call, Fault):
