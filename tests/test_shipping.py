@@ -1,12 +1,17 @@
+import fcntl
 import os
 import subprocess
 import tarfile
+from contextlib import contextmanager
 
 import pytest
-from support.cli import shoal_run
+from support.cli import shoal_run, wait_until
+from support.cluster import cluster_up
 
 from shoal import shipping
 from shoal.errors import InvalidArgument
+from shoal.node.files import NodeFiles
+from shoal.records.jobs import WorkerId
 
 
 def make(root, files):
@@ -60,3 +65,34 @@ def test_a_missing_folder_and_a_link_out_of_it_are_refused(tmp_path):
     (tmp_path / "up").symlink_to("..")
     with pytest.raises(InvalidArgument, match="links to a folder outside"):
         shipped(tmp_path)
+
+
+@contextmanager
+def held_before_its_download(cluster, command):
+    """A job whose worker waits, as it does while a neighbour fetches the folder."""
+    make(cluster.folder, {"code/data": "shipped"})
+    (node,) = cluster.home.glob("nodes/*")
+    files = NodeFiles(node)
+    files.job("1").mkdir(parents=True)
+    with files.shipped("1").with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        job = cluster.client.submit(command, ship=cluster.folder / "code")
+        wait_until(files.log(WorkerId(job, 0, 0)).exists)
+        yield job
+
+
+def test_a_job_that_is_cancelled_before_its_folder_arrives_ends_at_once_and_never_runs(tmp_path):
+    with cluster_up(tmp_path) as cluster, held_before_its_download(cluster, ["true"]) as job:
+        cluster.client.cancel(job)
+        assert cluster.wait(job).state == "cancelled"
+        assert cluster.events(job, "worker_stopped")
+        assert not cluster.events(job, "worker_started")
+
+
+def test_a_download_waits_for_a_controller_that_was_killed(tmp_path):
+    with cluster_up(tmp_path) as cluster:
+        with held_before_its_download(cluster, ["cat", "data"]) as job:
+            cluster.kill()
+        cluster.start()
+        assert cluster.wait(job).state == "succeeded"
+        assert cluster.client.logs(job) == "shipped"

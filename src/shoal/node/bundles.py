@@ -1,11 +1,15 @@
 """Fetching and unpacking a job's shipped folder, once for each node."""
 
+import errno
 import fcntl
 import select
 import shutil
+import signal
 import tarfile
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import IO
 
 from msgspec.structs import replace
@@ -18,6 +22,9 @@ from shoal.protocol.blocking import Channel
 from shoal.protocol.handshake import Contact
 from shoal.protocol.messages import GetBundle, Launch
 
+_LOOK_INTERVAL = 0.05
+_NO_ROUTE = {errno.EHOSTUNREACH, errno.ENETUNREACH}
+
 
 def in_bundle(files: NodeFiles, agent: Channel, launch: Launch) -> Launch:
     """The same launch, in the unpacked folder."""
@@ -25,28 +32,56 @@ def in_bundle(files: NodeFiles, agent: Channel, launch: Launch) -> Launch:
     draft = folder.with_suffix(".draft")
     try:
         with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not folder.exists():
+            with _unless_stopped(agent):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                with _unless_stopped(agent):
+                    if not folder.exists():
+                        _unpack(files, launch, draft)
+                        draft.rename(folder)
+            finally:  # under the lock, or it could be the next worker's draft
                 shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                with tempfile.TemporaryFile(dir=folder.parent) as file:
-                    _fetch(files, agent, launch, file)
-                    with tarfile.open(fileobj=file, mode="r:") as archive:
-                        archive.extractall(draft, filter="data")
-                draft.rename(folder)
     except (OSError, tarfile.TarError) as error:
-        shutil.rmtree(draft, ignore_errors=True)
         raise Unavailable(f"its shipped folder could not be unpacked: {error}") from None
     variables = launch.environment | {"PWD": str(folder)}
     return replace(launch, directory=str(folder), environment=variables)
 
 
-def _fetch(files: NodeFiles, agent: Channel, launch: Launch, file: IO[bytes]) -> None:
-    """Tries for as long as the agent lives, since the controller may be restarting."""
+@contextmanager
+def _unless_stopped(agent: Channel) -> Iterator[None]:
+    """Interrupt the block, whatever it waits for, when the agent says to stop or hangs up."""
+    poll = select.poll()
+    poll.register(agent.socket, select.POLLIN | select.POLLRDHUP)
+
+    def look(*_: object) -> None:
+        for _descriptor, events in poll.poll(0):
+            if events & select.POLLRDHUP:
+                raise PeerLost("ended with its node's agent")
+            raise Unavailable("it was stopped before its shipped folder was ready")
+
+    before = signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, _LOOK_INTERVAL, _LOOK_INTERVAL)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    look()
+
+
+def _unpack(files: NodeFiles, launch: Launch, draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    with tempfile.TemporaryFile(dir=draft.parent) as file:
+        _fetch(files, launch, file)
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            archive.extractall(draft, filter="data")
+
+
+def _fetch(files: NodeFiles, launch: Launch, file: IO[bytes]) -> None:
+    """Never gives up, since the controller may be restarting."""
     secret, node = (launch.environment[name] for name in (environment.SECRET, environment.NODE))
     backoff = ExponentialBackoff(initial=0.05, maximum=1.0)
-    hang_up = select.poll()
-    hang_up.register(agent.socket, select.POLLRDHUP)
     while True:
         try:
             contact = Contact.read(files.contact)
@@ -54,8 +89,12 @@ def _fetch(files: NodeFiles, agent: Channel, launch: Launch, file: IO[bytes]) ->
                 controller.download(GetBundle(), file)
             file.seek(0)
             return
-        except (ConnectionError, TimeoutError):
+        except OSError as error:
+            if (
+                not isinstance(error, ConnectionError | TimeoutError)
+                and error.errno not in _NO_ROUTE
+            ):
+                raise
             file.seek(0)
             file.truncate()
-        if hang_up.poll(backoff.next_delay() * 1000):
-            raise PeerLost("ended with its node's agent")
+        backoff.sleep()
