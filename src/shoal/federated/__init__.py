@@ -4,6 +4,7 @@ The server, from the bottom up: `wire` is the protocol; `calls` checks requests;
 them; `combining` makes the reply; `exchange` is where threads wait; `server` is gRPC's side.
 """
 
+from shoal.federated.communicator import FederatedCommunicator
 from shoal.federated.server import FederatedServer
 
-__all__ = ["FederatedServer"]
+__all__ = ["FederatedCommunicator", "FederatedServer"]
