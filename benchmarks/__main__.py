@@ -1,11 +1,28 @@
-"""`python -m benchmarks [NAME...]` runs each benchmark, in a process of its own."""
+"""`python -m benchmarks [NAME...]` runs each benchmark, and writes a table and a plot of them."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
-NAMES = ["collectives", "jobs", "scheduler", "cluster", "preemption", "torch_steps", "on_ray"]
+from benchmarks import figures, report
+
+NAMES = [
+    *("collectives", "between_hosts", "rounds", "growth", "recovery", "torch_steps", "federated"),
+    *("jobs", "scheduler", "cluster", "preemption", "on_ray", "queue_peers", "device"),
+]
+FOLDER = Path(__file__).parents[1] / "build" / "bench"
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {min(unknown)!r}. There are: {', '.join(NAMES)}")
-runs = [subprocess.run([sys.executable, "-m", f"benchmarks.{n}"]) for n in sys.argv[1:] or NAMES]
-sys.exit(max(abs(run.returncode) for run in runs))
+FOLDER.mkdir(parents=True, exist_ok=True)
+failed = []
+for name in sys.argv[1:] or NAMES:
+    print(f"\n== {name}", flush=True)
+    record = FOLDER / f"{name}.jsonl"
+    record.write_text("")
+    command = [sys.executable, "-m", f"benchmarks.{name}"]
+    if subprocess.call(command, env=os.environ | {figures.RECORD: str(record)}):
+        failed.append(name)
+report.write(FOLDER, NAMES)
+sys.exit(f"these did not run to their end: {', '.join(failed)}" if failed else 0)

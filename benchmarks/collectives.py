@@ -8,7 +8,6 @@ has the median turn. Every side's result is checked before each turn.
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,44 +16,44 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from benchmarks import loopback
+from benchmarks.figures import print_figure, record
+from shoal.resources import format_size
 
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 SIZES = [4, 4 << 10, 1 << 20, 64 << 20]
 SIDES = ["shm", "tcp", "mpich", "gloo"]
-RATIOS = [("shm", "mpich"), ("shm", "gloo"), ("tcp", "gloo")]
+USUAL_RUNS = [(2, False), (3, False), (4, False), (2, True)]  # ranks, and whether beside a busy one
 
 
-def main(argv: Sequence[str] = ()) -> list[dict]:
-    """Print the table, and return its rows: operation, bytes, and each side's seconds per call."""
+def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, help="only this many, instead of the usual runs")
+    parser.add_argument("--busy", action="store_true", help="with --ranks: beside a busy process")
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="bytes on each rank")
     parser.add_argument("--turns", type=int, default=9)
-    parser.add_argument("--busy", action="store_true", help="run beside a busy process")
     options = parser.parse_args(argv)
+    loopback.enter()
+    runs = [(options.ranks, options.busy)] if options.ranks else USUAL_RUNS
+    for ranks, busy in runs:
+        is_crowded = busy or ranks > len(os.sched_getaffinity(0))
+        plan = vars(options) | {"sides": SIDES}
+        if is_crowded:  # MPICH spins, and would take minutes
+            plan |= {"operations": ["allreduce"], "sides": ["shm", "tcp", "gloo"]}
+        with _busy_process() if busy else nullcontext():
+            rows = _measure(ranks, plan)
+        for row in rows:
+            _print_row(row, f"{ranks} ranks{' and a busy process' * busy}", is_crowded)
+            if (ranks, busy) == USUAL_RUNS[0] and not is_crowded:
+                record(point=row)
 
-    with _busy_process() if options.busy else nullcontext():
-        rows = _measure(options)
-    beside = ", beside a busy process" if options.busy else ""
-    print(f"float32, {options.ranks} ranks on {len(os.sched_getaffinity(0))} cores{beside}")
-    _print_table(rows)
-    return rows
 
-
-def _measure(options: argparse.Namespace) -> list[dict]:
-    search = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    mpiexec = shutil.which("mpiexec", path=search)
-    if mpiexec is None:
-        raise SystemExit("mpiexec is missing. Install the peers: pip install -e '.[bench]'")
+def _measure(ranks: int, plan: dict) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
-        plan = json.dumps({**vars(options), "folder": folder})
-        launch = [mpiexec, "-launcher", "fork", "-iface", "lo", "-n", str(options.ranks)]
-        worker = [sys.executable, str(Path(__file__).with_name("collectives_rank.py")), plan]
-        if reason := loopback.why_unavailable():  # mpiexec listens on every interface
-            raise SystemExit(f"cannot make a network namespace for MPICH: {reason}")
+        script = str(Path(__file__).with_name("collectives_rank.py"))
+        worker = [sys.executable, script, json.dumps(plan | {"folder": folder})]
         settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        subprocess.run(loopback.confined(launch + worker), env=os.environ | settings, check=True)
+        subprocess.run(loopback.mpiexec(ranks) + worker, env=os.environ | settings, check=True)
         return json.loads(Path(folder, "rows.json").read_text())
 
 
@@ -67,20 +66,17 @@ def _busy_process():
             process.kill()
 
 
-def _print_table(rows: list[dict]) -> None:
-    heads = [f"{side} µs" for side in SIDES] + [f"{ours}/{peer}" for ours, peer in RATIOS]
-    print(f"{'':24}" + "".join(f"{head:>11}" for head in heads))
-    for row in rows:
-        times = "".join(f"{row[side] * 1e6:11,.1f}" for side in SIDES)
-        ratios = "".join(f"{row[ours] / row[peer]:11.2f}" for ours, peer in RATIOS)
-        print(f"{row['operation']:15}{_size(row['bytes']):>9}{times}{ratios}")
-
-
-def _size(nbytes: int) -> str:
-    for unit, shift in (("MiB", 20), ("KiB", 10)):
-        if nbytes >> shift:
-            return f"{nbytes / (1 << shift):g} {unit}"
-    return f"{nbytes} B"
+def _print_row(row: dict, setting: str, is_crowded: bool) -> None:
+    if is_crowded:
+        targets = {("shm", "gloo"): 0.5, ("tcp", "gloo"): None}
+    elif row["operation"] == "allreduce":
+        targets = {("shm", "mpich"): 1.5 if row["bytes"] <= 4 else 1.0, ("tcp", "gloo"): 0.7}
+    else:
+        targets = {("shm", "mpich"): 1.5}
+    for (ours, peer), target in targets.items():
+        times = f"{ours} {row[ours] * 1e6:,.1f} / {peer} {row[peer] * 1e6:,.1f} µs"
+        name = f"{row['operation']}, {format_size(row['bytes'])}, {setting}: {times}"
+        print_figure(name, [row[ours] / row[peer]], below=target)
 
 
 if __name__ == "__main__":

@@ -132,6 +132,7 @@ def main(plan):
         "tcp": shoal_side(shared_memory=False),
         "gloo": gloo_side,
     }
+    sides = {name: sides[name] for name in plan["sides"]}
     rows = [
         measure(sides, operation, nbytes, plan["turns"])
         for operation in plan["operations"]

@@ -21,9 +21,9 @@ class Running:
 
 
 @contextmanager
-def shoal_up(config: str = "", *flags: str) -> Iterator[Running]:
+def shoal_up(config: str = "", *flags: str, home: Path | None = None) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as folder:
-        home, config_file = Path(folder, "home"), Path(folder, "cluster.toml")
+        home, config_file = home or Path(folder, "home"), Path(folder, "cluster.toml")
         config_file.write_text(config)
         command = [sys.executable, "-m", "shoal", "up", "--port", "0", "--config", config_file]
         with subprocess.Popen(

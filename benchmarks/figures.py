@@ -1,7 +1,12 @@
-"""Printing a figure beside its target."""
+"""Printing a figure beside its target, and keeping it for the table that `make bench` writes."""
 
+import json
+import os
 import statistics
 from collections.abc import Sequence
+
+# Names the file of JSON Lines to which figures are added.
+RECORD = "BENCHMARK_RECORD"
 
 
 def print_figure(
@@ -9,11 +14,27 @@ def print_figure(
 ) -> None:
     """The median, and the least and the most if there are several."""
     median = statistics.median(trials)
-    row = f"{name:56}{median:9.4g}"
+    figure, target = _rounded(median), ""
     if len(trials) > 1:
-        row += f" ({min(trials):.4g} to {max(trials):.4g})"
+        figure += f" ({_rounded(min(trials))} to {_rounded(max(trials))})"
     if below is not None:
-        row += f"  target at most {below:g}: {'met' if median <= below else 'MISSED'}"
+        target = f"at most {below:g}: {'met' if median <= below else 'MISSED'}"
     if above is not None:
-        row += f"  target at least {above:g}: {'met' if median >= above else 'MISSED'}"
-    print(row, flush=True)
+        target = f"at least {above:g}: {'met' if median >= above else 'MISSED'}"
+    print(f"{name:64} {figure:26} {target}".rstrip(), flush=True)
+    record(row=[name.strip(), figure, target])
+
+
+def print_ratio(name: str, ours: Sequence[float], theirs: Sequence[float], **target) -> None:
+    """Each trial over the peer's trial of the same turn."""
+    print_figure(name, [a / b for a, b in zip(ours, theirs, strict=True)], **target)
+
+
+def record(**entry: object) -> None:
+    if path := os.environ.get(RECORD):
+        with open(path, "a") as file:
+            print(json.dumps(entry), file=file)
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.3g}"

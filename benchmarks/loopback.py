@@ -31,6 +31,24 @@ def why_unavailable() -> str | None:
     return (trial.stderr.strip() or "unshare failed") if trial.returncode else None
 
 
+def enter() -> None:
+    """Run this program again from its start, in a namespace, unless it is in one already."""
+    if "CONFINED_HOME" not in os.environ:
+        if obstacle := why_unavailable():
+            sys.exit(f"this needs a network namespace, and cannot make one: {obstacle}")
+        os.execvp("unshare", confined([sys.executable, *sys.orig_argv[1:]]))
+    require_confinement()
+
+
+def mpiexec(ranks: int) -> list[str]:
+    """MPICH's launcher, which listens on every interface."""
+    require_confinement()
+    program = Path(sys.executable).with_name("mpiexec")
+    if not program.exists():
+        sys.exit("mpiexec is missing. Install the peers: pip install -e '.[bench]'")
+    return [str(program), "-launcher", "fork", "-iface", "lo", "-n", str(ranks)]
+
+
 def require_confinement() -> None:
     """Call this before starting any such peer."""
     if [name for _, name in socket.if_nameindex()] != ["lo"] or "CONFINED_HOME" not in os.environ:

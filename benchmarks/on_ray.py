@@ -5,8 +5,6 @@ finished. Ray's status is polled every 10 ms. It all runs in a loopback-only nam
 """
 
 import argparse
-import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
@@ -14,25 +12,14 @@ from collections.abc import Sequence
 from benchmarks import loopback
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure
+from benchmarks.figures import print_figure, print_ratio
 
 
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=9)
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args(argv)
-    if options.inside:
-        _compare(options.turns)
-    elif obstacle := loopback.why_unavailable():
-        sys.exit(f"cannot make a network namespace for Ray: {obstacle}")
-    else:
-        inside = [sys.executable, "-m", "benchmarks.on_ray", "--inside", *argv]
-        sys.exit(subprocess.call(loopback.confined(inside)))
-
-
-def _compare(turns: int) -> None:
-    loopback.require_confinement()
+    turns = parser.parse_args(argv).turns
+    loopback.enter()
     import ray
     from ray.job_submission import JobSubmissionClient
 
@@ -58,11 +45,12 @@ def _compare(turns: int) -> None:
                 time.sleep(1)  # Ray starts a spare worker process after each of its jobs
                 trials[side].append(seconds(run) * 1000)
     ray.shutdown()
-    medians = {side: statistics.median(times[1:]) for side, times in trials.items()}
     for side, target in zip(sides, [None, 0.25, 0.03], strict=True):
         print_figure(f"`true` to finished, ms: {side}", trials[side][1:])
         if target:
-            print_figure("  over Ray Jobs", [medians[side] / medians["Ray Jobs"]], below=target)
+            print_ratio(
+                f"{side} / Ray Jobs", trials[side][1:], trials["Ray Jobs"][1:], below=target
+            )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 
+from benchmarks.figures import print_figure
 from shoal.records.jobs import JobSpec, Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
@@ -77,8 +78,7 @@ class Workload:
         self.scheduler.remove_job(job)
 
 
-def main(argv: Sequence[str] = ()) -> dict[str, float]:
-    """Print the figures, and return them."""
+def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=10_000, help="waiting")
@@ -87,26 +87,18 @@ def main(argv: Sequence[str] = ()) -> dict[str, float]:
     if options.nodes < 8 or options.jobs < 10 or options.steps < 1:
         parser.error("give at least 8 nodes, 10 jobs and 1 step")
     print(f"{options.nodes} nodes and 100 queues; processor time on one core")
-    figures = {}
     for kind in ("plain", "mixed"):
         usual, tenfold = (
             _measure(options.nodes, options.jobs * times, options.steps, kind == "mixed")
             for times in (1, 10)
         )
-        print(f"{kind + ' jobs':34}{options.jobs:10}{options.jobs * 10:10}")
         for name, value in usual.items():
-            _print_row(name, value, tenfold[name])
-            figures[f"{kind}, {name}"] = value
-    return figures
-
-
-def _print_row(name: str, usual: float, tenfold: float) -> None:
-    if name.endswith("placements/s"):
-        verdict = f"target {RATE_TARGET}: {'met' if usual >= RATE_TARGET else 'MISSED'}"
-        print(f"  {name:32}{usual:10.0f}{tenfold:10.0f}  {verdict}")
-    else:
-        growth = f"  {tenfold / usual:.1f} times" if name.endswith(", s") and usual else ""
-        print(f"  {name:32}{usual:10.3g}{tenfold:10.3g}{growth}")
+            target = RATE_TARGET if name.endswith("placements/s") else None
+            print_figure(f"{kind} jobs, {name}", [value], above=target)
+            if name.endswith(", s") and value:
+                print_figure(
+                    "  with ten times the jobs, over that", [tenfold[name] / value], below=10
+                )
 
 
 def _measure(nodes: int, jobs: int, steps: int, is_mixed: bool) -> dict[str, float]:

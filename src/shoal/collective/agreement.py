@@ -8,18 +8,21 @@ import json
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
 from shoal.collective.arguments import DIGEST_BYTES, Call
-from shoal.collective.link import HEADER_BYTES, Array, behind_header
+from shoal.collective.link import HEADER_BYTES, Array, Swap, behind_header
 from shoal.collective.mesh import Mesh
 from shoal.collective.topology import place_across
 from shoal.collective.waiting import name_ranks
 from shoal.errors import Mismatch
 
 NOTHING = np.empty(0, np.uint8)
+
+Routine = Callable[[Array], Any]
 
 _HEADER = struct.Struct(f"!Q{DIGEST_BYTES}s")  # the call's number and digest
 _DISAGREED = b""
@@ -106,13 +109,19 @@ class PairAgreement(Agreement):
         out[0, ...], out[1, ...] = self._swap(call, a, True)
         return out
 
+    def swapper(self, call: Call, like: Array) -> Swap:
+        """It returns what both ranks sent, in rank order."""
+
+        def header() -> bytes:
+            self._calls += 1
+            return pack(self._calls, digest)
+
+        pack, digest = _HEADER.pack, call.digest
+        link, explain = self._links[self._peer], partial(self._explain, call)
+        return link.swapper(like, header, explain, is_first=bool(self._peer))
+
     def _swap(self, call: Call, a: Array, sending: bool) -> tuple[Array, Array]:
-        """Return what both ranks sent, in rank order."""
-        self._calls += 1
-        sent = self._links[self._peer].swap(_HEADER.pack(self._calls, call.digest), a, sending)
-        if sent is None:
-            self._explain(call)
-        return sent if self._peer else (sent[1], sent[0])
+        return self.swapper(call, a)(a, sending)
 
 
 class TreeAgreement(Agreement):

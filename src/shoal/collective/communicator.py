@@ -1,11 +1,12 @@
 """The collectives that users call."""
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from shoal.collective.agreement import NOTHING
+from numpy import ndarray
+
+from shoal.collective.agreement import NOTHING, Routine
 from shoal.collective.arguments import Call, Checker
 from shoal.collective.link import Array
 from shoal.collective.mesh import Mesh
@@ -13,7 +14,7 @@ from shoal.collective.operations import Operations
 from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
 
 _A = TypeVar("_A")
-_R = TypeVar("_R")
+_MOST_ROUTINES = 256
 
 
 class Communicator:
@@ -33,6 +34,7 @@ class Communicator:
         self._mesh = mesh
         self._checker = Checker(mesh.rank, mesh.size)
         self._operations = Operations(mesh)
+        self._routines: dict[tuple[object, ...], Routine] = {}
         self._busy = threading.Lock()
         self._ended: tuple[type[ShoalError], str] | None = None
 
@@ -46,42 +48,43 @@ class Communicator:
 
     def allreduce(self, a: _A, op: str = "sum") -> _A:
         """Replace `a` with the reduction of every rank's, and return it."""
-        self._call(self._operations.allreduce, "allreduce", a, op, 0)
+        self._call("allreduce", a, op, 0)
         return a
 
     def reduce(self, a: _A, op: str = "sum", root: int = 0) -> _A:
         """Like `allreduce` on `root`; the other ranks' arrays stay as they are."""
-        self._call(self._operations.reduce, "reduce", a, op, root)
+        self._call("reduce", a, op, root)
         return a
 
     def broadcast(self, a: _A, root: int = 0) -> _A:
         """Replace `a` with the root's, and return it."""
-        self._call(self._operations.broadcast, "broadcast", a, None, root)
+        self._call("broadcast", a, None, root)
         return a
 
     def allgather(self, a: Any) -> Array:
         """Return a new array of shape (size, *a.shape) with every rank's `a`."""
-        return self._call(self._operations.allgather, "allgather", a, None, 0)
+        gathered: Array = self._call("allgather", a, None, 0)
+        return gathered
 
     def allgatherv(self, a: Any) -> tuple[Array, list[int]]:
         """Return every rank's `a` joined along axis 0, where they may differ, and each length."""
-        return self._call(self._operations.allgatherv, "allgatherv", a, None, 0)
+        data, lengths = self._call("allgatherv", a, None, 0)
+        return data, lengths
 
     def reduce_scatter(self, a: Any, op: str = "sum") -> Array:
         """Return this rank's part of the reduction, cut along axis 0 as by `np.array_split`."""
-        return self._call(self._operations.reduce_scatter, "reduce_scatter", a, op, 0)
+        part: Array = self._call("reduce_scatter", a, op, 0)
+        return part
 
     def barrier(self) -> None:
         """Return once every rank has called it."""
-        self._call(self._operations.barrier, "barrier", NOTHING, None, 0)
+        self._call("barrier", NOTHING, None, 0)
 
     def close(self) -> None:
         """Leave. Ranks that still wait for this one get `PeerLost`."""
         self._end(InvalidArgument, "this communicator is closed")
 
-    def _call(
-        self, operation: Callable[[Call, Array], _R], name: str, a: Any, op: Any, root: Any
-    ) -> _R:
+    def _call(self, name: str, a: Any, op: Any, root: Any) -> Any:
         if self._ended:
             kind, message = self._ended
             raise kind(message)
@@ -90,6 +93,12 @@ class Communicator:
                 "another thread is inside a call on this communicator. Make one call at a time."
             )
         try:
+            # Programs repeat their calls, and one like an earlier one needs no checking again.
+            is_plain = type(a) is ndarray and a.flags.carray and type(root) is int
+            if is_plain and (op is None or type(op) is str):
+                routine = self._routines.get((name, a.dtype, a.shape, a.strides, op, root))
+                if routine is not None:
+                    return routine(a)
             try:
                 array, call = self._checker.check(name, a, op, root)
             except InvalidArgument as error:
@@ -98,7 +107,13 @@ class Communicator:
                 with suppress(Mismatch):
                     self._operations.barrier(Call.of(f"{name}, refused because {error}"), NOTHING)
             else:
-                return operation(call, array)
+                if not is_plain:
+                    return getattr(self._operations, name)(call, array)
+                if len(self._routines) >= _MOST_ROUTINES:
+                    self._routines.clear()
+                routine = self._operations.routine(name, call, a)
+                self._routines[name, a.dtype, a.shape, a.strides, op, root] = routine
+                return routine(a)
         except Mismatch:
             raise
         except BaseException as error:
@@ -114,4 +129,5 @@ class Communicator:
 
     def _end(self, kind: type[ShoalError], message: str) -> None:
         self._ended = self._ended or (kind, message)
+        self._routines.clear()  # they would keep the shared memory mapped
         self._mesh.close()

@@ -1,11 +1,13 @@
 """What every transport offers between two ranks."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Swap = Callable[[Array, bool], tuple[Array, Array]]
 
 HEADER_BYTES = 32  # a multiple of every itemsize, so the data behind it is aligned
 # Up to here, data rides with the header: its extra copies cost less than another exchange.
@@ -45,10 +47,16 @@ class Link(Protocol):
 
     def recv_message(self) -> bytes: ...
 
-    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
-        """Send `header`, and `a` if `sending`, while the peer does the same.
+    def swapper(
+        self,
+        like: Array,
+        header: Callable[[], bytes],
+        differ: Callable[[], NoReturn],
+        is_first: bool,
+    ) -> Swap:
+        """Make `swap(a, sending)`, which sends a header, and `a` if `sending`, as the peer does.
 
-        Return what this side and the peer sent, shaped like `a`, or None if the headers differ.
-        A side that was not sending gives an undefined array. `a` has any layout and at most
-        `SMALL_BYTES`. The results may be views, valid until this link is next used.
+        It returns what both sent, this side's first if `is_first`, or calls `differ` if their
+        headers do. A side that was not sending gives an undefined array. `a` is like `like` but has
+        any layout, and at most `SMALL_BYTES`. The results are valid until this link is next used.
         """

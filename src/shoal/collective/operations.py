@@ -1,15 +1,17 @@
 """The collectives, on checked arguments of any shape and layout."""
 
 import math
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from shoal.collective.agreement import agreement_for
+from shoal.collective.agreement import PairAgreement, Routine, agreement_for
 from shoal.collective.arguments import Call
 from shoal.collective.bulk import Bulk, cut, split_point
 from shoal.collective.link import SMALL_BYTES, Array
 from shoal.collective.mesh import Mesh
+from shoal.collective.pair import PAIR_ROUTINES
 
 
 class Operations:
@@ -19,6 +21,16 @@ class Operations:
         self._mesh = mesh
         self._agreement = agreement_for(mesh)
         self._bulk = Bulk(mesh)
+
+    def routine(self, name: str, call: Call, like: Array) -> Routine:
+        """Makes this call with any array that is aligned and has the layout of `like`."""
+        agreement, gathered = self._agreement, 2 if name == "allgather" else 1
+        is_small = like.nbytes * gathered <= SMALL_BYTES
+        # NumPy picks its loop by the strides, even by those of an axis of length 1.
+        is_usual = is_small and like.strides == np.empty(like.shape, like.dtype).strides
+        if is_usual and isinstance(agreement, PairAgreement) and name in PAIR_ROUTINES:
+            return PAIR_ROUTINES[name](agreement.swapper(call, like), call, like, self._mesh.rank)
+        return partial(getattr(self, name), call)
 
     def barrier(self, call: Call, _: Array) -> None:
         self._agreement.check(call)

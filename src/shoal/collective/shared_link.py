@@ -1,10 +1,11 @@
 """A link through shared memory. Data crosses a slot at a time, so copying in and out overlap."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 
-from shoal.collective.link import HEADER_BYTES, Array, Combine
+from shoal.collective.link import HEADER_BYTES, Array, Combine, Swap
 from shoal.collective.segment import BATCH, SLOTS, Ring, Rings
 from shoal.collective.waiting import Waiter
 
@@ -93,15 +94,33 @@ class SharedLink:
         self.recv_into(whole)
         return whole.tobytes()
 
-    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
-        outgoing, incoming = self._shaped.get((a.dtype, a.shape)) or self._shape_like(a)
-        head, mine = outgoing[self._claim()]
-        self._memory[head] = header
-        if sending:
-            mine[...] = a
-        self._out.filled.post()
-        head, theirs = incoming[self._arrival()]
-        return (mine, theirs) if self._memory[head] == header else None
+    def swapper(
+        self,
+        like: Array,
+        header: Callable[[], bytes],
+        differ: Callable[[], NoReturn],
+        is_first: bool,
+    ) -> Swap:
+        outgoing, incoming = self._shaped.get((like.dtype, like.shape)) or self._shape_like(like)
+        memory, claim, post, arrival = (
+            self._memory,
+            self._claim,
+            self._out.filled.post,
+            self._arrival,
+        )
+
+        def swap(a: Array, sending: bool) -> tuple[Array, Array]:
+            place, mine = outgoing[claim()]
+            memory[place] = head = header()
+            if sending:
+                mine[...] = a
+            post()
+            place, theirs = incoming[arrival()]
+            if memory[place] != head:
+                differ()
+            return (mine, theirs) if is_first else (theirs, mine)
+
+        return swap
 
     def _shape_like(self, a: Array) -> list[list[_Frame]]:
         """View each slot of both rings as a header and an array like `a`."""

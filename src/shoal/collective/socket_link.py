@@ -4,11 +4,13 @@ import select
 import socket
 import struct
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import numpy as np
 
-from shoal.collective.link import Array, Combine, behind_header
+from shoal.collective.link import Array, Combine, Swap, behind_header
 from shoal.collective.waiting import Waiter
 
 _LENGTH = struct.Struct("!Q")
@@ -85,14 +87,25 @@ class SocketLink:
         self._fill(whole)
         return whole[_LENGTH.size :].tobytes()
 
-    def swap(self, header: bytes, a: Array, sending: bool) -> tuple[Array, Array] | None:
-        mine = header + a.tobytes() if sending else header
-        self.post_message(mine)
-        theirs = self.recv_message()
-        self.flush()
-        if not theirs.startswith(header):
-            return None
-        return behind_header(mine, a), behind_header(theirs, a)
+    def swapper(
+        self,
+        like: Array,
+        header: Callable[[], bytes],
+        differ: Callable[[], NoReturn],
+        is_first: bool,
+    ) -> Swap:
+        def swap(a: Array, sending: bool) -> tuple[Array, Array]:
+            head = header()
+            mine = head + a.tobytes() if sending else head
+            self.post_message(mine)
+            theirs = self.recv_message()
+            self.flush()
+            if not theirs.startswith(head):
+                differ()
+            first, second = (mine, theirs) if is_first else (theirs, mine)
+            return behind_header(first, a), behind_header(second, a)
+
+        return swap
 
     def _push(self) -> None:
         """Send as much as the socket takes without waiting."""

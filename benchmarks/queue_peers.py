@@ -1,0 +1,138 @@
+"""Time empty jobs beside Slurm and HyperQueue: `python -m benchmarks.queue_peers`.
+
+Each has one node with all of this machine's cores, and they take turns. Slurm is Debian's (packages
+slurmctld, slurmd, slurm-client and munge), with its scheduling delays off and no accounting. It
+gets the many jobs as one array, and HyperQueue as one job of many tasks: each one's quickest way.
+"""
+
+import argparse
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from benchmarks import loopback
+from benchmarks.cluster import run_jobs, seconds
+from benchmarks.controller import shoal_up
+from benchmarks.figures import print_figure, print_ratio
+
+CORES = len(os.sched_getaffinity(0))
+SLURM_CONF = """
+ClusterName=bench
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+CommunicationParameters=NoAddrCache
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MpiDefault=none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SlurmdParameters=config_overrides
+MaxArraySize=100001
+MaxJobCount=200000
+NodeName={host} NodeAddr=127.0.0.1 CPUs={cores}
+PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+def main(argv: Sequence[str] = ()) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1000)
+    options = parser.parse_args(argv)
+    loopback.enter()
+    with ExitStack() as running:
+        sides = {"shoal": partial(run_jobs, running.enter_context(shoal_up()).client)}
+        sides["HyperQueue"] = running.enter_context(_hyperqueue())
+        if shutil.which("slurmctld") and shutil.which("munged"):
+            sides["Slurm"] = running.enter_context(_slurm())
+        else:
+            print("Slurm is left out: slurmctld or munged is not on PATH")
+        turns = [{side: seconds(partial(run, 1)) for side, run in sides.items()} for _ in range(10)]
+        rates = {s: options.jobs / seconds(partial(run, options.jobs)) for s, run in sides.items()}
+    for side in sides:
+        print_figure(f"`true` to finished, ms: {side}", [1e3 * turn[side] for turn in turns[1:]])
+        print_figure(f"{options.jobs:,} such jobs, finished a second: {side}", [rates[side]])
+    for peer in list(sides)[1:]:
+        target = 1 if peer == "Slurm" else None
+        print_ratio(f"jobs a second: shoal / {peer}", [rates["shoal"]], [rates[peer]], above=target)
+
+
+@contextmanager
+def _hyperqueue() -> Iterator[Callable[[int], None]]:
+    from hyperqueue import Job
+    from hyperqueue.cluster import LocalCluster, WorkerConfig
+
+    def run(count: int) -> None:
+        job = Job()
+        for _ in range(count):
+            job.program(["true"], stdout=None, stderr=None)
+        client.wait_for_jobs([client.submit(job)])  # it raises if a task fails
+
+    node = WorkerConfig(cores=CORES)
+    with tempfile.TemporaryDirectory() as folder, LocalCluster(Path(folder), node) as cluster:
+        client = cluster.client()
+        yield run
+
+
+@contextmanager
+def _slurm() -> Iterator[Callable[[int], None]]:
+    def listed(*command: str) -> list[str]:
+        asked = subprocess.run([*command, "--noheader"], capture_output=True, text=True)
+        return asked.stdout.split()
+
+    def run(count: int) -> None:
+        if count == 1:
+            subprocess.run(["srun", "--quiet", "true"], check=True)
+            return
+        array = ["sbatch", "--quiet", f"--array=1-{count}", "--output=/dev/null", "--wrap=true"]
+        subprocess.run(array, check=True)
+        while listed("squeue", "--format=%T"):
+            time.sleep(0.2)
+        if (states := set(listed("squeue", "--states=all", "--format=%T"))) != {"COMPLETED"}:
+            sys.exit(f"Slurm's jobs ended as {states}")
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as daemons:
+        conf, key = Path(folder, "slurm.conf"), Path(folder, "munge.key")
+        conf.write_text(SLURM_CONF.format(host=socket.gethostname(), folder=folder, cores=CORES))
+        key.touch(0o600)
+        key.write_bytes(os.urandom(128))
+        os.environ["SLURM_CONF"] = str(conf)
+        files = {
+            "socket": "munge.socket",
+            "key-file": "munge.key",
+            "pid-file": "p",
+            "seed-file": "s",
+        }
+        munge = [
+            "munged",
+            "--foreground",
+            "--force",
+            *(f"--{k}={folder}/{v}" for k, v in files.items()),
+        ]
+        log = daemons.enter_context(Path(folder, "log").open("w"))
+        for command in munge, ["slurmctld", "-D"], ["slurmd", "-D"]:
+            daemons.callback(subprocess.Popen(command, stdout=log, stderr=log).kill)
+            time.sleep(1)
+        deadline = time.monotonic() + 30
+        while listed("sinfo", "--format=%T") != ["idle"]:
+            if time.monotonic() > deadline:
+                sys.exit(f"Slurm did not start:\n{Path(folder, 'log').read_text()[-3000:]}")
+            time.sleep(0.2)
+        yield run
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,112 @@
+"""One small network, trained under shoal, torchrun or Ray Train, for `recovery.py`.
+
+Every side notes each finished step, and each worker its pid, in the folder that is given.
+torchrun's and Ray Train's save after every step, which is their best case: they redo none.
+"""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+PARTITIONS = 4
+STEPS = 150
+STEP_SECONDS = 0.01  # so that the run lasts long enough to be disturbed
+
+
+def build():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 1))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+
+
+def load(partition):
+    rows = torch.randn(32, 64, generator=torch.Generator().manual_seed(partition))
+    return rows, rows[:, :1] * rows[:, 1:2]
+
+
+def loss(model, data, step):
+    return torch.nn.functional.mse_loss(model(data[0]), data[1])
+
+
+def note_step(folder, step):
+    with Path(folder, "steps").open("a") as steps:
+        steps.write(f"{step} {time.time()}\n")
+    time.sleep(STEP_SECONDS)
+
+
+def note_result(folder, model):
+    Path(folder, "result").write_text(str(loss(model, load(0), 0).item()))
+
+
+def under_shoal(folder):
+    import shoal.torch
+
+    Path(folder, f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
+    model, optimizer = build()
+    result = shoal.torch.train(
+        model,
+        optimizer,
+        partitions=PARTITIONS,
+        steps=STEPS,
+        load=load,
+        loss=loss,
+        on_step=lambda report: note_step(folder, report.step),
+    )
+    if result.is_leader:
+        note_result(folder, model)
+
+
+def with_ddp(folder):
+    rank, size, save = dist.get_rank(), dist.get_world_size(), Path(folder, "save.pt")
+    Path(folder, f"pid-{rank}").write_text(str(os.getpid()))
+    (model, optimizer), first = build(), 0
+    if save.exists():
+        first, *states = torch.load(save, weights_only=True)
+        model.load_state_dict(states[0])
+        optimizer.load_state_dict(states[1])
+    replica = torch.nn.parallel.DistributedDataParallel(model)
+    shares = zip(*map(load, range(rank, PARTITIONS, size)), strict=True)
+    data = [torch.cat(parts) for parts in shares]
+    for step in range(first, STEPS):
+        optimizer.zero_grad()
+        loss(replica, data, step).backward()
+        optimizer.step()
+        if rank == 0:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
+                torch.save([step + 1, model.state_dict(), optimizer.state_dict()], draft)
+            os.replace(draft.name, save)
+            note_step(folder, step)
+    if rank == 0:
+        note_result(folder, model)
+
+
+def under_torchrun(folder):
+    dist.init_process_group("gloo")
+    with_ddp(folder)
+    dist.destroy_process_group()
+
+
+def under_ray_train(folder, workers):
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    from benchmarks import loopback, recovery_model
+
+    loopback.require_confinement()
+    # Spare CPUs make Ray keep spare processes ready, which helps it.
+    ray.init("local", num_cpus=int(workers) + 1, include_dashboard=False, log_to_driver=False)
+    TorchTrainer(
+        lambda: recovery_model.with_ddp(folder),
+        scaling_config=ScalingConfig(num_workers=int(workers)),
+        run_config=RunConfig(storage_path=folder, failure_config=FailureConfig(max_failures=1)),
+    ).fit()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
