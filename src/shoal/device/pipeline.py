@@ -51,9 +51,8 @@ class Pipeline:
         Copies follow what the caller's stream has queued. All are done when this returns or raises,
         so the library's allocator never needs to know of our streams.
         """
-        queued = self.device.current_stream().record()
-        self._down.wait(queued)
-        self._up.wait(queued)
+        # This orders the uploads too: each is queued after the host has waited for `_down`.
+        self._down.wait(self.device.current_stream().record())
         fetched = map(self._fetch, steps, cycle(self._slots))
         try:
             # Looking ahead starts each download before the step ahead of it is exchanged.

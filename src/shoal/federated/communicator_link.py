@@ -134,8 +134,9 @@ def connect(address: str, tls: grpc.ChannelCredentials | None, patience: float) 
 
 
 def _probe(channel: grpc.Channel, timeout: float) -> str | None:
+    call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_PROBE)
     try:
-        channel.unary_unary(_PROBE)(b"", timeout=min(timeout, 60.0))
+        call(b"", timeout=min(timeout, 60.0))
     except grpc.RpcError as error:
         if error.code() != StatusCode.UNIMPLEMENTED:
             return error.details() or error.code().name

@@ -25,7 +25,9 @@ _OPERATIONS = {
     "or": Operation.BITWISE_OR,
     "xor": Operation.BITWISE_XOR,
 }
-_DATA_TYPES = {(dtype.kind, dtype.itemsize): code for code, dtype in wire.DTYPES.items()}
+_DATA_TYPES: dict[tuple[str, int], int] = {
+    (dtype.kind, dtype.itemsize): code for code, dtype in wire.DTYPES.items()
+}
 _REFUSAL = b"shoal: this rank refused its own arguments."
 
 
