@@ -179,6 +179,39 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(recipe, device, tmp_path,
     assert unbroken[2]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("convert", ["script", "trace"])
+def test_a_torchscript_model_trains_and_resumes_as_its_source_does(convert, tmp_path, restart):
+    def converted():
+        if convert == "script":
+            return torch.jit.script(mlp())
+        traced = torch.jit.trace(mlp(), torch.randn(5, 4), check_trace=False)
+        traced.load_state_dict(mlp().state_dict())  # tracing has moved BatchNorm's statistics
+        return traced
+
+    fit(converted(), steps=3, checkpoint=tmp_path)
+    restart()
+    fit(resumed := converted(), checkpoint=tmp_path)
+    fit(source := mlp())
+    torch.testing.assert_close(dict(resumed.state_dict()), dict(source.state_dict()))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_backward_pass_inside_loss_counts_for_nothing_once_it_is_zeroed(set_to_none):
+    def adversarial(model, data, step, *, by_backward):
+        value = squares(model, probe := data.clone().requires_grad_(), step)
+        if by_backward:
+            value.backward()
+            model.zero_grad(set_to_none)
+        else:
+            value.backward(inputs=[probe])
+        return squares(model, data + 0.1 * probe.grad.sign(), step)
+
+    fit(first := mlp(), loss=lambda *a: adversarial(*a, by_backward=True))
+    fit(second := mlp(), loss=lambda *a: adversarial(*a, by_backward=False))
+    assert digest(first) == digest(second)
+
+
 def test_plain_values_come_back_exactly():
     image = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     tensors = [
@@ -357,7 +390,14 @@ def with_strange_state():
     fit(model, optimizer, scheduler=scheduler)
 
 
+def with_backward(model, data, step):
+    (value := squares(model, data, step)).backward()
+    return value.detach()
+
+
 REFUSALS = {
+    r"loss called backward\(\)": lambda: fit(mlp(), loss=with_backward),
+    "cannot be a MSELoss": lambda: fit(mlp(), loss=nn.MSELoss()),
     "LBFGS evaluates the loss": lambda: fit(m := mlp(), optim.LBFGS(m.parameters())),
     "lazy module": lambda: fit(nn.LazyLinear(1)),
     "meta device": lambda: fit(nn.Linear(4, 1, device="meta")),

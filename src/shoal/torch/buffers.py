@@ -19,8 +19,10 @@ class Buffers:
         self._extras: dict[str, nn.Module] = {}
         for path, module in model.named_modules():
             prefix = f"{path}." if path else ""
-            self._slots |= {prefix + name: (module, name) for name in module._buffers}
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
+            # A TorchScript module's `_buffers` is no dict, and its `get_extra_state` only raises.
+            self._slots |= {prefix + name: (module, name) for name, _ in module._buffers.items()}
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            if not is_scripted and type(module).get_extra_state is not nn.Module.get_extra_state:
                 self._extras[prefix + _EXTRA] = module
         self._homes = {path: self._live(path) for path in self._slots}
         self._kept: dict[str, torch.Tensor | None] = dict.fromkeys(self._slots)
@@ -69,7 +71,7 @@ class Buffers:
 
     def _live(self, path: str) -> torch.Tensor | None:
         module, name = self._slots[path]
-        return module._buffers.get(name)
+        return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
     def _neighbour(self, path: str) -> torch.Tensor | None:
         """A tensor on the device where this buffer belongs."""

@@ -19,6 +19,14 @@ def clip_limit(value: Any) -> float | None:
     return float(value)
 
 
+def require_loss(loss: Any) -> None:
+    if isinstance(loss, nn.modules.loss._Loss):
+        raise InvalidArgument(
+            f"loss is called as loss(model, data, step), so it cannot be a {type(loss).__name__}. "
+            "Pass a function that runs the model on the data and returns the criterion's value."
+        )
+
+
 def require_trainable(model: Any, optimizer: Any, scheduler: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"model must be a torch.nn.Module, not {type(model).__name__}.")

@@ -9,6 +9,7 @@ import torch
 
 from shoal.collective.link import Array
 from shoal.collective.tree import Span, reduce_across
+from shoal.errors import InvalidArgument
 from shoal.torch.learner import Learner
 from shoal.torch.subtree import InPieces, Subtree
 from shoal.torch.sums import Sum, layout_for
@@ -40,6 +41,20 @@ class Gradients(Elementwise):
                 hook = partial(self._on_gradient, index)
                 hooks.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
             yield
+
+    @contextmanager
+    def forward_only(self) -> Iterator[None]:
+        """A backward pass in here may serve the loss, as for an adversarial input, but no more."""
+        subtree, self._subtree = self._subtree, None
+        try:
+            yield
+        finally:
+            self._subtree = subtree
+        if any(p.grad is not None and p.grad.to_dense().any() for p in self._parameters):
+            raise InvalidArgument(
+                "loss called backward(), which train does itself. Just return the loss, or call "
+                "model.zero_grad() after a backward pass that it needs for something else."
+            )
 
     def view(self, packed: Packed) -> Sum:
         return Sum(packed, self._strides, self._parameters)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from shoal.torch.group_collectives import Collectives
 from shoal.torch.group_errors import InvalidArgument
@@ -19,10 +20,10 @@ from shoal.torch.group_work import Lane, Work
 class GroupBase(dist.ProcessGroup):
     """Methods in camel case are those that torch's C++ looks up."""
 
-    def __init__(self, store: dist.Store, joined: Joined, timeout: float) -> None:
+    def __init__(self, store: Store, joined: Joined, timeout: float) -> None:
         mesh = joined.collectives
-        super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg, arg-type]
-        self._store: dist.Store | None = store
+        super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg]
+        self._store: Store | None = store
         self._joined = joined
         self._timeout = timeout
         self._collectives = Collectives(joined)
@@ -48,7 +49,7 @@ class GroupBase(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         if self._store is None:
             raise InvalidArgument("this process group was destroyed, and has no store")
         return self._store

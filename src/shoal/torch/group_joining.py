@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
 import msgspec
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from shoal.backoff import ExponentialBackoff
 from shoal.collective import Endpoint, Interrupt, Listener, Mesh, connect
@@ -24,7 +24,7 @@ _KEYS = "shoal/1"
 
 # Rank 0 hosts the store. Were it to go with a destroyed group, a rank that is quick to make the
 # next group would reach the old store, and lose it. torch reuses one that is still there.
-_kept_store: dist.Store | None = None
+_kept_store: Store | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class _Card:
     nonce: str
 
 
-def join(store: dist.Store, rank: int, size: int, timeout: float) -> Joined:
+def join(store: Store, rank: int, size: int, timeout: float) -> Joined:
     global _kept_store
     if timeout <= 0:
         raise InvalidArgument(f"timeout must be above 0 seconds, not {timeout:g}")
@@ -81,7 +81,7 @@ def join(store: dist.Store, rank: int, size: int, timeout: float) -> Joined:
 
 
 def _swap_cards(
-    store: dist.Store, rank: int, size: int, endpoint: Endpoint, timeout: float
+    store: Store, rank: int, size: int, endpoint: Endpoint, timeout: float
 ) -> list[bytes]:
     """Return every rank's card, though the store may still hold those of an earlier group.
 
@@ -126,13 +126,13 @@ def _digest(cards: list[bytes]) -> bytes:
     return hashlib.sha256(b"\n".join(cards)).hexdigest().encode()
 
 
-def _listen(server: dist.TCPStore | None) -> Listener:
+def _listen(server: TCPStore | None) -> Listener:
     # Not `placement()`, which admits one process to a worker: a worker may spawn several ranks.
     address = os.environ.get(environment.NODE_ADDRESS) or _address_towards(server)
     return Listener(address, secrets.token_bytes(), shared_memory=may_share_memory())
 
 
-def _address_towards(server: dist.TCPStore | None) -> str:
+def _address_towards(server: TCPStore | None) -> str:
     """This machine's address on the way to the store; loopback if no rank is elsewhere."""
     here = os.environ.get("LOCAL_WORLD_SIZE")
     if server is None or (here and here == os.environ.get("WORLD_SIZE")):
@@ -144,7 +144,7 @@ def _address_towards(server: dist.TCPStore | None) -> str:
         return str(probe.getsockname()[0])
 
 
-def _tcp_store_under(store: dist.Store) -> dist.TCPStore | None:
-    while isinstance(store, dist.PrefixStore):
+def _tcp_store_under(store: Store) -> TCPStore | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store if isinstance(store, dist.TCPStore) else None
+    return store if isinstance(store, TCPStore) else None

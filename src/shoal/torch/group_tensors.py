@@ -80,7 +80,8 @@ class Reduction:
 
     @classmethod
     def of(cls, reduce_op: Any, tensor: torch.Tensor, size: int) -> "Reduction":
-        name = (reduce_op.op if type(reduce_op) is ReduceOp else reduce_op).name
+        is_wrapped = type(reduce_op) is ReduceOp
+        name = (reduce_op.op if is_wrapped else reduce_op).name
         is_bool = tensor.dtype == torch.bool
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         if (

@@ -120,7 +120,8 @@ class TorchReplica:
     def _forward_and_backward(self, data: Any, step: int) -> float:
         torch.clear_autocast_cache()  # an autocast around `train` would keep old weights
         with torch.enable_grad():
-            loss = self._loss(self._learner.model, data, step)
+            with self.gradients.forward_only():
+                loss = self._loss(self._learner.model, data, step)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 got = getattr(loss, "shape", type(loss).__name__)
                 raise InvalidArgument(f"loss must return a tensor of one number, not {got}.")

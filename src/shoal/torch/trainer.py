@@ -78,6 +78,7 @@ def train(
         rebalance: Move partitions away from a worker that is steadily slower.
     """
     checks.require_trainable(model, optimizer, scheduler)
+    checks.require_loss(loss)
     schedule = arguments.schedule(
         partitions=partitions,
         iterations=None if steps is None else arguments.whole_number("steps", steps, 0),
