@@ -1,6 +1,7 @@
 """Preemption that loses no work."""
 
 import os
+import shlex
 import signal
 from collections import Counter
 
@@ -170,3 +171,31 @@ def test_two_elastic_jobs_of_a_queue_share_its_spare_room(up):
     job.await_work(2)
     assert job.finish() == 0
     cluster.await_running(other, 4)
+
+
+@pytest.mark.parametrize(("calls", "claimed"), [(1, 4), (2, 2), (2, 4)])
+def test_a_preemption_in_the_last_round_of_a_call_repeats_nothing(up, calls, claimed):
+    cluster = up(CONFIG.format(grace="10m"))
+    settings = {"calls": calls, "faults": [{"at": "update", "iteration": 11, "do": "pause"}]}
+    job = cluster.submit(training.command(settings), queue="borrower", workers="2:4")
+    wait_until(lambda: training.fired(cluster.folder))
+    owner = claim(cluster, claimed)
+    wait_until(lambda: any(worker.leaving for worker in cluster.running(job)))
+    (cluster.folder / "resume-0").touch()
+    cluster.await_running(owner, claimed)
+    cluster.client.cancel(owner)
+    status = cluster.wait(job)
+    assert (status.state, status.rounds_repeated) == ("succeeded", 0)
+    assert len(trainer.read_journal(cluster.folder, "map")) == calls * 12 * 8
+    assert training.digests(cluster.folder) == training.undisturbed(settings)
+
+
+def test_a_wrapper_that_runs_a_dead_script_again_is_replaced(up):
+    cluster = up(CONFIG.format(grace="10m"))
+    settings = {"faults": [{"at": "map", "iteration": 3, "worker": 1}]}
+    wrapper = f"until {shlex.join(training.command(settings))}; do :; done"
+    job = cluster.submit(wrapper, queue="borrower", workers="2:2")
+    assert cluster.wait(job).state == "succeeded"
+    (failure,) = cluster.events(job, "worker_failed")
+    assert "began another call" in failure.reason
+    assert training.digests(cluster.folder) == training.undisturbed(settings)

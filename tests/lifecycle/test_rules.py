@@ -58,6 +58,15 @@ class OneJob:
             case slot, "loads":
                 presence = Presence(call=self.view.call, ready=Address("h", 1, "m"))
                 cluster.worker_present(now, self.worker(slot), presence)
+            case slot, "leaves":
+                cluster.worker_present(now, self.worker(slot), Presence(call=0, left=True))
+            case slot, "skips":
+                cluster.worker_present(now, self.worker(slot), Presence(call=self.view.call + 1))
+            case slot, "hangs":
+                cluster.worker_hung(now, self.worker(slot), "hung")
+            case node, "drains":
+                self._set_node(node, usable=False)
+                cluster.evict(now, node)
             case slot, "commits":
                 assert cluster.takes_save(self.worker(slot), self.view.call, 9, True)
                 commit = Commit(rounds=9, generation=self.view.generation, leader=int(slot))
@@ -93,6 +102,12 @@ def told(events):
             "1 crashes, 0 obeys",
             "1 failed, 0 stopped, job failed",
             id="a gang fails with its first rank",
+        ),
+        pytest.param(
+            {"workers": "2:2"},
+            "0 loads, 1 loads, 1 skips, 1 obeys, wait 1",
+            "1 failed, 1 started",
+            id="a worker that is a call ahead of its job is replaced",
         ),
         pytest.param(
             {"workers": 2, "max_restarts": 1},
@@ -221,6 +236,16 @@ def test_events(flags, story, events):
         ),
         pytest.param(
             "0 loads, 1 loads, wait 30, 2 crashes", 1, [0, 1], 0, id="an outsider's death is none"
+        ),
+        pytest.param(
+            "0 loads, 1 loads, 2 loads, 2 hangs, 2 hangs, 2 obeys",
+            *(2, [0, 1], 1),
+            id="a hung worker that is slow to die breaks one generation only",
+        ),
+        pytest.param(
+            "0 loads, 1 loads, 2 loads, n2 drains, 2 leaves, 2 skips, 2 obeys",
+            *(2, [0, 1], 0),
+            id="a leaver whose wrapper script goes on breaks none",
         ),
     ],
 )

@@ -14,6 +14,8 @@ from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
+_WENT_ON = "began another call of iterate or train, though the one before it had not ended"
+
 
 class Cluster:
     """Tell it what happened, then call `advance` and carry out the effects.
@@ -150,6 +152,11 @@ class Cluster:
         if not (found := self.find(worker_id)):
             return
         step, (job, worker) = self._at(now), found
+        if worker.presence.left:
+            return  # this is the next command of a wrapper script, about to be stopped
+        if presence.call > job.group.call:
+            workers.abandon(step, job, worker, _WENT_ON)
+            return
         worker.presence = presence
         step.touch(job, worker)
         group = job.group
@@ -168,12 +175,8 @@ class Cluster:
             tally.finished(job, progress.call, progress.rounds)
 
     def worker_hung(self, now: float, worker_id: WorkerId, reason: str) -> None:
-        """It counts as a failure. The rest go on at once, in case it cannot even be killed."""
         if found := self.find(worker_id):
-            job, worker = found
-            job.group.broken = job.group.generation
-            order = workers.Order(WorkerState.FAILED, reason, grace=0)
-            workers.stop(self._at(now), job, worker, order)
+            workers.abandon(self._at(now), *found, reason)
 
     def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
         """Fail the job at once: the worker met an error that a restart would meet again."""

@@ -104,6 +104,13 @@ def hurry(step: Step, job: Job, worker: Worker) -> None:
     stop(step, job, worker, Order(WorkerState.STOPPED, "", term_in=_LAST_WORDS))
 
 
+def abandon(step: Step, job: Job, worker: Worker, reason: str) -> None:
+    """It counts as a failure. The rest go on at once, in case it cannot even be killed."""
+    generations.depart(job, worker)
+    worker.presence = replace(worker.presence, start=None)  # its round has been counted
+    stop(step, job, worker, Order(WorkerState.FAILED, reason, grace=0))
+
+
 def stop_action(job: Job, worker: Worker, order: Stopping) -> StopWorker:
     return StopWorker(worker.node, job.id_of(worker), order.term_at, order.kill_at)
 
@@ -137,7 +144,7 @@ def ended(step: Step, job: Job, worker: Worker, ending: Exit) -> None:
     if ending.lost and order and order.outcome is WorkerState.PREEMPTED:
         order = None  # a dead node may be drained before it is known to be lost
     if ending.code == 0 and generations.is_inside_call(job, worker):
-        ending = replace(ending, reason="exited with code 0 in the middle of shoal.iterate")
+        ending = replace(ending, reason="exited with code 0 in the middle of its training")
     if ending.code == 0 and not ending.signalled and not ending.reason:
         worker.state, reason = WorkerState.SUCCEEDED, ""
         job.succeeded += 1

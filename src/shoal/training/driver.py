@@ -30,7 +30,7 @@ _in_job_call = threading.Lock()
 def drive(schedule: Schedule, replica: Replica) -> bool:
     """Return, with the replica at the call's result, whether this process is the leader."""
     if is_inside_user_function():
-        raise InvalidArgument("shoal.iterate cannot be called from inside one of its functions.")
+        raise InvalidArgument("iterate or train cannot be called from inside one of its functions.")
     place = placement()
     try:
         with fixed_threads(schedule.threads):
@@ -45,7 +45,7 @@ def drive(schedule: Schedule, replica: Replica) -> bool:
 
 def _run_in_job(place: Placement, schedule: Schedule, replica: Replica) -> bool:
     if not _in_job_call.acquire(blocking=False):
-        raise InvalidArgument("in a job, only one thread at a time can call shoal.iterate.")
+        raise InvalidArgument("in a job, only one thread at a time can call iterate or train.")
     link, call = link_for(place), place.next_number("calls")
     is_first = (call, place.worker.slot, place.worker.attempt) == (0, 0, 0)
     if is_first and place.mode is Mode.GANG and place.max_workers > 1:

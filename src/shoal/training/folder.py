@@ -38,7 +38,7 @@ class Folder:
             # A call of no rounds saves nothing, so the saves of later calls are no surprise.
             if other and self._is_first_use and iterations != 0:
                 raise CheckpointError(
-                    f"{other} is from another call of shoal.iterate than this one, number "
+                    f"{other} is from another call of iterate or train than this one, number "
                     f"{self._call}. Make the calls in the same order, or use a new folder."
                 )
             return None

@@ -73,7 +73,7 @@ def _require_same_call(first_slot: int, first: Standing, slot: int, other: Stand
     else:
         return
     raise Mismatch(
-        f"worker {first_slot} called shoal.iterate with {ours}, but worker {slot} with {theirs}. "
+        f"worker {first_slot} made this call with {ours}, but worker {slot} with {theirs}. "
         "All workers must make the same calls in the same order."
     )
 

@@ -88,7 +88,7 @@ def _facts_of(metadata: dict[str, str], name: str) -> _Facts:
 
 def _require_match(facts: _Facts, name: str, call: int, identity: Identity) -> None:
     if facts.call != call:
-        theirs, ours = f"call {facts.call} of shoal.iterate", f"number {call}"
+        theirs, ours = f"call {facts.call} of the script", f"number {call}"
     elif facts.identity != identity:
         theirs, ours = facts.identity.contrast(identity)
     else:
