@@ -1,6 +1,7 @@
 """Preemption that loses no work."""
 
 import os
+import re
 import shlex
 import signal
 from collections import Counter
@@ -190,12 +191,17 @@ def test_a_preemption_in_the_last_round_of_a_call_repeats_nothing(up, calls, cla
     assert training.digests(cluster.folder) == training.undisturbed(settings)
 
 
-def test_a_wrapper_that_runs_a_dead_script_again_is_replaced(up):
+@pytest.mark.parametrize(
+    ("wrapper", "words"),
+    [("until {}; do :; done", "began another call|lost its"), ("{} || sleep 600", "lost its")],
+    ids=["and runs it again", "and lingers"],
+)
+def test_a_wrapper_that_outlives_its_script_is_replaced(up, wrapper, words):
     cluster = up(CONFIG.format(grace="10m"))
     settings = {"faults": [{"at": "map", "iteration": 3, "worker": 1}]}
-    wrapper = f"until {shlex.join(training.command(settings))}; do :; done"
+    wrapper = wrapper.replace("{}", shlex.join(training.command(settings)))
     job = cluster.submit(wrapper, queue="borrower", workers="2:2")
     assert cluster.wait(job).state == "succeeded"
     (failure,) = cluster.events(job, "worker_failed")
-    assert "began another call" in failure.reason
+    assert re.match(words, failure.reason)
     assert training.digests(cluster.folder) == training.undisturbed(settings)

@@ -1,5 +1,6 @@
 """The controller's side of the conversation with workers that use `iterate` or `world`."""
 
+import asyncio
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ from shoal.protocol.streams import Stream
 from shoal.records.jobs import WorkerId
 
 _SUPERSEDED = messages.Refused("the controller has given this worker up")
+# A worker that has only lost its connection is back well within this many seconds.
+_RETURN_PATIENCE = 3.0
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Members:
     async def _follow(self, worker: WorkerId, stream: Stream) -> None:
         followers = self._followers.setdefault(worker.job, {})
         if worker in followers:
-            reason = "another process of this worker already uses shoal.iterate or shoal.world"
+            reason = "another process of this worker already uses shoal's training or collectives"
             followers[worker].stream.send(messages.Refused(reason))
         follower = followers[worker] = _Follower(stream)
         self._newly_followed.add(worker.job)
@@ -79,6 +82,13 @@ class Members:
                 del followers[worker]
                 if not followers:
                     del self._followers[worker.job]
+                asyncio.get_running_loop().call_later(_RETURN_PATIENCE, self._miss, worker)
+
+    def _miss(self, worker: WorkerId) -> None:
+        """A script can die under a wrapper that lives on, and then its agent sees nothing."""
+        if worker not in self._followers.get(worker.job, ()):
+            self._cluster.worker_hung_up(time.time(), worker)
+            self._ledger.changed()
 
     def _announce(self, effects: Effects) -> None:
         """Runs just after a commit, so nobody hears of a generation that is not stored."""

@@ -15,6 +15,7 @@ from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
 _WENT_ON = "began another call of iterate or train, though the one before it had not ended"
+_SCRIPT_DIED = "lost its training script in the middle of a call, while its command went on"
 
 
 class Cluster:
@@ -177,6 +178,11 @@ class Cluster:
     def worker_hung(self, now: float, worker_id: WorkerId, reason: str) -> None:
         if found := self.find(worker_id):
             workers.abandon(self._at(now), *found, reason)
+
+    def worker_hung_up(self, now: float, worker_id: WorkerId) -> None:
+        found = self.find(worker_id)
+        if found and found[1].stopping is None and generations.is_inside_call(*found):
+            workers.abandon(self._at(now), *found, _SCRIPT_DIED)
 
     def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
         """Fail the job at once: the worker met an error that a restart would meet again."""

@@ -64,7 +64,7 @@ def current() -> Here:
     here = _here.get()
     if here is None:
         raise InvalidArgument(
-            "shoal.current() works only inside the functions given to shoal.iterate, "
+            "shoal.current() works only inside the functions given to iterate or train, "
             "in the thread that they are called in."
         )
     return here

@@ -101,6 +101,6 @@ def _read_placement() -> Placement | None:
 
 def _not_the_only_one() -> InvalidArgument:
     return InvalidArgument(
-        "another process of this worker already uses shoal.iterate or shoal.world. "
+        "another process of this worker already uses shoal's training or collectives. "
         "Only one at a time can: call them from the worker's main process."
     )
