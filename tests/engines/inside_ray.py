@@ -1,20 +1,28 @@
 """A real Ray cluster: a head without CPUs, and three nodes."""
 
+import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
 import pytest
 import ray
 from ray.cluster_utils import Cluster as RayCluster
 from ray.experimental.internal_kv import _internal_kv_get
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support.cli import wait_until
 from support.cluster import Cluster, cluster_up
 from support.engine_contract import QUEUES, EngineContract, up_nodes
 
 from benchmarks import loopback
+from shoal.engines import ray_groups
+from shoal.engines.ray_rooms import RayRooms
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
 
 SMALL = {"object_store_memory": 80 << 20, "memory": 1 << 30}
 
@@ -23,14 +31,22 @@ class Machines:
     def __init__(self):
         self.ray = RayCluster()
         self.ray.add_node(num_cpus=0, include_dashboard=False, **SMALL)
-        self._nodes = []
+        self.nodes = []
 
     def add(self, **options):
-        self._nodes.append(self.ray.add_node(**{"num_cpus": 2, **SMALL, **options}))
+        start = partial(self.ray.add_node, **{"num_cpus": 2, **SMALL, **options})
+        try:
+            self.nodes.append(start())
+        except Exception as error:
+            # On a busy machine a raylet can give up on its own agent, after a fixed 15 seconds.
+            if "timed out during startup" not in str(error):
+                raise
+            self.nodes.append(start())
 
     def remove(self, name):
-        (node,) = [node for node in self._nodes if name.endswith(node.node_id[:8])]
+        (node,) = [node for node in self.nodes if name.endswith(node.node_id[:8])]
         self.ray.remove_node(node)
+        self.nodes.remove(node)
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +56,7 @@ def machines():
     machines.add()
     machines.add(node_ip_address="127.0.0.2")
     machines.add(num_gpus=2, labels={"shoal/label": "x"})
+    machines.with_gpus = machines.nodes[-1]
     ray.init(machines.ray.address, log_to_driver=False)
     yield machines
     ray.shutdown()
@@ -117,12 +134,60 @@ class TestRay(EngineContract):
         cluster.wait(job)
         assert "py_modules" in cluster.client.logs(job)
 
-    def test_a_stopped_controller_leaves_no_actor(self, cluster):
-        assert len(up_nodes(cluster)) == len(ray.util.list_named_actors(all_namespaces=True))
-        assert cluster.stop() == 0
-        wait_until(lambda: not ray.util.list_named_actors(all_namespaces=True))
-        assert free("CPU") == 6
-        cluster.start()
+
+def test_a_stopped_controller_leaves_no_actor(cluster):
+    def actors():
+        return ray.util.list_named_actors(all_namespaces=True)
+
+    wait_until(lambda: len(up_nodes(cluster)) == len(actors()) == 3)
+    assert cluster.stop() == 0
+    wait_until(lambda: not actors() and free("CPU") == 6)
+
+
+def rooms_on(node):
+    rooms = RayRooms()
+    rooms.cluster = "test"
+    if node is not None:
+        rooms.nodes = {node.node_id: NodeSpec(name="n", resources=Resources.of(2, 1 << 30, 2))}
+    return rooms
+
+
+def test_a_booking_waits_for_a_slow_ray_and_is_refused_by_a_full_node(machines, monkeypatch):
+    monkeypatch.setattr(ray_groups, "_PATIENCE", 1)
+    raylet = machines.with_gpus.all_processes["raylet"][0].process
+
+    async def book():
+        rooms = rooms_on(machines.with_gpus)
+        raylet.send_signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(2, raylet.send_signal, signal.SIGCONT)
+        assert await rooms.book("a", "n", Resources.of(2)) == ()
+        assert await rooms.book("b", "n", Resources.of(1)) is None
+        # As after a restart, with a node that has left in the meantime.
+        rooms = rooms_on(None)
+        await rooms.keep_only({"a"})
+        rooms.release("a")
+        await rooms.close()
+
+    try:
+        asyncio.run(book())
+    finally:
+        raylet.send_signal(signal.SIGCONT)
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+def test_a_gpu_in_use_inside_our_own_group_is_not_held_by_others(machines):
+    async def book():
+        rooms = rooms_on(machines.with_gpus)
+        await rooms.book("a", "n", Resources.of(1, 0, 1))
+        inside = PlacementGroupSchedulingStrategy(rooms._groups["a"].result().group)
+        user = Neighbour.options(num_cpus=1, num_gpus=1, scheduling_strategy=inside).remote()
+        await user.gpus.remote()
+        wait_until(lambda: free("GPU") == 1 and free("CPU") == 5)
+        assert await rooms.taken() == {"n": Resources()}
+        rooms.release("a")
+        await rooms.close()
+
+    asyncio.run(book())
 
 
 def test_a_wrong_address_or_token_gets_one_line(machines, tmp_path):

@@ -27,11 +27,13 @@ class Bookings:
         self._looked = asyncio.Event()
 
     async def start(self) -> None:
-        jobs = self._cluster.jobs.values()
-        held = (w.allocation for job in jobs for w in job.holding.values() if w.allocation)
-        await self._landlord.keep_only(set(map(_key, held)))
+        # An earlier controller's request is withdrawn only if this one has made it too.
+        await self._landlord.want(self._demand())
+        await self._landlord.keep_only(kept := self._held())
+        for key in kept - self._held():  # their workers ended meanwhile
+            self._landlord.release(key)
         self._ledger.listeners.append(self._follow)
-        for job in jobs:
+        for job in self._cluster.jobs.values():
             for worker in job.holding.values():
                 self._update(job, worker)
 
@@ -44,6 +46,10 @@ class Bookings:
                 logger.warning("cannot learn what is free on the nodes: %s", error)
             self._looked.set()
             await asyncio.sleep(_LOOK_INTERVAL)
+
+    def _held(self) -> set[str]:
+        jobs = self._cluster.jobs.values()
+        return {_key(w.allocation) for job in jobs for w in job.holding.values() if w.allocation}
 
     def _follow(self, effects: Effects) -> None:
         for (job, _), worker in effects.workers.items():

@@ -20,7 +20,7 @@ class Landlord(Protocol):
     def release(self, key: str) -> None: ...
 
     async def keep_only(self, keys: Collection[str]) -> None:
-        """Release what an earlier controller booked and no longer needs."""
+        """Take over these of an earlier controller's bookings, and release the rest."""
 
     async def taken(self) -> Mapping[str, Resources]:
         """What the other programs use on each node."""

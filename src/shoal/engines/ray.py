@@ -15,7 +15,8 @@ from shoal.backoff import ExponentialBackoff
 from shoal.engines import Declare
 from shoal.engines.ray_actor import ENVIRONMENT, NodeActor
 from shoal.engines.ray_connection import in_thread, join
-from shoal.engines.ray_rooms import LABEL, RayRooms, resources_of
+from shoal.engines.ray_groups import resources_of
+from shoal.engines.ray_rooms import LABEL, RayRooms
 from shoal.protocol.handshake import Contact
 from shoal.records.nodes import NodeSpec
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ray
 
-from shoal.engines.ray_rooms import remove_groups
+from shoal.engines.ray_groups import remove_groups
 from shoal.errors import Unavailable
 from shoal.node.agent import NodeAgent
 from shoal.node.files import AgentSettings, NodeFiles
