@@ -130,7 +130,8 @@ class _Orders:
 
     def allreduce(self, values, dtype="float64", op="SUM"):
         collective = self._xgboost.collective
-        return collective.allreduce(np.array(values, dtype), collective.Op[op]).tolist()
+        total = collective.allreduce(np.array(values, dtype), collective.Op[op])
+        return total.astype(float).tolist()
 
 
 def _obey(xgboost):

@@ -2,9 +2,10 @@
 
 import ssl
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import grpc
 
@@ -12,7 +13,7 @@ from shoal.errors import InvalidArgument
 from shoal.federated.calls import Fault
 
 File = str | PathLike[str]
-Peer = Mapping[str, Iterable[bytes]]  # what gRPC read from a certificate that it has verified
+Peer = Mapping[str, Any]  # lists of bytes, which gRPC read from a certificate that it verified
 
 # A certificate with this URI among its alternative names, ending in a number, is for that rank.
 RANK_URI = "shoal://federated/rank/"

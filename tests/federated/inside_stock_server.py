@@ -1,0 +1,44 @@
+"""The same parties through XGBoost's server and through ours. Run by `test_stock_parties.py`."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+from federated.callers import tls_of
+
+from benchmarks.federated_party import Party, save_breast_cancer, stock_server, train
+from shoal.federated import FederatedServer
+from shoal.federated.certificates import write_bundles
+
+TREES = 12
+
+
+@pytest.fixture(scope="module")
+def parties():
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(Party())) for _ in range(3)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stock")
+    save_breast_cancer(folder / "data.npz")
+    write_bundles(folder / "certs", 3, ["127.0.0.1"], days=1)
+    return folder
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("security", ["plain", "mutual TLS"])
+def test_the_models_are_byte_identical(parties, folder, size, security):
+    certs = None if security == "plain" else folder / "certs"
+    data = folder / "data.npz"
+
+    def models(address, split):
+        answers = train(parties[:size], address, data, split, certs=certs, trees=TREES)
+        assert all(answer.get("result", {}).get("trees") == TREES for answer in answers), answers
+        return [answer["result"]["sha256"] for answer in answers]
+
+    settings = tls_of(certs / "server") if certs else {"insecure": True}
+    with FederatedServer(size, **settings) as ours:
+        for split in ["rows", "columns"]:
+            with stock_server(size, certs and certs / "server") as theirs:
+                assert models(ours.address, split) == models(theirs, split)
