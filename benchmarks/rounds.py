@@ -8,10 +8,12 @@ end with the same bits. A compute-bound `iterate` on two workers takes turns wit
 import argparse
 import hashlib
 import json
+import os
 import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import numpy as np
@@ -131,6 +133,9 @@ def main(argv: Sequence[str] = ()) -> None:
 def _compare_with_peers(turns: int) -> None:
     import ray
 
+    # Or the peers would fault in their large temporaries' pages anew in every round.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
+    np.empty(31 << 20, np.uint8)  # which does the same for this process
     ray.init("local", num_cpus=2, include_dashboard=False, logging_level="ERROR")
     for floats in ROUNDS:
         sides = {
@@ -149,9 +154,17 @@ def _compare_with_peers(turns: int) -> None:
 
 def _compare_with_one_worker(turns: int) -> None:
     sides = {n: lambda n=n: _launch(_shoal_run(n), compute_bound, 0) for n in (1, 2)}
+    sides["twice"] = _two_jobs_at_once
     seconds = _take_turns(sides, turns)
     print_figure("a compute-bound round on 1 worker, ms", [1e3 * statistics.median(seconds[1])])
     print_ratio("its speed-up on 2 workers", seconds[1], seconds[2], above=1.85)
+    ceiling = [2 * alone for alone in seconds[1]], seconds["twice"]
+    print_ratio("  what this machine gives two jobs that never talk", *ceiling)
+
+
+def _two_jobs_at_once() -> tuple[float, str]:
+    with ThreadPoolExecutor() as threads:
+        return max(threads.map(lambda _: _launch(_shoal_run(1), compute_bound, 0), range(2)))
 
 
 def _take_turns(sides: dict, turns: int) -> dict:

@@ -1,3 +1,23 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _unless_it_must_run((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _unless_it_must_run((yield))
+
+
+def _unless_it_must_run(report):
+    """With SHOAL_TESTS_MAY_SKIP, a skip fails unless its reason has that word."""
+    word = os.environ.get("SHOAL_TESTS_MAY_SKIP", "")
+    if report.skipped and not hasattr(report, "wasxfail") and word not in report.longrepr[2]:
+        report.outcome, report.longrepr = "failed", f"it may not skip here: {report.longrepr[2]}"
+    return report

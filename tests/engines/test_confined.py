@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from support.confined import run_inside
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 
 def test_the_ray_engine():

@@ -43,6 +43,12 @@ def test_values_that_differ_between_workers_are_named(tmp_path):
     assert "float32 of shape (3,) for partition 0 but int32 of shape (4,) for partition 1" in reason
 
 
+@pytest.mark.parametrize("sizes", [(3, 3000), (3000, 3), (3000, 3001)])
+def test_values_are_named_even_if_their_sizes_take_different_ways(tmp_path, sizes):
+    reason = run_script(tmp_path, value=f"np.zeros({sizes}[p])")
+    assert f"({sizes[0]},) for partition 0 but float64 of shape ({sizes[1]},)" in reason
+
+
 def test_workers_that_make_different_calls_are_named(tmp_path):
     reason = run_script(tmp_path, partitions="2 + int(os.environ['SHOAL_WORKER'])")
     assert "partitions=2, but worker 1 with partitions=3" in reason

@@ -191,3 +191,55 @@ def test_cpu_tensors_may_be_bfloat16_or_require_gradients():
     assert (loss, half.dtype, half.tolist()) == (20, ml_dtypes.bfloat16, [5, 5])
     with pytest.raises(InvalidArgument, match="partition 0 holds a Tensor that NumPy cannot read"):
         run(map=lambda state, data: torch.ones(2, device="meta"))
+
+
+def _in_place(state, kept):
+    state["a"] += 1
+    state["n"] += 1
+    return state
+
+
+def _kept_and_changed_later(state, kept):
+    for earlier in kept:
+        earlier[:] = -1
+    kept.append(state["a"])
+    return _in_place(state, [])
+
+
+def _swapped(state, kept):
+    return {"a": state["b"] + 1, "b": state["a"], "n": state["n"]}
+
+
+def _reversed(state, kept):
+    state["a"][0] += 1
+    return state | {"a": state["a"][::-1]}
+
+
+@pytest.mark.parametrize("change", [_in_place, _kept_and_changed_later, _swapped, _reversed])
+def test_a_large_state_may_be_changed_in_place_in_any_way(change):
+    def first():
+        return {"a": np.arange(50_000.0), "b": np.zeros(50_000), "n": 0}
+
+    expected, kept = first(), []
+    for _ in range(3):
+        expected = {key: np.copy(value) for key, value in change(expected, []).items()}
+    state = run(first(), update=lambda state, _: change(state, kept), iterations=3).state
+    for array in kept:
+        array[:] = -2
+    np.testing.assert_equal(state, expected)
+
+
+@pytest.mark.parametrize("kind", ["fresh", "reused", "a view", "bool"])
+def test_a_large_value_is_summed_without_harm_to_arrays_that_map_keeps(kind):
+    kept = np.zeros(400_000, bool if kind == "bool" else float)
+
+    def mapper(state, partition):
+        kept[:] = partition
+        return {"reused": kept, "a view": kept[:]}.get(kind, kept.copy())
+
+    def update(state, total):
+        assert total.ctypes.data % 64 == 0
+        return total
+
+    assert set(run(map=mapper, update=update).state) == {4 if kind == "bool" else 10}
+    assert set(kept) == {1 if kind == "bool" else 4}

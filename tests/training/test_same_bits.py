@@ -14,6 +14,7 @@ from support.trainer import spread_values
 PARTITIONS = (1, 2, 7, 16)
 CHUNKS = (None, 100, 4096)
 SIZE = 3001
+SMALL = 100  # few enough to travel inside a message
 
 SCRIPT = f"""
 import os, sys
@@ -24,13 +25,15 @@ from support.trainer import spread_values
 
 results = {{}}
 for partitions in {PARTITIONS}:
-    for chunk in [*{CHUNKS}, "reducer"]:
+    for chunk in [*{CHUNKS}, "reducer", "small"]:
+        size = {SMALL} if chunk == "small" else {SIZE}
+        ways = {{"reducer": {{"reduce": np.add}}, "small": {{}}}}
         result = shoal.iterate(
-            np.ones({SIZE}, np.float32), partitions=partitions, iterations=3,
-            load=lambda partition: spread_values(partition, {SIZE}),
+            np.ones(size, np.float32), partitions=partitions, iterations=3,
+            load=lambda partition: spread_values(partition, {SIZE})[:size],
             map=lambda state, data: state * data,
             update=lambda state, total: total / (1 + np.abs(total)),
-            **({{"reduce": np.add}} if chunk == "reducer" else {{"chunk_bytes": chunk}}),
+            **ways.get(chunk, {{"chunk_bytes": chunk}}),
         )
         results[f"{{partitions}} {{chunk}}"] = result.state
 np.savez(f"{{os.getpid()}}.npz", **results)
@@ -57,9 +60,10 @@ def assert_all_have_the_trees_bits(folder, processes):
     assert len(files) == processes
     for file in files:
         with np.load(file) as results:
-            assert len(results) == len(PARTITIONS) * (len(CHUNKS) + 1)
+            assert len(results) == len(PARTITIONS) * (len(CHUNKS) + 2)
             for name, state in results.items():
-                assert state.tobytes() == expected(int(name.split()[0])).tobytes(), name
+                size = SMALL if "small" in name else SIZE
+                assert state.tobytes() == expected(int(name.split()[0]))[:size].tobytes(), name
 
 
 @pytest.mark.parametrize("partitions", [7, 16])

@@ -6,7 +6,7 @@ above those is combined by the owner of its first part, to whom the right half i
 take their steps in the same bottom-up order, so blocking transfers cannot deadlock.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -68,10 +68,12 @@ def reduce_across(
     total: Array | None,
     combine: Combine,
     chunk_bytes: int,
+    finish: Callable[[Array], None] | None = None,
 ) -> None:
     """Finish the tree, a chunk at a time, into `total` on the root. `subtotals` stay unchanged.
 
     They are flat arrays of one size and type, keyed by the start of each of this rank's subtrees.
+    `finish` is given each chunk of the total while that is still in the cache.
     """
     rank, sample = mesh.rank, next(iter(subtotals.values()))
     length = min(len(sample), max(1, chunk_bytes // sample.itemsize))
@@ -90,3 +92,5 @@ def reduce_across(
             else:
                 mesh.recv_combine(giver, pieces[left], out, combine)
             pieces[left] = out
+        if finish is not None and total is not None:
+            finish(total[begin:end])

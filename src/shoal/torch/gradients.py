@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from shoal.collective.link import Array
 from shoal.collective.tree import Span, reduce_across
 from shoal.errors import InvalidArgument
 from shoal.torch.learner import Learner
@@ -16,8 +15,6 @@ from shoal.torch.sums import Sum, layout_for
 from shoal.training.packing import Packed, Pool
 from shoal.training.reduction import Elementwise, Mapper
 from shoal.training.team import Team
-
-_LARGEST_HEAP_BLOCK = 31 << 20
 
 
 class Gradients(Elementwise):
@@ -30,9 +27,6 @@ class Gradients(Elementwise):
         self._layout = layout_for(learner)
         self._is_eager = True
         self._subtree: Subtree | None = None
-        # glibc gives the top of its heap back once twice the largest block that it has unmapped
-        # lies free there. Without this one, every step would fault its gradients' pages in anew.
-        np.empty(_LARGEST_HEAP_BLOCK, np.uint8)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
@@ -76,7 +70,7 @@ class Gradients(Elementwise):
                 result, other = (self._subtotal(half, team, mapper) for half in span.halves())
                 for half in span.halves():
                     del self._subtotals[half]
-                self._absorb(result, other.layout, other.layout.views(other.buffer), 0, 0)
+                self._absorb(result, other.layout, other.leaves, 0, 0)
             else:
                 result = self._pool.take(self._layout)
                 try:
@@ -109,9 +103,7 @@ class Gradients(Elementwise):
                 mesh.send_message(keeper, b"")
         if team.is_leader:
             self.forget()
-        for dtype, start, stop in self._layout.segments:
-            parts: dict[int, Array] = {
-                first: packed.buffer[start:stop].view(dtype) for first, packed in subtotals.items()
-            }
+        for index in range(len(self._layout.segments)):
+            parts = {first: packed.segments[index] for first, packed in subtotals.items()}
             reduce_across(mesh, plan, parts, parts.get(0), np.add, self._chunk_bytes)
         return subtotals.get(0)

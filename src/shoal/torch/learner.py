@@ -116,9 +116,13 @@ class Learner:
         }
 
     def _settings(self) -> object:
-        layout, buffer = pack(self._rules(), "the optimizer or the scheduler")
-        values = [view.tobytes() for view in layout.views(buffer)]
-        return layout.encoded, values, [parameter.requires_grad for parameter in self.trained]
+        packed = pack(self._rules(), "the optimizer or the scheduler")
+        values = [view.tobytes() for view in packed.leaves]
+        return (
+            packed.layout.encoded,
+            values,
+            [parameter.requires_grad for parameter in self.trained],
+        )
 
     def _load_optimizer(self, saved: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(saved)

@@ -6,6 +6,8 @@ import threading
 import traceback
 from contextlib import ExitStack
 
+import numpy as np
+
 from shoal.errors import InvalidArgument
 from shoal.protocol import messages
 from shoal.protocol.blocking import Channel
@@ -22,6 +24,7 @@ from shoal.training.saver import Saver, saving_on_exit, warn
 from shoal.training.team import Team
 
 _LONGEST_TRACEBACK = 64 << 10
+_LARGEST_HEAP_BLOCK = 31 << 20
 
 _calls_alone = itertools.count()
 _in_job_call = threading.Lock()
@@ -32,6 +35,9 @@ def drive(schedule: Schedule, replica: Replica) -> bool:
     if is_inside_user_function():
         raise InvalidArgument("iterate or train cannot be called from inside one of its functions.")
     place = placement()
+    # glibc gives the top of its heap back once twice the largest block that it has unmapped lies
+    # free there. Without this one, every round would fault its temporaries' pages in anew.
+    np.empty(_LARGEST_HEAP_BLOCK, np.uint8)
     try:
         with fixed_threads(schedule.threads):
             if place is not None:

@@ -9,9 +9,9 @@ from shoal.errors import InvalidArgument
 from shoal.training import arguments
 from shoal.training.context import Here
 from shoal.training.driver import drive
-from shoal.training.packing import Packed, Pool, decode_layout, flatten
+from shoal.training.packing import WORTH_SPARING_A_COPY, Packed, Pool, decode_layout, flatten
 from shoal.training.partitions import Shelf
-from shoal.training.reduction import OPERATIONS, Custom, Elementwise, Reduction
+from shoal.training.reduction import INLINE_BYTES, OPERATIONS, Custom, Elementwise, Reduction
 from shoal.training.replica import Schedule, Snapshot, Stamp
 from shoal.training.team import Team
 
@@ -157,19 +157,29 @@ class _MapReduceUpdate:
             # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
             self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
             if mesh.size > 1:
-                mesh.broadcast_message(bytes([flags]) + following.layout.encoded, leader)
-                mesh.broadcast(following.buffer, leader)
+                is_small = following.layout.nbytes <= INLINE_BYTES
+                data = following.buffer.tobytes() if is_small else b""
+                mesh.broadcast_message(
+                    b"%c%b\0%b" % (flags, following.layout.encoded, data), leader
+                )
+                if not is_small:
+                    mesh.broadcast(following.buffer, leader)
         else:
-            header = mesh.broadcast_message(None, leader)
-            flags, following = header[0], self._pool.take(decode_layout(header[1:]))
-            mesh.broadcast(following.buffer, leader)
+            message = mesh.broadcast_message(None, leader)
+            flags, (layout, _, data) = message[0], message[1:].partition(b"\0")
+            following = self._pool.take(decode_layout(layout))
+            if data:
+                following.buffer.data[:] = data
+            else:
+                mesh.broadcast(following.buffer, leader)
             is_done = bool(flags & _DONE)
             self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
         return bool(flags & _PAUSE)
 
     def _update(self, team: Team, state: Packed, total: Packed) -> tuple[Packed, bool]:
         # A copy, so that `update` may change it in place and yet be run again.
-        operands = self._pool.copy(state).unpack(writable=True), total.unpack(writable=True)
+        copy = self._pool.copy(state)
+        operands = copy.unpack(writable=True), total.unpack(writable=True)
         outcome = team.call(self._here("update"), self._updater, *operands)
         del operands
         is_done = isinstance(outcome, Done)
@@ -177,8 +187,13 @@ class _MapReduceUpdate:
             raise InvalidArgument(
                 "update returned None. It must return the next state, or shoal.Done(state)."
             )
-        value = outcome.state if is_done else outcome
-        return self._pool.pack(*flatten(value, "the state that update returned")), is_done
+        layout, leaves = flatten(
+            outcome.state if is_done else outcome, "the state that update returned"
+        )
+        del outcome
+        if layout is copy.layout and layout.nbytes > WORTH_SPARING_A_COPY and copy.absorb(leaves):
+            return copy, is_done
+        return self._pool.pack(layout, leaves), is_done
 
     def _here(self, function: str) -> Here:
         return Here(function, self._seed, self.snapshot().stamp.rounds, None)

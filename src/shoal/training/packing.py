@@ -20,6 +20,7 @@ from shoal.training.nesting import Skeleton
 
 _ALIGNMENT = 64
 _POOL_SIZE = 32
+WORTH_SPARING_A_COPY = 256 << 10  # bytes
 
 
 class Leaf(NamedTuple):
@@ -64,51 +65,95 @@ class Layout:
         return [np.ndarray(shape, dtype, buffer, offset) for _, shape, dtype, offset in self.leaves]
 
 
-class Packed(NamedTuple):
-    layout: Layout
-    buffer: Array
+class Packed:
+    """A value in an aligned buffer. Making a view costs more than a small sum, so they are kept.
+
+    `leaves` and `segments` are valid for as long as the `Packed` itself is held.
+    """
+
+    def __init__(self, layout: Layout, only_leaf: Array | None = None) -> None:
+        """With `only_leaf` it takes that array over, and may not be aligned."""
+        self.layout = layout
+        self.is_aligned = only_leaf is None
+        if only_leaf is None:
+            self._memory = np.empty(layout.nbytes + _ALIGNMENT, np.uint8)
+            start = -self._memory.ctypes.data % _ALIGNMENT
+            self.buffer = self._memory[start : start + layout.nbytes]
+        else:
+            self._memory, self.buffer = only_leaf, only_leaf.reshape(-1).view(np.uint8)
+        self.leaves = layout.views(self.buffer)
+        self.segments = [self.buffer[a:b].view(dtype) for dtype, a, b in layout.segments]
+        self._frozen = [leaf.view() for leaf in self.leaves]
+        for leaf in self._frozen:
+            leaf.setflags(write=False)
+        self._own_references = self._references()
 
     def unpack(self, *, writable: bool) -> Any:
-        """The value, with arrays that are views of the buffer."""
-        buffer = self.buffer
-        if not writable:
-            buffer = buffer.view()
-            buffer.setflags(write=False)
-        return nesting.put_together(self.layout.skeleton, iter(self.layout.views(buffer)))
+        """The value, with arrays that are new views of the buffer."""
+        views = map(np.ndarray.view, self.leaves if writable else self._frozen)
+        return nesting.put_together(self.layout.skeleton, views)
+
+    def absorb(self, leaves: list[Any]) -> bool:
+        """Become the value with these leaves, if that is safe. Its own are not copied."""
+        for index, own in enumerate(self.leaves):
+            if getattr(leaves[index], "__array_interface__", None) == own.__array_interface__:
+                leaves[index] = own
+        # Any other view could overlap what is written, or be changed later by whoever has it.
+        if self.is_viewed():
+            return False
+        for own, leaf in zip(self.leaves, leaves, strict=True):
+            if leaf is not own:
+                own[...] = leaf
+        return True
+
+    def is_viewed(self) -> bool:
+        """Whether anything else refers to its memory."""
+        return self._references() > self._own_references
+
+    def _references(self) -> int:
+        return sys.getrefcount(self._memory) + sys.getrefcount(self.buffer)
 
 
 class Pool:
-    """Aligned buffers. One is handed out again only when nothing refers to it any more, so user
-    code may keep any array that it was given, and a save may read one in the background.
+    """A buffer is handed out again only when nothing refers to it any more, so user code may keep
+    any array that it was given, and a save may read one in the background.
     """
 
     def __init__(self) -> None:
-        self._nbytes = -1
-        self._blocks: list[tuple[Array, int]] = []
+        self._layout: Layout | None = None
+        self._kept: list[Packed] = []
         self._unshared = 0
 
     def take(self, layout: Layout) -> Packed:
-        nbytes = layout.nbytes
-        if nbytes != self._nbytes:
-            self._nbytes, self._blocks = nbytes, []
-        for block in self._blocks:
-            if sys.getrefcount(block[0]) == self._unshared:
-                break
-        else:
-            block = _allocate(nbytes)
-            self._unshared = sys.getrefcount(block[0])
-            self._blocks = [*self._blocks[1 - _POOL_SIZE :], block]
-        return Packed(layout, block[0][block[1] : block[1] + nbytes])
+        if layout is not self._layout:
+            self._layout, self._kept = layout, []
+        for packed in self._kept:
+            if sys.getrefcount(packed) == self._unshared and not packed.is_viewed():
+                return packed
+        packed = Packed(layout)
+        self._kept = [*self._kept[1 - _POOL_SIZE :], packed]
+        self._unshared = sys.getrefcount(packed)
+        return packed
 
     def pack(self, layout: Layout, leaves: list[Any]) -> Packed:
         packed = self.take(layout)
-        for view, leaf in zip(layout.views(packed.buffer), leaves, strict=True):
+        for view, leaf in zip(packed.leaves, leaves, strict=True):
             view[...] = leaf
         return packed
 
+    def keep(self, layout: Layout, leaves: list[Any]) -> Packed:
+        """Like `pack`, but one large array that nobody else holds is taken over as it is."""
+        if len(leaves) == 1 and layout.nbytes > WORTH_SPARING_A_COPY:
+            flags, probe = leaves[0].flags, [object()]
+            is_fit = flags.owndata and flags.carray and leaves[0].dtype == layout.leaves[0].dtype
+            del flags  # it refers to the array
+            if is_fit and sys.getrefcount(leaves[0]) == sys.getrefcount(probe[0]):
+                return Packed(layout, leaves[0])
+        return self.pack(layout, leaves)
+
     def copy(self, packed: Packed) -> Packed:
         twin = self.take(packed.layout)
-        twin.buffer[:] = packed.buffer
+        twin.buffer[...] = packed.buffer
         return twin
 
 
@@ -133,11 +178,6 @@ def difference(ours: dict[str, str], theirs: dict[str, str]) -> tuple[str, str, 
     """The first path at which two layouts' descriptions differ, and what each has there."""
     path = next(path for path in ours | theirs if ours.get(path) != theirs.get(path))
     return path, ours.get(path, "nothing"), theirs.get(path, "nothing")
-
-
-def _allocate(nbytes: int) -> tuple[Array, int]:
-    memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return memory, -memory.ctypes.data % _ALIGNMENT
 
 
 def _plain_key(key: object) -> object:

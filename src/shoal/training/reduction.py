@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.collective import Mesh
 from shoal.collective.link import Array, Combine
 from shoal.collective.tree import Span, reduce_across
 from shoal.errors import InvalidArgument, Mismatch
@@ -27,6 +28,8 @@ from shoal.training.team import Team
 
 OPERATIONS: dict[str, Combine] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 DEFAULT_CHUNK_BYTES = 512 << 10
+# Up to here, two more copies cost less than a transfer of its own.
+INLINE_BYTES = 2 << 10
 
 Mapper = Callable[[int], Any]
 
@@ -54,20 +57,23 @@ class Reduction(ABC):
         if (known := self._subtotals.get(span)) is not None:
             return known
         if span.stop - span.start == 1:
-            result = self._pool.pack(*self._map(span.start, team, mapper))
+            result = self._keep(*self._map(span.start, team, mapper))
         else:
             left, right = span.halves()
             result = self._subtotal(left, team, mapper)
             if right.stop - right.start == 1 and right not in self._subtotals:
                 layout, leaves = self._map(right.start, team, mapper)
             else:
-                layout, buffer = self._subtotal(right, team, mapper)
-                leaves = layout.views(buffer)
+                other = self._subtotal(right, team, mapper)
+                layout, leaves = other.layout, other.leaves
             del self._subtotals[left]
             self._subtotals.pop(right, None)
             result = self._absorb(result, layout, leaves, left.start, right.start)
         self._subtotals[span] = result
         return result
+
+    def _keep(self, layout: Layout, leaves: list[Any]) -> Packed:
+        return self._pool.pack(layout, leaves)
 
     def _map(self, partition: int, team: Team, mapper: Mapper) -> tuple[Layout, list[Any]]:
         team.check()
@@ -91,42 +97,68 @@ class Elementwise(Reduction):
 
     def run(self, team: Team, mapper: Mapper) -> Packed | None:
         total = super().run(team, mapper)
-        if total is not None:
-            _unify_nans(total)
+        if total is not None and not team.plan.steps:
+            total = total if total.is_aligned else self._pool.copy(total)
+            _unify_nans(*total.segments)
         return total
+
+    def _keep(self, layout: Layout, leaves: list[Any]) -> Packed:
+        return self._pool.keep(layout, leaves)  # alignment changes no bit of an elementwise result
 
     def _map(self, partition: int, team: Team, mapper: Mapper) -> tuple[Layout, list[Any]]:
         layout, leaves = super()._map(partition, team, mapper)
         return _reducible(layout, self._operation), leaves
 
     def _absorb(self, left: Packed, layout: Layout, leaves: list[Any], a: int, b: int) -> Packed:
+        views = left.leaves
         if layout is not left.layout:
             _require_alike(left.layout.signature, a, layout.signature, b)
-        for view, leaf in zip(layout.views(left.buffer), leaves, strict=True):
+            views = layout.views(left.buffer)  # its dicts have their keys in another order
+        for view, leaf in zip(views, leaves, strict=True):
             self._combine(view, leaf, out=view)
         return left
 
     def _across(self, team: Team, subtotals: dict[int, Packed]) -> Packed | None:
         mesh, plan = team.mesh, team.plan
-        for left, right, keeper, giver in plan.steps:
-            theirs = (
-                subtotals[right].layout.signature
-                if giver == mesh.rank
-                else mesh.recv_message(giver)
-            )
-            if keeper == mesh.rank:
-                _require_alike(subtotals[left].layout.signature, left, theirs, right)
-            else:
-                mesh.send_message(keeper, theirs)
         layout = subtotals[plan.subtrees[0].start].layout
+        if layout.nbytes <= INLINE_BYTES:
+            return self._across_in_messages(team, dict(subtotals))
+        for left, right, keeper, giver in plan.steps:
+            if keeper != mesh.rank:
+                mesh.send_message(keeper, subtotals[right].layout.signature)
+            elif giver != mesh.rank:
+                _hear(mesh, giver, subtotals[left].layout, left, right)
+            else:
+                ours, theirs = subtotals[left].layout, subtotals[right].layout
+                _require_alike(ours.signature, left, theirs.signature, right)
         total = self._pool.take(layout) if team.is_leader else None
-        for dtype, start, stop in layout.segments:
-            parts: dict[int, Array] = {
-                first: packed.buffer[start:stop].view(dtype) for first, packed in subtotals.items()
-            }
-            out = total.buffer[start:stop].view(dtype) if total else None
-            reduce_across(mesh, plan, parts, out, self._combine, self._chunk_bytes)
+        for index in range(len(layout.segments)):
+            parts = {first: packed.segments[index] for first, packed in subtotals.items()}
+            out = total.segments[index] if total else None
+            reduce_across(mesh, plan, parts, out, self._combine, self._chunk_bytes, _unify_nans)
         return total
+
+    def _across_in_messages(self, team: Team, values: dict[int, Packed]) -> Packed | None:
+        """A small value rides with its signature, so each step of the tree is one message."""
+        mesh = team.mesh
+        for left, right, keeper, giver in team.plan.steps:
+            if keeper != mesh.rank:
+                value = values[right]
+                mesh.send_message(keeper, value.layout.signature + b"\0" + value.buffer.tobytes())
+                continue
+            ours = values[left]
+            values[left] = total = self._pool.take(ours.layout)
+            if giver == mesh.rank:
+                theirs = values[right]
+                _require_alike(ours.layout.signature, left, theirs.layout.signature, right)
+            else:
+                total.buffer.data[:] = _hear(mesh, giver, ours.layout, left, right)
+                theirs = total
+            for a, b, out in zip(ours.segments, theirs.segments, total.segments, strict=True):
+                self._combine(a, b, out=out)
+        if team.is_leader:
+            _unify_nans(*values[0].segments)
+        return values.get(0)
 
 
 class Custom(Reduction):
@@ -167,14 +199,20 @@ class Custom(Reduction):
         return self._pool.pack(*flatten(value, "the result of the reducer"))
 
 
-def _unify_nans(total: Packed) -> None:
+def _unify_nans(*pieces: Array) -> None:
     """Which of two NaNs a vectorised sum keeps depends on where the arrays were cut."""
-    for dtype, start, stop in total.layout.segments:
-        if dtype.kind in "fc" and start < stop:
-            numbers = total.buffer[start:stop].view(dtype)
-            reals = numbers.view(numbers.real.dtype)
-            if math.isnan(reals.max()):
+    for numbers in pieces:
+        if numbers.dtype.kind in "fc" and numbers.size:
+            reals = numbers.view(numbers.real.dtype) if numbers.dtype.kind == "c" else numbers
+            if math.isnan(reals[reals.argmax()]):  # a NaN counts as the largest
                 reals[np.isnan(reals)] = np.nan
+
+
+def _hear(mesh: Mesh, giver: int, layout: Layout, ours: int, theirs: int) -> bytes:
+    """Check the signature that a peer sends, and return the data behind it, if there is any."""
+    signature, _, data = mesh.recv_message(giver).partition(b"\0")
+    _require_alike(layout.signature, ours, signature, theirs)
+    return data
 
 
 @lru_cache(maxsize=32)

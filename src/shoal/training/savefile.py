@@ -32,9 +32,8 @@ class _Facts(Struct, frozen=True):
 
 
 def write_save(path: Path, call: int, identity: Identity, snapshot: Snapshot) -> None:
-    stamp, (layout, buffer) = snapshot
+    stamp, layout, views = snapshot.stamp, snapshot.state.layout, snapshot.state.leaves
     facts = encode(_Facts(call, stamp.rounds, stamp.is_done, identity, layout.encoded.decode()))
-    views = layout.views(buffer)
     tensors = {
         f"state{leaf.path}": view if _is_portable(leaf.dtype) else _bytes_of(view)
         for leaf, view in zip(layout.leaves, views, strict=True)
@@ -54,7 +53,7 @@ def read_save(path: Path, name: str, call: int, identity: Identity, generation: 
             facts = _facts_of(metadata, name)
             _require_match(facts, name, call, identity)
             state = Pool().take(decode_layout(facts.layout.encode()))
-            views = state.layout.views(state.buffer)
+            views = state.leaves
             for leaf, view in zip(state.layout.leaves, views, strict=True):
                 _bytes_of(view)[:] = _bytes_of(file.get_tensor(f"state{leaf.path}"))
         if metadata["crc32"] != _checksum(metadata["shoal"].encode(), views):
