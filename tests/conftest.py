@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -16,8 +17,9 @@ def pytest_make_collect_report():
 
 
 def _unless_it_must_run(report):
-    """With SHOAL_TESTS_MAY_SKIP, a skip fails unless its reason has that word."""
-    word = os.environ.get("SHOAL_TESTS_MAY_SKIP", "")
-    if report.skipped and not hasattr(report, "wasxfail") and word not in report.longrepr[2]:
+    """With SHOAL_TESTS_MAY_SKIP, a skip fails unless its reason matches that."""
+    pattern = os.environ.get("SHOAL_TESTS_MAY_SKIP", "")
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    if is_skip and not re.search(pattern, report.longrepr[2]):
         report.outcome, report.longrepr = "failed", f"it may not skip here: {report.longrepr[2]}"
     return report
