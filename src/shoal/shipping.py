@@ -93,7 +93,8 @@ def _rules_in(folder: Path) -> _Rules:
     if not path.is_file():
         return []
     try:
-        return [(folder, GitIgnoreSpec.from_lines(path.read_text("utf-8-sig").splitlines()))]
+        text = os.fsdecode(path.read_text("utf-8-sig").encode())  # spelled as file names are
+        return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
     except ValueError as error:
         raise InvalidArgument(
             f"cannot read {path}: {error}. Mend it, and save it as UTF-8."

@@ -427,4 +427,4 @@ def test_what_cannot_work_is_refused(message):
 def test_without_torch_the_import_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import shoal.torch"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("Install it with: pip install 'shoal[torch]'\n")
+    assert done.stderr.endswith("In shoal's folder: pip install '.[torch]'\n")

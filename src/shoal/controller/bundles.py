@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shoal.controller.saves import sync
+from shoal.durability import sync
 from shoal.errors import InvalidArgument, NotFound, Unavailable
 from shoal.home import Home
 from shoal.records.jobs import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from shoal.controller.ledger import Ledger
+from shoal.durability import sync
 from shoal.errors import Unavailable
 from shoal.lifecycle import Effects
 from shoal.protocol import messages
@@ -108,14 +109,6 @@ async def send_file(path: Path, stream: Stream, leader: int | None = None) -> No
         while piece := file.read(PIECE_BYTES):
             stream.send(messages.Piece(), piece)
             await stream.drain()
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 async def _next_piece(stream: Stream) -> bytes:

@@ -1,12 +1,12 @@
 """The folder that `checkpoint=` names. It holds one file for each call that uses it."""
 
 import fcntl
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from shoal.durability import sync
 from shoal.errors import CheckpointError
 from shoal.training.replica import Identity, Snapshot
 from shoal.training.savefile import read_save, saved_rounds, write_save
@@ -70,22 +70,14 @@ class Folder:
                 draft = self._root / ".draft"
                 try:
                     write_save(draft, self._call, self._identity, snapshot)
-                    _sync(draft)
+                    sync(draft)
                     draft.replace(self._path)
                 finally:
                     draft.unlink(missing_ok=True)
-                _sync(self._root)
+                sync(self._root)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         with _writing, (self._root / ".lock").open("w") as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
