@@ -26,6 +26,7 @@ class Home:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.database = root / "shoal.db"
+        self.last_job = root / "last-job"
         self.token = root / "token"
         self.saves = root / "saves"
         self.uploads = root / "uploads"

@@ -146,9 +146,25 @@ def test_no_id_is_reused_after_a_backup_is_restored(up):
     forgotten = cluster.wait(cluster.submit("false")).id
     cluster.stop()
     (cluster.home / "shoal.db").write_bytes(backup)
+    assert "has lost the jobs from 1 to 1" in cluster.refused("up", "--port", 0)
+    (cluster.home / "last-job").unlink()
     cluster.start()
     job = cluster.wait(cluster.submit("true"))
     assert (job.state, int(job.id)) == ("succeeded", int(forgotten) + 1)
+
+
+def test_a_damaged_write_ahead_log_is_not_taken_for_an_empty_one(up):
+    cluster = up(TWO_SLOTS)
+    job = cluster.submit("sleep 600")
+    cluster.kill()
+    log = cluster.home / "shoal.db-wal"
+    whole = log.read_bytes()
+    log.write_bytes(damaged := b"x" * len(whole))
+    assert "-wal file is damaged" in cluster.refused("up", "--port", 0)
+    assert log.read_bytes() == damaged
+    log.write_bytes(whole)
+    cluster.start()
+    cluster.await_running(job)
 
 
 def change(statement):

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 from shoal.errors import Unavailable
 from shoal.home import Home
@@ -48,6 +48,18 @@ def open_database(home: Home, *, durable: bool) -> sqlite3.Connection:
     return db
 
 
+def last_job_number(db: sqlite3.Connection) -> int:
+    row = db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
+    return int(row[0]) if row else 0
+
+
+def note_last_job(home: Home, number: int) -> None:
+    """SQLite takes a damaged log for an empty one, so only a note outside it shows the loss."""
+    flags = os.O_WRONLY | os.O_CREAT
+    with suppress(OSError), open(os.open(home.last_job, flags, 0o600), "wb") as file:
+        file.write(b"%19d\n" % number)  # in place, which is quick and needs no more room
+
+
 def damaged(home: Home, how: str) -> Unavailable:
     return Unavailable(
         f"the job database {home.database} is damaged: {how}. Nothing was changed. Restore it "
@@ -69,6 +81,7 @@ def _inspect(home: Home) -> int:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             (tables,) = db.execute("SELECT count(*) FROM sqlite_schema").fetchone()
             (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
+            last_job = last_job_number(db) if version == len(_MIGRATIONS) else None
     except sqlite3.OperationalError:
         raise  # locked or not readable, which is no damage
     except (sqlite3.Error, ValueError) as error:
@@ -82,4 +95,17 @@ def _inspect(home: Home) -> int:
             f"{home.database} has format {version}, and this shoal reads up to "
             f"{len(_MIGRATIONS)}. Upgrade shoal."
         )
+    if last_job is not None and last_job < (noted := _noted_last_job(home)):
+        raise Unavailable(
+            f"the job database {home.database} has lost the jobs from {last_job + 1} to {noted}, "
+            "as when its -wal file is damaged or gone. Nothing was changed. Put that file back, "
+            f"or delete {home.last_job} to go on without those jobs."
+        )
     return int(version)
+
+
+def _noted_last_job(home: Home) -> int:
+    try:
+        return int(home.last_job.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return 0

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from shoal.controller.database import damaged, open_database
+from shoal.controller.database import damaged, last_job_number, note_last_job, open_database
 from shoal.errors import Unavailable
 from shoal.home import Home
 from shoal.lifecycle import Effects, Job
@@ -69,12 +69,13 @@ class Store:
     # Jobs
 
     def last_job_number(self) -> int:
-        rows = self._read("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'")
-        return int(rows[0][0]) if rows else 0
+        with self._explained():
+            return last_job_number(self._db)
 
     def commit(self, effects: Effects) -> None:
         jobs = effects.jobs.values()
-        specs = {e.job: effects.jobs[e.job].spec for e in effects.events if e.seq == 1}
+        new = [event.job for event in effects.events if event.seq == 1]
+        specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
         specs |= {job.id: replace(job.spec, environment={}) for job in jobs if job.state.is_final}
         with self._explained(), self._db:
@@ -93,6 +94,8 @@ class Store:
                 "INSERT INTO events VALUES (?, ?, ?)",
                 [(event.job, event.seq, encode(event)) for event in effects.events],
             )
+        if new:
+            note_last_job(self._home, int(new[-1]))
 
     def unfinished_jobs(self) -> list[Job]:
         return self._jobs("finished_at IS NULL ORDER BY id")
