@@ -1,6 +1,6 @@
 """Three parties train one XGBoost model without sharing their data: by rows, then by columns.
 
-    pip install 'shoal[examples,federated]' xgboost==3.2.0
+    pip install ".[examples,federated]" xgboost==3.2.0    # in shoal's folder
     python examples/federated_xgboost.py
 
 Everything runs on this machine, so there is no TLS. Among organisations, one runs

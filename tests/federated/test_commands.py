@@ -89,7 +89,7 @@ def test_a_missing_extra_gets_one_line(args, missing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = federated(*args, "--parties=2", without=[missing])
     assert (run.returncode, run.stderr.count("\n")) == (1, 1), run.stderr
-    assert "pip install 'shoal[federated]'" in run.stderr
+    assert 'pip install ".[federated]"' in run.stderr
 
 
 def test_other_commands_do_not_load_grpc():

@@ -117,5 +117,6 @@ def _needing_the_extra() -> Iterator[None]:
         yield
     except ImportError as error:
         raise Unavailable(
-            f"this needs the federated extra ({error}): pip install 'shoal[federated]'"
+            f"this needs the federated extra ({error}). "
+            'In shoal\'s folder: pip install ".[federated]"'
         ) from None
