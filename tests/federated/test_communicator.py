@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import reduce
 from importlib.util import find_spec
 from pathlib import Path
@@ -134,20 +134,23 @@ def test_parties_that_disagree_change_nothing_and_go_on():
     def party(world):
         r = world.rank
         for reason, name, a, arguments in [
-            ("length", "allreduce", np.ones(2 + r), []),
-            ("data type", "allreduce", np.ones(2, ["f4", "i4"][r]), []),
-            ("operation", "allreduce", np.ones(2), [["min", "max"][r]]),
+            (r"shape \(3,", "allreduce", np.ones(2 + r), []),
+            ("int32", "allreduce", np.ones(2, ["f4", "i4"][r]), []),
+            ("op=.max", "allreduce", np.ones(2), [["min", "max"][r]]),
+            (r"shape \(3, 2", "allreduce", np.ones([(2, 3), (3, 2)][r]), []),
+            ("int32", "broadcast", np.ones(2, ["f4", "i4"][r]), []),
+            ("root=1", "reduce", np.ones(2), ["sum", r]),
             ("root", "broadcast", np.ones(2), [r]),
-            ("method", ["allreduce", "allgather"][r], np.ones(2), []),
-            ("product", "allreduce", np.ones(2, ["f4", "i4"][r]), ["prod"]),
-            ("rows", "allgatherv", np.ones((1, 2 + r)), []),
+            ("allgather", ["allreduce", "allgather"][r], np.ones(2), []),
+            ("prod", "allreduce", np.ones(2, ["f4", "i4"][r]), ["prod"]),
+            ("any, 3", "allgatherv", np.ones((1, 2 + r)), []),
         ]:
             with pytest.raises(Mismatch, match=f"(?s)disagree on .*{reason}.*rank {r} called"):
                 getattr(world, name)(a, *arguments)
             assert (a == 1).all()
-        with pytest.raises(InvalidArgument if r else Mismatch):
+        with pytest.raises(InvalidArgument if r else Mismatch, match="cannot view this list"):
             world.allreduce([1.0] if r else np.ones(1))
-        with pytest.raises(Mismatch, match="16 bytes") if r else ExitStack():
+        with pytest.raises(Mismatch, match="disagree"):
             world.broadcast(np.ones(2 + r))
         return world.allreduce(np.ones(1)).item()
 
@@ -287,6 +290,7 @@ def test_a_server_that_freezes_or_is_killed_ends_the_wait(monkeypatch):
 
 STOCK_PARTY = """
 import sys
+sys.modules.update(sklearn=None, pandas=None)  # optional, and most of XGBoost's start
 import numpy as np
 from xgboost import collective
 

@@ -4,10 +4,10 @@ import logging
 import threading
 
 import pytest
-from federated.callers import assert_fail, floats, seated, serving
+from federated.callers import PATIENCE, assert_fail, floats, seated, serving
 from support.cli import wait_until
 
-from shoal.federated import wire
+from shoal.federated import FederatedServer, wire
 
 
 @pytest.fixture
@@ -64,7 +64,8 @@ def test_a_fault_in_round_0_reaches_all_and_spares_the_next_job(midway, name):
     assert_fail(calls, code, words)
 
 
-def test_a_fault_in_round_0_does_not_wait_for_a_party_that_never_comes(midway):
+def test_a_fault_in_round_0_does_not_wait_for_a_party_that_never_comes(midway, monkeypatch):
+    monkeypatch.setattr("shoal.federated.rounds.FIRST_ROUND_GRACE", 0.05)
     _, caller = midway
     assert_fail([caller.add(0, 0), caller.add(0, 1, 1, 2)], DISAGREE, "rank 1 sent 16 bytes")
 
@@ -144,6 +145,29 @@ def test_a_call_that_ends_without_a_request(midway):
     wait_until(lambda: seated(server))
     empty = caller.channel.stream_unary(wire.PATHS["Allreduce"]).future(iter([]))
     assert_fail([waiting, empty], "ABORTED", "broke off")
+
+
+def test_a_request_that_breaks_off_late_spares_the_job_that_has_begun_since(monkeypatch):
+    began, ended, answer = threading.Event(), threading.Event(), FederatedServer._answer
+
+    def watched(server, method, stream, context):
+        def requests():
+            began.set()
+            yield from stream
+
+        return answer(server, method, requests(), context)
+
+    monkeypatch.setattr(FederatedServer, "_answer", watched)
+    with serving(2) as (_, caller):
+        caller.run_job(2)
+        began.clear()
+        send = caller.channel.stream_unary(wire.PATHS["Allreduce"])
+        stalled = send.future(iter(lambda: ended.wait(PATIENCE), True))
+        assert began.wait(PATIENCE)
+        caller.run_job(2)
+        ended.set()
+        assert_fail([stalled], "ABORTED", "broke off")
+        assert [floats(call) for call in [caller.add(1, 0), caller.add(1, 1)]] == [[2], [2]]
 
 
 def test_the_log_and_then_the_error_name_who_is_missing(monkeypatch, caplog):

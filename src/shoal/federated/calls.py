@@ -26,6 +26,8 @@ class Call(NamedTuple):
     data_type: int = 0
     operation: int = 0
     root: int = 0
+    description: str = ""  # from `wire.CALL_HEADER`
+    party: bytes = b""  # from `wire.PARTY_HEADER`
 
 
 def parse(method: str, message: bytes) -> Call | Fault:
@@ -87,7 +89,9 @@ def disagreement(one: Call, other: Call) -> Fault | None:
     if one.rank > other.rank:
         one, other = other, one
     sides: list[object]
-    if one.method != other.method:
+    if one.description and other.description and one.description != other.description:
+        topic, sides = "call", [one.description, other.description]
+    elif one.method != other.method:
         topic, sides = "method", [one.method, other.method]
     elif one.data_type != other.data_type:
         topic, sides = "data type", [DataType(call.data_type).name for call in (one, other)]

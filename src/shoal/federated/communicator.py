@@ -116,9 +116,11 @@ class FederatedCommunicator:
                 _check_size(array)
             except InvalidArgument as error:
                 refusal = error
+                self._link.description = f"{name}, refused because {error}"
                 with suppress(Disagreement):  # the others are waiting in this call
                     self._operations.refuse()
             else:
+                self._link.description = f"{call.text} in a world of {self.size}"
                 return operation(call, array, op)
         except Disagreement as error:
             raise Mismatch(f"{error}\n  rank {self.rank} called {call.text}") from None

@@ -3,6 +3,7 @@
 import re
 import ssl
 import time
+import weakref
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from shoal.errors import (
     Unavailable,
 )
 from shoal.federated import wire
+from shoal.federated.communicator_attendance import Attendance
 
 File = str | PathLike[str]
 
@@ -63,12 +65,15 @@ class Link:
         self._rank = rank
         self._timeout = timeout
         self._sequence = 0
+        self.description = ""  # of the call that the next rounds belong to
         self._methods: dict[str, grpc.UnaryUnaryMultiCallable[Any, Any]] = {
             method: channel.unary_unary(
                 wire.PATHS[method], request.SerializeToString, wire.Reply.FromString
             )
             for method, request in wire.REQUESTS.items()
         }
+        self._attendance = Attendance(channel)
+        weakref.finalize(self, self._attendance.end)
 
     def round(self, method: str, data: bytes, **fields: int) -> bytes:
         """Take part in the next round. It is never retried: the server may have counted it."""
@@ -77,13 +82,16 @@ class Link:
         request = wire.REQUESTS[method](
             sequence_number=sequence, rank=self._rank, send_buffer=data, **fields
         )
+        said = self.description.encode(errors="replace")[: wire.LONGEST_CALL_HEADER]
+        headers = self._attendance.header, (wire.CALL_HEADER, said)
         try:
-            reply: bytes = self._methods[method](request, timeout=self._timeout).receive_buffer
+            reply: bytes = self._methods[method](request, self._timeout, headers).receive_buffer
         except grpc.RpcError as error:
             raise self._explain(error, sequence, time.monotonic() - started) from None
         return reply
 
     def close(self) -> None:
+        self._attendance.end()
         self._channel.close()
 
     def _explain(self, error: grpc.RpcError, sequence: int, waited: float) -> ShoalError:

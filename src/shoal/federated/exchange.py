@@ -31,6 +31,7 @@ class Exchange:
         self._rounds = Rounds(parties, round_timeout, self._report_failure)
         self._next_notice = 0.0
         self._stopping = False
+        self._attending: dict[threading.Event, bytes] = {}
 
     def answer(self, call: Call, on_end: OnEnd) -> bytes | Fault:
         """Wait for the other parties' calls, and return the encoded reply."""
@@ -51,15 +52,43 @@ class Exchange:
             return self._wait(round, call.rank, on_end)
         return round.fault or self._complete(round)
 
-    def fail_job(self, fault: Fault) -> None:
+    def attend(self, party: bytes, on_end: OnEnd) -> None:
+        """Wait until the party hangs up. Past a limit, leave it to the round timeout instead."""
+        ended = threading.Event()
+        with self._lock:
+            self._rounds.come_back(party)
+            if not party or self._stopping or len(self._attending) >= self.most_attending:
+                return
+            self._attending[ended] = party
+        if on_end(ended.set):
+            ended.wait()
+        with self._lock:
+            del self._attending[ended]
+            if party not in self._attending.values():  # as when it has connected again already
+                self._rounds.depart(party, time.monotonic())
+                self._changed.notify_all()
+
+    @property
+    def most_attending(self) -> int:
+        return 2 * self._parties  # the next job's parties may connect before this one's leave
+
+    @property
+    def job(self) -> int:
+        return self._rounds.jobs_begun
+
+    def fail_job(self, job: int, fault: Fault) -> None:
+        """News of a vanished host takes minutes, by when another job may have begun."""
         log.warning("%s", fault.text)
         with self._lock:
-            self._rounds.fail_next(fault)
+            if job == self.job:
+                self._rounds.fail_next(fault)
 
     def stop(self) -> None:
         with self._lock:
             self._stopping = True
             self._rounds.fail_next(_STOPPING)
+            for ended in self._attending:
+                ended.set()
 
     def _complete(self, round: Round) -> bytes | Fault:
         if round.sequence == 0:
@@ -88,13 +117,13 @@ class Exchange:
             leave()
         with self._lock:
             while round is self._rounds.open:
-                now = time.monotonic()
-                if now >= round.deadline:
-                    self._rounds.expire(round)
+                now, deadline = time.monotonic(), self._rounds.deadline(round)
+                if now >= deadline:
+                    self._rounds.expire(round, now)
                 elif now >= self._next_notice:
                     self._report_wait(round, now)
                 else:
-                    self._changed.wait(min(round.deadline, self._next_notice) - now)
+                    self._changed.wait(min(deadline, self._next_notice) - now)
             while (outcome := round.fault or round.reply) is None:
                 self._changed.wait()  # the last to come is combining
             return outcome

@@ -20,6 +20,7 @@ from shoal.resources import format_duration
 
 REMEMBERED_FAILURES = 64
 FIRST_ROUND_GRACE = 1.0
+RECONNECT_GRACE = 3.0
 
 
 @dataclass(eq=False)
@@ -41,7 +42,10 @@ class Rounds:
         self._on_failure = on_failure
         self._failures: dict[int, Fault] = {}
         self._expected = 0
+        self._names: dict[int, bytes] = {}  # of the parties in the last round that all came to
+        self._gone: dict[int, float] = {}  # when some of those hung up
         self.open: Round | None = None
+        self.jobs_begun = 0
 
     def missing(self, round: Round) -> set[int]:
         return set(range(self._parties)) - round.calls.keys()
@@ -64,6 +68,9 @@ class Rounds:
         is_full = len(round.calls) == self._parties
         if fault is None:
             if is_full:
+                self._names = {rank: call.party for rank, call in round.calls.items()}
+                self._gone.clear()
+                self.jobs_begun += round.sequence == 0
                 self._close(round)
         elif round.sequence == call.sequence == 0 and not is_full:
             round.fault = fault
@@ -74,7 +81,17 @@ class Rounds:
             self._expected = max(round.sequence, call.sequence) + 1
         return round
 
-    def expire(self, round: Round) -> None:
+    def deadline(self, round: Round) -> float:
+        return min([round.deadline, *self._gone_from(round).values()])
+
+    def expire(self, round: Round, now: float) -> None:
+        if gone := [rank for rank, until in self._gone_from(round).items() if until <= now]:
+            text = (
+                f"{name_ranks(gone)} left before round {round.sequence}: it died, closed its "
+                "communicator, or lost its connection."
+            )
+            self.fail(round, Fault(StatusCode.ABORTED, text))
+            return
         text = (
             f"{name_ranks(self.missing(round))} did not come to round {round.sequence} within "
             f"{format_duration(self._timeout)}. If that party is only slow, raise the server's "
@@ -86,11 +103,25 @@ class Rounds:
         text = f"rank {rank} left during round {round.sequence}: it died, or lost its connection."
         self.fail(round, Fault(StatusCode.ABORTED, text))
 
+    def depart(self, party: bytes, now: float) -> None:
+        """A party has hung up. That is how a job ends too, so only a further round misses it."""
+        self._gone |= {rank: now for rank, name in self._names.items() if name == party}
+
+    def come_back(self, party: bytes) -> None:
+        self._gone = {rank: at for rank, at in self._gone.items() if self._names[rank] != party}
+
+    def _gone_from(self, round: Round) -> dict[int, float]:
+        gone = self._gone.items() if round.sequence else ()
+        return {rank: at + RECONNECT_GRACE for rank, at in gone if rank not in round.calls}
+
     def fail(self, round: Round, fault: Fault) -> None:
         """End the round, unless it has ended. Its first fault is the one reported."""
         if round is self.open:
             round.fault = round.fault or fault
             self._remember(round.sequence, round.fault)
+            if not round.sequence:  # its parties may go on, and are not those of the last job
+                self._names.clear()
+                self._gone.clear()
             self._close(round)
             round.calls.clear()
             self._on_failure(round)
@@ -136,4 +167,7 @@ def _conflict(round: Round, call: Call) -> Fault | None:
             f"the parties are out of step: rank {behind.rank} is in round {behind.sequence}, and "
             f"rank {ahead.rank} in round {ahead.sequence}. Start every party again.",
         )
+    # A stock party does not describe its call, so it cannot vouch for two parties that do.
+    if call.description and not first.description:
+        first = next((seated for seated in round.calls.values() if seated.description), first)
     return disagreement(first, call)

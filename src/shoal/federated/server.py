@@ -69,7 +69,7 @@ class FederatedServer:
         self._exchange = Exchange(parties, float(round_timeout), self._max_message)
 
         # A party's next call can overlap its last, and surplus parties must be heard to be named.
-        calls = 2 * parties + 16
+        calls = 2 * parties + 16 + self._exchange.most_attending
         largest = min(self._max_message + _OVERSHOOT, wire.LARGEST_MESSAGE)
         self._threads = ThreadPoolExecutor(calls, thread_name_prefix="shoal-federated")
         self._server = grpc.server(
@@ -109,7 +109,13 @@ class FederatedServer:
             method: grpc.stream_unary_rpc_method_handler(partial(self._handle, method))
             for method in wire.METHODS
         }
+        handlers[wire.ATTEND] = grpc.stream_unary_rpc_method_handler(self._attend)
         return grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
+
+    def _attend(self, _: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        if not (self._ties and self._ties.is_outsider(context.auth_context())):
+            self._exchange.attend(_headers(context)[1], context.add_callback)
+        return b""
 
     def _handle(self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         outcome = self._answer(method, stream, context)
@@ -120,6 +126,7 @@ class FederatedServer:
     def _answer(
         self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext
     ) -> bytes | Fault:
+        job = self._exchange.job
         try:
             call = parse(method, next(stream))
         except (StopIteration, grpc.RpcError):
@@ -130,13 +137,22 @@ class FederatedServer:
             )
             if self._ties and self._ties.is_outsider(context.auth_context()):
                 return _refused(fault, context)
-            self._exchange.fail_job(fault)
+            self._exchange.fail_job(job, fault)
             return fault
         if isinstance(call, Fault):
             return _refused(call, context)
         if self._ties and (refusal := self._ties.refusal(call.rank, context.auth_context())):
             return _refused(refusal, context)
+        description, party = _headers(context)
+        call = call._replace(description=description, party=party)
         return self._exchange.answer(call, context.add_callback)
+
+
+def _headers(context: grpc.ServicerContext) -> tuple[str, bytes]:
+    """The call's description and the party's name, which are empty for a stock party."""
+    sent = {key: value for key, value in context.invocation_metadata() if isinstance(value, bytes)}
+    text = sent.get(wire.CALL_HEADER, b"")[: wire.LONGEST_CALL_HEADER].decode(errors="ignore")
+    return "".join(filter(str.isprintable, text)), sent.get(wire.PARTY_HEADER, b"")
 
 
 def _refused(fault: Fault, context: grpc.ServicerContext) -> Fault:

@@ -28,6 +28,14 @@ METHODS = ALLREDUCE, BROADCAST, ALLGATHER, ALLGATHERV = (
 )
 PATHS = {method: f"/{SERVICE}/{method}" for method in METHODS}
 
+# shoal's parties say in this header what they called. Stock parties send none.
+CALL_HEADER = "shoal-call-bin"
+LONGEST_CALL_HEADER = 1000
+# They also keep one call to this method open, so that the server hears when they are gone. It and
+# their other calls have a random name for the party in this header.
+ATTEND = "Attend"
+PARTY_HEADER = "shoal-party-bin"
+
 LARGEST_MESSAGE = 2**31 - 1  # gRPC's and protobuf's own limit
 LARGE_MESSAGE_OPTIONS = (
     ("grpc.max_receive_message_length", LARGEST_MESSAGE),
