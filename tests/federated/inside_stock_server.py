@@ -28,7 +28,8 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("security", ["plain", "mutual TLS"])
-def test_the_models_are_byte_identical(parties, folder, size, security):
+def test_the_models_are_byte_identical(parties, folder, size, security, monkeypatch):
+    monkeypatch.setattr("shoal.federated.server._STOP_GRACE", 0.05)  # idle parties use it all
     certs = None if security == "plain" else folder / "certs"
     data = folder / "data.npz"
 

@@ -19,6 +19,14 @@ from shoal.federated import FederatedServer
 pytestmark = pytest.mark.skipif(not find_spec("xgboost"), reason="needs xgboost==3.2.0")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_stops():
+    """An idle stock party ignores a server's goodbye, so each close would last the whole grace."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shoal.federated.server._STOP_GRACE", 0.05)
+        yield
+
+
 @pytest.fixture(scope="module")
 def pool():
     parties = []
@@ -28,7 +36,7 @@ def pool():
 
 
 @pytest.fixture
-def join(pool):
+def join(pool, request):
     """Put parties, which are kept from test to test, into a job."""
 
     def join(address, ranks, size=None):
@@ -40,7 +48,12 @@ def join(pool):
             party.join(address, size or len(ranks), rank)
         return pool[: len(ranks)]
 
-    return join
+    failures = request.session.testsfailed
+    yield join
+    if request.session.testsfailed > failures:
+        # A party may be frozen, or wait for ever for a closed server, and would hang the next test.
+        while pool:
+            pool.pop().close()
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +87,16 @@ def begin(parties):
     add(parties)
     assert_results(parties, [len(parties)])
     return parties
+
+
+def hurry(server):
+    """Shorten the round timeout once a job runs. On a busy machine, parties start seconds apart."""
+    exchange = server._exchange
+    with exchange._lock:
+        exchange._rounds._timeout = 0.5
+        if round := exchange._rounds.open:
+            round.deadline = round.opened + 0.5
+            exchange._changed.notify_all()
 
 
 def kill(party):
@@ -185,12 +208,13 @@ def test_a_party_dies_after_sending(join, three):
 
 
 def test_a_party_freezes_and_another_dies_between_calls(join):
-    with FederatedServer(3, insecure=True, round_timeout=2) as server:
+    with FederatedServer(3, insecure=True) as server:
         stays, freezes, dies = begin(join(server.address, [0, 1, 2]))
         freezes.process.send_signal(signal.SIGSTOP)
         kill(dies)
+        hurry(server)
         add([stays])
-        assert_errors([stays], "rank 1 and rank 2 did not come to round 1 within 2s")
+        assert_errors([stays], "rank 1 and rank 2 did not come to round 1 within 0.5s")
         freezes.process.send_signal(signal.SIGCONT)
         add([freezes])
         assert_errors([freezes], "rank 1 and rank 2 did not come to round 1")
@@ -199,16 +223,18 @@ def test_a_party_freezes_and_another_dies_between_calls(join):
 @pytest.mark.parametrize("split", ["rows", "columns"])
 def test_training_ends_in_an_error_when_a_party_is_killed(join, split, tmp_path):
     data = save_breast_cancer(tmp_path / "data.npz")
-    with FederatedServer(2, insecure=True, round_timeout=2) as server:
+    with FederatedServer(2, insecure=True) as server:
         stays, dies = join(server.address, [0, 1])
         for party in (stays, dies):
             party.tell("train", data=data, split=split, trees=10**6)
         wait_until(lambda: server._exchange._rounds._expected > 50)
         kill(dies)
+        hurry(server)
         assert re.search("rank 1 (left|did not come)|broke off", stays.hear()["error"])
 
 
-def test_the_example():
+def test_the_example(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # three parties would spin against each other
     example = Path(__file__).parents[2] / "examples" / "federated_xgboost.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     for split in ["rows", "columns"]:
