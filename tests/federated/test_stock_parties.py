@@ -233,8 +233,7 @@ def test_training_ends_in_an_error_when_a_party_is_killed(join, split, tmp_path)
         assert re.search("rank 1 (left|did not come)|broke off", stays.hear()["error"])
 
 
-def test_the_example(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # three parties would spin against each other
+def test_the_example():
     example = Path(__file__).parents[2] / "examples" / "federated_xgboost.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     for split in ["rows", "columns"]:
