@@ -1,7 +1,7 @@
 """What every engine must do.
 
 A subclass gives two fixtures, which its tests share. `cluster` has three nodes of 2 CPUs: two
-plain ones, and one labelled x with 2 GPUs. `machines` can `add()` a plain node and `remove(name)` one.
+plain ones, and one labelled x with 2 GPUs. `machines` can `add()` or `remove(name)` a plain one.
 """
 
 import os
@@ -9,7 +9,6 @@ import signal
 import sys
 
 import pytest
-
 from support import trainer, training
 from support.cli import wait_until
 from support.cluster import is_alive

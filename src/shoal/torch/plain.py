@@ -122,7 +122,7 @@ def pack(plain: Any, what: str) -> Packed:
 
 def share(mesh: Mesh, root: int, packed: Packed | None) -> Any:
     """The value that `root` packed, on every rank."""
-    encoded = mesh.broadcast_message(packed and packed.layout.encoded, root)
+    encoded = mesh.broadcast_message(packed.layout.encoded if packed else None, root)
     packed = packed or Pool().take(decode_layout(encoded))
     mesh.broadcast(packed.buffer, root)
     return packed.unpack(writable=True)
