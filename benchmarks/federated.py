@@ -23,14 +23,10 @@ _SHOAL = [sys.executable, "-m", "shoal", "federated"]
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parties", nargs="+", type=int, default=[2, 3])
-    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--tls", action="store_true", help="use mutual TLS on both sides")
     options = parser.parse_args()
-    if "CONFINED_HOME" not in os.environ:
-        if obstacle := loopback.why_unavailable():
-            sys.exit(f"XGBoost's server needs a network namespace of its own: {obstacle}")
-        command = [sys.executable, "-m", "benchmarks.federated", *sys.argv[1:]]
-        sys.exit(subprocess.run(loopback.confined(command)).returncode)
+    loopback.enter()  # XGBoost's server listens on every interface
 
     print(f"{'mutual TLS' if options.tls else 'plain'}, {len(os.sched_getaffinity(0))} cores")
     for size in options.parties:

@@ -167,7 +167,7 @@ def test_the_others_work_while_a_joiner_loads_and_then_admit_it(tmp_path):
         {"at": "map", "worker": 2, "iteration": 1},
         {"at": "load", "worker": 2, "attempt": 1, "do": "pause"},
     ]
-    settings = {"faults": faults, "slow_until": "hurry", "options": {"iterations": 1500}}
+    settings = {"faults": faults, "slow_until": "never", "options": {"iterations": None}}
 
     def rounds():
         return len(read_journal(tmp_path, "update"))
@@ -178,10 +178,10 @@ def test_the_others_work_while_a_joiner_loads_and_then_admit_it(tmp_path):
         wait_until(lambda: rounds() > before + 5)
         (tmp_path / "resume-1").touch()
         wait_until(lambda: any(entry["attempt"] for entry in read_journal(tmp_path, "map")))
-        (tmp_path / "hurry").touch()
+        (tmp_path / "enough").touch()
         assert run.wait().code == 0, run
-    assert digests(tmp_path) == undisturbed(settings)
-    assert rounds() == 1500
+    assert leaders(tmp_path)[0]["rounds"] == rounds()
+    assert digests(tmp_path) == undisturbed({"options": {"iterations": rounds()}})
 
 
 def test_two_scripts_in_one_worker_do_not_take_each_others_results(tmp_path):

@@ -11,7 +11,7 @@ from shoal.collective.waiting import Waiter
 
 _LENGTH_BYTES = 8
 _MOST_SHAPES = 256
-_QUICK_TRIES = (None,) * 12
+_QUICK_TRIES = (None,) * 32
 
 _Frame = tuple[slice, Array]
 

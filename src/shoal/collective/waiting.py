@@ -13,6 +13,7 @@ from shoal.errors import PeerLost, PeerTimeout
 # The longest spin outlasts a peer's page faults; the shortest, the time that it takes to wake one.
 _LONGEST_SPIN_SECONDS = 1e-3
 _SHORTEST_SPIN_SECONDS = 100e-6
+_SELFISH_SECONDS = 30e-6
 _MOST_SKIPPED_SPINS = 256
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
@@ -102,11 +103,14 @@ class Waiter:
             self._skips -= 1
             return False
         seconds = max(_LONGEST_SPIN_SECONDS / (1 + self._penalty), _SHORTEST_SPIN_SECONDS)
-        deadline = monotonic() + seconds
+        now = monotonic()
+        yield_from, deadline = now + (0 if self._crowded else _SELFISH_SECONDS), now + seconds
         while missed():
-            if self._crowded:
-                os.sched_yield()  # the peer may be waiting for this very core
-            if monotonic() > deadline:
+            # The peer may be waiting for this very core, even with another one idle: waking puts
+            # it there. If both then slept in turn, the kernel would see no reason to part them.
+            if now >= yield_from:
+                os.sched_yield()
+            if (now := monotonic()) > deadline:
                 self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED_SPINS)
                 self._skips = self._penalty // 2
                 return False
