@@ -82,7 +82,7 @@ def _hyperqueue() -> Iterator[Callable[[int], None]]:
         client.wait_for_jobs([client.submit(job)])  # it raises if a task fails
 
     node = WorkerConfig(cores=CORES)
-    with tempfile.TemporaryDirectory() as folder, LocalCluster(Path(folder), node) as cluster:
+    with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, node) as cluster:
         client = cluster.client()
         yield run
 
