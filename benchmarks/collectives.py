@@ -68,7 +68,7 @@ def _busy_process():
 
 def _print_row(row: dict, setting: str, is_crowded: bool) -> None:
     if is_crowded:
-        targets = {("shm", "gloo"): 0.5, ("tcp", "gloo"): None}
+        targets = {("shm", "gloo"): 0.5, ("tcp", "gloo"): 0.5}
     elif row["operation"] == "allreduce":
         targets = {("shm", "mpich"): 1.5 if row["bytes"] <= 4 else 1.0, ("tcp", "gloo"): 0.7}
     else:

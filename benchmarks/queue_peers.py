@@ -14,14 +14,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from benchmarks import loopback
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.figures import print_figure, print_ratio, record
 
 CORES = len(os.sched_getaffinity(0))
 SLURM_CONF = """
@@ -53,13 +53,15 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--jobs", type=int, default=1000)
     options = parser.parse_args(argv)
     loopback.enter()
+    os.environ["PATH"] += ":/usr/sbin"
     with ExitStack() as running:
         sides = {"shoal": partial(run_jobs, running.enter_context(shoal_up()).client)}
         sides["HyperQueue"] = running.enter_context(_hyperqueue())
         if shutil.which("slurmctld") and shutil.which("munged"):
             sides["Slurm"] = running.enter_context(_slurm())
         else:
-            print("Slurm is left out: slurmctld or munged is not on PATH")
+            print(absence := "not run: install slurmctld, slurmd, slurm-client and munge")
+            record(row=["Slurm", absence, ""])
         turns = [{side: seconds(partial(run, 1)) for side, run in sides.items()} for _ in range(10)]
         rates = {s: options.jobs / seconds(partial(run, options.jobs)) for s, run in sides.items()}
     for side in sides:
@@ -75,15 +77,23 @@ def _hyperqueue() -> Iterator[Callable[[int], None]]:
     from hyperqueue import Job
     from hyperqueue.cluster import LocalCluster, WorkerConfig
 
-    def run(count: int) -> None:
+    def run(count: int, is_checked: bool = False) -> None:
         job = Job()
         for _ in range(count):
             job.program(["true"], stdout=None, stderr=None)
-        client.wait_for_jobs([client.submit(job)])  # it raises if a task fails
+        submitted = client.submit(job)
+        # Its own wait looks once a second. A job can be forgotten only once it has ended.
+        while not is_checked:
+            with suppress(Exception):
+                client.forget(submitted)
+                return
+            time.sleep(0.002)
+        client.wait_for_jobs([submitted])  # it raises if a task fails
 
     node = WorkerConfig(cores=CORES)
     with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, node) as cluster:
         client = cluster.client()
+        run(10, is_checked=True)
         yield run
 
 
@@ -110,6 +120,8 @@ def _slurm() -> Iterator[Callable[[int], None]]:
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         os.environ["SLURM_CONF"] = str(conf)
+        # Slurm asks glibc for the families that are configured, and 127.0.0.1 does not count.
+        subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
         files = {
             "socket": "munge.socket",
             "key-file": "munge.key",

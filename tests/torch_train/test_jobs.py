@@ -125,3 +125,17 @@ def test_sigterm_in_the_middle_of_the_optimizer_saves_a_whole_step(tmp_path, res
 def test_the_convnet_example_learns_the_digits(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "convnet.py"))
     assert float(re.search(r"(?m)^accuracy ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
+
+
+def test_a_gradient_that_is_not_a_number_has_the_bits_that_it_has_alone(tmp_path):
+    script = """if True:
+        import torch, shoal.torch
+        model = torch.nn.Linear(40, 1, bias=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        shoal.torch.train(model, optimizer, partitions=2, steps=1,
+                          load=lambda partition: (partition - 0.5) * torch.inf,
+                          loss=lambda model, infinity, step: (model.weight * infinity).sum())
+        print(set(model.weight.detach().view(torch.int32).flatten().tolist()))
+    """
+    run = shoal_run("-n", "2:2", "--", sys.executable, "-c", script, cwd=tmp_path)
+    assert [line[4:] for line in run.stdout.splitlines()] == [str({0x7FC00000})] * 2, run

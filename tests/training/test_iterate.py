@@ -1,6 +1,7 @@
 """What `iterate` promises to the functions that it calls, in one process."""
 
 import collections
+import weakref
 
 import ml_dtypes
 import numpy as np
@@ -229,12 +230,16 @@ def test_a_large_state_may_be_changed_in_place_in_any_way(change):
     np.testing.assert_equal(state, expected)
 
 
-@pytest.mark.parametrize("kind", ["fresh", "reused", "a view", "bool"])
+@pytest.mark.parametrize("kind", ["fresh", "reused", "a view", "weakly kept", "bool"])
 def test_a_large_value_is_summed_without_harm_to_arrays_that_map_keeps(kind):
     kept = np.zeros(400_000, bool if kind == "bool" else float)
 
+    cache = weakref.WeakValueDictionary()
+
     def mapper(state, partition):
         kept[:] = partition
+        if kind == "weakly kept":
+            return cache.setdefault(0, np.full_like(kept, 2))
         return {"reused": kept, "a view": kept[:]}.get(kind, kept.copy())
 
     def update(state, total):

@@ -13,7 +13,7 @@ from shoal.torch.learner import Learner
 from shoal.torch.subtree import InPieces, Subtree
 from shoal.torch.sums import Sum, layout_for
 from shoal.training.packing import Packed, Pool
-from shoal.training.reduction import Elementwise, Mapper
+from shoal.training.reduction import Elementwise, Mapper, unify_nans
 from shoal.training.team import Team
 
 
@@ -105,5 +105,5 @@ class Gradients(Elementwise):
             self.forget()
         for index in range(len(self._layout.segments)):
             parts = {first: packed.segments[index] for first, packed in subtotals.items()}
-            reduce_across(mesh, plan, parts, parts.get(0), np.add, self._chunk_bytes)
+            reduce_across(mesh, plan, parts, parts.get(0), np.add, self._chunk_bytes, unify_nans)
         return subtotals.get(0)

@@ -7,6 +7,7 @@ another memory order or alignment, so user functions only ever see values that w
 import json
 import math
 import sys
+import weakref
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -147,6 +148,7 @@ class Pool:
             flags, probe = leaves[0].flags, [object()]
             is_fit = flags.owndata and flags.carray and leaves[0].dtype == layout.leaves[0].dtype
             del flags  # it refers to the array
+            is_fit = is_fit and not weakref.getweakrefcount(leaves[0])
             if is_fit and sys.getrefcount(leaves[0]) == sys.getrefcount(probe[0]):
                 return Packed(layout, leaves[0])
         return self.pack(layout, leaves)

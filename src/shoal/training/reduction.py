@@ -99,7 +99,7 @@ class Elementwise(Reduction):
         total = super().run(team, mapper)
         if total is not None and not team.plan.steps:
             total = total if total.is_aligned else self._pool.copy(total)
-            _unify_nans(*total.segments)
+            unify_nans(*total.segments)
         return total
 
     def _keep(self, layout: Layout, leaves: list[Any]) -> Packed:
@@ -135,7 +135,7 @@ class Elementwise(Reduction):
         for index in range(len(layout.segments)):
             parts = {first: packed.segments[index] for first, packed in subtotals.items()}
             out = total.segments[index] if total else None
-            reduce_across(mesh, plan, parts, out, self._combine, self._chunk_bytes, _unify_nans)
+            reduce_across(mesh, plan, parts, out, self._combine, self._chunk_bytes, unify_nans)
         return total
 
     def _across_in_messages(self, team: Team, values: dict[int, Packed]) -> Packed | None:
@@ -157,7 +157,7 @@ class Elementwise(Reduction):
             for a, b, out in zip(ours.segments, theirs.segments, total.segments, strict=True):
                 self._combine(a, b, out=out)
         if team.is_leader:
-            _unify_nans(*values[0].segments)
+            unify_nans(*values[0].segments)
         return values.get(0)
 
 
@@ -199,7 +199,7 @@ class Custom(Reduction):
         return self._pool.pack(*flatten(value, "the result of the reducer"))
 
 
-def _unify_nans(*pieces: Array) -> None:
+def unify_nans(*pieces: Array) -> None:
     """Which of two NaNs a vectorised sum keeps depends on where the arrays were cut."""
     for numbers in pieces:
         if numbers.dtype.kind in "fc" and numbers.size:
