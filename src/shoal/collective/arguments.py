@@ -6,6 +6,7 @@ import operator
 import sys
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,15 @@ class Checker:
         except TypeError:
             pass
         raise InvalidArgument(f"root must be a rank from 0 to {self._size - 1}, not {root!r}")
+
+
+def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        number = int(value)
+        if number >= least and (most is None or number <= most):
+            return number
+    limits = f", {least} or more" if most is None else f" from {least} to {most}"
+    raise InvalidArgument(f"{name} must be a whole number{limits}, not {value!r}.")
 
 
 def as_array(a: Any) -> Array:

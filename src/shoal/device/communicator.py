@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
 
-from shoal.collective.arguments import Checker
+from shoal.collective.arguments import Checker, whole_number
 from shoal.device.chunks import Chunks
 from shoal.device.libraries import Library, library_for
 from shoal.device.on_host import HostDevice
@@ -30,7 +29,7 @@ class DeviceCommunicator:
     """
 
     def __init__(self, device_ordinal: int, communicator: Any, *, chunk_bytes: int = 4 << 20):
-        self.device_ordinal = _whole_number("device_ordinal", device_ordinal, 0)
+        self.device_ordinal = whole_number("device_ordinal", device_ordinal, 0)
         if not all(hasattr(communicator, name) for name in ("rank", "size", "allreduce")):
             raise InvalidArgument(
                 "communicator must be shoal.world() or a FederatedCommunicator, "
@@ -39,7 +38,7 @@ class DeviceCommunicator:
         self.rank: int = communicator.rank
         self.size: int = communicator.size
         self._host = communicator
-        self._chunk_bytes = _whole_number("chunk_bytes", chunk_bytes, _LARGEST_ITEM * self.size)
+        self._chunk_bytes = whole_number("chunk_bytes", chunk_bytes, _LARGEST_ITEM * self.size)
         self._checker = Checker(self.rank, self.size)
         self._pipelines: dict[Library, Pipeline] = {}
         self._busy = threading.Lock()
@@ -159,9 +158,3 @@ class DeviceCommunicator:
 def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     axes = zip(strides, shape, strict=True)
     return 0 not in shape and any(stride == 0 and length > 1 for stride, length in axes)
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InvalidArgument(f"{name} must be a whole number, {least} or more, not {value!r}")
-    return int(value)

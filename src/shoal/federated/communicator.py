@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self, TypeVar
 
 from shoal.collective.agreement import NOTHING
-from shoal.collective.arguments import Call, Checker
+from shoal.collective.arguments import Call, Checker, whole_number
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
 from shoal.federated import wire
@@ -45,8 +45,8 @@ class FederatedCommunicator:
         timeout: float | None = 1800.0,
         connect_timeout: float | None = 60.0,
     ) -> None:
-        self.size = _whole_number("world_size", world_size, 1, 2**31 - 1)
-        self.rank = _whole_number("rank", rank, 0, self.size - 1)
+        self.size = whole_number("world_size", world_size, 1, 2**31 - 1)
+        self.rank = whole_number("rank", rank, 0, self.size - 1)
         timeout = _seconds("timeout", timeout)
         patience = _seconds("connect_timeout", connect_timeout)
         channel = connect(address, credentials(cert, key, server_ca, insecure), patience)
@@ -144,12 +144,6 @@ def _check_size(array: Array) -> None:
             f"this array has {array.nbytes} bytes, but a message holds under 2 GiB. "
             "Send it in pieces."
         )
-
-
-def _whole_number(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
-        return int(value)
-    raise InvalidArgument(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 
 
 def _seconds(name: str, value: Any) -> float:

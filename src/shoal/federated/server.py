@@ -5,11 +5,11 @@ import socket
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from numbers import Integral
 from typing import Self
 
 import grpc
 
+from shoal.collective.arguments import whole_number
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.federated import wire
 from shoal.federated.calls import Fault, parse
@@ -56,9 +56,9 @@ class FederatedServer:
         round_timeout: float = 600.0,
         max_message: int = 1 << 30,
     ) -> None:
-        parties = _whole("--parties", parties, 1, MOST_PARTIES)
-        port = _whole("--port", port, 0, 65535)
-        max_message = _whole("--max-message, in bytes,", max_message, 1, 2 << 30)
+        parties = whole_number("--parties", parties, 1, MOST_PARTIES)
+        port = whole_number("--port", port, 0, 65535)
+        max_message = whole_number("--max-message, in bytes,", max_message, 1, 2 << 30)
         self._max_message = min(max_message, _LARGEST_BUFFER)
         if not (isinstance(round_timeout, int | float) and 0 < round_timeout < math.inf):
             raise InvalidArgument(f"--round-timeout must be above 0 s, not {round_timeout!r}.")
@@ -159,18 +159,6 @@ def _refused(fault: Fault, context: grpc.ServicerContext) -> Fault:
     """For a call that is not known to be a party's, and so must not disturb the job."""
     log.warning("refused a call from %s: %s", context.peer(), fault.text)
     return fault
-
-
-def _whole(name: str, value: object, least: int, most: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise InvalidArgument(
-            f"{name} must be a whole number from {least} to {most}, not {value!r}."
-        )
-    return int(value)
 
 
 def _joined(host: str, port: int) -> str:
