@@ -78,4 +78,4 @@ def test_broadcasts_from_every_root(gang):
 
 @pytest.mark.parametrize("ranks", [2, 3, 8, 32, 64])
 def test_shared_memory_per_rank_is_bounded(ranks):
-    assert (ranks - 1) * SLOTS * slot_bytes_for(ranks) <= 4 << 20
+    assert (ranks - 1) * SLOTS * slot_bytes_for(ranks) <= 8 << 20

@@ -9,6 +9,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
+from itertools import count, repeat
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,7 +44,7 @@ class Agreement(ABC):
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._calls = 0
+        self._numbers = count(1)
 
     @abstractmethod
     def check(self, call: Call) -> None:
@@ -59,8 +60,8 @@ class Agreement(ABC):
     @abstractmethod
     def allgather(self, call: Call, a: Array) -> Array: ...
 
-    def _explain(self, call: Call) -> NoReturn:
-        mesh, mine = self._mesh, json.dumps([self._calls, call.text]).encode()
+    def _explain(self, call: Call, header: bytes) -> NoReturn:
+        mesh, mine = self._mesh, json.dumps([_HEADER.unpack(header)[0], call.text]).encode()
         if mesh.rank == 0:
             mine = b"\n".join([mine, *map(mesh.recv_message, range(1, mesh.size))])
         else:
@@ -111,12 +112,7 @@ class PairAgreement(Agreement):
 
     def swapper(self, call: Call, like: Array) -> Swap:
         """It returns what both ranks sent, in rank order."""
-
-        def header() -> bytes:
-            self._calls += 1
-            return pack(self._calls, digest)
-
-        pack, digest = _HEADER.pack, call.digest
+        header = map(_HEADER.pack, self._numbers, repeat(call.digest)).__next__
         link, explain = self._links[self._peer], partial(self._explain, call)
         return link.swapper(like, header, explain, is_first=bool(self._peer))
 
@@ -156,8 +152,7 @@ class TreeAgreement(Agreement):
         return joined[self._positions]
 
     def _circulate(self, call: Call, data: bytes, merge: Callable[[bytes, bytes], bytes]) -> bytes:
-        self._calls += 1
-        header = _HEADER.pack(self._calls, call.digest)
+        header = _HEADER.pack(next(self._numbers), call.digest)
         mesh, place = self._mesh, self._place
         message = header + data
         for child in reversed(place.children):  # those on this host come last, and answer first
@@ -168,7 +163,7 @@ class TreeAgreement(Agreement):
             mesh.send_message(place.parent, message)
         message = mesh.broadcast_message(message, 0)
         if message == _DISAGREED:
-            self._explain(call)
+            self._explain(call, header)
         return message
 
     def _subtree(self, rank: int) -> list[int]:

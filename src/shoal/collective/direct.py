@@ -1,6 +1,6 @@
 """Algorithms for one host, where every rank hands chunks straight to every other.
 
-Ranks wait for each other twice per chunk at most, however many they are, which matters most when
+Ranks wait for each other once per chunk, however many they are, which matters most when
 they outnumber the cores.
 """
 
@@ -11,9 +11,13 @@ from shoal.collective.mesh import Mesh
 
 
 def allreduce(mesh: Mesh, a: Array, combine: Combine) -> None:
-    """Take a block at a time, so that it stays in the cache. Each rank reduces one slice of it."""
+    """Take a block at a time, so that it stays in the cache. Each rank reduces one slice of it.
+
+    A block's totals are fetched once the next block is on its way, which saves a wait for each.
+    """
     others = _others(mesh)
     block_length = mesh.size * (mesh.chunk_bytes // a.itemsize)
+    unfetched: list[tuple[Link, Array]] = []
     for start in range(0, len(a), block_length):
         block = a[start : start + block_length]
         step = -(-len(block) // mesh.size)
@@ -21,12 +25,15 @@ def allreduce(mesh: Mesh, a: Array, combine: Combine) -> None:
         mine = slices[mesh.rank]
         for peer, link in others:
             link.post(slices[peer])
+        for link, total in unfetched:
+            link.recv_into(total)
         for _, link in reversed(others):
             link.recv_combine(mine, mine, combine)
         for _, link in others:
             link.post(mine)
-        for peer, link in reversed(others):
-            link.recv_into(slices[peer])
+        unfetched = [(link, slices[peer]) for peer, link in reversed(others)]
+    for link, total in unfetched:
+        link.recv_into(total)
     mesh.flush()
 
 

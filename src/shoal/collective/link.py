@@ -51,12 +51,13 @@ class Link(Protocol):
         self,
         like: Array,
         header: Callable[[], bytes],
-        differ: Callable[[], NoReturn],
+        differ: Callable[[bytes], NoReturn],
         is_first: bool,
     ) -> Swap:
         """Make `swap(a, sending)`, which sends a header, and `a` if `sending`, as the peer does.
 
-        It returns what both sent, this side's first if `is_first`, or calls `differ` if their
-        headers do. A side that was not sending gives an undefined array. `a` is like `like` but has
-        any layout, and at most `SMALL_BYTES`. The results are valid until this link is next used.
+        It returns what both sent, this side's first if `is_first`, or calls `differ` with this
+        side's header if the other's is not the same. A side that was not sending gives an undefined
+        array. `a` is like `like` but has any layout, and at most `SMALL_BYTES`. The results are
+        valid until this link is next used.
         """

@@ -24,7 +24,7 @@ NO_OFFER = bytes(OFFER.size)
 _FIRST_SLOT = 2048
 _LARGEST_SLOT = 256 << 10
 _SMALLEST_SLOT = 8 << 10
-_BYTES_PER_RANK = 4 << 20
+_BYTES_PER_RANK = 8 << 20
 
 
 def slot_bytes_for(ranks: int) -> int:

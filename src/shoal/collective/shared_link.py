@@ -1,6 +1,7 @@
 """A link through shared memory. Data crosses a slot at a time, so copying in and out overlap."""
 
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any, NoReturn
 
 import numpy as np
@@ -38,8 +39,8 @@ class SharedLink:
         self._memory = self._out.memory
         self._lengths = memoryview(self._memory).cast("q")
         self._longest_inline = self._out.slot_bytes - _LENGTH_BYTES
-        self._next_out = 0
-        self._held = -1
+        self._next_out = cycle(range(SLOTS)).__next__
+        self._next_in = cycle(range(SLOTS)).__next__
         self._shaped: dict[tuple[object, ...], list[list[_Frame]]] = {}
 
     def post(self, a: Array) -> None:
@@ -98,26 +99,32 @@ class SharedLink:
         self,
         like: Array,
         header: Callable[[], bytes],
-        differ: Callable[[], NoReturn],
+        differ: Callable[[bytes], NoReturn],
         is_first: bool,
     ) -> Swap:
         outgoing, incoming = self._shaped.get((like.dtype, like.shape)) or self._shape_like(like)
-        memory, claim, post, arrival = (
-            self._memory,
-            self._claim,
-            self._out.filled.post,
-            self._arrival,
-        )
+        memory, next_out, next_in = self._memory, self._next_out, self._next_in
+        post, is_full = self._out.filled.post, self._out.freed.missed
+        free, is_empty = self._in.freed.post, self._in.filled.missed
 
+        # `_claim` and `_arrival` are written out, as calling them is a tenth of a small collective.
         def swap(a: Array, sending: bool) -> tuple[Array, Array]:
-            place, mine = outgoing[claim()]
+            slot = next_out()
+            if not slot % BATCH and is_full():
+                self._waiter.take(self._out.freed, self._peer)
+            place, mine = outgoing[slot]
             memory[place] = head = header()
             if sending:
                 mine[...] = a
             post()
-            place, theirs = incoming[arrival()]
+            slot = next_in()
+            if not slot % BATCH:
+                free()
+            place, theirs = incoming[slot]
+            if is_empty() and is_empty():
+                self._await_filled()
             if memory[place] != head:
-                differ()
+                differ(head)
             return (mine, theirs) if is_first else (theirs, mine)
 
         return swap
@@ -137,21 +144,24 @@ class SharedLink:
 
     def _claim(self) -> int:
         """Return the next slot to write, once it is free."""
-        slot = self._next_out
+        slot = self._next_out()
         if not slot % BATCH and self._out.freed.missed():
             self._waiter.take(self._out.freed, self._peer)
-        self._next_out = (slot + 1) % SLOTS
         return slot
 
     def _arrival(self) -> int:
         """Return the next slot to read, once it is filled. The one before it is given up."""
-        self._held = slot = (self._held + 1) % SLOTS
+        slot = self._next_in()
         if not slot % BATCH:
             self._in.freed.post()
+        if self._in.filled.missed():
+            self._await_filled()
+        return slot
+
+    def _await_filled(self) -> None:
         missed = self._in.filled.missed
         # Ranks in step are a microsecond apart, which is less than it takes to start a wait.
         for _ in _QUICK_TRIES:
             if not missed():
-                return slot
+                return
         self._waiter.take(self._in.filled, self._peer)
-        return slot

@@ -91,7 +91,7 @@ class SocketLink:
         self,
         like: Array,
         header: Callable[[], bytes],
-        differ: Callable[[], NoReturn],
+        differ: Callable[[bytes], NoReturn],
         is_first: bool,
     ) -> Swap:
         def swap(a: Array, sending: bool) -> tuple[Array, Array]:
@@ -101,7 +101,7 @@ class SocketLink:
             theirs = self.recv_message()
             self.flush()
             if not theirs.startswith(head):
-                differ()
+                differ(head)
             first, second = (mine, theirs) if is_first else (theirs, mine)
             return behind_header(first, a), behind_header(second, a)
 
