@@ -1,11 +1,12 @@
 """`DeviceCommunicator.allreduce` against plain copy, reduce, copy. It needs a GPU.
 
-python -m benchmarks.device [--ranks N] [--sizes BYTES ...] [--trials N]
+python -m benchmarks.device [--ranks N] [--sizes BYTES ...] [--trials N] [--chunk-bytes N]
 
 The ranks are processes that share GPU 0. Both sides use the same host communicator, by turns.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -64,9 +65,10 @@ def seconds(host, library, nbytes, allreduce):
     return float(host.allreduce(np.array(elapsed), "max"))
 
 
-def measure(library, sizes, trials):
+def measure(library, sizes, trials, chunk_bytes):
     host = shoal.world()
-    sides = DeviceCommunicator(0, host).allreduce, lambda a: library.plain(host, a)
+    world = DeviceCommunicator(0, host, **{"chunk_bytes": chunk_bytes} if chunk_bytes else {})
+    sides = world.allreduce, lambda a: library.plain(host, a)
     for nbytes in sizes:
         runs = [[seconds(host, library, nbytes, side) for side in sides] for _ in range(trials + 1)]
         ours, plain = np.array(runs[1:]).T  # the first warms up
@@ -83,16 +85,22 @@ def main():
         "--sizes", type=int, nargs="+", default=[4 << 10, 1 << 20, 1 << 24, 1 << 28]
     )
     parser.add_argument("--trials", type=int, default=9)
+    parser.add_argument("--chunk-bytes", type=int)
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     usable = libraries()
-    if not usable:
+    if not usable and options.as_rank:
+        sys.exit("a rank finds no GPU")
+    elif not usable:
         print("device: skipped, since neither PyTorch nor CuPy finds a GPU")
     elif options.as_rank:
         for library in usable:
-            measure(library, options.sizes, options.trials)
+            measure(library, options.sizes, options.trials, options.chunk_bytes)
     else:
-        rank = [sys.executable, "-m", "benchmarks.device", "--as-rank", *sys.argv[1:]]
+        # A worker sees no GPU unless it asks, and `--gpus 1` would give each a different one.
+        shared = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
+        rank = ["env", shared, sys.executable, "-m", "benchmarks.device", "--as-rank"]
+        rank += sys.argv[1:]
         run = [sys.executable, "-m", "shoal", "run", "-n", str(options.ranks), "--", *rank]
         sys.exit(subprocess.run(run).returncode)
 
