@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import takewhile
 
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
@@ -19,8 +20,19 @@ def or_this_machine(nodes: Sequence[NodeSpec]) -> Sequence[NodeSpec]:
 
 def count_gpus() -> int:
     """The NVIDIA GPUs that this process may use."""
-    if (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(device != "-1" for device in allowed.replace(",", " ").split())
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None:
+        return _count_installed()
+    numbers = {str(number) for number in range(_count_installed())}
+
+    def exists(name: str) -> bool:
+        return name in numbers or name.startswith(("GPU-", "MIG-"))
+
+    # CUDA reads the list up to the first entry that is no GPU, such as -1 or Slurm's NoDevFiles.
+    return len(list(takewhile(exists, allowed.replace(",", " ").split())))
+
+
+def _count_installed() -> int:
     import pynvml  # slow to load, and most jobs never ask
 
     try:
