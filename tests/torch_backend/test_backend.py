@@ -1,6 +1,7 @@
 """Real ranks run the scripts in ranks/, which hold most of the assertions."""
 
 import json
+import os
 import shutil
 import subprocess
 
@@ -16,20 +17,30 @@ def gang(size, command, folder, *options, **env):
     return run
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_operation_gives_the_right_answer(tmp_path, program, device):
-    options = ["--max-restarts", 0]
-    if device == "cuda":
-        if not shutil.which("nvidia-smi") or pytest.importorskip("torch").cuda.device_count() < 3:
-            pytest.skip("needs three GPUs")
-        options += ["--gpus", 1]
-    run = gang(3, program("operations"), tmp_path, *options, DEVICE=device)
+@pytest.fixture(params=["cpu", "cuda"])
+def on_device(request):
+    """What goes before a rank's command. The ranks share one GPU."""
+    if request.param == "cpu":
+        return []
+    if not shutil.which("nvidia-smi") or not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+    return ["env", "DEVICE=cuda", f"CUDA_VISIBLE_DEVICES={os.getenv('CUDA_VISIBLE_DEVICES', '0')}"]
+
+
+def test_every_operation_gives_the_right_answer(tmp_path, program, on_device):
+    run = gang(3, on_device + program("operations"), tmp_path, "--max-restarts", 0)
     assert run.stdout.count("passed over") == 6
 
 
-def test_ddp_has_the_bits_of_gloo(tmp_path, program):
-    run = gang(2, program("ddp"), tmp_path, "--max-restarts", 0)
+def test_ddp_has_the_bits_of_gloo(tmp_path, program, on_device):
+    run = gang(2, on_device + program("ddp"), tmp_path, "--max-restarts", 0)
     assert run.stdout.count("matches") == 16
+
+
+@pytest.mark.parametrize("on_device", ["cuda"], indirect=True)
+def test_operations_follow_cuda_streams(tmp_path, program, on_device):
+    run = gang(2, on_device + program("streams"), tmp_path, "--max-restarts", 0)
+    assert run.stdout.count("passed") == 2
 
 
 def test_a_dead_or_silent_peer_is_an_error_and_the_survivor_exits_cleanly(tmp_path, program):

@@ -47,14 +47,17 @@ class Collectives:
                 raise Mismatch(f"the ranks' sparse tensors differ in shape: {shapes.tolist()}")
             where = torch.from_numpy(self.world.allgatherv(indices)[0]).T
             gathered = self.world.allgatherv(values)[0]
-            entries = torch.empty(gathered.shape, dtype=mine.dtype)
+            entries = torch.empty(gathered.shape, dtype=mine.dtype, device="cpu")
             staging.write(entries)[...] = gathered.ravel()
-            total = torch.sparse_coo_tensor(where, entries, mine.shape, check_invariants=True)
-            total = total.coalesce()
+            total = torch.sparse_coo_tensor(
+                where, entries, mine.shape, device="cpu", check_invariants=True
+            ).coalesce()
             sums = staging.write(total.values())
             how.finish(sums, sums)
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(total)
+            if tensor.is_cuda:  # this thread's stream need not be the caller's
+                torch.cuda.current_stream(tensor.device).synchronize()
 
         return operation
 

@@ -11,6 +11,7 @@ from shoal.collective.arguments import as_array
 from shoal.collective.dtypes import NAMES
 from shoal.collective.link import Array
 from shoal.torch.group_errors import InvalidArgument
+from shoal.torch.transfers import from_host, to_host
 
 _OPS = {
     "SUM": "sum",
@@ -53,8 +54,7 @@ class Staging:
 
     def write_back(self) -> None:
         for tensor, host in self._copies:
-            with torch.inference_mode():  # the one mode in which any tensor may be written
-                tensor.detach().copy_(host)
+            from_host(tensor, host)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -63,7 +63,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
             "the shoal backend takes dense tensors that hold data, and sparse COO ones in "
             "all_reduce only. Convert this one first, as with to_dense() or dequantize()."
         )
-    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return to_host(tensor).resolve_conj().resolve_neg().contiguous()
 
 
 def _flat(host: torch.Tensor) -> Array:

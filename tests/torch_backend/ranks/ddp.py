@@ -1,5 +1,7 @@
 """Trains each kind of DDP model on Gloo and on shoal, and compares the bits."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -9,6 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shoal.torch  # noqa: F401
+
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 class Net(nn.Module):
@@ -31,7 +35,7 @@ def power_sgd(group):
 
 def train(group, hook=None, state=lambda group: group, sparse=False, uneven=False, **options):
     torch.manual_seed(dist.get_rank())
-    net = Net(sparse, branching="find_unused_parameters" in options)
+    net = Net(sparse, branching="find_unused_parameters" in options).to(DEVICE)
     model = DistributedDataParallel(net, process_group=group, **{"bucket_cap_mb": 0.01, **options})
     if hook:
         model.register_comm_hook(state(group), hook)
@@ -40,12 +44,14 @@ def train(group, hook=None, state=lambda group: group, sparse=False, uneven=Fals
     with model.join(enable=uneven):
         for _ in range(5 + uneven * dist.get_rank()):
             optimizer.zero_grad()
-            model(torch.randint(50, [16])).square().mean().backward()
+            model(torch.randint(50, [16], device=DEVICE)).square().mean().backward()
             optimizer.step()
     assert not torch.equal(start, net.body[0].weight)
     return net.state_dict()
 
 
+if DEVICE == "cuda":
+    torch.use_deterministic_algorithms(True)
 dist.init_process_group("shoal")
 gloo = dist.new_group(backend="gloo")
 for name, options in {
@@ -64,10 +70,11 @@ for name, options in {
     print(name, "matches")
 
 state = train(dist.group.WORLD, powerSGD_hook.powerSGD_hook, power_sgd)
-dist.all_gather(weights := [torch.empty(200, 200) for _ in range(2)], state["body.0.weight"])
+weights = [torch.empty(200, 200, device=DEVICE) for _ in range(2)]
+dist.all_gather(weights, state["body.0.weight"])
 assert torch.equal(*weights)
 
-sharded = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh("cpu", (2,)))
-(sharded(torch.ones(2)).sum() * (1 + dist.get_rank())).backward()
+sharded = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh(DEVICE, (2,)))
+(sharded(torch.ones(2, device=DEVICE)).sum() * (1 + dist.get_rank())).backward()
 assert sharded.bias.grad.full_tensor().tolist() == [1.5] * 4
 dist.destroy_process_group()
