@@ -65,8 +65,8 @@ class Network(nn.Module):
         return self.head(x.double())
 
 
-def build():
-    model = Network()
+def build(device="cpu"):
+    model = Network().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=0.01)
     stages = [
         lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 3),
@@ -75,8 +75,8 @@ def build():
     return model, optimizer, lr_scheduler.SequentialLR(optimizer, stages, [3])
 
 
-def load(partition):
-    x = torch.randn(6, 2, 4, 4)
+def load(partition, device="cpu"):
+    x = torch.randn(6, 2, 4, 4, device=device)
     return partition, x, (x.flatten(1)[:, :3]).argmax(1)
 
 
@@ -107,12 +107,12 @@ def digest(*holders):
 def run(settings, *, is_watched=False):
     """Train, and return what must be equal everywhere, and whether this is the leader."""
     note, reach = (trainer.note, trainer.reach) if is_watched else [lambda *_, **__: None] * 2
-    position = {}
+    position, device = {}, settings.get("device", "cpu")
     if any(fault["at"] in ("reduce", "broadcast") for fault in settings.get("faults", [])):
         trainer.watch_transfers(position)
     if (trainer.WORKER, trainer.ATTEMPT) == (0, 0):
         torch.manual_seed(0)
-    model, optimizer, scheduler = build()
+    model, optimizer, scheduler = build(device)
     optimizer.register_step_post_hook(lambda *_: reach("optimizer", **position))
 
     def watched_loss(model, data, step):
@@ -127,7 +127,7 @@ def run(settings, *, is_watched=False):
         report.memory["sum"] = report.memory.get("sum", 0) + report.loss
         note("memory", step=report.step, sum=report.memory["sum"])
         with torch.no_grad():
-            model.eval()(torch.randn(2, 2, 4, 4))
+            model.eval()(torch.randn(2, 2, 4, 4, device=device))
         reach("on_step", iteration=report.step)
         if is_watched and settings.get("steps", 0) is None:
             time.sleep(0.05)
@@ -140,7 +140,7 @@ def run(settings, *, is_watched=False):
         scheduler=scheduler,
         partitions=PARTITIONS,
         steps=settings.get("steps", 12),
-        load=load,
+        load=lambda partition: load(partition, device),
         loss=watched_loss,
         on_step=on_step,
         clip_norm=0.2,
@@ -152,5 +152,7 @@ def run(settings, *, is_watched=False):
 
 if __name__ == "__main__":
     trainer.SETTINGS.update(json.loads(sys.argv[1]))
+    if "device" in trainer.SETTINGS:
+        torch.use_deterministic_algorithms(True)
     outcome, is_leader = run(trainer.SETTINGS, is_watched=True)
     trainer.note("result", outcome=outcome, leader=is_leader)

@@ -47,9 +47,13 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """Plain values that share the tensors' memory."""
+        for gpu in {p.device for p in self._parameters.values() if p.is_cuda}:
+            torch.cuda.synchronize(gpu)  # a saving thread's stream need not be the optimizer's
         model = to_plain(self._parameters, "the model's parameters") | self.buffers.kept()
         optimizer = to_plain(self.optimizer.state_dict(), "optimizer.state_dict()")
-        return {"model": model, "optimizer": optimizer, "scheduler": self._rules()["scheduler"]}
+        state = {"model": model, "optimizer": optimizer, "scheduler": self._rules()["scheduler"]}
+        homes = self._homes()
+        return state | {"homes": homes} if homes else state
 
     def load(self, state: dict[str, Any]) -> None:
         for name, parameter in self._parameters.items():
@@ -61,6 +65,7 @@ class Learner:
             ours = self._scheduler.state_dict()
             self._scheduler.load_state_dict(from_plain(state["scheduler"], ours))
         self._load_optimizer(from_plain(state["optimizer"], self.optimizer.state_dict()))
+        self._send_home(state.get("homes", {}))
 
     def step(self, loss: float) -> None:
         self.optimizer.step()
@@ -132,6 +137,23 @@ class Learner:
                 if number in saved["state"] and parameter in self.optimizer.state:
                     loaded = self.optimizer.state[parameter]
                     self.optimizer.state[parameter] = _uncast(saved["state"][number], loaded)
+
+    def _homes(self) -> dict[str, dict[Any, str]]:
+        """Where the optimizer keeps each tensor of a parameter that is not on the CPU."""
+        state = self.optimizer.state
+        return {
+            name: {key: x.device.type for key, x in state[p].items() if torch.is_tensor(x)}
+            for name, p in self._parameters.items()
+            if not p.is_cpu and p in state
+        }
+
+    def _send_home(self, homes: dict[str, dict[Any, str]]) -> None:
+        """`load_state_dict` guesses the devices, and the two kinds round differently."""
+        for name, kinds in homes.items():
+            parameter = self._parameters[name]
+            state = self.optimizer.state[parameter]
+            for key in kinds.keys() & state.keys():
+                state[key] = state[key].to("cpu" if kinds[key] == "cpu" else parameter.device)
 
 
 def _uncast(saved: Any, loaded: Any) -> Any:

@@ -108,7 +108,7 @@ def as_tensor(plain: Any) -> torch.Tensor:
     if plain[_TAG] == "sparse":
         parts = as_tensor(plain["indices"]), as_tensor(plain["values"]), plain["shape"]
         tensor = torch.sparse_coo_tensor(
-            *parts, is_coalesced=plain["is_coalesced"], check_invariants=True
+            *parts, device="cpu", is_coalesced=plain["is_coalesced"], check_invariants=True
         )
         layout = _named(plain["layout"], torch.layout)
         return tensor if layout == torch.sparse_coo else tensor.to_sparse(layout=layout)

@@ -119,7 +119,8 @@ class TorchReplica:
 
     def _forward_and_backward(self, data: Any, step: int) -> float:
         torch.clear_autocast_cache()  # an autocast around `train` would keep old weights
-        with torch.enable_grad():
+        # A GPU's backward pass would get a thread of its own, which knows no `shoal.current()`.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             with self.gradients.forward_only():
                 loss = self._loss(self._learner.model, data, step)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:

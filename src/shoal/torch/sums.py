@@ -73,7 +73,7 @@ class Sum:
                 rows = torch.from_numpy(np.flatnonzero(self.rows[index][1:]))
                 parts = rows[None], gradient[rows], gradient.shape
                 gradient = torch.sparse_coo_tensor(
-                    *parts, is_coalesced=True, check_invariants=False
+                    *parts, device="cpu", is_coalesced=True, check_invariants=False
                 )
             parameter.grad = gradient.to(parameter.device, parameter.dtype)
 
@@ -90,4 +90,4 @@ def _may_be_sparse(learner: Learner) -> set[torch.Tensor]:
 
 
 def _blank(length: int, dtype: torch.dtype) -> Any:
-    return torch.zeros((), dtype=dtype).expand(length).numpy()
+    return torch.zeros((), dtype=dtype, device="cpu").expand(length).numpy()
