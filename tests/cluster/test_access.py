@@ -1,5 +1,7 @@
 """Tokens, owners and TLS."""
 
+import re
+
 import httpx
 import pytest
 import trustme
@@ -118,7 +120,7 @@ def test_a_malformed_submission_is_refused_with_a_reason(cluster, body):
     url = f"{cluster.address}/api/v1/jobs"
     answer = httpx.post(url, content=body, headers=headers, trust_env=False)
     assert answer.status_code == 400
-    assert "cannot be used" in answer.json()["error"]
+    assert re.search("body (cannot be used|is larger than 32 MiB)", answer.json()["error"])
 
 
 def test_tls(tmp_path, up):

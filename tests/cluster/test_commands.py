@@ -187,7 +187,7 @@ def test_jobs_are_filtered_and_paged(cluster, monkeypatch):
 def test_a_name_cannot_steer_the_terminal(cluster):
     job = cluster.submit("true", name="\x1b[2J[red]x\n")
     for shown in cluster.ok("jobs"), cluster.ok("status", job):
-        assert r"\x1b[2J[red]x\x0a" in shown
+        assert r"\x1b[2J[red]x\n" in shown
 
 
 @pytest.mark.parametrize("job", ["999999", "01", "..", "a/b", "é?#", "", "9" * 30])

@@ -42,6 +42,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         stopped = true
         is_parent = true
         ordering = "fair"
+        usage_half_life = "2d"
         children_by_priority = true
         priority = 3
         default_job_priority = -2
@@ -69,6 +70,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         stopped=True,
         is_parent=True,
         ordering="fair",
+        usage_half_life=2 * 86400,
         children_by_priority=True,
         priority=3,
         default_job_priority=-2,

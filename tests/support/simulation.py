@@ -164,6 +164,8 @@ class Simulation:
         self.cluster = Cluster(Scheduler(self.policy), SETTINGS)
         for node in self.nodes.values():
             self._disconnect(node)
+        for reading in self.store.readings():
+            self.cluster.meters.restore(reading)
         for job in self.store.unfinished_jobs():
             self.cluster.restore(job)
 

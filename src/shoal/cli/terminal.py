@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
 _CONTROL_CHARACTERS = {
     code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if code != 0x09
+} | {
+    # These break a line, or turn the rest of it around.
+    code: f"\\u{code:04x}"
+    for code in [*range(0x2028, 0x202F), *range(0x2066, 0x206A)]
 }
 _LONGEST_HELD_LINE = 1 << 16
 # A line that stays unfinished this long is shown as it is, if somebody is watching.

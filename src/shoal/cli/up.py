@@ -52,7 +52,7 @@ def up(
     listening = Listening(host=host, port=port, cert=cert, key=key, insecure=insecure)
 
     def announce(url: str) -> None:
-        say(f"its state is in {home.root}")
+        say(f"its state is in {home.root}. Sign in to the dashboard with the token in {home.token}")
         print(f"shoal is up at {url}", flush=True)
 
     path = config and config.absolute()

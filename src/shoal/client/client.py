@@ -16,6 +16,7 @@ from shoal.protocol.api import (
     JobStatus,
     NodeStatus,
     QueueShare,
+    Usage,
     UserStatus,
 )
 from shoal.records.jobs import Event
@@ -139,6 +140,12 @@ class Client:
 
     def nodes(self) -> list[NodeStatus]:
         return list(self._call("GET", "/nodes", list[NodeStatus]))
+
+    def usage(self, since: float | None = None, until: float | None = None) -> list[Usage]:
+        """CPU and GPU hours by user and queue, in the clock hours that overlap these Unix times."""
+        return list(
+            self._call("GET", "/usage", list[Usage], query={"since": since, "until": until})
+        )
 
     # For admins
 

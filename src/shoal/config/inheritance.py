@@ -14,6 +14,7 @@ _PASSED_DOWN = (
     "stopped",
     "submitters",
     "ordering",
+    "usage_half_life",
     "default_job_priority",
     "min_user_percent",
     "user_limit_factor",

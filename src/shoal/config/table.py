@@ -20,6 +20,7 @@ _SYNONYMS = {
     "state": "stopped",
     "max": "max_capacity",
     "share": "capacity",
+    "half_life": "usage_half_life",
     "acl_submit_applications": "users",
     "acl_administer_queue": "admins",
     "disable_preemption": "protected",

@@ -1,5 +1,6 @@
 """shoal's own format."""
 
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,22 @@ def _file_names(value: object) -> list[str]:
     return names
 
 
+def _lifetime(value: object) -> float:
+    if isinstance(value, str) and canonical(value) == "forever":
+        return math.inf
+    # 30 is more likely meant as days than as seconds, and what is deleted is gone.
+    if not isinstance(value, str) or not any(map(str.isalpha, value)):
+        raise ConfigError(f'{shown(value)} needs a unit. Write it like "30d", or "forever".')
+    return values.duration(1)(value)
+
+
 _TOP_KEYS: dict[str, values.Reader[Any]] = {
     "version": as_it_is,
     "admins": values.people,
     "yarn": _file_names,
     "mappings_override": values.flag,
-    **dict.fromkeys(["queues", "nodes", "preemption", "labels", "groups", "mappings"], as_it_is),
+    **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], as_it_is),
+    **dict.fromkeys(["preemption", "retention"], as_it_is),
 }
 _PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
     "enabled": values.flag,
@@ -74,10 +85,14 @@ def read_toml(document: dict[str, Any], folder: Path) -> Config:
         mappings_override=top.get("mappings_override", policy.mappings_override),
     )
     labels = {label for queue in policy.root.walk() for label in queue.shares} | set(exclusive)
+    retention = read_table("retention", top.get("retention", {}), {"finished_jobs": _lifetime})
+    nodes, unstated = read_nodes(top.get("nodes", {}), labels)
     return replace(
         base,
         policy=policy,
-        nodes=read_nodes(top.get("nodes", {}), labels),
+        nodes=nodes,
+        unstated=unstated,
+        keep_jobs=retention.get("finished_jobs", base.keep_jobs),
         groups=_groups_by_user(members),
         admins=base.admins | frozenset(top.get("admins", ())),
     )

@@ -24,15 +24,18 @@ _KEYS: dict[str, values.Reader[Any]] = {
 }
 
 
-def read_nodes(table: object, labels: set[str]) -> tuple[NodeSpec, ...]:
-    """`labels` are those that the rest of the config names."""
+def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], frozenset[str]]:
+    """The nodes, and what some leave to this machine. The rest of the config names `labels`."""
+    unstated: set[str] = set()
     nodes: dict[str, NodeSpec] = {}
     machine = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
     spellings = {label.lower(): label for label in labels}
     for place, key, body in entries("nodes", table):
         if not isinstance(body, dict):
             raise ConfigError(f"{place}: put a node's keys under [nodes.NAME].")
-        given: dict[str, Any] = machine | read_table(place, body, _KEYS)
+        stated = read_table(place, body, _KEYS)
+        unstated |= machine.keys() - stated.keys()
+        given: dict[str, Any] = machine | stated
         resources = Resources.of(given.pop("cpus"), given.pop("memory"), given.pop("gpus", 0))
         if not resources.memory:
             raise ConfigError(f"{place}.memory: give more than 0, or omit it for this machine's.")
@@ -47,4 +50,4 @@ def read_nodes(table: object, labels: set[str]) -> tuple[NodeSpec, ...]:
                 if each in nodes:
                     raise ConfigError(f"two nodes are named {each}. Rename one.")
                 nodes[each] = NodeSpec(name=each, resources=resources, **given)
-    return tuple(nodes.values())
+    return tuple(nodes.values()), frozenset(unstated)

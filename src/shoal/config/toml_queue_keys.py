@@ -63,6 +63,7 @@ QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     "stopped": values.flag,
     "is_parent": values.flag,
     "ordering": values.choice({"fifo": "fifo", "fair": "fair"}),
+    "usage_half_life": _or_none(values.duration(1)),
     "children_by_priority": values.flag,
     "priority": values.priority,
     "default_job_priority": values.priority,

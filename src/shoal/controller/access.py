@@ -2,8 +2,10 @@
 
 import getpass
 import hashlib
+import hmac
 import re
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,6 +17,7 @@ from shoal.protocol.api import UserStatus
 from shoal.protocol.handshake import write_private
 from shoal.scheduler import Scheduler
 
+TICKET_LIFETIME = 30 * 86400
 _USER_NAME = re.compile(r"\w[\w.@+-]{0,63}")
 
 
@@ -49,6 +52,7 @@ class Tokens:
         self.groups: Mapping[str, tuple[str, ...]] = {}
         self.admins: frozenset[str] = frozenset()
         self._store = store
+        self._secret = store.secret().encode()
         self._token_file = home.token
         if not (home.token.exists() and home.token.read_bytes().strip()):
             write_private(home.token, f"{_new_token()}\n".encode())
@@ -61,13 +65,24 @@ class Tokens:
                 "a token is needed. Set SHOAL_TOKEN to the one that an admin made for you with "
                 "`shoal tokens add USER`."
             )
-        if (known := self._known.get(_digest(token))) is None:
-            raise Unauthenticated(
-                "the token is wrong or has been revoked. Check SHOAL_TOKEN, or ask an admin for "
-                "another."
-            )
-        name, is_admin = known
-        return Caller(name, self.groups.get(name, ()), is_admin or name in self.admins)
+        return self._holder(_digest(token))
+
+    def ticket(self, token: str) -> str:
+        """What a browser keeps in the token's place. It opens the dashboard, and nothing else."""
+        self.identify(token)
+        claim = f"{_digest(token)}.{int(time.time()) + TICKET_LIFETIME}"
+        return f"{claim}.{self.sign(f'ticket {claim}')}"
+
+    def identify_ticket(self, ticket: str) -> Caller:
+        claim, _, signature = ticket.rpartition(".")
+        digest, _, expiry = claim.partition(".")
+        is_ours = hmac.compare_digest(signature.encode(), self.sign(f"ticket {claim}").encode())
+        if not is_ours or int(expiry) < time.time():
+            raise Unauthenticated("the sign-in has expired. Sign in again.")
+        return self._holder(digest)
+
+    def sign(self, text: str) -> str:
+        return hmac.new(self._secret, f"dashboard {text}".encode(), "sha256").hexdigest()
 
     def add(self, user: str, is_admin: bool) -> str:
         if not _USER_NAME.fullmatch(user):
@@ -95,6 +110,15 @@ class Tokens:
         for name, is_admin in self._known.values():
             rights.setdefault(name, []).append(is_admin or name in self.admins)
         return [UserStatus(name, len(each), any(each)) for name, each in sorted(rights.items())]
+
+    def _holder(self, digest: str) -> Caller:
+        if (known := self._known.get(digest)) is None:
+            raise Unauthenticated(
+                "the token is wrong or has been revoked. Check SHOAL_TOKEN, or ask an admin for "
+                "another."
+            )
+        name, is_admin = known
+        return Caller(name, self.groups.get(name, ()), is_admin or name in self.admins)
 
     def _load(self) -> None:
         self._known = {digest: (name, bool(admin)) for digest, name, admin in self._store.tokens()}

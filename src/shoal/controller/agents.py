@@ -41,6 +41,7 @@ class Agents:
         self._roster.connected(node, agent, inventory)
         reads = self._reads[agent] = {}
         try:
+            self._tell_of_deletions([agent])
             while True:
                 message, payload = await agent.receive()
                 if node.agent is not agent:
@@ -77,12 +78,22 @@ class Agents:
                 return outputs
         raise Unavailable(f"node {name} is lost, and its logs with it until it returns")
 
+    def forget_deleted_jobs(self) -> None:
+        self._tell_of_deletions([node.agent for node in self._roster.nodes.values() if node.agent])
+
     def close(self) -> None:
         for node in self._roster.nodes.values():
             if agent := node.agent:
                 node.agent = None
                 agent.send(messages.Retire())
                 agent.close()
+
+    def _tell_of_deletions(self, agents: list[Stream]) -> None:
+        store = self._ledger.store
+        if last := store.last_deleted():
+            order = messages.Forget(last, store.job_numbers(last))
+            for agent in agents:
+                agent.send(order)
 
     def _hear(self, message: messages.Message, payload: bytes, reads: _Reads) -> None:
         match message:

@@ -27,6 +27,8 @@ class Controller:
         self.secret = store.secret()
         self.ledger = Ledger(cluster, store)
         self.roster = Roster(self.ledger)
+        for reading in store.readings():
+            cluster.meters.restore(reading)
         for job in store.unfinished_jobs():
             cluster.restore(job)
         self.agents = Agents(self.ledger, self.roster, self.secret)

@@ -29,7 +29,20 @@ _MIGRATIONS = [
     CREATE TABLE events (
         job INTEGER, seq INTEGER, record BLOB NOT NULL, PRIMARY KEY (job, seq)
     ) WITHOUT ROWID
+    """,
     """
+    CREATE TABLE usage (
+        hour INTEGER,
+        user TEXT,
+        queue TEXT,
+        cpu_seconds REAL NOT NULL,
+        gpu_seconds REAL NOT NULL,
+        PRIMARY KEY (hour, user, queue)
+    ) WITHOUT ROWID;
+    CREATE TABLE readings (
+        queue TEXT, user TEXT, record BLOB NOT NULL, PRIMARY KEY (queue, user)
+    ) WITHOUT ROWID
+    """,
 ]
 
 
@@ -81,7 +94,7 @@ def _inspect(home: Home) -> int:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             (tables,) = db.execute("SELECT count(*) FROM sqlite_schema").fetchone()
             (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
-            last_job = last_job_number(db) if version == len(_MIGRATIONS) else None
+            last_job = last_job_number(db) if 0 < version <= len(_MIGRATIONS) else None
     except sqlite3.OperationalError:
         raise  # locked or not readable, which is no damage
     except (sqlite3.Error, ValueError) as error:

@@ -1,9 +1,11 @@
 """What clients can do with jobs."""
 
 import asyncio
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -70,12 +72,13 @@ class JobDesk:
                 await _wait(changed, left)
         return self._status(caller, job)
 
-    def unfinished(self, caller: Caller, wanted: JobFilter) -> list[JobStatus]:
-        return [
-            self._status(caller, job)
-            for job in self._cluster.jobs.values()
-            if wanted.takes(job.request.user, job.request.queue, job.state)
-        ]
+    def unfinished(
+        self, caller: Caller, wanted: JobFilter, limit: int | None = None
+    ) -> list[JobStatus]:
+        """The oldest first."""
+        jobs = self._cluster.jobs.values()
+        taken = (j for j in jobs if wanted.takes(j.request.user, j.request.queue, j.state))
+        return [self._status(caller, job) for job in islice(taken, limit)]
 
     def finished(
         self, caller: Caller, wanted: JobFilter, before: int | None, limit: int
@@ -88,6 +91,9 @@ class JobDesk:
 
     def events(self, job_id: str, after: int) -> list[Event]:
         return self._ledger.store.events(self._job(job_id).id, after, PAGE_SIZE)
+
+    def latest_events(self, job_id: str) -> list[Event]:
+        return self.events(job_id, max(0, self._job(job_id).events - PAGE_SIZE))
 
     async def watch(
         self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
@@ -116,6 +122,12 @@ class JobDesk:
     def _job(self, job_id: str) -> Job:
         job = self._cluster.jobs.get(job_id) or self._ledger.store.job(job_id)
         if job is None:
+            is_number = re.fullmatch("[1-9][0-9]{0,17}", job_id)
+            if is_number and int(job_id) <= self._ledger.store.last_deleted():
+                raise NotFound(
+                    f"job {job_id} ended long ago, and has been deleted. The config's [retention] "
+                    "says how long jobs are kept."
+                )
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
         return job
 

@@ -29,6 +29,7 @@ class Ledger:
         self._timer: asyncio.TimerHandle | None = None
         self._retry = ExponentialBackoff(initial=0.2, maximum=5.0)
         self._closed = False
+        self.is_writable = True
 
     def changed(self) -> None:
         """Call after telling the cluster anything."""
@@ -82,7 +83,9 @@ class Ledger:
         except Unavailable as error:
             logger.error("%s. Nothing starts or ends until it can be written.", error)
             self._timer = self._loop.call_later(self._retry.next_delay(), self._flush)
+            self.is_writable = False
             return error
+        self.is_writable = True
         self._retry.reset()
         effects, self._uncommitted = self._uncommitted, Effects()
         for listener in self.listeners:

@@ -60,6 +60,7 @@ async def serve(
         running = run_controller(home, cluster, engine, durable=True)
         controller = await cleanup.enter_async_context(running)
         service = Service(home, controller, config_file, config, engine.set_nodes)
+        cleanup.callback(asyncio.create_task(service.retention.enforce()).cancel)
         # Early callers wait in the socket's backlog, and so never see nodes that are yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.roster.settled(), 10)

@@ -1,14 +1,19 @@
 """A shared cluster: a controller, the config that it follows, and who may use it."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal.config import Config, load_config
+from shoal.controller import usage
 from shoal.controller.access import Tokens
 from shoal.controller.core import Controller
+from shoal.controller.metrics import Metrics
+from shoal.controller.retention import Retention
 from shoal.errors import ConfigError
 from shoal.home import Home
+from shoal.protocol.api import Usage
 from shoal.records.nodes import NodeSpec
 
 logger = logging.getLogger(__name__)
@@ -30,10 +35,16 @@ class Service:
         self.roster = controller.roster
         self.scheduler = controller.ledger.cluster.scheduler
         self.tokens = Tokens(home, controller.ledger.store)
+        self.metrics = Metrics(self.ledger, self.roster)
+        self.retention = Retention(self.ledger.store, controller.agents, self.jobs.bundles)
         self._config_file = config_file
-        self._config = config
         self._set_nodes = set_nodes
-        self._admit_people(config)
+        self._follow(config)
+
+    def usage(self, since: float, until: float) -> list[Usage]:
+        hours = usage.hours_between(since, until)
+        under_way = usage.by_hour(self.ledger.cluster.meters.unbilled(time.time()))
+        return usage.add_up([*self.ledger.store.usage(hours), *under_way], hours)
 
     def reload(self) -> Config:
         """Apply the config file as it is now, all of it or none."""
@@ -53,11 +64,12 @@ class Service:
         except Exception:
             cluster.configure(self._config.policy)
             raise
-        self._config = config
-        self._admit_people(config)
+        self._follow(config)
         self.ledger.changed()
         logger.info("reloaded %s", self._config_file)
         return config
 
-    def _admit_people(self, config: Config) -> None:
+    def _follow(self, config: Config) -> None:
+        self._config = config
+        self.retention.keep_for(config.keep_jobs)
         self.tokens.groups, self.tokens.admins = config.groups, config.admins

@@ -1,6 +1,7 @@
 """A job as clients are told of it."""
 
 import os
+import time
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from shoal.scheduler import Scheduler
 def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
     """Unless `in_full`, without the command and the output, which may hold secrets."""
     spec, request, failure = job.spec, job.request, job.failure
+    held_since = [worker.allocation.since for worker in job.holding.values() if worker.allocation]
     return JobStatus(
         id=job.id,
         name=spec.name or os.path.basename(spec.command[0]),
@@ -31,6 +33,7 @@ def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
         started_at=job.started_at,
         finished_at=job.finished_at,
         workers=[_worker_status(worker) for _, worker in sorted(job.workers.items())],
+        worker_seconds=job.worker_seconds + sum(max(0.0, time.time() - at) for at in held_since),
         reservations=[] if job.state.is_final else scheduler.reservations(job.id),
         failure=failure if in_full or failure is None else replace(failure, output=""),
         progress=job.progress,
@@ -47,6 +50,7 @@ def _worker_status(worker: Worker) -> WorkerStatus:
         pid=worker.pid,
         state=worker.state,
         attempt=worker.attempt,
+        starts=worker.starts,
         failures=worker.failures,
         gpus=tuple(map(str, worker.gpus)),
         leaving=Leaving(order.reason, order.for_job, order.kill_at) if order else None,

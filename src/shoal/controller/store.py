@@ -10,9 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.controller.database import damaged, last_job_number, note_last_job, open_database
+from shoal.controller.usage import Entry, by_hour
 from shoal.errors import Unavailable
 from shoal.home import Home
-from shoal.lifecycle import Effects, Job
+from shoal.lifecycle import Effects, Job, Reading
 from shoal.protocol.api import JobFilter
 from shoal.protocol.codec import decode, encode
 from shoal.records.jobs import Event
@@ -94,6 +95,15 @@ class Store:
                 "INSERT INTO events VALUES (?, ?, ?)",
                 [(event.job, event.seq, encode(event)) for event in effects.events],
             )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO readings VALUES (?, ?, ?)",
+                [(reading.queue, reading.user, encode(reading)) for reading in effects.readings],
+            )
+            self._db.executemany(
+                "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (hour, user, queue) "
+                "DO UPDATE SET cpu_seconds = cpu_seconds + ?4, gpu_seconds = gpu_seconds + ?5",
+                by_hour(effects.charges),
+            )
         if new:
             note_last_job(self._home, int(new[-1]))
 
@@ -118,6 +128,38 @@ class Store:
         query = "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?"
         with self._explained():
             return [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
+
+    def delete_jobs(self, ended_before: float, limit: int) -> int:
+        rows = self._read("SELECT id FROM jobs WHERE finished_at < ? LIMIT ?", ended_before, limit)
+        if rows:
+            last = max(self.last_deleted(), *(number for (number,) in rows))
+            with self._explained(), self._db:
+                self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
+                self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
+                for table in ("specs", "workers", "events"):
+                    self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
+        return len(rows)
+
+    def last_deleted(self) -> int:
+        """The highest number of a job that has been deleted, or 0."""
+        rows = self._read("SELECT value FROM settings WHERE name = 'deleted'")
+        return int(rows[0][0]) if rows else 0
+
+    def job_numbers(self, last: int) -> list[int]:
+        return [number for (number,) in self._read("SELECT id FROM jobs WHERE id <= ?", last)]
+
+    # Usage
+
+    def readings(self) -> list[Reading]:
+        with self._explained():
+            return [decode(row, Reading) for (row,) in self._read("SELECT record FROM readings")]
+
+    def usage(self, hours: range) -> list[Entry]:
+        query = (
+            "SELECT min(hour), user, queue, sum(cpu_seconds), sum(gpu_seconds) FROM usage "
+            "WHERE hour >= ? AND hour < ? GROUP BY user, queue"
+        )
+        return [Entry(*row) for row in self._read(query, hours.start, hours.stop)]
 
     def _jobs(self, condition: str, *values: object) -> list[Job]:
         query = "SELECT id, jobs.record, specs.record FROM jobs LEFT JOIN specs ON job = id WHERE "

@@ -7,13 +7,16 @@ its job, and `generations.py` who takes part in the job's `iterate`.
 from shoal.lifecycle.cluster import Cluster
 from shoal.lifecycle.effects import Action, AdoptWorker, Effects, Settings, StartWorker, StopWorker
 from shoal.lifecycle.state import Job, Worker
+from shoal.lifecycle.usage import Charge, Reading
 
 __all__ = [
     "Action",
     "AdoptWorker",
+    "Charge",
     "Cluster",
     "Effects",
     "Job",
+    "Reading",
     "Settings",
     "StartWorker",
     "StopWorker",

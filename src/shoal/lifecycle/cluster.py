@@ -29,6 +29,8 @@ class Cluster:
         self.scheduler = scheduler  # for questions; facts reach it through this class
         self.may_preempt = True
         self._step = Step(scheduler, settings)
+        self.meters = self._step.meters  # readings are restored before the jobs
+        self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
 
@@ -39,6 +41,7 @@ class Cluster:
             _, job_id = heapq.heappop(self._timers)
             del self._due[job_id]
             step.touch(self.jobs[job_id])
+        self.meters.order_users(now, self.scheduler, len(self.jobs))
         self._place()
         if self.may_preempt and (victims := self.scheduler.preempt(now)):
             by_job: dict[str, list[Victim]] = {}
@@ -48,6 +51,7 @@ class Cluster:
                 displacement.preempt(step, self.jobs[job_id], its_victims)
             self._place()
         effects, step.effects = step.effects, Effects()
+        effects.readings, effects.charges = self.meters.take_changes()
         return effects
 
     def next_deadline(self) -> float:
@@ -58,6 +62,7 @@ class Cluster:
     def configure(self, policy: Policy) -> None:
         """Raises ConfigError, with nothing changed, if a job would be left without its queue."""
         self.scheduler.configure(policy)
+        self.meters.configure(policy)
         self._step.settings = replace(self._step.settings, grace=policy.preemption.grace)
 
     # Jobs
@@ -80,6 +85,7 @@ class Cluster:
         for worker in job.holding.values():
             assert worker.allocation is not None
             self.scheduler.restore(worker.allocation)
+            self.meters.resume(worker.allocation.since, job.request)
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
         if job := self.jobs.get(job_id):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from shoal.lifecycle.state import Job, Worker
+from shoal.lifecycle.usage import Charge, Meters, Reading
 from shoal.records.jobs import Event, Exit, Mode, WorkerId
 from shoal.scheduler import Scheduler
 
@@ -48,12 +49,16 @@ class Effects:
     workers: dict[tuple[str, int], Worker] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    charges: list[Charge] = field(default_factory=list)
 
     def extend(self, later: "Effects") -> None:
         self.jobs |= later.jobs
         self.workers |= later.workers
         self.events += later.events
         self.actions += later.actions
+        self.readings += later.readings
+        self.charges += later.charges
 
 
 @dataclass
@@ -65,6 +70,7 @@ class Step:
     now: float = 0.0
     effects: Effects = field(default_factory=Effects)
     unsettled: dict[str, Job] = field(default_factory=dict)
+    meters: Meters = field(default_factory=Meters)
 
     def touch(self, job: Job, worker: Worker | None = None) -> None:
         self.effects.jobs[job.id] = self.unsettled[job.id] = job

@@ -18,7 +18,7 @@ def settle(step: Step, job: Job) -> float:
         return math.inf
     due = [_enforce_time_limit(step, job), _give_way_if_short(step, job)]
     due.append(_fail_if_unreachable(step, job))
-    if not any(w.has_process or w.state is WorkerState.PENDING for w in job.holding.values()):
+    if not any(worker.is_live for worker in job.holding.values()):
         _after_last_worker(step, job)
         if job.state.is_final:
             return math.inf
@@ -32,6 +32,7 @@ def settle(step: Step, job: Job) -> float:
 def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
     late = bool(job.holding)
     slots = _last_slots(job) or []
+    step.meters.change(step.now, job.request, len(allocations))
     for index, allocation in enumerate(allocations):
         workers.place(step, job, allocation, slots[index] if slots else None, late)
 
@@ -75,9 +76,14 @@ def _last_slots(job: Job) -> list[int] | None:
     return sorted(set(job.vacated).intersection(group.leaders) if group.leaders else job.vacated)
 
 
+def _is_done(job: Job) -> bool:
+    is_over = _last_slots(job) == [] and not any(w.is_live for w in job.holding.values())
+    return is_over or job.succeeded == job.spec.max_workers
+
+
 def _enforce_time_limit(step: Step, job: Job) -> float:
     limit, deadline = job.request.time_limit, job.deadline
-    if limit is None or deadline is None or job.is_ending:
+    if limit is None or deadline is None or job.is_ending or _is_done(job):
         return math.inf
     if step.now < deadline:
         return deadline
@@ -125,7 +131,7 @@ def _after_last_worker(step: Step, job: Job) -> None:
         _finish(step, job, JobState.CANCELLED, reason)
     elif then is Then.FAIL:
         _finish(step, job, JobState.FAILED, reason)
-    elif job.succeeded == job.spec.max_workers or _last_slots(job) == []:
+    elif _is_done(job):
         _finish(step, job, JobState.SUCCEEDED, "")
     elif job.failure is not None and not job.vacancies:
         _finish(step, job, JobState.FAILED, job.reason)

@@ -9,6 +9,9 @@ from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, Worke
 from shoal.records.membership import Commit, Member, Presence
 from shoal.scheduler import Allocation, Request
 
+_WITH_PROCESS = frozenset([WorkerState.STARTING, WorkerState.RUNNING])
+_LIVE = _WITH_PROCESS | {WorkerState.PENDING}
+
 
 class Stopping(Struct, frozen=True):
     """An order to stop. `outcome` is what the worker is recorded as, however it then ends."""
@@ -54,11 +57,15 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def has_process(self) -> bool:
-        return self.state in (WorkerState.STARTING, WorkerState.RUNNING)
+        return self.state in _WITH_PROCESS
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in _LIVE
 
     @property
     def is_staying(self) -> bool:
-        return self.stopping is None and (self.has_process or self.state is WorkerState.PENDING)
+        return self.stopping is None and self.state in _LIVE
 
 
 class Group(Struct, kw_only=True, omit_defaults=True):
@@ -119,6 +126,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     short_since: float | None = None  # since when it has held fewer workers than it needs
     port: int | None = None
     events: int = 0
+    worker_seconds: float = 0.0  # of the room that it has given back
     group: Group = field(default_factory=Group)
     progress: Progress | None = None
     tally: Tally = field(default_factory=Tally)

@@ -134,6 +134,8 @@ def give_up(step: Step, job: Job, worker: Worker, reason: str, traceback: str) -
 def release(step: Step, job: Job, worker: Worker) -> None:
     assert worker.allocation is not None
     step.scheduler.release(worker.allocation)
+    step.meters.change(step.now, job.request, -1)
+    job.worker_seconds += max(0.0, step.now - worker.allocation.since)
     job.vacate(worker)
     step.touch(job, worker)
 

@@ -90,6 +90,10 @@ class NodeAgent:
                 self._workers.stop(message)
             case messages.ReadLogs():
                 self._read_logs(message)
+            case messages.Forget(last, kept):
+                spared = {*kept, *(int(worker.job) for worker in self._workers.running)}
+                loop = asyncio.get_running_loop()
+                loop.run_in_executor(None, self._files.delete_jobs, last, spared)
             case messages.Retire():
                 self._patience = 0
 

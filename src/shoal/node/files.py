@@ -1,6 +1,8 @@
 """Where a node keeps things."""
 
 import os
+import shutil
+from collections.abc import Container
 from pathlib import Path
 
 from msgspec import Struct
@@ -26,8 +28,12 @@ class NodeFiles:
         return self._jobs / job
 
     def last_job(self) -> int:
-        names = os.listdir(self._jobs) if self._jobs.exists() else []
-        return max((int(name) for name in names if name.isdecimal()), default=0)
+        return max(self._job_numbers(), default=0)
+
+    def delete_jobs(self, last: int, kept: Container[int]) -> None:
+        for number in self._job_numbers():
+            if number <= last and number not in kept:
+                shutil.rmtree(self.job(str(number)), ignore_errors=True)
 
     def shipped(self, job: str) -> Path:
         """Where the job's bundle is unpacked, for all of its workers on this node."""
@@ -49,6 +55,10 @@ class NodeFiles:
 
     def error_file(self, worker: WorkerId) -> Path:
         return self._of(worker, "error.json")
+
+    def _job_numbers(self) -> list[int]:
+        names = os.listdir(self._jobs) if self._jobs.exists() else []
+        return [int(name) for name in names if name.isdecimal()]
 
     def _of(self, worker: WorkerId, suffix: str) -> Path:
         return self.job(worker.job) / f"{worker.slot}-{worker.attempt}.{suffix}"

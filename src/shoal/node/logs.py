@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 
 from shoal.node.files import NodeFiles
-from shoal.protocol.messages import MAX_TAIL_BYTES, LogExtent, LogPosition
+from shoal.protocol.messages import LogExtent, LogPosition
 from shoal.records.jobs import WorkerId
 
 _OFFSET = struct.Struct("<Q")
@@ -48,7 +48,7 @@ def read_extent(
             size = os.fstat(log.fileno()).st_size
             offset = min(position.offset, size)
             if position.tail is not None:
-                offset = _start_of_tail(log.fileno(), size, position.tail, MAX_TAIL_BYTES)
+                offset = _start_of_tail(log.fileno(), size, position.tail, position.tail_bytes)
             data = os.pread(log.fileno(), min(limit, size - offset), offset)
     except FileNotFoundError:
         return LogExtent(worker, position.offset, 0, [], position.offset, closed), b""

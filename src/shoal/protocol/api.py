@@ -37,6 +37,7 @@ from shoal.resources import Resources
 PREFIX = "/api/v1"
 PAGE_SIZE = 1000
 LONGEST_WAIT = 20.0
+LATEST_TIME = 1e11
 MAX_COUNT = (1 << 63) - 1  # SQLite's largest integer
 
 STATUS_CODES: dict[type[ShoalError], int] = {
@@ -81,6 +82,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     pid: int | None
     state: WorkerState
     attempt: int
+    starts: int
     failures: int
     gpus: tuple[str, ...]
     leaving: Leaving | None
@@ -107,6 +109,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     started_at: float | None
     finished_at: float | None
     workers: list[WorkerStatus]
+    worker_seconds: float  # for which its workers have held room, all starts together
     reservations: list[Reservation]
     failure: Failure | None
     progress: Progress | None
@@ -156,6 +159,15 @@ class QueueShare(Struct, frozen=True, kw_only=True):
         facts = {name: getattr(queue, name) for name in cls.__struct_fields__}
         facts.update(held=Amount.of(queue.held), wanted=Amount.of(queue.wanted))
         return cls(**facts)
+
+
+class Usage(Struct, frozen=True):
+    """The room that was held, whether or not it was kept busy."""
+
+    user: str
+    queue: str
+    cpu_hours: float
+    gpu_hours: float
 
 
 class UserStatus(Struct, frozen=True):

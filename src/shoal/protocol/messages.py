@@ -70,6 +70,7 @@ class LogPosition(Struct, frozen=True):
     worker: WorkerId
     offset: Annotated[int, Meta(ge=0)] = 0
     tail: Annotated[int, Meta(ge=0)] | None = None
+    tail_bytes: Annotated[int, Meta(ge=1, le=MAX_TAIL_BYTES)] = MAX_TAIL_BYTES
 
 
 class LogExtent(Struct, frozen=True):
@@ -127,6 +128,13 @@ class Stop(Message, frozen=True):
 class ReadLogs(Message, frozen=True):
     request: int
     positions: list[LogPosition]
+
+
+class Forget(Message, frozen=True):
+    """Delete the files of the jobs numbered up to `last`, except those that are `kept`."""
+
+    last: int
+    kept: list[int]
 
 
 class Retire(Message, frozen=True):
@@ -217,7 +225,7 @@ class Failed(Message, frozen=True):
 AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
-    | Launch | Adopt | Stop | ReadLogs | Retire
+    | Launch | Adopt | Stop | ReadLogs | Forget | Retire
     | Follow | Present | Advanced | Pulse | Hung | Fatal | PutSave | GetSave | GetBundle | Piece
     | Announce | Save | Accepted | Failed
 )  # fmt: skip

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from functools import reduce
 
 from msgspec.structs import replace
 
@@ -49,6 +50,9 @@ class Scheduler:
         for job in self._books.jobs.values():
             if job.request.queue not in leaves:
                 raise _queue_is_gone(job.request)
+        forgetful = (queue.path for queue in policy.root.walk() if not queue.usage_half_life)
+        for path in forgetful:
+            self._books.past_use.pop(path, None)
         self._books.open(policy)
         self._cluster_changed()
 
@@ -91,6 +95,11 @@ class Scheduler:
 
     def is_usable(self, node: str) -> bool:
         return node in self._books.nodes and self._books.nodes[node].usable
+
+    def total(self) -> Resources:
+        """What the queues share, over all labels."""
+        self._books.refresh()
+        return reduce(Resources.plus, (pool.total for pool in self._books.pools.values()))
 
     def held_on(self, node: str) -> Resources:
         return self._books.nodes[node].held if node in self._books.nodes else Resources()

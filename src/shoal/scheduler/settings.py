@@ -50,6 +50,7 @@ class Queue(Struct, frozen=True, kw_only=True):
     admins: Acl = Acl()  # may also submit, and cancel or read any job of the queue
 
     ordering: Literal["fifo", "fair"] = "fifo"  # of a leaf's jobs
+    usage_half_life: float | None = None  # if set, users who have lately used less go first
     children_by_priority: bool = False  # YARN's priority-utilization
     priority: int = 0  # among its siblings, if their parent says so
     default_job_priority: int = 0

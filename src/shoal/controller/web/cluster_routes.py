@@ -1,11 +1,16 @@
-"""The API's routes for nodes, queues, tokens and the config."""
+"""The API's routes for nodes, queues, usage, tokens and the config."""
 
-from fastapi import APIRouter, Response
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
 
 from shoal.controller.shares import queue_shares
 from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer
+from shoal.protocol.api import LATEST_TIME
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
+
+Time = Annotated[float, Query(ge=0, le=LATEST_TIME)]
 
 
 @router.get("/nodes")
@@ -43,6 +48,12 @@ async def resume(service: TheService, caller: TheCaller, node: str) -> Response:
 async def queues(service: TheService, label: str = "") -> Response:
     """Every queue's share of the nodes with this label, parents first."""
     return answer(queue_shares(service.scheduler, label))
+
+
+@router.get("/usage")
+async def usage(service: TheService, since: Time = 0, until: Time = LATEST_TIME) -> Response:
+    """CPU and GPU hours by user and queue, in the clock hours that overlap the period."""
+    return answer(service.usage(since, until))
 
 
 @router.get("/tokens")

@@ -1,18 +1,15 @@
-"""What all routes share: who calls, records in and out, and errors as answers."""
+"""What all routes share: who calls, and records in and out."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from shoal.controller.access import Caller
 from shoal.controller.service import Service
-from shoal.errors import InvalidArgument, Unauthenticated
-from shoal.protocol.api import STATUS_CODES, Refusal
+from shoal.errors import InvalidArgument
 from shoal.protocol.codec import decode, encode
 from shoal.resources import format_size
 
@@ -49,13 +46,18 @@ async def pieces(request: Request) -> AsyncIterator[bytes]:
         raise InvalidArgument("the request ended early") from None
 
 
-async def body(request: Request, kind: type[T]) -> T:
+async def content(request: Request, limit: int) -> bytearray:
     data = bytearray()
+    async for piece in pieces(request):
+        data += piece
+        if len(data) > limit:
+            raise InvalidArgument(f"the request's body is larger than {format_size(limit)}")
+    return data
+
+
+async def body(request: Request, kind: type[T]) -> T:
+    data = await content(request, MAX_BODY_BYTES)
     try:
-        async for piece in pieces(request):
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise InvalidArgument(f"it is larger than {format_size(MAX_BODY_BYTES)}")
         return decode(data or b"{}", kind)
     except ValueError as error:
         raise InvalidArgument(f"the request's body cannot be used: {error}") from None
@@ -63,16 +65,3 @@ async def body(request: Request, kind: type[T]) -> T:
 
 def answer(record: object, status: int = 200) -> Response:
     return Response(encode(record), status, media_type="application/json")
-
-
-async def refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return answer(Refusal(error.detail), error.status_code)
-    if isinstance(error, RequestValidationError):
-        faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
-        error = InvalidArgument("; ".join(faults))
-    status = next((STATUS_CODES[k] for k in type(error).__mro__ if k in STATUS_CODES), 500)
-    response = answer(Refusal(str(error)), status)
-    if isinstance(error, Unauthenticated):
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response

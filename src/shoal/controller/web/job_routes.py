@@ -58,6 +58,7 @@ async def status(
 
 @router.get("/{job}/why")
 async def why(service: TheService, job: str) -> Response:
+    """Why the job waits."""
     return answer(service.jobs.why(job))
 
 

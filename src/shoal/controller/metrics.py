@@ -1,0 +1,136 @@
+"""What Prometheus is told. Counters begin at zero with each start of the controller."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shoal.controller.ledger import Ledger
+from shoal.controller.roster import Roster
+from shoal.lifecycle import Effects, Job
+from shoal.records.jobs import Event, JobState
+
+_WAIT_BUCKETS = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
+_QUEUE_GAUGES = {
+    "guaranteed_ratio": ("The queue's guarantee, as a share of the nodes", "guaranteed"),
+    "maximum_ratio": ("How far the queue may borrow", "maximum"),
+    "used_ratio": ("The largest share that the queue holds of any resource", "used"),
+    "running_jobs": ("Jobs that hold room", "running_jobs"),
+    "waiting_jobs": ("Jobs that hold none", "waiting_jobs"),
+}
+_UNITS = {"cpus": "cpus", "memory_bytes": "memory", "gpus": "gpus"}
+
+
+@dataclass(slots=True)
+class _Seen:
+    """What has been counted of an unfinished job."""
+
+    repeated: int
+    queued_at: float | None
+    fallen: set[int | None] = field(default_factory=set)  # slots that await a new start
+
+
+class Metrics(Collector):
+    def __init__(self, ledger: Ledger, roster: Roster) -> None:
+        self._cluster, self._roster = ledger.cluster, roster
+        self._seen = {job.id: _first_seen(job) for job in ledger.cluster.jobs.values()}
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"shoal_{name}", meaning, ["queue", *labels], registry=registry)
+
+        self._preemptions = counter("preemptions", "Workers that gave way, or left a drained node")
+        self._recoveries = counter("recoveries", "Workers started again after failure or loss")
+        self._repeated = counter("rounds_repeated", "Rounds of training that were begun again")
+        self._finished = counter("jobs_finished", "Jobs that have ended", "state")
+        self._waits = Histogram(
+            "shoal_job_wait_seconds",
+            "From entering the queue to getting room",
+            ["queue"],
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
+        registry.register(self)
+        ledger.listeners.append(self._count)
+
+    def text(self) -> bytes:
+        # A series that first appears at 1 would show no increase.
+        for queue in self._leaves():
+            for metric in (self._preemptions, self._recoveries, self._repeated, self._waits):
+                metric.labels(queue)
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._cluster.scheduler
+        queues = [queue for label in scheduler.labels() for queue in scheduler.queues(label)]
+        keys = [{"queue": queue.name, "label": queue.label} for queue in queues]
+        for name, (meaning, attribute) in _QUEUE_GAUGES.items():
+            yield _gauge(f"queue_{name}", meaning, keys, [getattr(q, attribute) for q in queues])
+        nodes = self._roster.statuses()
+        names = [{"node": node.name, "label": node.label} for node in nodes]
+        yield _gauge("node_up", "Whether it is connected", names, [n.state == "up" for n in nodes])
+        for unit, resource in _UNITS.items():
+            for kind, meaning in ("held", "Held by workers"), ("wanted", "Waited for"):
+                amounts = [getattr(getattr(queue, kind), resource) for queue in queues]
+                yield _gauge(f"queue_{kind}_{unit}", meaning, keys, amounts)
+            capacities = [getattr(node.capacity, resource) for node in nodes]
+            yield _gauge(f"node_{unit}", "What the node has", names, capacities)
+        yield self._longest_waits()
+
+    def _longest_waits(self) -> Metric:
+        now, longest = time.time(), dict.fromkeys(self._leaves(), 0.0)
+        for job in self._cluster.jobs.values():
+            if (seen := self._seen.get(job.id)) and seen.queued_at is not None:
+                queue = job.request.queue
+                longest[queue] = max(longest[queue], now - seen.queued_at)
+        meaning = "How long its longest waiting job has waited"
+        keys = [{"queue": queue} for queue in longest]
+        return _gauge("queue_longest_wait_seconds", meaning, keys, list(longest.values()))
+
+    def _leaves(self) -> list[str]:
+        return [queue.path for queue in self._cluster.scheduler.policy.root.walk() if queue.is_leaf]
+
+    def _count(self, effects: Effects) -> None:
+        for job in effects.jobs.values():
+            if job.id not in self._seen:
+                self._seen[job.id] = _Seen(job.tally.repeated, None)
+        for event in effects.events:
+            self._count_event(event, effects.jobs[event.job].request.queue, self._seen[event.job])
+        for job in effects.jobs.values():
+            seen, queue = self._seen[job.id], job.request.queue
+            if seen.queued_at is not None and job.started_at is not None:
+                self._waits.labels(queue).observe(max(0.0, job.started_at - seen.queued_at))
+                seen.queued_at = None
+            if job.tally.repeated > seen.repeated:
+                self._repeated.labels(queue).inc(job.tally.repeated - seen.repeated)
+                seen.repeated = job.tally.repeated
+            if job.state.is_final:
+                del self._seen[job.id]
+
+    def _count_event(self, event: Event, queue: str, seen: _Seen) -> None:
+        match event.type:
+            case "job_submitted" | "job_requeued":
+                seen.queued_at = event.time
+            case "job_succeeded" | "job_failed" | "job_cancelled":
+                self._finished.labels(queue, event.type.removeprefix("job_")).inc()
+            case "worker_preempted":
+                self._preemptions.labels(queue).inc()
+            case "worker_failed" | "worker_lost":
+                seen.fallen.add(event.worker)
+            case "worker_started" if event.worker in seen.fallen:
+                seen.fallen.remove(event.worker)
+                self._recoveries.labels(queue).inc()
+
+
+def _first_seen(job: Job) -> _Seen:
+    return _Seen(job.tally.repeated, job.submitted_at if job.state is JobState.QUEUED else None)
+
+
+def _gauge(name: str, meaning: str, keys: list[dict[str, str]], values: list[float]) -> Metric:
+    gauge = GaugeMetricFamily(f"shoal_{name}", meaning)
+    for labels, value in zip(keys, values, strict=True):
+        gauge.add_sample(gauge.name, labels, float(value))
+    return gauge

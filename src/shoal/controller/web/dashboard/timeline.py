@@ -1,0 +1,66 @@
+"""A job's events as spans of time: one lane for its waits, and one for each worker."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shoal.protocol.api import JobStatus
+from shoal.records.jobs import Event, WorkerState
+from shoal.resources import format_duration
+
+_MOST_WORKERS = 64
+
+
+class Span(NamedTuple):
+    """`start` and `end` are fractions of the timeline."""
+
+    start: float
+    end: float
+    kind: str
+    outcome: str  # how a worker's run ended, if it has
+    caption: str
+
+
+class Lane(NamedTuple):
+    name: str
+    spans: list[Span]
+
+
+class Timeline(NamedTuple):
+    start: float
+    seconds: float
+    lanes: list[Lane]
+    is_cut: bool
+
+
+def timeline_of(job: JobStatus, events: Sequence[Event], now: float) -> Timeline:
+    """`events` are the latest. What was under way before them is drawn from the left edge."""
+    start = events[0].time if events else job.submitted_at
+    end = max(job.finished_at or now, start + 0.001)
+    is_whole = not events or events[0].seq == 1
+    since: dict[int | None, float] = {}  # by slot, and under None for the job's wait
+    spans: dict[int | None, list[Span]] = defaultdict(list)
+
+    def close(slot: int | None, at: float, outcome: str = "", reason: str | None = None) -> None:
+        began = since.pop(slot, at if is_whole or slot in spans else start)
+        caption = f"{'waited' if slot is None else 'ran'} for {format_duration(max(0, at - began))}"
+        caption += f", and {reason or outcome}" if outcome else ""
+        places = (max(0.0, min(1.0, (time - start) / (end - start))) for time in (began, at))
+        kind = "queued" if slot is None else "running"
+        spans[slot].append(Span(next(places), next(places), kind, outcome, caption))
+
+    for event in events:
+        what = event.type.partition("_")[2]
+        if None in since:
+            close(None, event.time)
+        if what in ("submitted", "requeued", "started"):
+            since[event.worker] = event.time
+        elif event.worker is not None:
+            close(event.worker, event.time, what, event.reason)
+    running = [worker.worker for worker in job.workers if worker.state is WorkerState.RUNNING]
+    for slot in {*since, *(slot for slot in running if slot not in spans)}:
+        close(slot, end)
+    slots = sorted(slot for slot in spans if slot is not None)
+    lanes = [Lane(f"worker {slot}", spans[slot]) for slot in slots[:_MOST_WORKERS]]
+    is_cut = not is_whole or len(slots) > _MOST_WORKERS
+    return Timeline(start, end - start, [Lane("in queue", spans[None]), *lanes], is_cut)

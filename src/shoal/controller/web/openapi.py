@@ -1,0 +1,73 @@
+"""The API's description. FastAPI knows the routes' parameters, and this adds their records."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from msgspec.json import schema_components
+
+from shoal.controller.web.dashboard.visits import page
+from shoal.controller.web.exchange import answer
+from shoal.protocol import api
+from shoal.records.jobs import Event, JobSpec
+from shoal.records.scheduling import Why
+
+_INTRODUCTION = (
+    "Send a token as `Authorization: Bearer TOKEN`. Times are Unix seconds, and sizes are bytes. "
+    "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields."
+)
+_TAKES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch}
+# A route that is not listed gives null.
+_GIVES: dict[str, Any] = {
+    **dict.fromkeys(["upload", "submit", "add_token"], str),
+    **dict.fromkeys(["watch", "metrics"], bytes),
+    "jobs": list[api.JobStatus],
+    "status": api.JobStatus,
+    "why": Why,
+    "events": list[Event],
+    "nodes": list[api.NodeStatus],
+    "queues": list[api.QueueShare],
+    "usage": list[api.Usage],
+    "users": list[api.UserStatus],
+    "reload": list[str],
+    "health": dict[str, str],
+}
+
+router = APIRouter()
+
+
+@router.get("/openapi.json")
+async def document(request: Request) -> Response:
+    return answer(describe(request.app))
+
+
+@router.get("/docs")
+async def api_page(request: Request) -> Response:
+    return page(request, "api.html", document=describe(request.app))
+
+
+@cache
+def describe(app: FastAPI) -> dict[str, Any]:
+    found = get_openapi(
+        title="shoal", version=version("shoal"), description=_INTRODUCTION, routes=app.routes
+    )
+    kinds = [None, api.Refusal, *_TAKES.values(), *_GIVES.values()]
+    schemas, records = schema_components(kinds, ref_template="#/components/schemas/{name}")
+    found["components"]["schemas"] = records
+
+    def content(kind: Any) -> dict[str, Any]:
+        if kind is bytes:
+            return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+        return {"application/json": {"schema": schemas[kinds.index(kind)]}}
+
+    for operation in (each for methods in found["paths"].values() for each in methods.values()):
+        name, success = operation["operationId"], min(operation["responses"])
+        operation["responses"] = {
+            success: {"description": "Done", "content": content(_GIVES.get(name))},
+            "default": {"description": "Refused", "content": content(api.Refusal)},
+        }
+        if name in _TAKES:
+            operation["requestBody"] = {"required": True, "content": content(_TAKES[name])}
+    return found
