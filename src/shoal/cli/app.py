@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import cluster, federated, jobs, run, up
+from shoal.cli import cluster, federated, history, jobs, run, simulate, up
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -33,7 +33,7 @@ app.command(context_settings=_TAKES_A_COMMAND)(run.run)
 app.command(context_settings=_TAKES_A_COMMAND)(jobs.submit)
 for command in (jobs.jobs, jobs.status, jobs.why, jobs.events, jobs.logs, jobs.wait, jobs.cancel):
     app.command()(command)
-for chore in (up.up, up.reload, cluster.queues):
+for chore in (up.up, up.reload, cluster.queues, history.usage, history.export, simulate.simulate):
     app.command(rich_help_panel="The cluster")(chore)
 app.add_typer(cluster.nodes, name="nodes", rich_help_panel="The cluster")
 app.add_typer(cluster.tokens, name="tokens", rich_help_panel="The cluster")

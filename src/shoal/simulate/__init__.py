@@ -1,0 +1,1 @@
+"""Replaying a trace of jobs through the real scheduler and lifecycle, on a virtual clock."""

@@ -1,0 +1,123 @@
+"""A replay in figures."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from msgspec import Struct
+
+from shoal.lifecycle import Charge
+from shoal.resources import Resources
+from shoal.simulate.journal import Journal, Story
+from shoal.simulate.scenario import Scenario
+from shoal.simulate.traces import Trace
+from shoal.simulate.traces.model import Tallied
+
+
+class Figures(Struct, kw_only=True):
+    """A wait ends at the first start. `utilization` is a part of the whole cluster's capacity."""
+
+    jobs: int
+    completed: int
+    mean_wait_s: float
+    median_wait_s: float
+    p95_wait_s: float
+    max_wait_s: float
+    mean_completion_s: float
+    utilization: float
+    preemptions: int
+    lost_work_s: float
+    lost_cpu_hours: float
+    lost_gpu_hours: float
+
+
+class Outcome(Figures, kw_only=True):
+    name: str
+    format: str
+    span_s: float  # from the first submission to the last finish
+    utilization_of: str
+    utilization_by_resource: dict[str, float]
+    queues: dict[str, Figures]
+    skipped: int
+    skipped_rows: list[Tallied]
+    not_completed: list[Tallied]
+    assumptions: list[str]
+    compared: "Outcome | None" = None
+
+
+def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) -> Outcome:
+    stories = list(journal.stories.values())
+    start, end = period(journal)
+    resource = "gpus" if any(story.resources.gpus for story in stories) else "cpus"
+
+    def used(charges: Sequence[Charge]) -> dict[str, float]:
+        return _utilization(charges, journal.capacity, end - start)
+
+    of_queue: dict[str, tuple[list[Story], list[Charge]]] = defaultdict(lambda: ([], []))
+    for story in stories:
+        of_queue[story.queue][0].append(story)
+    for charge in journal.charges:
+        of_queue[charge.queue][1].append(charge)
+    overall, skipped = used(journal.charges), trace.skipped.listed()
+    whole = _figures(stories, overall.get(resource, 0.0))
+    whole.jobs = len(trace.jobs)
+    return Outcome(
+        **{field: getattr(whole, field) for field in Figures.__struct_fields__},
+        name=name,
+        format=trace.format,
+        span_s=end - start,
+        utilization_of=resource,
+        utilization_by_resource=overall,
+        queues={
+            queue: _figures(its_stories, used(charges).get(resource, 0.0))
+            for queue, (its_stories, charges) in sorted(of_queue.items())
+        },
+        skipped=sum(tallied.count for tallied in skipped),
+        skipped_rows=skipped,
+        not_completed=journal.not_completed.listed(),
+        assumptions=[*trace.assumptions, *scenario.assumptions()],
+    )
+
+
+def period(journal: Journal) -> tuple[float, float]:
+    stories = journal.stories.values()
+    start = min((story.submitted for story in stories), default=0.0)
+    return start, max((story.ended or start for story in stories), default=start)
+
+
+def waits_of(stories: Sequence[Story]) -> list[float]:
+    return sorted(s.started - s.submitted for s in stories if s.started is not None)
+
+
+def percentile(ordered: Sequence[float], share: float) -> float:
+    """By nearest rank, so that it is a wait which some job had."""
+    return ordered[max(0, math.ceil(share * len(ordered)) - 1)]
+
+
+def _figures(stories: Sequence[Story], utilization: float) -> Figures:
+    waits = waits_of(stories) or [0.0]
+    times = [s.ended - s.submitted for s in stories if s.is_complete and s.ended is not None]
+    return Figures(
+        jobs=len(stories),
+        completed=len(times),
+        mean_wait_s=fmean(waits),
+        median_wait_s=percentile(waits, 0.5),
+        p95_wait_s=percentile(waits, 0.95),
+        max_wait_s=waits[-1],
+        mean_completion_s=fmean(times or [0.0]),
+        utilization=utilization,
+        preemptions=sum(story.preemptions for story in stories),
+        lost_work_s=math.fsum(story.lost_seconds for story in stories),
+        lost_cpu_hours=math.fsum(s.lost_worker_seconds * s.resources.cpus for s in stories) / 3600,
+        lost_gpu_hours=math.fsum(s.lost_worker_seconds * s.resources.gpus for s in stories) / 3600,
+    )
+
+
+def _utilization(charges: Sequence[Charge], capacity: Resources, span: float) -> dict[str, float]:
+    return {
+        name: math.fsum((c.end - c.start) * c.held[at] for c in charges)
+        / (capacity[at] * span or 1)
+        for at, name in enumerate(["cpus", "memory", "gpus"])
+        if capacity[at]
+    }

@@ -1,0 +1,60 @@
+"""Outcomes in words, for a terminal and for the report."""
+
+from collections.abc import Sequence
+
+from shoal.describing import hours, percent
+from shoal.resources import counted, format_duration
+from shoal.simulate.outcome import Figures, Outcome
+
+
+def side_by_side(outcomes: Sequence[Outcome]) -> list[list[str]]:
+    """A row for each figure, with its name first."""
+    columns = [_described(each, each.utilization_of) for each in outcomes]
+    return [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
+
+
+def by_queue(outcome: Outcome) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row for each queue."""
+    rows = {name: _described(each, outcome.utilization_of) for name, each in outcome.queues.items()}
+    header = list(_described(outcome, outcome.utilization_of))
+    return ["queue", *header], [[name, *row.values()] for name, row in rows.items()]
+
+
+def left_out(outcomes: Sequence[Outcome]) -> list[str]:
+    lines = [
+        f"{counted(each.count, 'row')} skipped, as on line {each.first_line}: {each.reason}"
+        for each in outcomes[0].skipped_rows
+    ]
+    for outcome in outcomes:
+        under = f" under {outcome.name}" if len(outcomes) > 1 else ""
+        lines += [
+            f"{counted(each.count, 'job')} not completed{under}, as on line {each.first_line}: "
+            f"{each.reason}"
+            for each in outcome.not_completed
+        ]
+    return lines
+
+
+def assumed(outcomes: Sequence[Outcome]) -> list[str]:
+    shared = [line for line in outcomes[0].assumptions if line in outcomes[-1].assumptions]
+    return shared + [
+        f"Under {outcome.name}: {line}"
+        for outcome in outcomes
+        for line in outcome.assumptions
+        if line not in shared
+    ]
+
+
+def _described(figures: Figures, resource: str) -> dict[str, str]:
+    lost = figures.lost_gpu_hours if resource == "gpus" else figures.lost_cpu_hours
+    unit = resource[:3].upper()
+    return {
+        "jobs": f"{figures.jobs:,}",
+        "completed": f"{figures.completed:,}",
+        "mean wait": format_duration(figures.mean_wait_s),
+        "95% wait": format_duration(figures.p95_wait_s),
+        "mean completion": format_duration(figures.mean_completion_s),
+        f"{unit} use": percent(figures.utilization),
+        "preemptions": f"{figures.preemptions:,}",
+        f"lost {unit} hours": hours(lost),
+    }

@@ -1,0 +1,91 @@
+"""A file's lines, and the table in them: its header, its separator and its rows."""
+
+import csv
+import gzip
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.errors import InvalidArgument
+from shoal.simulate.traces import cells
+from shoal.simulate.traces.model import Row, Unusable
+
+MAX_LINES = 2_000_000
+_LONGEST_LINE = 100_000
+_SEPARATORS = "|,;\t"
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    columns: list[str]
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+                if len(line) > _LONGEST_LINE:
+                    raise InvalidArgument(f"line {number} has over {_LONGEST_LINE:,} characters.")
+                if number > MAX_LINES:
+                    raise InvalidArgument(f"it has over {MAX_LINES:,} lines. Take a part of it.")
+                yield line
+    except UnicodeDecodeError:
+        raise InvalidArgument("this is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidArgument(f"cannot be read ({cause}). Check the path.") from None
+
+
+def headers_in(lines: Sequence[str], rename: Callable[[str], str]) -> Iterator[Header]:
+    """Every way in which one of the lines could be the header."""
+    for number, line in enumerate(lines, 1):
+        for separator in filter(line.__contains__, _SEPARATORS):
+            names = (re.sub(r"[\W_]", "", name).lower() for name in line.split(separator))
+            yield Header(number, separator, list(map(rename, names)))
+
+
+def rows_below(header: Header, lines: Iterable[str]) -> Iterator[tuple[int, Row | Unusable]]:
+    """Each row that is not empty, with its line. `lines` begin at the header."""
+    twice = [name for name, count in Counter(header.columns).items() if name and count > 1]
+    if twice:
+        raise InvalidArgument(f"line {header.line}: two columns give the {twice[0]}. Remove one.")
+    # sacct quotes nothing, so a quotation mark in a job's name must not open a field.
+    is_quoted = header.separator != "|"
+    reader = csv.reader(
+        lines,
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    number = header.line
+    try:
+        titles = [_bare(title) for title in next(reader)]
+        for raw in reader:
+            number, values = header.line + reader.line_num - 1, list(map(_bare, raw))
+            if any(values) and values != titles and not _is_remark(values):
+                yield number, _row(header, values, number)
+    except csv.Error as error:
+        raise InvalidArgument(f"below line {number}: {error}. Check its quotes.") from None
+
+
+def _bare(value: str) -> str:
+    return value.strip().strip('"').strip()
+
+
+def _is_remark(values: list[str]) -> bool:
+    return values[0].startswith("# ") or (values[0].startswith("#") and not any(values[1:]))
+
+
+def _row(header: Header, values: list[str], number: int) -> Row | Unusable:
+    if any(values[len(header.columns) :]):
+        return Unusable("it has more cells than the header")
+    # Where cells are separated so, a point often stands between thousands.
+    if header.separator == ";" and (doubtful := list(filter(cells.is_ambiguous, values))):
+        raise InvalidArgument(f"line {number}: {cells.refuse_ambiguous(doubtful[0])}")
+    return {column: value for column, value in zip(header.columns, values, strict=False) if value}

@@ -1,0 +1,52 @@
+"""The formats of two published GPU traces: Microsoft's ITP, and Alibaba's of 2023."""
+
+from shoal.resources import Resources
+from shoal.simulate.traces.cells import amount, cell, count, moment, seconds
+from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
+
+
+def _training_job(row: Row) -> TraceJob:
+    if not (gpus := cell(row, "numgpu", count)):
+        raise Unusable("it has no GPU")
+    return TraceJob(
+        submit=cell(row, "submit", moment),
+        duration=cell(row, "duration", seconds),
+        workers=gpus,
+        resources=Resources(millicpus=1, gpus=1),
+        user=row.get("user", ""),
+        queues=(row["queue"],) if "queue" in row else (),
+    )
+
+
+def _pod(row: Row) -> TraceJob:
+    if "scheduledtime" not in row:
+        raise Unusable("it never started")
+    duration = cell(row, "deletiontime", moment) - cell(row, "scheduledtime", moment)
+    if duration < 0:
+        raise Unusable("it ended before it started")
+    return TraceJob(
+        submit=cell(row, "creationtime", moment),
+        duration=duration,
+        workers=1,
+        resources=Resources(
+            max(1, cell(row, "cpumilli", count)),
+            round(cell(row, "memorymib", amount, 0.0) * 2**20),
+            cell(row, "numgpu", count, 0),
+        ),
+        user=row.get("user", ""),
+        queues=tuple(row[column] for column in ("queue", "qos") if column in row),
+    )
+
+
+ITP = TableFormat(
+    "Microsoft's ITP",
+    {"submit", "duration", "numgpu"},
+    _training_job,
+    "Each GPU of a job is one worker, which needs no memory and next to no CPU.",
+)
+ALIBABA = TableFormat(
+    "Alibaba's pods",
+    {"cpumilli", "creationtime", "deletiontime", "scheduledtime"},
+    _pod,
+    "A pod is one worker. Part of a GPU counts as a whole one, and any model will do.",
+)

@@ -1,0 +1,114 @@
+"""From a path to a trace. The content tells the format, not the file's name."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from shoal.config.toml_nodes import MAX_NODES
+from shoal.errors import InvalidArgument
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.simulate.traces import cells, own, published, slurm, swf
+from shoal.simulate.traces.cells import cell
+from shoal.simulate.traces.lines import Header, headers_in, lines_of, rows_below
+from shoal.simulate.traces.model import Row, Trace, TraceJob, Unusable
+
+_FORMATS = [published.ALIBABA, published.ITP, own.FORMAT, *slurm.FORMATS]
+_NODE_COLUMNS = {"cpumilli", "memorymib", "gpu"}
+_MOST_LINES_ABOVE = 1000
+
+
+def read_trace(path: Path) -> Trace:
+    with _at(path):
+        lines = lines_of(path)
+        top = list(islice(lines, _MOST_LINES_ABOVE))
+        trace = _read_table(top, lines) or _read_swf(top, lines)
+        if not trace.jobs:
+            found = trace.skipped.listed()
+            cause = f". Line {found[0].first_line} is skipped: {found[0].reason}" if found else ""
+            raise InvalidArgument(f"it has no job to replay{cause}.")
+        trace.jobs.sort(key=lambda job: job.submit)
+        return trace
+
+
+def read_nodes(path: Path) -> list[NodeSpec]:
+    """A list such as Alibaba's. The GPUs' models are not made labels, as no pod asks for one."""
+    with _at(path):
+        lines = list(islice(lines_of(path), MAX_NODES + _MOST_LINES_ABOVE + 1))
+        if (header := _node_header(lines[:_MOST_LINES_ABOVE])) is None:
+            raise InvalidArgument("a list of nodes has the columns cpu_milli, memory_mib and gpu.")
+        nodes: list[NodeSpec] = []
+        for line, row in rows_below(header, lines[header.line - 1 :]):
+            with _at(f"line {line}"):
+                if isinstance(row, Unusable):
+                    raise row
+                cpus, mebibytes = (
+                    cell(row, name, cells.count) for name in ("cpumilli", "memorymib")
+                )
+                resources = Resources(cpus, mebibytes << 20, cell(row, "gpu", cells.count, 0))
+                nodes.append(NodeSpec(name=f"node-{len(nodes)}", resources=resources))
+        if not 0 < len(nodes) <= MAX_NODES:
+            raise InvalidArgument(f"it must list from 1 to {MAX_NODES:,} nodes.")
+        return nodes
+
+
+def _read_table(top: list[str], rest: Iterator[str]) -> Trace | None:
+    for header in headers_in(top, lambda name: own.SYNONYMS.get(name, name)):
+        columns = set(header.columns)
+        for kind in _FORMATS:
+            if columns.issuperset(kind.marks):
+                remarks = [kind.assumption, *kind.check(header.columns)]
+                trace = Trace(kind.name, assumptions=list(filter(None, remarks)))
+                rows = rows_below(header, chain(top[header.line - 1 :], rest))
+                return _fill(trace, rows, kind.read)
+    return None
+
+
+def _read_swf(top: list[str], rest: Iterator[str]) -> Trace:
+    if any(map(swf.is_job, top)):
+        trace = Trace(swf.NAME, assumptions=[swf.ASSUMPTION])
+        return _fill(trace, swf.rows(chain(top, rest)), swf.read)
+    if _node_header(top):
+        raise InvalidArgument("this lists nodes. Give it as --nodes, and the pods as the trace.")
+    raise InvalidArgument(
+        "this is no trace that shoal knows. Give a CSV whose header has `submit` and `duration`, "
+        "the output of `sacct -P` with its header, or a file in the Standard Workload Format."
+    )
+
+
+def _fill(
+    trace: Trace, rows: Iterable[tuple[int, Row | Unusable]], read: Callable[[Row], TraceJob]
+) -> Trace:
+    first_of_kind: dict[bool, int] = {}  # the lines with the first date, and the first number
+    for line, row in rows:
+        try:
+            if isinstance(row, Unusable):
+                raise row
+            trace.jobs.append(replace(read(row), line=line))
+            first_of_kind.setdefault(cells.is_date(row.get("submit", "")), line)
+        except Unusable as reason:
+            trace.skipped.add(str(reason), line)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"line {line}: {error}") from None
+    if len(first_of_kind) > 1:
+        raise InvalidArgument(
+            f"line {first_of_kind[True]} was submitted on a date, and line {first_of_kind[False]} "
+            "at a number of seconds. Use one of the two throughout."
+        )
+    return trace
+
+
+def _node_header(lines: list[str]) -> Header | None:
+    headers = headers_in(lines, str)
+    return next((header for header in headers if _NODE_COLUMNS.issubset(header.columns)), None)
+
+
+@contextmanager
+def _at(place: object) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidArgument, Unusable) as error:
+        raise InvalidArgument(f"{place}: {error}") from None
