@@ -33,10 +33,6 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def client_of(cluster, user):
-    return shoal.Client(cluster.address, cluster.client.add_token(user))
-
-
 def api_routes():
     paths = make_app(None).openapi()["paths"]
     return [(method, path) for path in paths if path.startswith("/api") for method in paths[path]]
@@ -69,25 +65,25 @@ def test_a_token_names_its_user_and_is_kept_nowhere_and_can_be_revoked(cluster):
 
 
 def test_only_its_owner_and_admins_may_cancel_or_read_a_job(cluster):
-    ana, eve = client_of(cluster, "ana"), client_of(cluster, "eve")
+    ana, eve = cluster.client_of("ana"), cluster.client_of("eve")
     job = cluster.wait(cluster.submit("echo secret; exit 1", client=ana, queue="private")).id
     for intrusion in eve.cancel, eve.logs:
         with pytest.raises(Forbidden, match=f"job {job} is ana's"):
             intrusion(job)
     assert "secret" not in repr([eve.status(job), eve.jobs(), eve.events(job), eve.why(job)])
-    for allowed in ana, client_of(cluster, "boss"), client_of(cluster, "lead"):
+    for allowed in ana, cluster.client_of("boss"), cluster.client_of("lead"):
         assert allowed.logs(job) == allowed.status(job).failure.output == "secret\n"
         allowed.cancel(job)
 
 
 def test_a_queue_takes_jobs_only_from_those_it_lists(cluster):
-    cluster.submit("true", client=client_of(cluster, "olga"), queue="private")
+    cluster.submit("true", client=cluster.client_of("olga"), queue="private")
     with pytest.raises(Forbidden, match=r"eve.*private"):
-        cluster.submit("true", client=client_of(cluster, "eve"), queue="private")
+        cluster.submit("true", client=cluster.client_of("eve"), queue="private")
 
 
 def test_only_admins_change_the_cluster(cluster):
-    eve = client_of(cluster, "eve")
+    eve = cluster.client_of("eve")
     changes = [
         (eve.label, "n", "x"),
         (eve.drain, "n"),

@@ -73,6 +73,9 @@ class OneJob:
                 cluster.saved(now, self.job.id, 9, commit)
             case slot, "raises":
                 cluster.worker_gave_up(now, self.worker(slot), "map raised", "Traceback")
+            case slot, ending, "after", seconds:
+                self.now += float(seconds)
+                self._do(slot, ending)
             case slot, ending:
                 cluster.worker_reported(now, self.worker(slot), 7, None, ENDINGS[ending])
 
@@ -102,6 +105,12 @@ def told(events):
             "1 crashes, 0 obeys",
             "1 failed, 0 stopped, job failed",
             id="a gang fails with its first rank",
+        ),
+        pytest.param(
+            {"time_limit": 10},
+            "0 succeeds after 10",
+            "0 succeeded, job succeeded",
+            id="a job that ends at its time limit has succeeded",
         ),
         pytest.param(
             {"workers": "2:2"},

@@ -107,6 +107,9 @@ class Cluster:
         shell = ["sh", "-c", f'cd "$0"\n{script}', self.folder, *arguments]
         return (client or self.client).submit(shell, **flags)
 
+    def client_of(self, user):
+        return shoal.Client(self.address, self.client.add_token(user))
+
     def wait(self, job):
         return self.client.wait(job, TIMEOUT)
 

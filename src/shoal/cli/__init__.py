@@ -1,5 +1,6 @@
 """The `shoal` command."""
 
+import errno
 import logging
 import os
 import signal
@@ -32,7 +33,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 128 + signal.SIGPIPE
     except OSError as error:
-        say(str(error))
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        place = f" at {error.filename}" if error.filename else ""
+        say(f"the disk is full{place}. Free some room, and try again." if is_full else str(error))
         status = 1
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT

@@ -81,10 +81,13 @@ class Ledger:
             if self._uncommitted.jobs:
                 self.store.commit(self._uncommitted)
         except Unavailable as error:
-            logger.error("%s. Nothing starts or ends until it can be written.", error)
+            if self.is_writable:
+                logger.error("%s. Nothing starts or ends until it can be written.", error)
             self._timer = self._loop.call_later(self._retry.next_delay(), self._flush)
             self.is_writable = False
             return error
+        if not self.is_writable:
+            logger.warning("the job database can be written again")
         self.is_writable = True
         self._retry.reset()
         effects, self._uncommitted = self._uncommitted, Effects()

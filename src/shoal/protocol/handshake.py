@@ -40,9 +40,13 @@ class Contact(Struct, frozen=True):
 def write_private(path: Path, data: bytes) -> None:
     """Replace a file in one step with one that only its owner can read."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
-    draft.replace(path)
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def job_secret(cluster_secret: str, job: str) -> str:

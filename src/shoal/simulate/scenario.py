@@ -47,6 +47,7 @@ class Scenario:
     def spec_of(self, job: TraceJob, number: int) -> JobSpec:
         """`number` counts the trace's jobs. Raises InvalidArgument for what cannot be submitted."""
         mode, limit, resources = self.options.mode or job.mode, job.time_limit, job.resources
+        self._noted["elastic" if mode is Mode.ELASTIC else "rigid"] += 1
         was_elastic = job.mode is Mode.ELASTIC
         fewest = (was_elastic and job.min_workers) or 1 if mode is Mode.ELASTIC else job.workers
         if limit is not None and mode is not Mode.GANG:
@@ -80,13 +81,18 @@ class Scenario:
         kept = f"its last checkpoint, made every {saved}" if saved else "the beginning"
         cost = format_duration(options.restart_cost)
         conditional = {
+            f"A preempted job that is not elastic starts again from {kept}.": noted["rigid"],
+            "An elastic job's speed is in proportion to its workers, and it loses no work.": (
+                noted["elastic"]
+            ),
             "Every job is elastic: it runs on as little as one worker.": options.mode
             is Mode.ELASTIC,
             "Every job is a gang.": options.mode is Mode.GANG,
             "Every job's workers are independent.": options.mode is Mode.INDEPENDENT,
             f"A restart or a change of size costs {cost} without progress.": options.restart_cost,
             f"The config has no queue called {listed(self._unknown_queues)}.": self._unknown_queues,
-            f"Jobs without a queue are split: {shares} (each user's together).": noted["split"],
+            f"Jobs without a queue are split: {shares}.": noted["split"],
+            "A user's jobs stay together in that.": noted["split by user"],
             f"{counted(noted['overran'], 'job')} ran past the time limit, which is raised to "
             "the run time.": noted["overran"],
             "Only gangs keep the trace's time limits.": noted["unlimited"],
@@ -95,8 +101,6 @@ class Scenario:
         }
         return [
             "Workers start and stop at once, and none fails. Anyone may submit to any queue.",
-            f"A preempted job that is not elastic starts again from {kept}.",
-            "An elastic job's speed is in proportion to its workers, and it loses no work.",
             *(assumption for assumption, applies in conditional.items() if applies),
         ]
 
@@ -107,6 +111,7 @@ class Scenario:
         if not self._split or (not self.options.split and self._has_own_queue(job.user)):
             return None
         self._noted["split"] += 1
+        self._noted["split by user"] += bool(job.user)
         # Multiples of the golden ratio spread evenly over any stretch of the trace.
         place = zlib.crc32(job.user.encode()) / 2**32 if job.user else number * 0.6180339887 % 1
         return list(self._split)[bisect(self._bounds, place * self._bounds[-1])]

@@ -30,8 +30,7 @@ class Placement:
     def next_number(self, what: str) -> int:
         """Count from 0 across all of a worker's processes, for `python a.py && python b.py`."""
         with (self.scratch / what).open("ab") as tally:
-            tally.write(b".")
-            return tally.tell() - 1
+            return tally.truncate(tally.tell() + 1) - 1  # its length, which needs no room on disk
 
     def listen(self) -> Listener:
         return Listener(self.address, self.secret.encode(), shared_memory=may_share_memory())

@@ -22,7 +22,8 @@ _TAKES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch
 # A route that is not listed gives null.
 _GIVES: dict[str, Any] = {
     **dict.fromkeys(["upload", "submit", "add_token"], str),
-    **dict.fromkeys(["watch", "metrics"], bytes),
+    "watch": bytes,
+    "metrics": "text",
     "jobs": list[api.JobStatus],
     "status": api.JobStatus,
     "why": Why,
@@ -53,11 +54,13 @@ def describe(app: FastAPI) -> dict[str, Any]:
     found = get_openapi(
         title="shoal", version=version("shoal"), description=_INTRODUCTION, routes=app.routes
     )
-    kinds = [None, api.Refusal, *_TAKES.values(), *_GIVES.values()]
+    kinds = [k for k in (None, api.Refusal, *_TAKES.values(), *_GIVES.values()) if k != "text"]
     schemas, records = schema_components(kinds, ref_template="#/components/schemas/{name}")
     found["components"]["schemas"] = records
 
     def content(kind: Any) -> dict[str, Any]:
+        if kind == "text":
+            return {"text/plain": {"schema": {"type": "string"}}}
         if kind is bytes:
             return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
         return {"application/json": {"schema": schemas[kinds.index(kind)]}}

@@ -6,6 +6,7 @@ the rest of its column is then in doubt too.
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TypeVar
@@ -28,16 +29,17 @@ _MINUTES = re.compile(r"\d+:\d\d")
 
 def cell(row: Row, column: str, read: Callable[[str], T], default: T | None = None) -> T:
     """Without a `default`, the row needs it."""
-    if column not in row:
+    text = row.get(column) or row.get(column.replace("_", ""))
+    if text is None:
         if default is None:
             raise Unusable(f"it has no {column}")
         return default
     try:
-        if len(row[column]) > _LONGEST_CELL:
+        if len(text) > _LONGEST_CELL:
             raise Unusable("is too long")
-        return read(row[column])
+        return read(unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-"))
     except Unusable as fault:
-        raise Unusable(f"its {column}, {shown(row[column])}, {fault}") from None
+        raise Unusable(f"its {column}, {shown(text)}, {fault}") from None
 
 
 def is_ambiguous(text: str) -> bool:
@@ -46,7 +48,10 @@ def is_ambiguous(text: str) -> bool:
 
 def refuse_ambiguous(text: str) -> InvalidArgument:
     whole, fraction = re.split("[,.]", text)
-    return InvalidArgument(f"{text} could be {whole}{fraction} or {whole}.{fraction}0. Write one.")
+    return InvalidArgument(
+        f"{text} could be {whole}{fraction} or a fraction. Save the file without separators "
+        f"between thousands, and write a fraction as {whole}.{fraction}0."
+    )
 
 
 def number(text: str) -> float:

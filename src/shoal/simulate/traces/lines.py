@@ -16,6 +16,8 @@ from shoal.simulate.traces.model import Row, Unusable
 MAX_LINES = 2_000_000
 _LONGEST_LINE = 100_000
 _SEPARATORS = "|,;\t"
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+TOTALS = Unusable("it is a row of totals")
 
 
 class Header(NamedTuple):
@@ -79,10 +81,13 @@ def _bare(value: str) -> str:
 
 
 def _is_remark(values: list[str]) -> bool:
-    return values[0].startswith("# ") or (values[0].startswith("#") and not any(values[1:]))
+    is_alone = not any(values[1:])
+    return values[0].startswith("# ") or (is_alone and values[0].startswith(("#", "```")))
 
 
 def _row(header: Header, values: list[str], number: int) -> Row | Unusable:
+    if _TOTAL.fullmatch(next(filter(None, values))):
+        return TOTALS
     if any(values[len(header.columns) :]):
         return Unusable("it has more cells than the header")
     # Where cells are separated so, a point often stands between thousands.

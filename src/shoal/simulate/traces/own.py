@@ -21,7 +21,11 @@ COLUMNS = [
 ]
 SYNONYMS = {
     **dict.fromkeys(["submittime", "submissiontime", "submitted", "submittedat"], "submit"),
-    "runtime": "duration", "cpu": "cpus", "gpu": "gpus", "mem": "memory", "label": "nodelabel",
+    "runtime": "duration",
+    "cpu": "cpus",
+    "gpu": "gpus",
+    "mem": "memory",
+    "label": "nodelabel",
 }
 # A spreadsheet takes a cell that starts so for a formula, unless it has a ' in front.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
@@ -79,7 +83,7 @@ def _read(row: Row) -> TraceJob:
     if (version := cell(row, "version", cells.count, VERSION)) > VERSION:
         raise InvalidArgument(f"it has version {version}, and this shoal reads {VERSION}. Upgrade.")
     workers = cell(row, "workers", cells.count, 1)
-    fewest = cell(row, "minworkers", cells.count, 0)
+    fewest = cell(row, "min_workers", cells.count, 0)
     queue = row.get("queue", "").removeprefix("'")
     return TraceJob(
         submit=cell(row, "submit", cells.moment),
@@ -96,7 +100,7 @@ def _read(row: Row) -> TraceJob:
         queues=(queue,) if queue else (),
         node_label=row.get("nodelabel"),
         priority=cell(row, "priority", cells.whole, 0),
-        time_limit=cell(row, "timelimit", cells.seconds, 0.0) or None,
+        time_limit=cell(row, "time_limit", cells.seconds, 0.0) or None,
     )
 
 

@@ -6,7 +6,7 @@ from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
 
 
 def _training_job(row: Row) -> TraceJob:
-    if not (gpus := cell(row, "numgpu", count)):
+    if not (gpus := cell(row, "num_gpu", count)):
         raise Unusable("it has no GPU")
     return TraceJob(
         submit=cell(row, "submit", moment),
@@ -21,17 +21,17 @@ def _training_job(row: Row) -> TraceJob:
 def _pod(row: Row) -> TraceJob:
     if "scheduledtime" not in row:
         raise Unusable("it never started")
-    duration = cell(row, "deletiontime", moment) - cell(row, "scheduledtime", moment)
+    duration = cell(row, "deletion_time", moment) - cell(row, "scheduled_time", moment)
     if duration < 0:
         raise Unusable("it ended before it started")
     return TraceJob(
-        submit=cell(row, "creationtime", moment),
+        submit=cell(row, "creation_time", moment),
         duration=duration,
         workers=1,
         resources=Resources(
-            max(1, cell(row, "cpumilli", count)),
-            round(cell(row, "memorymib", amount, 0.0) * 2**20),
-            cell(row, "numgpu", count, 0),
+            max(1, cell(row, "cpu_milli", count)),
+            round(cell(row, "memory_mib", amount, 0.0) * 2**20),
+            cell(row, "num_gpu", count, 0),
         ),
         user=row.get("user", ""),
         queues=tuple(row[column] for column in ("queue", "qos") if column in row),

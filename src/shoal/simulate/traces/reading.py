@@ -13,12 +13,13 @@ from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.simulate.traces import cells, own, published, slurm, swf
 from shoal.simulate.traces.cells import cell
-from shoal.simulate.traces.lines import Header, headers_in, lines_of, rows_below
+from shoal.simulate.traces.lines import TOTALS, Header, headers_in, lines_of, rows_below
 from shoal.simulate.traces.model import Row, Trace, TraceJob, Unusable
 
 _FORMATS = [published.ALIBABA, published.ITP, own.FORMAT, *slurm.FORMATS]
 _NODE_COLUMNS = {"cpumilli", "memorymib", "gpu"}
 _MOST_LINES_ABOVE = 1000
+_DAY_NUMBERS = range(36_526, 55_000)  # what a spreadsheet makes of dates from 2000 to 2050
 
 
 def read_trace(path: Path) -> Trace:
@@ -43,10 +44,12 @@ def read_nodes(path: Path) -> list[NodeSpec]:
         nodes: list[NodeSpec] = []
         for line, row in rows_below(header, lines[header.line - 1 :]):
             with _at(f"line {line}"):
+                if row is TOTALS:
+                    continue
                 if isinstance(row, Unusable):
                     raise row
                 cpus, mebibytes = (
-                    cell(row, name, cells.count) for name in ("cpumilli", "memorymib")
+                    cell(row, name, cells.count) for name in ("cpu_milli", "memory_mib")
                 )
                 resources = Resources(cpus, mebibytes << 20, cell(row, "gpu", cells.count, 0))
                 nodes.append(NodeSpec(name=f"node-{len(nodes)}", resources=resources))
@@ -84,9 +87,10 @@ def _fill(
 ) -> Trace:
     first_of_kind: dict[bool, int] = {}  # the lines with the first date, and the first number
     for line, row in rows:
+        if isinstance(row, Unusable):
+            trace.skipped.add(str(row), line)
+            continue
         try:
-            if isinstance(row, Unusable):
-                raise row
             trace.jobs.append(replace(read(row), line=line))
             first_of_kind.setdefault(cells.is_date(row.get("submit", "")), line)
         except Unusable as reason:
@@ -97,6 +101,12 @@ def _fill(
         raise InvalidArgument(
             f"line {first_of_kind[True]} was submitted on a date, and line {first_of_kind[False]} "
             "at a number of seconds. Use one of the two throughout."
+        )
+    times = [job.submit for job in trace.jobs]
+    if all(int(time) in _DAY_NUMBERS for time in times) and any(time % 1 for time in times):
+        raise InvalidArgument(
+            f"line {trace.jobs[0].line}: {times[0]} could be seconds, or a spreadsheet's count of "
+            "days. Format the column as dates, or count the seconds from 0."
         )
     return trace
 

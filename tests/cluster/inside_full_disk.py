@@ -1,0 +1,116 @@
+"""File systems that fill up. These tests mount small ones, and so need a namespace."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from support import training
+from support.cli import shoal_run, shoal_running, wait_until
+from support.cluster import cluster_up
+
+import shoal
+from benchmarks.loopback import require_confinement
+
+UNTIL_GO = "until [ -e go ]; do sleep 0.01; done"
+ALLREDUCE = "import numpy, shoal; print(shoal.world().allreduce(numpy.ones(1 << 20)).sum())"
+
+
+@contextmanager
+def small_disk(path):
+    require_confinement()
+    os.makedirs(path, exist_ok=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", path], check=True)
+    try:
+        yield path
+    finally:
+        subprocess.run(["umount", "--lazy", path], check=True)
+
+
+@contextmanager
+def filled(disk, but=0):
+    ballast = Path(disk, "ballast")
+    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - but))
+    yield
+    ballast.unlink()
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with small_disk(tmp_path / "disk") as disk:
+        yield disk
+
+
+@pytest.fixture
+def cluster(tmp_path, disk):
+    with cluster_up(tmp_path, "[nodes.n]\ncpus = 2", env={"SHOAL_HOME": disk / "home"}) as cluster:
+        yield cluster
+
+
+def health(cluster):
+    return httpx.get(f"{cluster.address}/health", trust_env=False).status_code
+
+
+@pytest.mark.parametrize("is_killed", [False, True], ids=["waits", "is killed meanwhile"])
+def test_a_controller_refuses_what_it_cannot_store_and_keeps_the_rest(cluster, disk, is_killed):
+    running = cluster.submit(f"{UNTIL_GO}; echo late", cpus=2)
+    waiting = cluster.submit("echo $SHOAL_JOB_ID >> starts")
+    cluster.await_running(running)
+    with filled(disk):
+        refusal = cluster.refused("submit", "--", "touch", "refused")
+        assert "disk is full" in refusal
+        assert health(cluster) == 503
+        (cluster.folder / "go").touch()
+        with pytest.raises(shoal.ShoalError, match="disk is full"):
+            cluster.client.add_token("ana")
+        assert waiting in [job.id for job in cluster.client.jobs()]
+        if is_killed:
+            cluster.kill()
+            assert "disk is full" in cluster.refused("up", "--port", 0, *cluster.flags)
+    if is_killed:
+        cluster.start()
+    assert [cluster.wait(job).state for job in (running, waiting)] == ["succeeded"] * 2
+    assert cluster.wait(cluster.submit("true")).state == "succeeded"
+    assert (cluster.folder / "starts").read_text() == f"{waiting}\n"
+    assert not (cluster.folder / "refused").exists()
+    assert health(cluster) == 200
+
+
+def test_training_that_ends_on_a_full_disk_keeps_its_result(cluster, disk):
+    settings = {"calls": 2, "faults": [{"at": "update", "iteration": 5, "do": "pause"}]}
+    job = cluster.submit(f"{shlex.join(training.command(settings))} 2>> said", workers="2:2")
+    wait_until(lambda: training.fired(cluster.folder))
+    with filled(disk):
+        (cluster.folder / "resume-0").touch()
+        wait_until(lambda: "could not store the result" in (cluster.folder / "said").read_text())
+    status = cluster.wait(job)
+    assert (status.state, status.rounds_repeated) == ("succeeded", 0), status
+    assert training.digests(cluster.folder) == training.undisturbed(settings)
+
+
+def test_a_run_without_room_for_its_own_controller_says_so(tmp_path, disk):
+    with filled(disk, but=40_000):
+        run = shoal_run("--", "true", cwd=tmp_path, env={"TMPDIR": disk})
+    assert (run.code, len(run.stderr.splitlines())) == (1, 1), run
+    assert "disk is full" in run.stderr
+
+
+def test_a_run_whose_disk_fills_up_waits_for_room(tmp_path, disk):
+    with shoal_running("sh", "-c", UNTIL_GO, cwd=tmp_path, env={"TMPDIR": disk}) as run:
+        wait_until(lambda: run.count("worker_started"))
+        with filled(disk):
+            (tmp_path / "go").touch()
+            wait_until(lambda: "disk is full" in run.stderr)
+        assert run.wait().code == 0, run
+    assert "can be written again" in run.stderr
+
+
+def test_a_full_dev_shm_does_not_matter(tmp_path):
+    with small_disk("/dev/shm") as disk, filled(disk):
+        run = shoal_run("-n", 2, "--", sys.executable, "-c", ALLREDUCE, cwd=tmp_path)
+    assert (run.code, run.stdout.count("2097152.0")) == (0, 2), run

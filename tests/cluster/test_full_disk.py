@@ -1,0 +1,7 @@
+from pathlib import Path
+
+from support.confined import run_inside
+
+
+def test_full_disks():
+    run_inside(Path(__file__).with_name("inside_full_disk.py"))

@@ -1,0 +1,110 @@
+"""What Prometheus and other programs are told."""
+
+import os
+import signal
+
+import httpx
+import jsonschema
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from support import training
+from support.cli import wait_until
+from support.cluster import cluster_up
+
+CONFIG = """
+    [queues.owner]
+    capacity = 100
+    [queues.borrower]
+    capacity = 0
+    [preemption]
+    interval = "0.1s"
+    [nodes.n]
+    cpus = 2
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with cluster_up(tmp_path_factory.mktemp("cluster"), CONFIG) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def http(cluster):
+    headers = {"Authorization": f"Bearer {cluster.token}"}
+    with httpx.Client(base_url=cluster.address, headers=headers, trust_env=False) as http:
+        yield http
+
+
+def metric(http, name, **labels):
+    families = text_string_to_metric_families(http.get("/metrics").text)
+    (value,) = (
+        sample.value
+        for family in families
+        for sample in family.samples
+        if sample.name == f"shoal_{name}" and labels.items() <= sample.labels.items()
+    )
+    return value
+
+
+def test_metrics_follow_a_wait_a_preemption_and_a_recovery(cluster, http):
+    assert metric(http, "preemptions_total", queue="borrower") == 0
+    settings = {"faults": [{"at": "map", "iteration": 3, "worker": 1}]}
+    trained = cluster.wait(cluster.submit(training.command(settings), queue="owner", workers="2:2"))
+    assert metric(http, "rounds_repeated_total", queue="owner") == trained.rounds_repeated == 1
+    assert metric(http, "jobs_finished_total", queue="owner", state="succeeded") == 1
+
+    borrower = cluster.submit(
+        "sleep 600", queue="borrower", workers=2, mode="independent", max_restarts=1
+    )
+    os.kill(cluster.await_running(borrower, 2)[0].pid, signal.SIGKILL)
+    wait_until(lambda: metric(http, "recoveries_total", queue="borrower") == 1)
+    assert metric(http, "queue_used_ratio", queue="borrower") == 1
+    owner = cluster.submit("sleep 600", queue="owner", cpus=2)
+    cluster.await_running(owner)
+    assert metric(http, "preemptions_total", queue="borrower") == 2
+    assert metric(http, "queue_held_cpus", queue="owner") == 2
+    assert metric(http, "queue_wanted_cpus", queue="borrower") == 2
+    assert metric(http, "queue_waiting_jobs", queue="borrower") == 1
+    assert metric(http, "queue_longest_wait_seconds", queue="borrower") > 0
+    assert metric(http, "job_wait_seconds_count", queue="owner") == 2
+    assert metric(http, "node_up", node="n") == 1
+    for job in borrower, owner:
+        cluster.client.cancel(job)
+        cluster.wait(job)
+
+
+def test_health_needs_no_token_and_metrics_do(cluster):
+    with httpx.Client(base_url=cluster.address, trust_env=False) as stranger:
+        assert stranger.get("/health").json() == {"status": "ok"}
+        assert stranger.get("/metrics").status_code == 401
+
+
+def test_every_answer_is_as_the_openapi_document_says(cluster, http):
+    document = http.get("/openapi.json").json()
+    job = cluster.wait(cluster.submit("exit 1", queue="owner")).id
+    bodies = {"submit": {"command": ["true"], "queue": "owner"}, "watch": {}}
+    operations = [
+        (method, path, operation)
+        for path, methods in document["paths"].items()
+        for method, operation in methods.items()
+    ]
+    assert len(operations) > 15
+
+    def check(value, content):
+        schema = content["application/json"]["schema"]
+        jsonschema.validate(value, schema | {"components": document["components"]})
+
+    for method, path, operation in operations:
+        if (body := bodies.get(operation["operationId"])) is not None:
+            check(body, operation["requestBody"]["content"])
+        query = {"user": "ana"} if path.endswith("tokens") else {}
+        answer = http.request(method, path.format(job=job, node="n"), json=body, params=query)
+        assert answer.is_success or path.endswith("bundles"), (path, answer.text)
+        content = operation["responses"].get(
+            str(answer.status_code), operation["responses"]["default"]
+        )["content"]
+        assert answer.headers["Content-Type"].partition(";")[0] in content, path
+        if "application/json" in content:
+            check(answer.json(), content)
+        assert path in http.get("/docs").text

@@ -1,0 +1,148 @@
+"""Small traces whose every figure was worked out beforehand."""
+
+import random
+import re
+
+import pytest
+from pytest import approx  # noqa: PT013
+
+from shoal.errors import InvalidArgument
+
+FOUR_CPUS = "[nodes.n]\ncpus = 4\n"
+HALVES = FOUR_CPUS + "[queues.a]\n[queues.b]\n"
+FIXED = FOUR_CPUS + "[queues.a]\nmax_capacity = 50\n[queues.b]\nmax_capacity = 50\n"
+# Queue a fills the cluster, and after 30 s queue b wants its half for 20 s.
+BORROWING = """
+    submit,duration,workers,queue
+    0,100,2,a
+    0,100,2,a
+    30,20,2,b
+"""
+
+
+def test_waits_in_one_queue(simulate):
+    """The second job reserves the idle CPU. The third ends in time to use it, and the fourth not.
+
+    They run from 0 to 100, from 100 to 150, from 20 to 50, and from 100 to 140.
+    """
+    trace = """
+        submit,duration,workers,time_limit
+        1000,100,3,100
+        1010,50,2,
+        1020,30,1,30
+        1030,40,1,
+    """
+    found = simulate(trace, FOUR_CPUS)
+    assert (found["jobs"], found["completed"], found["span_s"]) == (4, 4, 150)
+    assert found["mean_wait_s"] == (0 + 90 + 0 + 70) / 4
+    assert (found["median_wait_s"], found["max_wait_s"]) == (0, 90)
+    assert found["mean_completion_s"] == (100 + 140 + 30 + 110) / 4
+    assert found["utilization"] == approx((300 + 100 + 30 + 40) / (4 * 150))
+    assert (found["preemptions"], found["lost_work_s"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "wait", "span", "preemptions", "lost"),
+    [
+        pytest.param(FIXED, [], 100 / 3, 200, 0, 0, id="fixed shares leave room idle"),
+        pytest.param(HALVES, [], 0, 150, 1, 30, id="a killed gang begins again"),
+        pytest.param(
+            HALVES, ["--checkpoint-every", "25s"], 0, 125, 1, 5, id="or at its last checkpoint"
+        ),
+        pytest.param(HALVES, ["--restart-cost", 7], 0, 157, 1, 30, id="a restart takes time"),
+        pytest.param(HALVES, ["--mode", "elastic"], 0, 110, 2, 0, id="elastic jobs only slow down"),
+    ],
+)
+def test_what_an_owner_costs_a_borrower(simulate, config, flags, wait, span, preemptions, lost):
+    found = simulate(BORROWING, config, *flags)
+    assert found["completed"] == 3
+    assert (found["mean_wait_s"], found["span_s"]) == approx((wait, span))
+    assert (found["preemptions"], found["lost_work_s"]) == (preemptions, lost)
+    assert found["queues"]["b"]["mean_completion_s"] == 20
+    assert found["lost_cpu_hours"] == approx(2 * lost / 3600)
+
+
+def test_independent_workers_run_as_room_appears(simulate):
+    found = simulate("submit,duration,workers,mode\n0,10,6,independent", FOUR_CPUS)
+    assert (found["span_s"], found["utilization"]) == (20, 0.75)
+
+
+def test_a_job_of_no_length_completes(simulate):
+    found = simulate("submit,duration\n5,0\n5,0", FOUR_CPUS)
+    assert (found["completed"], found["span_s"], found["utilization"]) == (2, 0, 0)
+
+
+def test_utilization_is_of_gpus_if_any_job_uses_them(simulate):
+    found = simulate("submit,duration,gpus\n0,10,1\n0,20,0", FOUR_CPUS + "gpus = 2")
+    assert (found["utilization_of"], found["utilization"]) == ("gpus", 10 / 40)
+    assert found["utilization_by_resource"]["cpus"] == 30 / 80
+
+
+def test_a_job_that_cannot_run_is_counted_with_its_reason(simulate):
+    found = simulate("submit,duration,workers\n0,10,1\n1,10,5\n2,10,9\nx,10,1", FOUR_CPUS)
+    assert (found["jobs"], found["completed"], found["skipped"]) == (3, 1, 1)
+    ((reason, count, line),) = (each.values() for each in found["not_completed"])
+    assert (count, line) == (2, 3)
+    assert "needs 5 workers" in reason
+
+
+@pytest.mark.parametrize(("half_life", "waits"), [("none", [0, 80, 70]), ("1d", [0, 115, 50])])
+def test_past_use_lets_a_newcomer_go_first(simulate, half_life, waits):
+    """ana has had the cluster for 100 s. With a memory, bo's job passes her second one."""
+    trace = "submit,duration,workers,user\n0,100,4,ana\n20,20,4,ana\n50,35,4,bo"
+    found = simulate(trace, f'{FOUR_CPUS}[queues.default]\nusage_half_life = "{half_life}"')
+    assert (found["mean_wait_s"], found["max_wait_s"]) == (sum(waits) / 3, max(waits))
+
+
+@pytest.mark.parametrize("mode", ["gang", "elastic", "independent"])
+@pytest.mark.parametrize("seed", range(3))
+def test_all_time_that_was_held_is_either_work_or_lost(simulate, mode, seed):
+    rng = random.Random(seed)
+    jobs = [(rng.randrange(2000), rng.randint(1, 200), rng.randint(1, 4)) for _ in range(60)]
+    rows = [f"{at},{seconds},{workers},{rng.choice('ab')}" for at, seconds, workers in jobs]
+    found = simulate("\n".join(["submit,duration,workers,queue", *rows]), HALVES, "--mode", mode)
+    assert found["completed"] == 60
+    assert found["preemptions"]
+    work = sum(seconds * workers for _, seconds, workers in jobs)
+    held = found["utilization"] * 4 * found["span_s"]
+    assert held == approx(work + found["lost_cpu_hours"] * 3600)
+    assert (found["lost_work_s"] == 0) == (mode == "elastic")
+
+
+def test_jobs_without_a_queue_are_split(simulate):
+    trace = "submit,duration\n" + "".join(f"{at},1\n" for at in range(200))
+    for flags, counts in [([], [100, 100]), (["--split", "a=75, b=25"], [150, 50])]:
+        queues = simulate(trace, HALVES, *flags)["queues"]
+        assert [queues[name]["jobs"] for name in "ab"] == approx(counts, abs=1)
+    with pytest.raises(InvalidArgument, match="no leaf is called 'c'"):
+        simulate(trace, HALVES, "--split", "a,c")
+
+
+def test_two_configs_side_by_side(simulate, write):
+    flags = ["--compare", write("fixed.toml", FIXED)]
+    found = simulate(BORROWING, HALVES, *flags)
+    assert (found["span_s"], found["compared"]["span_s"]) == (150, 200)
+    text = simulate(BORROWING, HALVES, *flags, as_json=False)
+    assert re.search(r"replay +config.toml +fixed.toml\n", text)
+    assert re.search(r"mean wait +0s +33.3s\n", text)
+    assert "starts again from the beginning" in text
+
+
+def test_the_report_stands_alone_and_keeps_names_as_text(simulate, write, tmp_path):
+    trace, report = write("<b>.csv", BORROWING + "0,<i>,1,a"), tmp_path / "report.html"
+    simulate(trace, HALVES, "--compare-mode", "elastic", "--report", report)
+    page = report.read_text()
+    assert (page.count("<polygon"), page.count("<polyline")) == (4, 4)
+    assert "&lt;b&gt;.csv" in page
+    assert "&lt;i&gt;" in page
+    assert not re.search(r"<b>|<i>|<script|src=|href=|url\(", page)
+    with pytest.raises(InvalidArgument, match="would overwrite"):
+        simulate(trace, HALVES, "--report", trace)
+
+
+def test_a_long_replay_shows_progress(write, monkeypatch, capsys):
+    from shoal.cli import simulate
+
+    monkeypatch.setattr(simulate, "_SECONDS_BETWEEN_LINES", 0)
+    simulate.simulate(write("trace", BORROWING), write("config.toml", HALVES))
+    assert "replayed 1 of 3 jobs" in capsys.readouterr().err
