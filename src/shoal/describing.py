@@ -40,7 +40,7 @@ def facts_of(job: JobStatus) -> dict[str, str]:
         "priority": job.priority,
         "label": job.node_label,
         "command": job.command and shlex.join(job.command),
-        "workers": f"{workers_of(job)} {job.mode}, each with {job.per_worker}",
+        "workers": f"{workers_of(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
         "time limit": job.time_limit and format_duration(job.time_limit),
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
@@ -51,11 +51,12 @@ def facts_of(job: JobStatus) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
-def workers_of(job: JobStatus) -> str:
+def workers_of(job: JobStatus, of: str = "/", to: str = ":") -> str:
+    """Those that run, and those that it asks for."""
     low, high = job.min_workers, job.max_workers
-    size = str(high) if low == high else f"{low}:{high}"
+    size = str(high) if low == high else f"{low}{to}{high}"
     running = sum(worker.state is WorkerState.RUNNING for worker in job.workers)
-    return size if job.state.is_final else f"{running}/{size}"
+    return size if job.state.is_final else f"{running}{of}{size}"
 
 
 def elapsed(job: JobStatus) -> str:

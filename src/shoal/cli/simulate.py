@@ -86,12 +86,12 @@ def simulate(
         with _progress(len(found.jobs)) as tell:
             journal = replay(found.jobs, each, tell)
         runs.append((outcome_of(name, found, each, journal), journal))
-    _print([outcome for outcome, _ in runs], as_json)
     if report is not None:
         from shoal.simulate.report import report as as_html
 
         report.write_bytes(as_html(trace.name, runs))
         say(f"the report is in {report}")
+    _print([outcome for outcome, _ in runs], as_json)
 
 
 def _check_target(report: Path, inputs: Sequence[Path | None]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from shoal.pages import STATIC, render
@@ -71,7 +72,7 @@ def _use(outcome: Outcome, journal: Journal, span: float, colours: dict[str, str
         top = [below + share for below, share in zip(floor, shares[queue], strict=True)]
         series.append((queue, colours[queue], _points([*_stairs(top), *_stairs(floor)[::-1]])))
         floor = top
-    ticks = [(100 * part / 4, format_duration(span * part / 4)) for part in range(5)]
+    ticks = [(100 * at / span, format_duration(at)) for at in _round_times(span)]
     title = f"{outcome.utilization_of[:3].upper()}s in use, since the first submission"
     return Plot(title, True, series, ticks, _percent_ticks())
 
@@ -91,6 +92,12 @@ def _waits(journal: Journal, longest: float, colours: dict[str, str]) -> Plot:
             series.append((queue, colours[queue], _points([*curve, (1, 1)])))
     ticks = [(100 * across(t), format_duration(t)) for t in _WAIT_TICKS if t <= longest]
     return Plot("Jobs that waited at most this long", False, series, ticks, _percent_ticks())
+
+
+def _round_times(span: float) -> range:
+    unit = next(unit for unit in (86400, 3600, 60, 1) if 2 * unit <= span or unit == 1)
+    lengths = (unit * digit * 10**power for power in count() for digit in (1, 2, 5))
+    return range(0, int(span) + 1, next(length for length in lengths if span < 6 * length))
 
 
 def _stairs(heights: Sequence[float]) -> list[tuple[float, float]]:
