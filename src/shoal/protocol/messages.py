@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
 
-VERSION = 1
+VERSION = 2
 HEARTBEAT_INTERVAL = 1.0
 # A tail is for reading, so it stops here even in the middle of one huge line.
 MAX_TAIL_BYTES = 1 << 20

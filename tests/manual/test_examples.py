@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from support.cli import clean_environment, shoal_run
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def python(script, cwd):
