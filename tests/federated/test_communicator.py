@@ -20,7 +20,8 @@ from support.ranks import in_thread
 from shoal.collective import Communicator
 from shoal.collective.dtypes import NAMES, dtype_named
 from shoal.errors import Forbidden, InvalidArgument, Mismatch, PeerLost, PeerTimeout, Unavailable
-from shoal.federated import FederatedCommunicator, FederatedServer, communicator_link
+from shoal.federated import FederatedCommunicator, FederatedServer
+from shoal.federated.party import link
 
 UFUNCS = {
     "sum": np.add,
@@ -191,13 +192,13 @@ def test_bad_settings_are_refused_before_connecting(changes, reason):
 
 
 def test_a_party_waits_for_a_late_server_but_not_past_its_deadline(monkeypatch):
-    tried, probe = threading.Semaphore(0), communicator_link._probe
+    tried, probe = threading.Semaphore(0), link._probe
     with socket.socket() as placeholder:
         placeholder.bind(("127.0.0.1", 0))
         port = placeholder.getsockname()[1]
         with pytest.raises(PeerTimeout, match=rf"127.0.0.1:{port} within 0.1 s.*refused"):
             FederatedCommunicator(1, 0, f"127.0.0.1:{port}", insecure=True, connect_timeout=0.1)
-        monkeypatch.setattr(communicator_link, "_probe", lambda *a: (probe(*a), tried.release())[0])
+        monkeypatch.setattr(link, "_probe", lambda *a: (probe(*a), tried.release())[0])
         early = in_thread(FederatedCommunicator, 1, 0, f"127.0.0.1:{port}", insecure=True)
         assert tried.acquire(timeout=20)
     with FederatedServer(1, port, insecure=True), early.result(20) as world:
@@ -274,8 +275,8 @@ def test_a_server_that_freezes_or_is_killed_ends_the_wait(monkeypatch):
     with python(SERVER) as process:
         address = process.stdout.readline().strip()
         patient = FederatedCommunicator(2, 0, address, insecure=True)
-        options = [(k, v // 40 if k.endswith("_ms") else v) for k, v in communicator_link._OPTIONS]
-        monkeypatch.setattr(communicator_link, "_OPTIONS", options)
+        options = [(k, v // 40 if k.endswith("_ms") else v) for k, v in link._OPTIONS]
+        monkeypatch.setattr(link, "_OPTIONS", options)
         hasty = FederatedCommunicator(2, 1, address, insecure=True)
         waiting = in_thread(patient.barrier)
         assert "waiting for rank 1" in process.stdout.readline()

@@ -163,7 +163,7 @@ def endless():
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"partitions": 0}, "partitions must be a whole number, from 1"),
+        ({"partitions": 0}, "partitions must be a whole number from 1"),
         ({"partitions": 2.0}, "partitions must be"),
         ({"iterations": -1}, "iterations must be"),
         ({"chunk_bytes": 0}, "chunk_bytes must be"),

@@ -11,8 +11,9 @@ from shoal.collective.arguments import Call, Checker, whole_number
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
 from shoal.federated import wire
-from shoal.federated.communicator_link import Disagreement, File, Link, connect, credentials
-from shoal.federated.communicator_operations import Operations
+from shoal.federated.party.link import Disagreement, Link, connect
+from shoal.federated.party.operations import Operations
+from shoal.federated.tls import File, party_credentials
 
 _A = TypeVar("_A")
 _R = TypeVar("_R")
@@ -49,7 +50,7 @@ class FederatedCommunicator:
         self.rank = whole_number("rank", rank, 0, self.size - 1)
         timeout = _seconds("timeout", timeout)
         patience = _seconds("connect_timeout", connect_timeout)
-        channel = connect(address, credentials(cert, key, server_ca, insecure), patience)
+        channel = connect(address, party_credentials(cert, key, server_ca, insecure), patience)
         self._link = Link(channel, address, self.rank, timeout)
         self._checker = Checker(self.rank, self.size)
         self._operations = Operations(self._link, self.rank, self.size)

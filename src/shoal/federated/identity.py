@@ -1,10 +1,6 @@
-"""Mutual TLS for the server, and which ranks a certificate may claim."""
+"""Which ranks a certificate may claim."""
 
-import ssl
-import time
 from collections.abc import Mapping
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -12,53 +8,10 @@ import grpc
 from shoal.errors import InvalidArgument
 from shoal.federated.calls import Fault
 
-File = str | PathLike[str]
 Peer = Mapping[str, Any]  # lists of bytes, which gRPC read from a certificate that it verified
 
 # A certificate with this URI among its alternative names, ending in a number, is for that rank.
 RANK_URI = "shoal://federated/rank/"
-
-
-def credentials(
-    cert: File | None, key: File | None, client_ca: File | None, insecure: bool
-) -> grpc.ServerCredentials | None:
-    """None only if `insecure` asks for it."""
-    files = {"--cert": cert, "--key": key, "--client-ca": client_ca}
-    missing = [flag for flag, file in files.items() if file is None]
-    if insecure:
-        if len(missing) < len(files):
-            raise InvalidArgument("give either --insecure or the TLS files, not both.")
-        return None
-    if cert is None or key is None or client_ca is None:
-        raise InvalidArgument(
-            f"mutual TLS needs --cert, --key and --client-ca; missing: {', '.join(missing)}. "
-            "`shoal federated certs` makes the files. To serve without TLS, give only --insecure."
-        )
-    # gRPC reports a bad file as a port that it cannot bind, or at each handshake.
-    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        trial.load_cert_chain(cert, key, password="")
-    except OSError as error:
-        raise InvalidArgument(
-            f"cannot use --cert {cert} with --key {key}: {error.strerror}. Give a PEM "
-            "certificate and its own key, without a passphrase."
-        ) from None
-    try:
-        trial.load_verify_locations(client_ca)
-    except OSError as error:
-        raise InvalidArgument(
-            f"cannot use --client-ca {client_ca}: {error.strerror}. Give the PEM certificates "
-            "that the parties' certificates are signed by."
-        ) from None
-    ends = [str(authority["notAfter"]) for authority in trial.get_ca_certs()]
-    if ends and max(map(ssl.cert_time_to_seconds, ends)) < time.time():
-        # Stock parties would wait for ever, without a word.
-        raise InvalidArgument(
-            f"--client-ca {client_ca} expired on {ends[0]}. Make new certificates."
-        )
-    pair = Path(key).read_bytes(), Path(cert).read_bytes()
-    roots = Path(client_ca).read_bytes()
-    return grpc.ssl_server_credentials([pair], roots, require_client_auth=True)
 
 
 class Ties:

@@ -14,7 +14,8 @@ from shoal.errors import InvalidArgument, Unavailable
 from shoal.federated import wire
 from shoal.federated.calls import Fault, parse
 from shoal.federated.exchange import Exchange, log
-from shoal.federated.identity import File, Ties, credentials
+from shoal.federated.identity import Ties
+from shoal.federated.tls import File, server_credentials
 from shoal.resources import format_size
 
 MOST_PARTIES = 1024
@@ -62,7 +63,7 @@ class FederatedServer:
         self._max_message = min(max_message, _LARGEST_BUFFER)
         if not (isinstance(round_timeout, int | float) and 0 < round_timeout < math.inf):
             raise InvalidArgument(f"--round-timeout must be above 0 s, not {round_timeout!r}.")
-        tls = credentials(cert, key, client_ca, insecure)
+        tls = server_credentials(cert, key, client_ca, insecure)
         if ties and tls is None:
             raise InvalidArgument("--tie needs TLS: with --insecure there are no certificates.")
         self._ties = None if tls is None else Ties(ties or {}, parties)

@@ -28,7 +28,6 @@ _environment.filters.update(
     percent=describing.percent,
     sentence=describing.sentence,
     size=format_size,
-    until=describing.until,
     workers=describing.workers_of,
 )
 

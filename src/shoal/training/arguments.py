@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shoal.collective.arguments import whole_number as whole_number
 from shoal.errors import InvalidArgument
 from shoal.training.replica import Schedule
 
@@ -43,15 +44,6 @@ def schedule(
         chunk_bytes=None if chunk_bytes is None else whole_number("chunk_bytes", chunk_bytes, 1),
         reduce=reduce,
     )
-
-
-def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        number = int(value)
-        if number >= least and (most is None or number <= most):
-            return number
-    limits = f"{least} or more" if most is None else f"from {least} to {most}"
-    raise InvalidArgument(f"{name} must be a whole number, {limits}, not {value!r}.")
 
 
 def seconds(name: str, value: Any) -> float:

@@ -14,7 +14,7 @@ from shoal.collective.dtypes import BFLOAT16
 from shoal.collective.link import Array
 from shoal.errors import PeerLost
 from shoal.federated import wire
-from shoal.federated.communicator_link import Disagreement, Link
+from shoal.federated.party.link import Disagreement, Link
 from shoal.federated.wire import Operation
 
 _OPERATIONS = {

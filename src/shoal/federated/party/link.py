@@ -1,11 +1,8 @@
 """One party's connection to the server: reaching it, and numbering the calls."""
 
 import re
-import ssl
 import time
 import weakref
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -22,9 +19,7 @@ from shoal.errors import (
     Unavailable,
 )
 from shoal.federated import wire
-from shoal.federated.communicator_attendance import Attendance
-
-File = str | PathLike[str]
+from shoal.federated.party.attendance import Attendance
 
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", re.ASCII)
 _OPTIONS = (
@@ -149,37 +144,3 @@ def _probe(channel: grpc.Channel, timeout: float) -> str | None:
         if error.code() != StatusCode.UNIMPLEMENTED:
             return error.details() or error.code().name
     return None
-
-
-def credentials(
-    cert: File | None, key: File | None, server_ca: File | None, insecure: bool
-) -> grpc.ChannelCredentials | None:
-    """None only if `insecure` asks for it."""
-    files = {"cert": cert, "key": key, "server_ca": server_ca}
-    missing = [name for name, file in files.items() if file is None]
-    if insecure:
-        if len(missing) < len(files):
-            raise InvalidArgument("give either insecure=True or the TLS files, not both.")
-        return None
-    if cert is None or key is None or server_ca is None:
-        raise InvalidArgument(
-            f"mutual TLS needs cert, key and server_ca; missing: {', '.join(missing)}. `shoal "
-            "federated certs` makes the files. To connect without TLS, give only insecure=True."
-        )
-    # gRPC would report a bad file as a server that cannot be reached.
-    trial = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        trial.load_cert_chain(cert, key, password="")
-    except (OSError, TypeError, ValueError) as error:
-        raise InvalidArgument(
-            f"cannot use the files given as cert and key: {error}. Give the paths of a PEM "
-            "certificate and of its own key, without a passphrase."
-        ) from None
-    try:
-        trial.load_verify_locations(server_ca)
-    except (OSError, TypeError, ValueError) as error:
-        raise InvalidArgument(
-            f"cannot use the file given as server_ca: {error}. Give the path of the PEM "
-            "certificate that the server's is signed by."
-        ) from None
-    return grpc.ssl_channel_credentials(*(Path(f).read_bytes() for f in (server_ca, key, cert)))

@@ -1,0 +1,1 @@
+"""What `FederatedCommunicator` is made of."""
