@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 from shoal.errors import InvalidArgument
@@ -18,6 +19,7 @@ _SECONDS = {
     **dict.fromkeys(["d", "day", "days"], 86400.0),
 }
 _LONGEST_TEXT = 64
+_new = tuple.__new__  # half the cost of a named tuple's own constructor
 
 
 class Resources(NamedTuple):
@@ -38,14 +40,18 @@ class Resources(NamedTuple):
         whole, rest = divmod(self.millicpus, 1000)
         return self.millicpus / 1000 if rest else whole
 
-    def plus(self, other: "Resources") -> "Resources":
-        return Resources(self[0] + other[0], self[1] + other[1], self[2] + other[2])
+    def plus(self, other: "Resources", times: int = 1) -> "Resources":
+        cpus, memory, gpus = other
+        sums = self[0] + cpus * times, self[1] + memory * times, self[2] + gpus * times
+        return _new(Resources, sums)
 
     def minus(self, other: "Resources") -> "Resources":
-        return Resources(self[0] - other[0], self[1] - other[1], self[2] - other[2])
+        return _new(Resources, (self[0] - other[0], self[1] - other[1], self[2] - other[2]))
 
     def times(self, count: int) -> "Resources":
-        return Resources(self[0] * count, self[1] * count, self[2] * count)
+        if count == 1:
+            return self
+        return _new(Resources, (self[0] * count, self[1] * count, self[2] * count))
 
     def fits_in(self, room: "Resources") -> bool:
         return self[0] <= room[0] and self[1] <= room[1] and self[2] <= room[2]
@@ -99,6 +105,17 @@ def parse_duration(text: str) -> float:
         if spans and not _SPAN.sub("", plain) and all(unit in _SECONDS for _, unit in spans):
             return sum(float(number) * _SECONDS[unit] for number, unit in spans)
     raise InvalidArgument(f"{text!r} is not a duration. Write it like 90s, 1h30m or 01:30:00.")
+
+
+def parse_age(text: str) -> float:
+    """A long duration, as `30d`, `2w` or `1y`. `30` could be days here, and `6m` months."""
+    plain = text.strip().lower()
+    if long := re.fullmatch(r"(\d{1,9})\s*(w|weeks?|y|years?)", plain):
+        return int(long[1]) * (7 if long[2][0] == "w" else 365) * 86400.0
+    if not re.fullmatch(r"[\d.]+\s*m?", plain):
+        with suppress(InvalidArgument):
+            return parse_duration(text)
+    raise InvalidArgument(f"{text!r} needs a clear unit. Write it like 45min, 12h, 30d, 2w or 1y.")
 
 
 def format_duration(seconds: float) -> str:

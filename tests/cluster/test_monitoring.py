@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import httpx
 import jsonschema
@@ -69,6 +70,10 @@ def test_metrics_follow_a_wait_a_preemption_and_a_recovery(cluster, http):
     assert metric(http, "queue_longest_wait_seconds", queue="borrower") > 0
     assert metric(http, "job_wait_seconds_count", queue="owner") == 2
     assert metric(http, "node_up", node="n") == 1
+    cluster.restart()
+    assert metric(http, "jobs_finished_total", queue="owner", state="failed") == 0
+    waited = metric(http, "queue_longest_wait_seconds", queue="borrower")
+    assert 0 < waited <= time.time() - cluster.client.events(borrower)[-1].time
     for job in borrower, owner:
         cluster.client.cancel(job)
         cluster.wait(job)
@@ -77,6 +82,7 @@ def test_metrics_follow_a_wait_a_preemption_and_a_recovery(cluster, http):
 def test_health_needs_no_token_and_metrics_do(cluster):
     with httpx.Client(base_url=cluster.address, trust_env=False) as stranger:
         assert stranger.get("/health").json() == {"status": "ok"}
+        assert stranger.head("/health").status_code == 200
         assert stranger.get("/metrics").status_code == 401
 
 

@@ -1,5 +1,6 @@
 """What a TOML config means."""
 
+import math
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from msgspec.structs import fields
 
 from shoal.config import Config, load_config
+from shoal.errors import ConfigError
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler.settings import Acl, Preemption, Queue, QueueMapping, Share
@@ -246,6 +248,19 @@ def test_queues_can_come_from_xml_files_beside_the_config(write, load):
     assert [mapping.name for mapping in config.policy.mappings] == ["ana", "bo"]
     assert [node.name for node in config.nodes] == ["n1"]
     assert config.ignored == ("yarn.log-aggregation-enable",)
+
+
+@pytest.mark.parametrize(
+    ("text", "days"), [("30d", 30), ("2W", 14), ("1 year", 365), ("Forever", math.inf)]
+)
+def test_retention(load, text, days):
+    assert load(f'retention.finished_jobs = "{text}"').keep_jobs == days * 86400
+
+
+@pytest.mark.parametrize("value", ["30", '"30"', '"6M"', '"6m"', '"6 months"', "true"])
+def test_a_retention_that_could_be_shorter_than_meant_is_refused(load, value):
+    with pytest.raises(ConfigError, match=r"finished_jobs.*needs a clear unit"):
+        load(f"retention.finished_jobs = {value}")
 
 
 CLEAN = '[queues.a]\nmax_capacity = 100\nusers = ["ana", "bo"]\nordering = "fair"\nprotected = true'

@@ -49,7 +49,9 @@ def test_from_signing_in_through_a_preemption_to_cancelling(tmp_path):
         # Guaranteed, maximum, used and borrowed. From here on the page is never reloaded.
         vision = page.locator("#queues tr", has_text="vision").locator(".number")
         expect(vision).to_have_text(["50%", "100%", "100%", "50%"])
-        expect(page.locator("#jobs tr", has_text=SCRIPT)).to_contain_text(re.compile(r"2 of 1.2\s+\d"))
+        expect(page.locator("#jobs tr", has_text=SCRIPT)).to_contain_text(
+            re.compile(r"2 of 1.2\s+\d")
+        )
         owner = cluster.submit("sleep 600", queue="prod")
         expect(vision).to_have_text(["50%", "100%", "50%", "0%"])
         expect(page.locator("#queues tr", has_text="vision")).to_contain_text("to grow")

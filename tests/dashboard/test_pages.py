@@ -96,11 +96,12 @@ def test_jobs_are_filtered_and_come_in_pages(cluster):
 
 
 def test_a_log_is_shown_as_a_terminal_would_leave_it_and_only_its_end(cluster):
-    job = cluster.submit(r"seq 100000; printf '10%%\r\033[32mdone\033[0m \377\r\n'")
+    junk = r"printf '\033]%.0s' $(seq 20000); printf '\033[%05000dm\n' 1"
+    job = cluster.submit(rf"seq 100000; {junk}; printf '10%%\r\033[32mdone\033[0m \377\r\n'")
     cluster.wait(job)
     with browsing(cluster) as http:
         page = http.get(f"/jobs/{job}", headers={"Authorization": f"Bearer {cluster.token}"}).text
-    assert "\n100000\ndone \ufffd" in page
+    assert "\n100000\n\ndone \ufffd" in page
     assert "\n99000\n" not in page
 
 

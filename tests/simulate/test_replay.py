@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 
 import pytest
 from pytest import approx  # noqa: PT013
@@ -116,6 +117,55 @@ def test_jobs_without_a_queue_are_split(simulate):
         assert [queues[name]["jobs"] for name in "ab"] == approx(counts, abs=1)
     with pytest.raises(InvalidArgument, match="no leaf is called 'c'"):
         simulate(trace, HALVES, "--split", "a,c")
+
+
+@pytest.mark.parametrize(
+    ("queues", "rows", "counts"),
+    [
+        pytest.param("a]\n[queues.b]", ["ana,,"] * 4, {"a": 2, "b": 2}, id="one user is split"),
+        pytest.param(
+            "a]\n[queues.b]",
+            ["ana,,", "ana,,", "bo,,", "cy,,"],
+            {"a": 2, "b": 2},
+            id="users are balanced",
+        ),
+        pytest.param(
+            'a]\nusers = ["bo"]\n[queues.b]',
+            ["ana,,"] * 3 + ["bo,,"],
+            {"a": 1, "b": 3},
+            id="users go where they may",
+        ),
+        pytest.param(
+            "a]\n[queues.p.x]\n[queues.p.y]",
+            [",P,"] * 4,
+            {"p.x": 2, "p.y": 2},
+            id="a parent's jobs stay below it",
+        ),
+        pytest.param(
+            'a]\n[queues.b]\nlabels = ["x"]\n[nodes.m]\nlabel = "x"',
+            [",,x"] * 4,
+            {"b": 4},
+            id="a label's jobs go where it is allowed",
+        ),
+    ],
+)
+def test_a_guessed_queue_suits_the_job(simulate, queues, rows, counts):
+    trace = "submit,duration,user,queue,node_label\n" + "".join(f"0,1,{row}\n" for row in rows)
+    found = simulate(trace, f"{FOUR_CPUS}[queues.{queues}")
+    assert {name: queue["completed"] for name, queue in found["queues"].items()} == counts
+
+
+def test_compared_configs_get_one_workload(simulate, write):
+    uneven = write("uneven.toml", FOUR_CPUS + "[queues.a]\nweight = 9\n[queues.b]\nweight = 1")
+    found = simulate("submit,duration\n" + "0,1\n" * 20, HALVES, "--compare", uneven)
+    assert [each["queues"]["b"]["jobs"] for each in (found, found["compared"])] == [10, 10]
+
+
+def test_the_manuals_example(simulate):
+    folder = Path(__file__).parents[2] / "examples" / "simulate"
+    found = simulate(folder / "jobs.csv", folder / "borrowing.toml", "--compare-mode", "elastic")
+    assert (found["completed"], found["skipped"], found["compared"]["completed"]) == (5, 0, 5)
+    assert found["lost_work_s"] > found["compared"]["lost_work_s"] == 0
 
 
 def test_two_configs_side_by_side(simulate, write):

@@ -92,6 +92,15 @@ def test_sacct_with_other_columns_and_a_trailing_bar(read):
     ]
 
 
+def test_sacct_of_an_older_slurm(read):
+    trace = read("""
+        JobID|Submit|Elapsed|TimelimitRaw|AllocCPUS|AllocNodes|AllocGRES|ReqGRES
+        1|2026-03-14T09:00:00|00:50|2|8|2|gpu:v100:4|gpu:2
+        2|2026-03-14T09:00:00|00:50|2|8|2||PER_NODE:gpu:2
+    """)
+    assert jobs_of(trace) == [job(0, 50, 2, Resources(4000, 0, 2), time_limit=120)] * 2
+
+
 def test_swf(read):
     trace = read(SWF)
     assert jobs_of(trace) == [
@@ -134,6 +143,11 @@ SAVED_CSV = {
     "a month's name": lambda text: text.replace("2026-03-14", "14 Mar 2026"),
     "durations": lambda text: text.replace("3600", "01:00:00").replace("90.5", "1m30.5s"),
     "full-width digits": lambda text: text.replace("90", "\uff19\uff10"),
+    "a zone": lambda text: text.replace("09:00:00", "09:00 UTC").replace("09:10:00", "11:10 +0200"),
+    "offsets": lambda text: text.replace("2026-03-14 09:00:00", "1h").replace(
+        "2026-03-14 09:10:00", "70 min"
+    ),
+    "other names": lambda text: text.replace("cpus,memory,user", "Cores,RAM,Owner"),
     "any order": lambda text: "\n".join([(rows := text.splitlines())[0], *rows[:0:-1]]),
 }
 
@@ -169,6 +183,7 @@ def test_a_trace_may_be_gzipped(read, tmp_path):
         ("0,nan,1", "is not a"),
         ("0,5,1.5", "is not a whole number"),
         ("0,5,1,extra", "more cells than the header"),
+        ("# 0,5,1", "like a comment"),
         ("soon,5,1", "is not a time"),
     ],
 )
@@ -192,6 +207,13 @@ def test_a_row_that_makes_no_sense_is_skipped_and_counted(read, row, reason):
         ("submit;duration\n0;1.500", "could be 1500 or a fraction"),
         ("submit,duration\n46095.375,5\n46096,5", "a spreadsheet's count of days"),
         ("submit,duration,memory\n0,5,512", "needs a unit"),
+        ("submit,duration\n2026-03-14 10:00 EST,5", "unclear zone"),
+        ("submit,duration\n2026-03-14 10:00 UTC+2,5", "unclear zone"),
+        ("submit,duration\n1767225600000,5", "too large to be seconds"),
+        ("submit,duration\n20260131,5\n20260201,5", "a date without its dashes"),
+        ("submit,duration,nodes\n0,5,4", "nodes would not be used|Did you mean"),
+        ("submit,duration,gpu_count\n0,5,4", "gpucount would not be used"),
+        ("submit,duration,num_gpu,workers\n0,5,4,2", "numgpu would not be used"),
         ("submit,duration,wrokers\n0,5,4", "Did you mean workers"),
         ("submit,duration,runtime\n0,5,4", "two columns give the duration"),
         ("submit,duration\n0,5\n2026-03-14,5", "one of the two throughout"),

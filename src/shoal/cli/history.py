@@ -9,7 +9,7 @@ from typing import Annotated
 from shoal.cli import views
 from shoal.cli.common import AsJson, connect, flag, print_json
 from shoal.errors import InvalidArgument
-from shoal.resources import parse_duration
+from shoal.resources import parse_age
 
 Since = Annotated[str | None, flag(metavar="WHEN", help="A date as 2026-03-01, or an age as 30d.")]
 Until = Annotated[str | None, flag(metavar="WHEN", help="Likewise. A date means its start.")]
@@ -42,7 +42,7 @@ def _moment(name: str, text: str | None) -> float | None:
         return None
     try:
         if text.strip()[-1:].isalpha() and "-" not in text:
-            return max(0.0, time.time() - parse_duration(text))
+            return max(0.0, time.time() - parse_age(text))
         return max(0.0, datetime.fromisoformat(text.strip()).timestamp())
     except (ValueError, OverflowError):
         raise InvalidArgument(

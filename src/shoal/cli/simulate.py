@@ -14,7 +14,7 @@ from shoal.cli.tables import print_table
 from shoal.cli.terminal import plain, say
 from shoal.errors import InvalidArgument
 from shoal.records.jobs import Mode
-from shoal.resources import parse_duration
+from shoal.resources import counted, parse_duration
 
 if TYPE_CHECKING:
     from shoal.simulate.outcome import Outcome
@@ -71,7 +71,7 @@ def simulate(
             restart_cost=parse_duration(restart_cost),
             checkpoint_every=parse_duration(checkpoint_every) or None,
         )
-        return Scenario(loaded, or_this_machine(loaded.nodes), options)
+        return Scenario(replace(loaded, nodes=tuple(or_this_machine(loaded.nodes))), options)
 
     if report is not None:
         _check_target(report, [trace, config, compare, nodes])
@@ -83,9 +83,14 @@ def simulate(
     for (path, its_mode), each in zip(trials, scenarios, strict=True):
         is_clear = compare is None or compare.name != config.name
         name = f"{path.name if is_clear else path}{f', {its_mode}' if its_mode else ''}"
+        each.assignment.assign(found.jobs, scenarios[0].assignment.guessed)
         with _progress(len(found.jobs)) as tell:
             journal = replay(found.jobs, each, tell)
         runs.append((outcome_of(name, found, each, journal), journal))
+    for outcome, _ in runs:
+        if missing := outcome.jobs - outcome.completed:
+            jobs = f"{missing:,} of {counted(outcome.jobs, 'job')}"
+            say(f"{jobs} did not complete under {outcome.name}, and the means leave them out")
     if report is not None:
         from shoal.simulate.report import report as as_html
 

@@ -15,7 +15,8 @@ from shoal.config.table import as_it_is, canonical, entries, read_table
 from shoal.config.toml_nodes import read_nodes
 from shoal.config.toml_queues import TomlQueues, check_group
 from shoal.config.yarn import read_yarn_files
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, InvalidArgument
+from shoal.resources import parse_age
 from shoal.scheduler.settings import Policy, Queue, QueueMapping
 
 VERSION = 1
@@ -32,10 +33,11 @@ def _file_names(value: object) -> list[str]:
 def _lifetime(value: object) -> float:
     if isinstance(value, str) and canonical(value) == "forever":
         return math.inf
-    # 30 is more likely meant as days than as seconds, and what is deleted is gone.
-    if not isinstance(value, str) or not any(map(str.isalpha, value)):
-        raise ConfigError(f'{shown(value)} needs a unit. Write it like "30d", or "forever".')
-    return values.duration(1)(value)
+    try:
+        seconds = parse_age(str(value))
+    except InvalidArgument as error:
+        raise ConfigError(f'{error} It may also be "forever".') from None
+    return values.duration(1)(seconds)
 
 
 _TOP_KEYS: dict[str, values.Reader[Any]] = {

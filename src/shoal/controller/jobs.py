@@ -81,9 +81,15 @@ class JobDesk:
         return [self._status(caller, job) for job in islice(taken, limit)]
 
     def finished(
-        self, caller: Caller, wanted: JobFilter, before: int | None, limit: int
+        self,
+        caller: Caller,
+        wanted: JobFilter,
+        before: int | None,
+        limit: int,
+        *,
+        with_workers: bool = False,
     ) -> list[JobStatus]:
-        jobs = self._ledger.store.finished_jobs(wanted, before, limit)
+        jobs = self._ledger.store.finished_jobs(wanted, before, limit, with_workers=with_workers)
         return [self._status(caller, job) for job in jobs]
 
     def why(self, job_id: str) -> Why:

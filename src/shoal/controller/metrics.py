@@ -4,12 +4,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from shoal.controller.ledger import Ledger
 from shoal.controller.roster import Roster
+from shoal.controller.store import Store
 from shoal.lifecycle import Effects, Job
 from shoal.records.jobs import Event, JobState
 
@@ -36,7 +44,10 @@ class _Seen:
 class Metrics(Collector):
     def __init__(self, ledger: Ledger, roster: Roster) -> None:
         self._cluster, self._roster = ledger.cluster, roster
-        self._seen = {job.id: _first_seen(job) for job in ledger.cluster.jobs.values()}
+        self._seen = {
+            job.id: _first_seen(job, ledger.store) for job in ledger.cluster.jobs.values()
+        }
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -61,6 +72,8 @@ class Metrics(Collector):
         for queue in self._leaves():
             for metric in (self._preemptions, self._recoveries, self._repeated, self._waits):
                 metric.labels(queue)
+            for state in (state for state in JobState if state.is_final):
+                self._finished.labels(queue, state)
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
@@ -125,8 +138,10 @@ class Metrics(Collector):
                 self._recoveries.labels(queue).inc()
 
 
-def _first_seen(job: Job) -> _Seen:
-    return _Seen(job.tally.repeated, job.submitted_at if job.state is JobState.QUEUED else None)
+def _first_seen(job: Job, store: Store) -> _Seen:
+    """The last that happened to a waiting job is that it entered its queue."""
+    latest = store.events(job.id, job.events - 1, 1) if job.state is JobState.QUEUED else []
+    return _Seen(job.tally.repeated, latest[0].time if latest else None)
 
 
 def _gauge(name: str, meaning: str, keys: list[dict[str, str]], values: list[float]) -> Metric:

@@ -110,7 +110,9 @@ class Store:
     def unfinished_jobs(self) -> list[Job]:
         return self._jobs("finished_at IS NULL ORDER BY id")
 
-    def finished_jobs(self, wanted: JobFilter, before: int | None, limit: int) -> list[Job]:
+    def finished_jobs(
+        self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
+    ) -> list[Job]:
         """The newest first. `wanted` is asked in SQL what `JobFilter.takes` says in Python."""
         # The plus keeps SQLite from going by the index of finishing times, and then sorting.
         return self._jobs(
@@ -118,6 +120,7 @@ class Store:
             "state = ifnull(?3, state) AND (?4 IS NULL OR instr(queue || '.', ?4 || '.') = 1) "
             "ORDER BY id DESC LIMIT ?5",
             *(before or (1 << 63) - 1, wanted.user, wanted.state, wanted.queue, limit),
+            with_workers=with_workers,
         )
 
     def job(self, job_id: str) -> Job | None:
@@ -161,12 +164,16 @@ class Store:
         )
         return [Entry(*row) for row in self._read(query, hours.start, hours.stop)]
 
-    def _jobs(self, condition: str, *values: object) -> list[Job]:
+    def _jobs(self, condition: str, *values: object, with_workers: bool = True) -> list[Job]:
         query = "SELECT id, jobs.record, specs.record FROM jobs LEFT JOIN specs ON job = id WHERE "
-        return [self._assemble(*row) for row in self._read(query + condition, *values)]
+        return [
+            self._assemble(number, record, spec, with_workers)
+            for number, record, spec in self._read(query + condition, *values)
+        ]
 
-    def _assemble(self, job_id: int, record: bytes, spec: bytes) -> Job:
-        rows = self._read("SELECT slot, record FROM workers WHERE job = ?", job_id)
+    def _assemble(self, job_id: int, record: bytes, spec: bytes, with_workers: bool) -> Job:
+        query = "SELECT slot, record FROM workers WHERE job = ?"
+        rows = self._read(query, job_id) if with_workers else []
         try:
             workers = b",".join(b'"%d":%b' % row for row in rows)
             return decode(b'{"spec":%b,"workers":{%b},%b' % (spec, workers, record[1:]), Job)

@@ -1,25 +1,15 @@
 """A trace's jobs as they are submitted to one config, and all that is assumed on the way."""
 
-import re
-import zlib
-from bisect import bisect
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
 
 from msgspec.structs import replace
 
 from shoal.config import Config
-from shoal.config.messages import listed, suggestion
-from shoal.errors import InvalidArgument, JobRejected
 from shoal.records.jobs import JobSpec, Mode
-from shoal.records.nodes import NodeSpec
 from shoal.resources import counted, format_duration
-from shoal.scheduler import Scheduler
-from shoal.scheduler.routing import choose_queue, find_queues
 from shoal.scheduler.settings import Acl, Queue
+from shoal.simulate.assignment import Assignment
 from shoal.simulate.traces import TraceJob
 
 
@@ -32,17 +22,12 @@ class Options:
 
 
 class Scenario:
-    def __init__(self, config: Config, nodes: Sequence[NodeSpec], options: Options) -> None:
+    def __init__(self, config: Config, options: Options) -> None:
         self.policy = replace(config.policy, root=_open_to_all(config.policy.root))
-        self.nodes, self.options, self.groups = nodes, options, config.groups
+        self.nodes, self.options, self.groups = config.nodes, options, config.groups
+        self.assignment = Assignment(config, options.split)
         self._unstated = config.unstated
-        self._leaves = [q.path for q in self.policy.root.walk() if q.is_leaf and not q.stopped]
-        self._split = self._given_split(options.split) if options.split else self._by_guarantee()
-        self._bounds = list(accumulate(self._split.values()))
-        self._leaf_called = cache(self._find_leaf)
-        self._has_own_queue = cache(self._finds_own_queue)
         self._noted: Counter[str] = Counter()
-        self._unknown_queues: dict[str, None] = {}
 
     def spec_of(self, job: TraceJob, number: int) -> JobSpec:
         """`number` counts the trace's jobs. Raises InvalidArgument for what cannot be submitted."""
@@ -65,7 +50,7 @@ class Scenario:
             min_workers=fewest,
             max_workers=job.workers,
             resources=resources,
-            queue=self._queue_of(job, number),
+            queue=self.assignment.queues[number],
             node_label=job.node_label,
             priority=job.priority,
             time_limit=None if limit is None else limit + self.options.restart_cost,
@@ -74,9 +59,6 @@ class Scenario:
     def assumptions(self) -> list[str]:
         """Those that applied to the jobs so far."""
         options, noted = self.options, self._noted
-        shares = ", ".join(
-            f"{weight / self._bounds[-1]:.0%} to {queue}" for queue, weight in self._split.items()
-        )
         saved = options.checkpoint_every and format_duration(options.checkpoint_every)
         kept = f"its last checkpoint, made every {saved}" if saved else "the beginning"
         cost = format_duration(options.restart_cost)
@@ -85,14 +67,11 @@ class Scenario:
             "An elastic job's speed is in proportion to its workers, and it loses no work.": (
                 noted["elastic"]
             ),
-            "Every job is elastic: it runs on as little as one worker.": options.mode
+            "Every job is elastic: down to its min_workers, or else to one.": options.mode
             is Mode.ELASTIC,
             "Every job is a gang.": options.mode is Mode.GANG,
             "Every job's workers are independent.": options.mode is Mode.INDEPENDENT,
             f"A restart or a change of size costs {cost} without progress.": options.restart_cost,
-            f"The config has no queue called {listed(self._unknown_queues)}.": self._unknown_queues,
-            f"Jobs without a queue are split: {shares}.": noted["split"],
-            "A user's jobs stay together in that.": noted["split by user"],
             f"{counted(noted['overran'], 'job')} ran past the time limit, which is raised to "
             "the run time.": noted["overran"],
             "Only gangs keep the trace's time limits.": noted["unlimited"],
@@ -102,50 +81,8 @@ class Scenario:
         return [
             "Workers start and stop at once, and none fails. Anyone may submit to any queue.",
             *(assumption for assumption, applies in conditional.items() if applies),
+            *self.assignment.assumptions(),
         ]
-
-    def _queue_of(self, job: TraceJob, number: int) -> str | None:
-        if named := next(filter(None, map(self._leaf_called, job.queues)), None):
-            return named
-        self._unknown_queues.update(dict.fromkeys(job.queues))
-        if not self._split or (not self.options.split and self._has_own_queue(job.user)):
-            return None
-        self._noted["split"] += 1
-        self._noted["split by user"] += bool(job.user)
-        # Multiples of the golden ratio spread evenly over any stretch of the trace.
-        place = zlib.crc32(job.user.encode()) / 2**32 if job.user else number * 0.6180339887 % 1
-        return list(self._split)[bisect(self._bounds, place * self._bounds[-1])]
-
-    def _find_leaf(self, name: str) -> str | None:
-        found = [queue.path for queue in find_queues(self.policy, name) if queue.is_leaf] or [
-            path for path in self._leaves if f".{path}".lower().endswith(f".{name}".lower())
-        ]
-        return found[0] if len(found) == 1 else None
-
-    def _finds_own_queue(self, user: str) -> bool:
-        try:
-            return bool(choose_queue(self.policy, None, user, self.groups.get(user, ())))
-        except JobRejected:
-            return False
-
-    def _given_split(self, text: str) -> dict[str, float]:
-        split = {}
-        for part in text.split(","):
-            match = re.fullmatch(r"\s*([^=\s]+)\s*(?:=\s*(\d{1,9}(?:\.\d+)?)%?\s*)?", part)
-            if match is None or not float(match[2] or 1):
-                raise InvalidArgument(f"write --split like vision=70,speech=30, not {text!r}.")
-            if (leaf := self._find_leaf(match[1])) is None:
-                advice = suggestion(match[1], self._leaves)
-                raise InvalidArgument(f"--split: no leaf is called {match[1]!r}. {advice}")
-            split[leaf] = float(match[2] or 1)
-        return split
-
-    def _by_guarantee(self) -> dict[str, float]:
-        scheduler = Scheduler(self.policy)
-        for node in self.nodes:
-            scheduler.set_node(node, usable=True)
-        leaves = (queue for queue in scheduler.queues() if queue.is_leaf and not queue.stopped)
-        return {queue.name: queue.guaranteed for queue in leaves if queue.guaranteed}
 
 
 def _open_to_all(queue: Queue) -> Queue:

@@ -48,12 +48,16 @@ def assumed(outcomes: Sequence[Outcome]) -> list[str]:
 def _described(figures: Figures, resource: str) -> dict[str, str]:
     lost = figures.lost_gpu_hours if resource == "gpus" else figures.lost_cpu_hours
     unit = resource[:3].upper()
+
+    def time(seconds: float) -> str:
+        return format_duration(seconds) if figures.completed else "-"
+
     return {
         "jobs": f"{figures.jobs:,}",
         "completed": f"{figures.completed:,}",
-        "mean wait": format_duration(figures.mean_wait_s),
-        "95% wait": format_duration(figures.p95_wait_s),
-        "mean completion": format_duration(figures.mean_completion_s),
+        "mean wait": time(figures.mean_wait_s),
+        "95% wait": time(figures.p95_wait_s),
+        "mean completion": time(figures.mean_completion_s),
         f"{unit} use": percent(figures.utilization),
         "preemptions": f"{figures.preemptions:,}",
         f"lost {unit} hours": hours(lost),

@@ -39,7 +39,7 @@ async def jobs(
     With `before`, only finished jobs with a lower id: the next page of the history.
     """
     wanted = JobFilter(user=user, queue=queue and queue.removeprefix("root."), state=state)
-    found = service.jobs.finished(caller, wanted, before, history)
+    found = service.jobs.finished(caller, wanted, before, history, with_workers=True)
     if before is None:
         found += service.jobs.unfinished(caller, wanted)
     return answer(sorted(found, key=lambda job: int(job.id)))

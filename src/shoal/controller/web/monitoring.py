@@ -9,6 +9,7 @@ from shoal.errors import Unavailable
 router = APIRouter(tags=["monitoring"])
 
 
+@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(service: TheService) -> Response:
     """Needs no token. Answers 503 while the job database cannot be written."""

@@ -81,11 +81,12 @@ def _bare(value: str) -> str:
 
 
 def _is_remark(values: list[str]) -> bool:
-    is_alone = not any(values[1:])
-    return values[0].startswith("# ") or (is_alone and values[0].startswith(("#", "```")))
+    return values[0].startswith(("#", "```")) and not any(values[1:])
 
 
 def _row(header: Header, values: list[str], number: int) -> Row | Unusable:
+    if values[0].startswith("# "):
+        return Unusable("it begins with #, like a comment")
     if _TOTAL.fullmatch(next(filter(None, values))):
         return TOTALS
     if any(values[len(header.columns) :]):

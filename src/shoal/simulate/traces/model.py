@@ -68,3 +68,4 @@ class TableFormat(NamedTuple):
     read: Callable[[Row], TraceJob]
     assumption: str = ""
     check: Callable[[Collection[str]], list[str]] = lambda columns: []  # refuses, or gives remarks
+    unless: Collection[str] = ()  # a header with any of these is not

@@ -1,6 +1,7 @@
 """shoal's own CSV: what people write by hand, and what `shoal export` writes."""
 
 import csv
+import re
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import TextIO
@@ -10,7 +11,7 @@ from shoal.errors import InvalidArgument
 from shoal.protocol.api import JobStatus
 from shoal.records.jobs import Mode
 from shoal.resources import Resources
-from shoal.simulate.traces import cells
+from shoal.simulate.traces import cells, times
 from shoal.simulate.traces.cells import cell
 from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
 
@@ -19,14 +20,18 @@ COLUMNS = [
     *("id", "name", "user", "queue", "state", "submit", "duration", "mode", "workers"),
     *("min_workers", "cpus", "memory", "gpus", "node_label", "priority", "time_limit", "version"),
 ]
-SYNONYMS = {
-    **dict.fromkeys(["submittime", "submissiontime", "submitted", "submittedat"], "submit"),
-    "runtime": "duration",
-    "cpu": "cpus",
-    "gpu": "gpus",
-    "mem": "memory",
-    "label": "nodelabel",
+_OTHER_NAMES = {
+    "submit": "submittime submissiontime submitted submittedat arrival arrivaltime",
+    "duration": "runtime",
+    "cpus": "cpu cores cpusperworker",
+    "gpus": "gpu gpusperworker",
+    "memory": "mem ram",
+    "nodelabel": "label",
+    "user": "owner username",
 }
+SYNONYMS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
+# To pass over such a column would give a plausible answer to another question.
+_MATTERS = re.compile("gpu|cpu|core|node|mem|worker|proc|task|prio|partition")
 # A spreadsheet takes a cell that starts so for a formula, unless it has a ' in front.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
@@ -59,10 +64,10 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO) -> None:
 
 
 def _run_time(job: JobStatus) -> float | None:
-    """A gang's earlier runs were lost work. Other jobs' workers add up."""
-    if job.mode is not Mode.GANG:
-        return job.worker_seconds / job.max_workers if job.workers else None
-    return job.finished_at - job.started_at if job.started_at and job.finished_at else None
+    """What a gang did before it was queued again was lost work. Other jobs' workers add up."""
+    if job.mode is Mode.GANG and job.started_at and job.finished_at:
+        return job.finished_at - job.started_at
+    return job.worker_seconds / job.max_workers if job.workers else None
 
 
 def _as_text(text: str) -> str:
@@ -76,6 +81,11 @@ def _check(columns: Collection[str]) -> list[str]:
     for column in unknown:
         if meant := near_miss(column, known.keys() - set(columns) - {"id", "name", "state"}, 0.7):
             raise InvalidArgument(f"no column is called {column}. Did you mean {known[meant]}?")
+        if _MATTERS.search(column):
+            raise InvalidArgument(
+                f"the column {column} would not be used. Remove it, or rename it to workers, "
+                "queue, priority or node_label, or for each worker to cpus, gpus or memory."
+            )
     return [f"These columns are not used: {listed(unknown)}."] if unknown else []
 
 
@@ -86,8 +96,8 @@ def _read(row: Row) -> TraceJob:
     fewest = cell(row, "min_workers", cells.count, 0)
     queue = row.get("queue", "").removeprefix("'")
     return TraceJob(
-        submit=cell(row, "submit", cells.moment),
-        duration=cell(row, "duration", cells.seconds),
+        submit=cell(row, "submit", times.moment),
+        duration=cell(row, "duration", times.seconds),
         workers=workers,
         min_workers=fewest or None,
         mode=cell(row, "mode", _mode, Mode.ELASTIC if 0 < fewest < workers else Mode.GANG),
@@ -100,7 +110,7 @@ def _read(row: Row) -> TraceJob:
         queues=(queue,) if queue else (),
         node_label=row.get("nodelabel"),
         priority=cell(row, "priority", cells.whole, 0),
-        time_limit=cell(row, "time_limit", cells.seconds, 0.0) or None,
+        time_limit=cell(row, "time_limit", times.seconds, 0.0) or None,
     )
 
 

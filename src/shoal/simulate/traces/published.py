@@ -1,8 +1,9 @@
 """The formats of two published GPU traces: Microsoft's ITP, and Alibaba's of 2023."""
 
 from shoal.resources import Resources
-from shoal.simulate.traces.cells import amount, cell, count, moment, seconds
+from shoal.simulate.traces.cells import amount, cell, count
 from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
+from shoal.simulate.traces.times import moment, seconds
 
 
 def _training_job(row: Row) -> TraceJob:
@@ -43,6 +44,17 @@ ITP = TableFormat(
     {"submit", "duration", "numgpu"},
     _training_job,
     "Each GPU of a job is one worker, which needs no memory and next to no CPU.",
+    unless={
+        "workers",
+        "minworkers",
+        "cpus",
+        "memory",
+        "gpus",
+        "mode",
+        "nodelabel",
+        "priority",
+        "timelimit",
+    },
 )
 ALIBABA = TableFormat(
     "Alibaba's pods",

@@ -11,7 +11,7 @@ from shoal.config.toml_nodes import MAX_NODES
 from shoal.errors import InvalidArgument
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
-from shoal.simulate.traces import cells, own, published, slurm, swf
+from shoal.simulate.traces import cells, own, published, slurm, swf, times
 from shoal.simulate.traces.cells import cell
 from shoal.simulate.traces.lines import TOTALS, Header, headers_in, lines_of, rows_below
 from shoal.simulate.traces.model import Row, Trace, TraceJob, Unusable
@@ -19,7 +19,6 @@ from shoal.simulate.traces.model import Row, Trace, TraceJob, Unusable
 _FORMATS = [published.ALIBABA, published.ITP, own.FORMAT, *slurm.FORMATS]
 _NODE_COLUMNS = {"cpumilli", "memorymib", "gpu"}
 _MOST_LINES_ABOVE = 1000
-_DAY_NUMBERS = range(36_526, 55_000)  # what a spreadsheet makes of dates from 2000 to 2050
 
 
 def read_trace(path: Path) -> Trace:
@@ -62,7 +61,7 @@ def _read_table(top: list[str], rest: Iterator[str]) -> Trace | None:
     for header in headers_in(top, lambda name: own.SYNONYMS.get(name, name)):
         columns = set(header.columns)
         for kind in _FORMATS:
-            if columns.issuperset(kind.marks):
+            if columns.issuperset(kind.marks) and columns.isdisjoint(kind.unless):
                 remarks = [kind.assumption, *kind.check(header.columns)]
                 trace = Trace(kind.name, assumptions=list(filter(None, remarks)))
                 rows = rows_below(header, chain(top[header.line - 1 :], rest))
@@ -92,7 +91,7 @@ def _fill(
             continue
         try:
             trace.jobs.append(replace(read(row), line=line))
-            first_of_kind.setdefault(cells.is_date(row.get("submit", "")), line)
+            first_of_kind.setdefault(times.is_date(row.get("submit", "")), line)
         except Unusable as reason:
             trace.skipped.add(str(reason), line)
         except InvalidArgument as error:
@@ -102,11 +101,10 @@ def _fill(
             f"line {first_of_kind[True]} was submitted on a date, and line {first_of_kind[False]} "
             "at a number of seconds. Use one of the two throughout."
         )
-    times = [job.submit for job in trace.jobs]
-    if all(int(time) in _DAY_NUMBERS for time in times) and any(time % 1 for time in times):
+    if trace.jobs and (disguise := times.disguise_of([job.submit for job in trace.jobs])):
         raise InvalidArgument(
-            f"line {trace.jobs[0].line}: {times[0]} could be seconds, or a spreadsheet's count of "
-            "days. Format the column as dates, or count the seconds from 0."
+            f"line {trace.jobs[0].line}: {trace.jobs[0].submit} could be seconds, or {disguise}. "
+            "Write dates like 2026-03-31 14:05:00, or count the seconds from 0."
         )
     return trace
 

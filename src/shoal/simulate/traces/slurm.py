@@ -6,12 +6,14 @@ from collections.abc import Collection
 
 from shoal.errors import InvalidArgument
 from shoal.resources import Resources
-from shoal.simulate.traces import cells
+from shoal.simulate.traces import cells, times
 from shoal.simulate.traces.cells import cell
 from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
 
 _COMMAND = "sacct -aXP -S 2026-01-01 -o JobID,User,Account,Partition,State,Submit,Elapsed,Timelimit,AllocTRES"  # noqa: E501
 _CPUS = ("alloccpus", "ncpus", "reqcpus")
+_NODES = ("allocnodes", "nnodes", "reqnodes")
+_GRES = re.compile(r"\bgpu(?::[^:,]+)?:(\d{1,9})\b")
 _UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "PD", "R", "S")
 _NO_TIME = ("unknown", "none", "unlimited", "partition_limit", "invalid")
 
@@ -39,6 +41,7 @@ def _read(given: Row) -> TraceJob:
     if duration is None or (not duration and state.startswith("CA")):
         raise Unusable("it never started")
     workers, resources = _size(row)
+    limit = cell(row, "timelimit", _span, 0.0) or 60 * cell(row, "timelimitraw", cells.amount, 0.0)
     return TraceJob(
         submit=cell(row, "submit", _date),
         duration=duration,
@@ -46,7 +49,7 @@ def _read(given: Row) -> TraceJob:
         resources=resources,
         user=row.get("user") or row.get("uid", ""),
         queues=tuple(row[key] for key in ("queue", "account", "partition", "qos") if key in row),
-        time_limit=cell(row, "timelimit", _span, 0.0) or None,
+        time_limit=limit or None,
     )
 
 
@@ -64,17 +67,26 @@ def _size(row: Row) -> tuple[int, Resources]:
     """A worker for each of its nodes, or for each CPU if the nodes are not given."""
     listed = (row.get("alloctres") or row.get("reqtres", "")).lower()
     tres = {k.strip(): v.strip() for k, _, v in (pair.partition("=") for pair in listed.split(","))}
-    cpus = cell(tres, "cpu", cells.count, 0) or next(
-        (cell(row, column, _count) for column in _CPUS if column in row), 0
-    )
+    cpus = cell(tres, "cpu", cells.count, 0) or _first_count(row, _CPUS)
     if not cpus:
         raise Unusable("it has no CPUs")
     kinds = (cell(tres, key, cells.count) for key in tres if key.startswith("gres/gpu:"))
-    gpus = cell(tres, "gres/gpu", cells.count, 0) or sum(kinds)
-    nodes = cell(tres, "node", cells.count, 0) or cell(row, "nnodes", _count, 0)
+    nodes = cell(tres, "node", cells.count, 0) or _first_count(row, _NODES)
+    gpus = cell(tres, "gres/gpu", cells.count, 0) or sum(kinds) or _older_gpus(row, nodes or 1)
     memory = cell(tres, "mem", _memory, 0) or _requested_memory(row, cpus, nodes or 1)
     workers = nodes or gpus or cpus
     return workers, Resources.of(cpus / workers, memory // workers, math.ceil(gpus / workers))
+
+
+def _first_count(row: Row, columns: Collection[str]) -> int:
+    return next((cell(row, column, _count) for column in columns if column in row), 0)
+
+
+def _older_gpus(row: Row, nodes: int) -> int:
+    """In older releases, AllocGRES is for the whole job, and ReqGRES for each node."""
+    allocated, asked = (row.get(column, "").lower() for column in ("allocgres", "reqgres"))
+    counts = [sum(map(int, _GRES.findall(text))) for text in (allocated, asked)]
+    return counts[0] or counts[1] * (1 if "per_job" in asked else nodes)
 
 
 def _requested_memory(row: Row, cpus: int, nodes: int) -> int:
@@ -93,16 +105,19 @@ def _count(text: str) -> int:
 
 
 def _span(text: str) -> float:
-    return cells.seconds(f"0:{text}" if text.count(":") == 1 else text)
+    return times.seconds(f"0:{text}" if text.count(":") == 1 else text)
 
 
 def _date(text: str) -> float:
-    if not cells.is_date(text) and cells.number(text) < 1e8:
+    if not times.is_date(text) and cells.number(text) < 1e8:
         raise InvalidArgument(f"{text} is neither a date nor a Unix time. Use sacct's own output.")
-    return cells.moment(text)
+    return times.moment(text)
 
 
-_ASSUMPTION = "A job has a worker for each of its nodes, or without those for each GPU or CPU."
+_ASSUMPTION = (
+    "A job has a worker for each of its nodes, or without those for each GPU or CPU. Each worker's "
+    "GPUs are rounded up. Slurm's priorities are not used."
+)
 FORMATS = [
     TableFormat("Slurm's sacct", {id_column, column}, _read, _ASSUMPTION, _check)
     for id_column in ("jobid", "jobidraw")

@@ -1,9 +1,8 @@
 """The ends of a job's logs, as plain text."""
 
 import heapq
+import re
 from typing import NamedTuple
-
-from rich.text import Text
 
 from shoal.controller.access import Caller
 from shoal.controller.jobs import JobDesk
@@ -14,6 +13,8 @@ from shoal.records.jobs import WorkerId
 _MOST_LOGS = 8
 _MOST_BYTES = 64 << 10  # of all the logs on a page
 _LINES_OF_EACH, _LINES_OF_ONE = 30, 500
+# None reaches past the next escape, so the time is linear. That of rich's reader is quadratic.
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*\a?|[ -/]*[0-~])?")
 
 
 class Tail(NamedTuple):
@@ -47,6 +48,6 @@ def _most_telling(job: JobStatus, slot: int | None) -> list[WorkerId]:
 
 def _tail(output: Output) -> Tail:
     """As a terminal would leave it, without the colours."""
-    lines = output.data.decode(errors="replace").split("\n")
-    text = Text.from_ansi("\n".join(line.rstrip("\r") for line in lines)).plain
+    lines = _ESCAPE.sub("", output.data.decode(errors="replace")).split("\n")
+    text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
     return Tail(output.extent.worker, text, is_cut=output.extent.offset > 0)

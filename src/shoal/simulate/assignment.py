@@ -1,0 +1,129 @@
+"""Which of a config's queues each job of a trace goes to."""
+
+import re
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import accumulate
+
+from shoal.config import Config
+from shoal.config.messages import listed, suggestion
+from shoal.errors import InvalidArgument, JobRejected
+from shoal.scheduler import Scheduler
+from shoal.scheduler.routing import choose_queue, find_queues, may_submit
+from shoal.scheduler.settings import Queue
+from shoal.simulate.traces import TraceJob
+
+Choices = tuple[str, ...]
+
+
+class Assignment:
+    """`queues` has each job's leaf, or None if the config chooses it. Jobs go by their number."""
+
+    def __init__(self, config: Config, split: str | None) -> None:
+        self.queues: list[str | None] = []
+        self.guessed: dict[int, str] = {}
+        self._config, self._is_given = config, split is not None
+        self._leaves = {q.path: q for q in config.policy.root.walk() if q.is_leaf and not q.stopped}
+        self._weights = self._by_guarantee() if split is None else self._given_split(split)
+        self._unknown: dict[str, None] = {}
+        self._keeps_users_together = False
+
+    def assign(self, jobs: Sequence[TraceJob], earlier: Mapping[int, str]) -> None:
+        """An `earlier` replay's guesses stand where they can, so that both have one workload."""
+        choices_for = cache(self._choices)
+        undecided: dict[int, Choices] = {}
+        for number, job in enumerate(jobs):
+            named, choices = choices_for(job.queues, job.user, job.node_label)
+            self.queues.append(named)
+            if earlier.get(number) in choices:
+                self.guessed[number] = earlier[number]
+            elif choices:
+                undecided[number] = choices
+        users = {jobs[number].user for number in self.guessed.keys() | undecided}
+        self._keeps_users_together = "" not in users and len(users) >= len(self._weights)
+        if self._keeps_users_together:
+            self.guessed |= self._by_user(jobs, undecided)
+        else:
+            self.guessed |= {n: self._by_number(n, choices) for n, choices in undecided.items()}
+        for number, queue in self.guessed.items():
+            self.queues[number] = queue
+
+    def assumptions(self) -> list[str]:
+        counts = sorted(Counter(self.guessed.values()).items())
+        split = listed(f"{count:,} to {queue}" for queue, count in counts)
+        together = ", each user's together" if self._keeps_users_together else ""
+        lines = [
+            self._unknown and f"The config has no queue called {listed(self._unknown)}.",
+            counts and f"Jobs that name no leaf went {split}{together}.",
+        ]
+        return [line for line in lines if isinstance(line, str)]
+
+    def _choices(self, names: Choices, user: str, label: str | None) -> tuple[str | None, Choices]:
+        """The leaf that the job names, or else those among which to guess."""
+        groups = self._config.groups.get(user, ())
+        named = next(filter(None, map(self._called, names)), None)
+        if named is not None and named.is_leaf:
+            return named.path, ()
+        if named is not None:
+            below = [queue for queue in named.walk() if queue.path in self._leaves]
+            found = [queue for queue in below if queue.path in self._weights] or below
+        else:
+            self._unknown.update(dict.fromkeys(names))
+            if not self._is_given and self._has_own_queue(user, groups):
+                return None, ()
+            found = [self._leaves[path] for path in self._weights]
+        found = [q for q in found if not label or q.labels is None or label in q.labels] or found
+        found = [queue for queue in found if may_submit(queue, user, groups)] or found
+        return None, tuple(queue.path for queue in found)
+
+    def _by_number(self, number: int, choices: Choices) -> str:
+        """Multiples of the golden ratio spread evenly over any stretch of the trace."""
+        bounds = list(accumulate(self._weights.get(queue, 1.0) for queue in choices))
+        return choices[bisect(bounds, number * 0.6180339887 % 1 * bounds[-1])]
+
+    def _by_user(self, jobs: Sequence[TraceJob], undecided: dict[int, Choices]) -> dict[int, str]:
+        """Each to the least loaded queue: first those with little choice, and the heaviest."""
+        work: dict[tuple[str, Choices], float] = defaultdict(float)
+        for number, choices in undecided.items():
+            job, each = jobs[number], jobs[number].resources
+            work[job.user, choices] += job.duration * job.workers * (each.gpus or each.cpus)
+        load: dict[str, float] = defaultdict(float)
+        homes = {}
+        for key, amount in sorted(work.items(), key=lambda item: (len(item[0][1]), -item[1])):
+            homes[key] = min(key[1], key=lambda q: (load[q] + amount) / self._weights.get(q, 1.0))
+            load[homes[key]] += amount
+        return {number: homes[jobs[number].user, choices] for number, choices in undecided.items()}
+
+    def _called(self, name: str) -> Queue | None:
+        policy, ending = self._config.policy, f".{name}".lower()
+        found = find_queues(policy, name) or [
+            queue for queue in policy.root.walk() if f".{queue.path}".lower().endswith(ending)
+        ]
+        return found[0] if len(found) == 1 else None
+
+    def _has_own_queue(self, user: str, groups: Sequence[str]) -> bool:
+        try:
+            return bool(choose_queue(self._config.policy, None, user, groups))
+        except JobRejected:
+            return False
+
+    def _given_split(self, text: str) -> dict[str, float]:
+        split = {}
+        for part in text.split(","):
+            match = re.fullmatch(r"\s*([^=\s]+)\s*(?:=\s*(\d{1,9}(?:\.\d+)?)%?\s*)?", part)
+            if match is None or not float(match[2] or 1):
+                raise InvalidArgument(f"write --split like vision=70,speech=30, not {text!r}.")
+            if (leaf := self._called(match[1])) is None or leaf.path not in self._leaves:
+                advice = suggestion(match[1], self._leaves)
+                raise InvalidArgument(f"--split: no leaf is called {match[1]!r}. {advice}")
+            split[leaf.path] = float(match[2] or 1)
+        return split
+
+    def _by_guarantee(self) -> dict[str, float]:
+        scheduler = Scheduler(self._config.policy)
+        for node in self._config.nodes:
+            scheduler.set_node(node, usable=True)
+        leaves = (queue for queue in scheduler.queues() if queue.name in self._leaves)
+        return {queue.name: queue.guaranteed for queue in leaves if queue.guaranteed}
