@@ -9,7 +9,7 @@ from benchmarks import figures, report
 
 NAMES = [
     *("collectives", "between_hosts", "rounds", "growth", "recovery", "torch_steps", "federated"),
-    *("jobs", "scheduler", "cluster", "preemption", "on_ray", "queue_peers", "device"),
+    *("jobs", "scheduler", "simulate", "cluster", "preemption", "on_ray", "queue_peers", "device"),
 ]
 FOLDER = Path(__file__).parents[1] / "build" / "bench"
 

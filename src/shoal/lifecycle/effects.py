@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from shoal.lifecycle.state import Job, Worker
 from shoal.lifecycle.usage import Charge, Meters, Reading
 from shoal.records.jobs import Event, Exit, Mode, WorkerId
@@ -18,22 +20,19 @@ class Settings:
     books_room: bool = False  # a worker starts only after `room_booked`
 
 
-@dataclass(frozen=True)
-class StartWorker:
+class StartWorker(Struct, frozen=True):
     node: str
     worker: WorkerId
 
 
-@dataclass(frozen=True)
-class AdoptWorker:
+class AdoptWorker(Struct, frozen=True):
     """Ask for a report on a worker that is believed to have been started."""
 
     node: str
     worker: WorkerId
 
 
-@dataclass(frozen=True)
-class StopWorker:
+class StopWorker(Struct, frozen=True):
     node: str
     worker: WorkerId
     term_at: float

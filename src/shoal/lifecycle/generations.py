@@ -7,6 +7,7 @@ the newest generation has no members, and those who hold the state wait with it.
 """
 
 import math
+from operator import attrgetter
 
 from shoal.lifecycle import tally
 from shoal.lifecycle.effects import Step
@@ -22,17 +23,20 @@ def regroup(step: Step, job: Job) -> float:
     group = job.group
     if not group.is_open:
         return math.inf
-    staying = [worker for _, worker in sorted(job.holding.items()) if worker.is_staying]
-    members = tuple(
+    found = [
         Member(worker.slot, worker.attempt, worker.presence.ready)
-        for worker in staying
-        if worker.presence.call == group.call and worker.presence.ready
-    )
+        for worker in job.holding.values()
+        if worker.presence.ready and worker.presence.call == group.call and worker.is_staying
+    ]
+    if not (found or group.members):
+        return math.inf
+    members = tuple(sorted(found, key=attrgetter("slot")))
     due = math.inf
     if len(members) < job.needed or _saver(job) is not None:
         members = ()
-    elif not any(worker.admitted for worker in staying):
+    elif not any(worker.admitted and worker.is_staying for worker in job.holding.values()):
         # Starting without a worker that is nearly there would make others load its partitions.
+        staying = [worker for worker in job.holding.values() if worker.is_staying]
         ready = {member.slot for member in members}
         if group.gather_until is None:
             group.gather_until = step.now + step.settings.straggler_patience

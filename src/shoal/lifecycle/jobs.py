@@ -18,7 +18,7 @@ def settle(step: Step, job: Job) -> float:
         return math.inf
     due = [_enforce_time_limit(step, job), _give_way_if_short(step, job)]
     due.append(_fail_if_unreachable(step, job))
-    if not any(worker.is_live for worker in job.holding.values()):
+    if not job.has_live_workers():
         _after_last_worker(step, job)
         if job.state.is_final:
             return math.inf
@@ -35,6 +35,8 @@ def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
     step.meters.change(step.now, job.request, len(allocations))
     for index, allocation in enumerate(allocations):
         workers.place(step, job, allocation, slots[index] if slots else None, late)
+    if job.state is JobState.QUEUED:
+        job.state, job.started_at, job.reason = JobState.RUNNING, step.now, ""
 
 
 def _tell_scheduler(step: Step, job: Job) -> None:
@@ -45,6 +47,8 @@ def _tell_scheduler(step: Step, job: Job) -> None:
     if teardown is not None and teardown.then is Then.RESTART:
         return  # it keeps its room
     orders = [worker.stopping for worker in job.holding.values() if worker.stopping]
+    if not orders and teardown is None:
+        return
     last_kill = max((order.kill_at for order in orders), default=step.now)
     for worker in job.holding.values():
         assert worker.allocation is not None
@@ -58,32 +62,32 @@ def _tell_scheduler(step: Step, job: Job) -> None:
 
 def _demand(job: Job) -> tuple[int, int]:
     """The fewest and the most further workers that the job can use."""
-    if job.teardown is not None:
+    if job.teardown is not None or not (vacancies := job.vacancies):
         return 0, 0
     if job.spec.mode is Mode.INDEPENDENT:
-        return 1, job.vacancies
+        return 1, vacancies
     if (slots := _last_slots(job)) is not None:
         return 1, len(slots)
-    staying = sum(worker.stopping is None for worker in job.holding.values())
-    return min(max(1, job.needed - staying), job.vacancies), job.vacancies
+    staying = sum([worker.stopping is None for worker in job.holding.values()])
+    return min(max(1, job.needed - staying), vacancies), vacancies
 
 
 def _last_slots(job: Job) -> list[int] | None:
     """If an elastic job's script has run to its end, the vacant slots that must still run it."""
     group = job.group
-    if job.spec.mode is not Mode.ELASTIC or not job.succeeded or group.is_open:
+    if not job.succeeded or group.is_open or job.spec.mode is not Mode.ELASTIC:
         return None
     return sorted(set(job.vacated).intersection(group.leaders) if group.leaders else job.vacated)
 
 
 def _is_done(job: Job) -> bool:
-    is_over = _last_slots(job) == [] and not any(w.is_live for w in job.holding.values())
+    is_over = _last_slots(job) == [] and not job.has_live_workers()
     return is_over or job.succeeded == job.spec.max_workers
 
 
 def _enforce_time_limit(step: Step, job: Job) -> float:
-    limit, deadline = job.request.time_limit, job.deadline
-    if limit is None or deadline is None or job.is_ending or _is_done(job):
+    limit = job.request.time_limit
+    if limit is None or (deadline := job.deadline) is None or job.is_ending or _is_done(job):
         return math.inf
     if step.now < deadline:
         return deadline
@@ -101,7 +105,7 @@ def _wind_down(step: Step, job: Job, then: Then, reason: str) -> None:
 def _give_way_if_short(step: Step, job: Job) -> float:
     """Two jobs that each hold part of what they need could otherwise wait for ever."""
     is_short = 0 < len(job.holding) < job.needed and _last_slots(job) is None
-    if job.spec.mode is not Mode.ELASTIC or job.teardown or not is_short:
+    if not is_short or job.teardown or job.spec.mode is not Mode.ELASTIC:
         job.short_since = None
         return math.inf
     if job.short_since is None:
@@ -149,29 +153,28 @@ def _run_again(step: Step, job: Job, then: Then, reason: str) -> None:
         for worker in held:
             workers.make_pending(step, job, worker, late=False)
         return
-    for worker in held:
-        workers.release(step, job, worker)
+    workers.release(step, job, *held)
     job.state, job.started_at = JobState.QUEUED, None
     step.record(job, "job_requeued", reason)
 
 
 def _finish(step: Step, job: Job, state: JobState, reason: str) -> None:
-    for worker in list(job.holding.values()):
-        workers.release(step, job, worker)
+    workers.release(step, job, *job.holding.values())
     step.scheduler.remove_job(job.id)
     job.state, job.finished_at, job.reason = state, step.now, reason
     step.record(job, f"job_{state}", reason)
 
 
 def _launch_pending(step: Step, job: Job) -> float:
-    pending = [worker for worker in job.holding.values() if worker.state is WorkerState.PENDING]
+    if not (pending := job.pending()):
+        return math.inf
     ready = [w for w in pending if w.booked_gpus is not None or not step.settings.books_room]
     if job.spec.mode is Mode.GANG:
         return _launch_gang(step, job, ready) if ready and len(ready) == len(pending) else math.inf
     for worker in ready:
         if worker.start_at <= step.now:
             workers.launch(step, job, worker)
-    return min((w.start_at for w in ready if w.state is WorkerState.PENDING), default=math.inf)
+    return min([w.start_at for w in ready if w.start_at > step.now], default=math.inf)
 
 
 def _launch_gang(step: Step, job: Job, pending: list[Worker]) -> float:

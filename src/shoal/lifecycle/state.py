@@ -2,6 +2,7 @@
 
 import heapq
 from enum import StrEnum
+from operator import attrgetter
 
 from msgspec import Struct, field
 
@@ -10,7 +11,9 @@ from shoal.records.membership import Commit, Member, Presence
 from shoal.scheduler import Allocation, Request
 
 _WITH_PROCESS = frozenset([WorkerState.STARTING, WorkerState.RUNNING])
-_LIVE = _WITH_PROCESS | {WorkerState.PENDING}
+_PENDING = WorkerState.PENDING  # Python 3.11 is slow to find an enum's members
+_LIVE = _WITH_PROCESS | {_PENDING}
+_STATE = attrgetter("state")
 
 
 class Stopping(Struct, frozen=True):
@@ -45,7 +48,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def attempt(self) -> int:
-        return self.starts if self.state is WorkerState.PENDING else max(self.starts - 1, 0)
+        return self.starts if self.state is _PENDING or not self.starts else self.starts - 1
 
     def node_of(self, attempt: int) -> str:
         return self.moves[max(first for first in self.moves if first <= attempt)]
@@ -132,15 +135,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     tally: Tally = field(default_factory=Tally)
 
     def __post_init__(self) -> None:
+        self.id: str = self.request.job
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())
         self.vacated: list[int] = [slot for slot, w in self.workers.items() if self._is_owed(w)]
         heapq.heapify(self.vacated)
-
-    @property
-    def id(self) -> str:
-        return self.request.job
 
     @property
     def vacancies(self) -> int:
@@ -161,6 +161,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     @property
     def is_ending(self) -> bool:
         return self.teardown is not None and self.teardown.then in (Then.FAIL, Then.CANCEL)
+
+    def pending(self) -> list[Worker]:
+        return [worker for worker in self.holding.values() if worker.state is _PENDING]
+
+    def has_live_workers(self) -> bool:
+        return not _LIVE.isdisjoint(map(_STATE, self.holding.values()))
 
     def id_of(self, worker: Worker) -> WorkerId:
         return WorkerId(self.id, worker.slot, worker.attempt)

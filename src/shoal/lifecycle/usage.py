@@ -44,10 +44,10 @@ class _Meter:
     def read(self, now: float, half_life: float) -> Reading:
         last, lifetime = self.reading, half_life / math.log(2)
         faded = -math.expm1(min(0.0, last.at - now) / lifetime)
-        cpus, memory, gpus = (
+        cpus, memory, gpus = [
             old * (1 - faded) + held * lifetime * faded
             for old, held in zip(last.remembered, self.held, strict=True)
-        )
+        ]
         return Reading(last.queue, last.user, now, (cpus, memory, gpus))
 
 
@@ -81,7 +81,7 @@ class Meters:
                 self._charges.append(Charge(last.queue, last.user, last.at, now, meter.held))
             meter.reading = meter.read(now, self._half_lives.get(last.queue, _USUAL_HALF_LIFE))
             self._readings.append(meter.reading)
-        meter.held = meter.held.plus(request.resources.times(workers))
+        meter.held = meter.held.plus(request.resources, workers)
 
     def take_changes(self) -> tuple[list[Reading], list[Charge]]:
         changes = self._readings, self._charges

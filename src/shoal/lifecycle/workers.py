@@ -7,15 +7,15 @@ of a gang, which holds all its room until its last process is gone.
 """
 
 import heapq
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.backoff import ExponentialBackoff
 from shoal.lifecycle import generations
 from shoal.lifecycle.effects import StartWorker, Step, StopWorker
 from shoal.lifecycle.state import Job, Stopping, Teardown, Then, Worker
-from shoal.records.jobs import Exit, Failure, JobState, Mode, WorkerState
+from shoal.records.jobs import Exit, Failure, Mode, WorkerState
 from shoal.records.membership import Presence
 from shoal.resources import counted
 from shoal.scheduler import Allocation
@@ -28,8 +28,7 @@ _HEALTHY_AFTER = 2.0
 _AFTER_LOSS = 0.25
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(Struct, frozen=True):
     """How to stop a worker. `outcome` is what it is recorded as.
 
     `gently` asks a member of a generation to leave at a round boundary, in place of SIGTERM.
@@ -50,12 +49,11 @@ def place(step: Step, job: Job, allocation: Allocation, slot: int | None, late: 
         heapq.heapify(job.vacated)
     else:
         slot = heapq.heappop(job.vacated) if job.vacated else len(job.workers)
-    fresh = Worker(slot=slot, state=WorkerState.PENDING, node=allocation.node)
-    worker = job.holding[slot] = job.workers.setdefault(slot, fresh)
+    if slot not in job.workers:
+        job.workers[slot] = Worker(slot=slot, state=WorkerState.PENDING, node=allocation.node)
+    worker = job.holding[slot] = job.workers[slot]
     worker.allocation, worker.node = allocation, allocation.node
     make_pending(step, job, worker, late)
-    if job.state is JobState.QUEUED:
-        job.state, job.started_at, job.reason = JobState.RUNNING, step.now, ""
 
 
 def make_pending(step: Step, job: Job, worker: Worker, late: bool) -> None:
@@ -131,13 +129,17 @@ def give_up(step: Step, job: Job, worker: Worker, reason: str, traceback: str) -
     _after_failure(step, job, Then.FAIL, f"worker {worker.slot}: {reason}")
 
 
-def release(step: Step, job: Job, worker: Worker) -> None:
-    assert worker.allocation is not None
-    step.scheduler.release(worker.allocation)
-    step.meters.change(step.now, job.request, -1)
-    job.worker_seconds += max(0.0, step.now - worker.allocation.since)
-    job.vacate(worker)
-    step.touch(job, worker)
+def release(step: Step, job: Job, *leavers: Worker) -> None:
+    allocations = []
+    for worker in leavers:
+        assert worker.allocation is not None
+        allocations.append(worker.allocation)
+        job.worker_seconds += max(0.0, step.now - worker.allocation.since)
+        job.vacate(worker)
+        step.touch(job, worker)
+    if allocations:
+        step.scheduler.release(*allocations)
+        step.meters.change(step.now, job.request, -len(allocations))
 
 
 def ended(step: Step, job: Job, worker: Worker, ending: Exit) -> None:

@@ -1,8 +1,9 @@
 """What one queue has and wants on the nodes with one label, and the limits that follow."""
 
 import math
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterator
+from functools import lru_cache, partial
 from operator import attrgetter
 
 from shoal.records.jobs import MAX_WORKERS
@@ -10,7 +11,7 @@ from shoal.resources import NOTHING, Resources
 from shoal.scheduler.line import Line
 from shoal.scheduler.settings import Queue
 from shoal.scheduler.shares import Part, amount_of, dominant, largest
-from shoal.scheduler.state import Job, count_in
+from shoal.scheduler.state import Job, count_left
 
 _TINY = 1e-9
 _BY_TURN = attrgetter("turn")
@@ -30,13 +31,15 @@ class Account:
         self.guaranteed_share = self.maximum_share = 0.0
         self.unrounded: tuple[float, ...] = NOTHING  # the guarantee, with its part of a GPU
         self.has_access = True
+        self.share_of_one: Callable[[Resources], float] = partial(dominant, total=NOTHING)
 
         self.used = NOTHING  # held, or claimed for a job that others are giving way to
         self.turn: tuple[float, ...] = ()  # among its siblings; lower is served first
         self.waiting = 0  # jobs, here and below
+        self.wanted = NOTHING  # the most that a leaf's waiting jobs could use
         self.jobs: dict[Job, int] = {}  # a leaf's, with the number of workers that `used` counts
         self.used_by: dict[str, Resources] = {}
-        self.asking: Counter[str] = Counter()  # waiting jobs by user
+        self.asking: dict[str, int] = defaultdict(int)  # waiting jobs by user
         self.line = Line()
         self.is_stalled = False  # its own limits hold back all its jobs, until it changes
 
@@ -47,20 +50,18 @@ class Account:
 
     def waiting_leaves(self, skipped: Container["Account"] = ()) -> Iterator["Account"]:
         """The leaves with waiting jobs, in the order in which they are served."""
-        if self._moved:
-            for child in self._moved:
-                child._take_turn()
-            self._moved.clear()
-            self.children.sort(key=_BY_TURN)
-        for child in self.children:
-            if child.waiting and child not in skipped:
-                if child.children:
-                    yield from child.waiting_leaves(skipped)
+        ahead = self._children_in_turn()[::-1]
+        while ahead:
+            account = ahead.pop()
+            if account.waiting and account not in skipped:
+                if account.children:
+                    ahead += reversed(account._children_in_turn())
                 else:
-                    yield child
+                    yield account
 
     def resize(self, part: Part, total: Resources) -> None:
         self.total, self.has_access, self.is_stalled = total, part.has_access, False
+        self.share_of_one = lru_cache(partial(dominant, total=total))
         self.guaranteed = amount_of(part.guaranteed, total)
         gpus = round(part.guaranteed[2] * total[2], 6)
         self.unrounded = *self.guaranteed[:2], max(gpus, self.guaranteed[2])
@@ -71,28 +72,29 @@ class Account:
 
     def charge(self, job: Job, workers: int) -> None:
         """Count `workers` more, or fewer, against this leaf and all above it."""
-        amount, user = job.request.resources.times(workers), job.request.user
+        size, user = job.request.resources, job.request.user
         for account in self.chain:
-            account.used = account.used.plus(amount)
+            account.used = account.used.plus(size, workers)
             account._moved_siblings.add(account)
         if self.limits_users:
-            self.used_by[user] = self.used_by.get(user, NOTHING).plus(amount)
-        self.jobs[job] = self.jobs.get(job, 0) + workers
-        if not self.jobs[job]:
-            del self.jobs[job]
+            self.used_by[user] = self.used_by.get(user, NOTHING).plus(size, workers)
+        if count := self.jobs.get(job, 0) + workers:
+            self.jobs[job] = count
+        else:
+            self.jobs.pop(job, None)
         self.is_stalled = False
 
     def share_of(self, job: Job, more: int = 0) -> float:
-        return dominant(job.request.resources, self.total) * (self.jobs.get(job, 0) + more)
+        return self.share_of_one(job.request.resources) * (self.jobs.get(job, 0) + more)
 
     def headroom(self, job: Job) -> int:
         """How many more workers the maximums of this leaf and those above it allow the job."""
         size = job.request.resources
-        return min(count_in(size, account.maximum.minus(account.used)) for account in self.chain)
+        return min([count_left(size, account.maximum, account.used) for account in self.chain])
 
     def owed(self, size: Resources) -> int:
         """How many more workers of this size lie within its guarantee."""
-        return count_in(size, self.guaranteed.minus(self.used))
+        return count_left(size, self.guaranteed, self.used)
 
     def allowance(self, job: Job) -> int:
         """How many more workers the maximums and the user's limit allow the job."""
@@ -120,6 +122,14 @@ class Account:
         even = (sum(map(self.user_share, self.asking)) + step) / (weights or 1.0)
         current = max(self.guaranteed_share, dominant(self.used, self.total))
         return max(even, current * queue.min_user_percent / 100) * queue.user_weights.get(user, 1.0)
+
+    def _children_in_turn(self) -> list["Account"]:
+        if self._moved:
+            for child in self._moved:
+                child._take_turn()
+            self._moved.clear()
+            self.children.sort(key=_BY_TURN)
+        return self.children
 
     def _take_turn(self) -> None:
         used, share = dominant(self.used, self.total), self.guaranteed_share

@@ -31,7 +31,7 @@ class Books:
         self.admitted: Counter[str] = Counter()  # jobs by queue, those below it included
         self.running: Counter[str] = Counter()
         self.queues = self.pool("").accounts
-        self._limits_jobs = any(q.max_running_jobs is not None for q in policy.root.walk())
+        self.limits_jobs = any(q.max_running_jobs is not None for q in policy.root.walk())
         for node in self.nodes.values():
             self.pool(node.spec.label).add_node(node)
         for job in self.jobs.values():
@@ -64,7 +64,7 @@ class Books:
 
     def full_queue(self, job: Job) -> Account | None:
         """The queue, if any, that runs as many jobs as it may, and so keeps this one waiting."""
-        if self._limits_jobs and not job.workers:
+        if self.limits_jobs and not job.workers:
             for account in self.queues[job.request.queue].chain:
                 limit = account.queue.max_running_jobs
                 if limit is not None and self.running[account.queue.path] >= limit:
@@ -115,21 +115,22 @@ class Books:
             self.workers[serial] = job.workers[serial] = node.workers[serial] = worker
             self._serial = max(self._serial, serial)
             node.busy_gpus.update(allocation.gpus)
-        node.free = node.free.minus(job.request.resources.times(len(allocations)))
         self._charge(job, node, len(allocations))
 
-    def release(self, worker: Worker) -> None:
-        job, node, serial = worker.job, worker.node, worker.allocation.serial
-        del self.workers[serial], job.workers[serial], node.workers[serial]
+    def release(self, job: Job, node: Node, allocations: list[Allocation]) -> None:
+        for allocation in allocations:
+            serial = allocation.serial
+            self.workers.pop(serial).leaves_by = math.inf  # nobody waits for it any more
+            del job.workers[serial], node.workers[serial]
+            node.busy_gpus.difference_update(allocation.gpus)
         if not job.workers:
             self.count(self.running, job, -1)
-        worker.leaves_by = math.inf  # nobody waits for it any more
-        node.busy_gpus.difference_update(worker.allocation.gpus)
-        node.free = node.free.plus(job.request.resources)
-        self._charge(job, node, -1).note_release(node)
+        self._charge(job, node, -len(allocations)).note_release(node)
 
     def _charge(self, job: Job, node: Node, workers: int) -> Pool:
         pool = self.pools[node.spec.label]
+        node.free, node.outlook = node.free.plus(job.request.resources, -workers), None
+        job.changes += 1
         pool.refile(node)
         pool.leaf(job).charge(job, workers)
         pool.is_stale |= not node.usable

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Mapping
 from functools import reduce
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -27,6 +29,7 @@ from shoal.scheduler.state import Job, Node
 from shoal.scheduler.status import queue_statuses
 
 _ONE_QUEUE = Policy()
+_JOB_AND_NODE = attrgetter("job", "node")
 
 
 class Scheduler:
@@ -61,7 +64,7 @@ class Scheduler:
         self._books.past_use[queue] = dict(use)
         self._books.changes += 1
         for pool in self._books.pools.values():
-            for job in pool.accounts[queue].line:
+            for job in list(pool.accounts[queue].line):
                 pool.rerank(job)
 
     # Nodes
@@ -146,6 +149,8 @@ class Scheduler:
         runner, deadline = self._books.jobs[job], math.inf if at is None else at
         if runner.deadline != deadline:
             runner.deadline = deadline
+            for worker in runner.workers.values():
+                worker.node.outlook = None
             if at is not None:
                 self._books.last_end = max(self._books.last_end, at)
             self._books.home(runner).leaf(runner).is_stalled = False
@@ -165,10 +170,12 @@ class Scheduler:
         books.hold(books.jobs[allocation.job], books.nodes[allocation.node], [allocation])
         books.changes += 1
 
-    def release(self, allocation: Allocation) -> None:
-        self._books.release(self._books.workers[allocation.serial])
-        self._preemptor.forget(allocation.serial)
-        self._books.changes += 1
+    def release(self, *allocations: Allocation) -> None:
+        books = self._books
+        for (job, node), together in groupby(allocations, _JOB_AND_NODE):
+            books.release(books.jobs[job], books.nodes[node], list(together))
+        self._preemptor.forget(allocations)
+        books.changes += 1
 
     def set_leaving(self, allocation: Allocation, for_job: str | None, by: float) -> None:
         """Say that a worker has been told to stop, and will be gone by `by`."""

@@ -37,11 +37,8 @@ class Hold:
             if self.limit:
                 self._due = headroom_at(self.limit, self.job.need)
             else:
-                times = sorted(
-                    free_at(node, size.times(have + 1), node.free)
-                    for node, most in self.places.items()
-                    for have in range(most)
-                )
+                places = self.places.items()
+                times = sorted([at for node, most in places for at in free_at(node, size, most)])
                 self._due = times[count - 1] if len(times) >= count else math.inf
         return self._due
 
@@ -73,7 +70,7 @@ class Holds:
         self.on_nodes.append(Hold(job, leaf, _borrows(leaf, job), places))
         self._holders.append(job)
         self._leaves.append(leaf)
-        self._pool.keep(job.request.resources, places, 1)
+        self._pool.keep((job.request.resources, places, 1))
         return places
 
     def limit_in_the_way(self, leaf: Account, job: Job) -> Account | None:
@@ -83,7 +80,8 @@ class Holds:
             if account.maximum == account.total or (is_lent and not account.maximum[0]):
                 continue
             left, hold = account.maximum.minus(account.used), self._on_limits.get(account)
-            if hold and self._binds(hold, leaf, job):
+            end = job.end_if_started(self._now)
+            if hold and self._binds(hold, leaf, self._is_owner(leaf, job), end):
                 left = left.minus(hold.job.need)
             if count_in(job.request.resources, left) < job.at_least:
                 if not hold and self._could_start(leaf, job):
@@ -92,15 +90,18 @@ class Holds:
         return None
 
     def lifted_for(self, leaf: Account, job: Job) -> Lifted:
-        if _borrows(leaf, job) and job.end_if_started(self._now) > self._last_end:
+        if not self.on_nodes:
             return ()
-        return tuple([hold for hold in self.on_nodes if not self._binds(hold, leaf, job)])
+        is_owner, end = self._is_owner(leaf, job), job.end_if_started(self._now)
+        if not is_owner and end > self._last_end:
+            return ()
+        return tuple([h for h in self.on_nodes if not self._binds(h, leaf, is_owner, end)])
 
     def lifted_by_time(self, shortest: float) -> Lifted:
         """Those that may not bind a job that runs for `shortest` or longer."""
         if (end := self._now + shortest) > self._last_end:
             return ()
-        return tuple([hold for hold in self.on_nodes if self._has_time(hold, end)])
+        return tuple([hold for hold in self.on_nodes if end <= hold.due < math.inf])
 
     def lifted_for_owner(self, leaf: Account | None, also: Lifted) -> Lifted:
         """Those that do not bind a job within the guarantee of `leaf`, or of some leaf."""
@@ -109,19 +110,21 @@ class Holds:
     def lift(self, lifted: Lifted) -> None:
         """Have the nodes keep room for every reservation but these."""
         if lifted != self._lifted:
-            for hold in self.on_nodes:
-                if change := (hold in self._lifted) - (hold in lifted):
-                    self._pool.keep(hold.job.request.resources, hold.places, change)
+            changes = [
+                (hold.job.request.resources, hold.places, sign)
+                for hold in self.on_nodes
+                if (sign := (hold in self._lifted) - (hold in lifted))
+            ]
+            self._pool.keep(*changes)
             self._lifted = lifted
 
-    def _binds(self, hold: Hold, leaf: Account, job: Job) -> bool:
-        is_native = job.request.label == self._pool.label
-        if hold.borrows and hold.leaf is not leaf and is_native and not _borrows(leaf, job):
+    def _binds(self, hold: Hold, leaf: Account, is_owner: bool, end: float) -> bool:
+        if is_owner and hold.borrows and hold.leaf is not leaf:
             return False
-        return not self._has_time(hold, job.end_if_started(self._now))
+        return not (end <= self._last_end and end <= hold.due < math.inf)
 
-    def _has_time(self, hold: Hold, end: float) -> bool:
-        return end <= self._last_end and end <= hold.due < math.inf
+    def _is_owner(self, leaf: Account, job: Job) -> bool:
+        return job.request.label == self._pool.label and not _borrows(leaf, job)
 
     def _could_start(self, leaf: Account, job: Job) -> bool:
         """A job that grows, or waits for nodes to come back or a wider limit, holds nobody up."""

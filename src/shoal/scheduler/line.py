@@ -4,9 +4,10 @@ Jobs that ask for the same thing share a lane. If a lane's first job cannot star
 rest, so the search for a job to start looks at one job of each kind, however many wait.
 """
 
+import heapq
 import math
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from shoal.scheduler.state import Job, Shape
@@ -25,14 +26,31 @@ def rank(job: Job, is_fair: bool, share: float, past_use: float) -> Rank:
 class Line:
     def __init__(self) -> None:
         self.heads: list[tuple[Rank, Job]] = []  # the first of each lane
-        self.shapes: Counter[Shape] = Counter()
+        self.shapes: dict[Shape, int] = defaultdict(int)
         self.shortest = math.inf  # no waiting job's time limit is shorter
         self.fewest_cpus = math.inf  # the millicpus that the smallest job needs to start
         self._lanes: dict[Hashable, list[tuple[Rank, Job]]] = {}
         self._places: dict[Job, tuple[Rank, Hashable]] = {}
 
     def __iter__(self) -> Iterator[Job]:
-        return iter(sorted(self._places, key=lambda job: self._places[job][0]))
+        """In order, and at a cost that grows only with how far it is read."""
+        followers: list[tuple[Rank, Job]] = []  # a heap: the next of each lane that has been met
+        at = 0
+        while followers or at < len(self.heads):
+            if at == len(self.heads) or (followers and followers[0] < self.heads[at]):
+                _, job = heapq.heappop(followers)
+            else:
+                (_, job), at = self.heads[at], at + 1
+            yield job
+            if behind := self.behind(job):
+                heapq.heappush(followers, behind)
+
+    @property
+    def top_priority(self) -> float:
+        """In a fifo leaf, where it is that of the first to start or of the first to grow."""
+        growing = bisect_left(self.heads, ((True,),))
+        firsts = self.heads[:1] + self.heads[growing : growing + 1]
+        return max([job.request.priority for _, job in firsts], default=-math.inf)
 
     def add(self, job: Job, rank: Rank) -> None:
         request = job.request

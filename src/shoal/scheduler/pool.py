@@ -1,7 +1,7 @@
 """The nodes with one label, the queues' accounts on them, and the jobs that wait for them."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 
 from shoal.resources import NOTHING, Resources
@@ -25,7 +25,7 @@ class Pool:
         self.nodes: dict[str, Node] = {}
         self.rooms: Shelves[Node] = Shelves()  # those on which something could start
         self.sizes: Shelves[int] = Shelves()  # the waiting jobs' shapes: counts, by worker size
-        self._shapes: Counter[Shape] = Counter()
+        self._shapes: dict[Shape, int] = defaultdict(int)
         self.shortest = math.inf  # no waiting job's time limit is shorter
         self.claimants: dict[Job, None] = {}
         self.recent: dict[Node, None] = {}  # where workers have last left
@@ -43,8 +43,10 @@ class Pool:
     def add_node(self, node: Node) -> None:
         self.nodes[node.spec.name], self.is_stale = node, True
         node.room = node.kept = NOTHING
+        node.outlook = None
         self.refile(node)
         for worker in node.workers.values():
+            worker.job.changes += 1
             self.leaf(worker.job).charge(worker.job, 1)
 
     def remove_node(self, node: Node) -> None:
@@ -65,9 +67,10 @@ class Pool:
         if not node.usable or free[0] <= kept[0]:
             node.room = NOTHING
             return
-        memory, gpus = free[1] - kept[1], free[2] - kept[2]
-        if kept[0] or memory < 0 or gpus < 0:
-            free = Resources(free[0] - kept[0], max(memory, 0), max(gpus, 0))
+        if kept[0]:
+            free = free.minus(kept)
+        if free[1] < 0 or free[2] < 0:
+            free = Resources(free[0], max(free[1], 0), max(free[2], 0))
         node.room = free
         self.rooms.add(free, node)
 
@@ -99,21 +102,24 @@ class Pool:
 
     # Room that is kept
 
-    def keep(self, size: Resources, places: Places, sign: int) -> None:
-        cpus, memory, gpus = size
-        for node, count in places.items():
-            kept, n = node.kept, sign * count
-            if kept[0] + n * cpus:
-                node.kept = Resources(kept[0] + n * cpus, kept[1] + n * memory, kept[2] + n * gpus)
-            else:
-                node.kept = NOTHING
+    def keep(self, *changes: tuple[Resources, Places, int]) -> None:
+        """Keep (1) or let go (-1) places for workers of a size."""
+        touched: dict[Node, None] = {}  # in the order of their last change, which breaks ties
+        for size, places, sign in changes:
+            for node, count in places.items():
+                kept, more = node.kept, sign * count
+                if kept is NOTHING:
+                    node.kept = size.times(more)
+                else:
+                    node.kept = kept.plus(size, more) if kept[0] + more * size[0] else NOTHING
+                touched[node] = touched.pop(node, None)
+        for node in touched:
             if node.room[0] or node.free[0] > node.kept[0]:
                 self.refile(node)
 
     def claim(self, job: Job, places: Places) -> None:
         """Keep `places` for the job, in place of any it had, and count them as its queue's."""
-        self.keep(job.request.resources, job.claim, -1)
-        self.keep(job.request.resources, places, 1)
+        self.keep((job.request.resources, job.claim, -1), (job.request.resources, places, 1))
         self.leaf(job).charge(job, sum(places.values()) - sum(job.claim.values()))
         job.claim = places
         if places:
@@ -126,6 +132,7 @@ class Pool:
     def enqueue(self, job: Job) -> None:
         leaf, size = self.leaf(job), job.request.resources
         self._line_up(leaf, job)
+        leaf.wanted = leaf.wanted.plus(size, job.at_most)
         leaf.asking[job.request.user] += 1
         leaf.is_stalled = False
         for account in leaf.chain:
@@ -138,6 +145,7 @@ class Pool:
     def dequeue(self, job: Job) -> None:
         leaf, size, user = self.leaf(job), job.request.resources, job.request.user
         leaf.line.remove(job)
+        leaf.wanted = leaf.wanted.plus(size, -job.at_most)
         leaf.asking[user] -= 1
         if not leaf.asking[user]:
             del leaf.asking[user]

@@ -8,7 +8,7 @@ from itertools import islice
 from shoal.resources import Resources
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.pool import Pool
-from shoal.scheduler.state import Job, Node, Places, count_in, has_room
+from shoal.scheduler.state import Job, Node, Places, count_in, count_left, has_room
 
 _ALL_NODES_UP_TO = 32
 _ROOMIEST = 4
@@ -26,28 +26,30 @@ def reserve(pool: Pool, job: Job, ready: Places) -> Places:
     else:
         nodes, heeds_limits = pool.nodes.values(), True
     # Each node offers its next place. A place that time limits will free beats any other.
-    offers: list[tuple[bool, float, int, Node]] = []
-
+    offers: list[tuple[bool, float, int, Node, float]] = []
     for node in nodes:
         if node.usable:
             count = ready.get(node, 0) + 1
-            is_open = heeds_limits and _is_open_ended(node, size.times(count))
-            offers.append((is_open, count - _filled(size, node), len(offers), node))
+            in_sight = _in_sight(size, node) if heeds_limits else math.inf
+            lack = count - _filled(size, node)
+            offers.append((count > in_sight, lack, len(offers), node, in_sight))
     heapq.heapify(offers)
     places = dict(ready)
     while missing and offers:
-        _, lack, order, node = heapq.heappop(offers)
+        _, lack, order, node, in_sight = offers[0]
         count = places.get(node, 0) + 1
         if count <= job.at_least and has_room(size, count, node.spec.resources, node.kept):
             places[node], missing = count, missing - 1
-            if missing:
-                is_open = heeds_limits and _is_open_ended(node, size.times(count + 1))
-                heapq.heappush(offers, (is_open, lack + 1, order, node))
+            heapq.heapreplace(offers, (count >= in_sight, lack + 1, order, node, in_sight))
+        else:
+            heapq.heappop(offers)
     return places
 
 
-def _is_open_ended(node: Node, need: Resources) -> bool:
-    return free_at(node, need, node.free.minus(node.kept)) == math.inf
+def _in_sight(size: Resources, node: Node) -> int:
+    """How many workers fit in what is not kept, once all that has an end has gone."""
+    _, free_at_last = (node.outlook or _look_ahead(node))[-1]
+    return count_left(size, free_at_last, node.kept)
 
 
 def _likely_nodes(pool: Pool, job: Job, ready: Places, missing: int) -> Iterable[Node]:
@@ -68,24 +70,47 @@ def _filled(size: Resources, node: Node) -> float:
     return filled
 
 
-def free_at(node: Node, need: Resources, room: Resources) -> float:
-    """When time limits will have made `room` on the node as large as `need`."""
-    endings = (
+def free_at(node: Node, size: Resources, most: int) -> list[float]:
+    """When time limits will have made room on the node for one worker, for two, and up to `most`.
+
+    The list ends where they free no more.
+    """
+    times: list[float] = []
+    for time, free in node.outlook or _look_ahead(node):
+        times += [time] * (min(most, count_in(size, free)) - len(times))
+        if len(times) == most:
+            break
+    return times
+
+
+def _look_ahead(node: Node) -> list[tuple[float, Resources]]:
+    """What is free now, and after each worker that has an end."""
+    outlook = node.outlook = [(-math.inf, node.free)]
+    endings = [
         (worker.ends_by, worker.size)
         for worker in node.workers.values()
         if worker.job.deadline < math.inf or worker.leaves_by < math.inf
-    )
-    return _enough_at(endings, need, room)
+    ]
+    for ends_by, freed in sorted(endings):
+        outlook.append((ends_by, outlook[-1][1].plus(freed)))
+    return outlook
 
 
 def headroom_at(account: Account, need: Resources) -> float:
     """When time limits will have brought a queue far enough below its maximum."""
+    room = account.maximum.minus(account.used)
+    if count_in(need, room):
+        return -math.inf
     endings = (
-        (job.deadline, job.request.resources.times(count))
+        (job.deadline, job.request.resources, count)
         for leaf in account.walk()
         for job, count in leaf.jobs.items()
     )
-    return _enough_at(endings, need, account.maximum.minus(account.used))
+    for ends_by, size, count in sorted(endings):
+        room = room.plus(size, count)
+        if count_in(need, room):
+            return ends_by
+    return math.inf
 
 
 def earliest_start(pool: Pool, job: Job, before: Iterable[Job], now: float) -> float:
@@ -116,15 +141,3 @@ def earliest_start(pool: Pool, job: Job, before: Iterable[Job], now: float) -> f
                 rooms[node] = rooms[node].minus(amount)
                 heapq.heappush(endings, (starter.end_if_started(now), serial, node, amount))
     return now
-
-
-def _enough_at(
-    endings: Iterable[tuple[float, Resources]], need: Resources, room: Resources
-) -> float:
-    if count_in(need, room):
-        return -math.inf
-    for ends_by, freed in sorted(endings):
-        room = room.plus(freed)
-        if count_in(need, room):
-            return ends_by
-    return math.inf

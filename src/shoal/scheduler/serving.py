@@ -82,7 +82,7 @@ class Pass:
             return not self.holds.are_full
         sizes = asking.least_sizes()
         for size in sizes:
-            for _ in self._pool.rooms.covering(size):
+            if self._pool.rooms.covers(size):
                 return True
         for hold in self.holds.lifted_for_owner(None, self.holds.lifted_by_time(asking.shortest)):
             for node in hold.places:

@@ -43,6 +43,9 @@ class Shelves(Generic[T]):
                 yield key[3]
                 at += 1
 
+    def covers(self, need: Resources) -> bool:
+        return next(self.covering(need), None) is not None
+
     def within(self, room: Resources) -> Iterator[Resources]:
         """The amounts that fit in `room`."""
         keys, at = self._keys, 0

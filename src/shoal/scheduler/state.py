@@ -18,6 +18,7 @@ class Node:
     room: Resources = NOTHING  # what is free and not kept
     workers: dict[int, "Worker"] = field(default_factory=dict, repr=False)
     busy_gpus: set[int] = field(default_factory=set)
+    outlook: list[tuple[float, Resources]] | None = None  # kept by `reservations`, until a change
 
     @property
     def held(self) -> Resources:
@@ -37,6 +38,7 @@ class Job:
     workers: dict[int, "Worker"] = field(default_factory=dict)
     deadline: float = math.inf
     lossless: bool = False
+    changes: int = 0  # rises when its workers come, go, are told to go, or change their pool
     claim: Places = field(default_factory=dict)  # room that preemption is freeing for it
     awaited: list["Worker"] = field(default_factory=list)  # the claim lapses when these have gone
     reserved: Places = field(default_factory=dict)  # where it last reserved
@@ -73,6 +75,10 @@ class Worker:
     def ends_by(self) -> float:
         return min(self.leaves_by, self.job.deadline)
 
+    def expect_gone(self, by: float) -> None:
+        self.leaves_by, self.node.outlook = by, None
+        self.job.changes += 1
+
 
 def count_in(size: Resources, room: Resources) -> int:
     """`Resources.count_in` for a worker's size, which always has CPUs, at a third of the cost."""
@@ -81,6 +87,17 @@ def count_in(size: Resources, room: Resources) -> int:
         count = room[1] // size[1]
     if size[2] and room[2] // size[2] < count:
         count = room[2] // size[2]
+    return count if count > 0 else 0
+
+
+def count_left(size: Resources, whole: Resources, taken: Resources) -> int:
+    """How many workers fit in what is left of `whole`, without making new amounts."""
+    cpus, memory, gpus = size
+    count = (whole[0] - taken[0]) // cpus
+    if memory and (other := (whole[1] - taken[1]) // memory) < count:
+        count = other
+    if gpus and (other := (whole[2] - taken[2]) // gpus) < count:
+        count = other
     return count if count > 0 else 0
 
 

@@ -117,7 +117,7 @@ class _Replay:
     def _start(self, job: Job, work: Work, worker: WorkerId) -> bool:
         """Only those starts are reported on which a decision hangs, since each costs time."""
         work.workers[worker.slot] = worker
-        if job.spec.mode is Mode.GANG and worker.slot == 0 and work.size > 1:
+        if worker.slot == 0 and work.size > 1 and job.spec.mode is Mode.GANG:
             self._cluster.worker_reported(self._now, worker, pid=1, port=1, end=None)
             return True
         if job.spec.mode is Mode.ELASTIC and not job.group.is_open:

@@ -1,18 +1,23 @@
-"""On what grounds a waiting job may have others stopped, from the cheapest to the dearest."""
+"""On what grounds a waiting job may take room from other queues, the cheapest first."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from shoal.records.jobs import Mode
 from shoal.scheduler.accounts import Account
 from shoal.scheduler.books import Books
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.preemption.picking import Rule, Tally
 from shoal.scheduler.preemption.quotas import Quota, Selector, grace_of, quota, selectors
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, Usage
-from shoal.scheduler.preemption.spreading import spreading
-from shoal.scheduler.preemption.standing import rounded_up, standing, standing_with
+from shoal.scheduler.preemption.standing import (
+    Standing,
+    is_below,
+    rounded_up,
+    standing,
+    standing_with,
+)
 from shoal.scheduler.preemption.survey import Stock, usage_of
+from shoal.scheduler.settings import Preemption
 from shoal.scheduler.state import Job, count_in
 
 # Past this much work in a round, only a leaf's first job asks for more than the leaf's guarantee.
@@ -41,11 +46,19 @@ class Grounds:
         self._lists: dict[tuple[Selector | None, Cost], list[Candidate]] = {}
         self._roots: dict[str, Usage] = {}
         self._visited: set[Account] = set()
-        self._lowest: dict[Account, tuple[float, bool]] = {}
         leaves = [account for account in pool.accounts.values() if account.jobs]
-        self._borrowers = {a: standing(a) for a in leaves if _is_over(a) and not a.queue.protected}
-        self._has_excess = bool(self._borrowers)
+        self._borrowers = [a for a in leaves if _is_over(a) and not a.queue.protected]
+        self._standings: dict[Account, Standing] = {}
+        self.has_excess = bool(self._borrowers)
         self._has_lent = pool.lends and any(not j.request.label for a in leaves for j in a.jobs)
+
+    def are_any(self, leaf: Account) -> bool:
+        """If not, no job that waits in the leaf has a ground."""
+        if self._has_lent or (self.has_excess and self._settings.balance):
+            return True
+        return self.has_excess and any(
+            is_below(owner, size) for owner in leaf.chain for size, _ in leaf.line.shapes
+        )
 
     def against_others(self, job: Job) -> Iterator[Ground]:
         """Those who borrow the job's label, or its queue's guarantee."""
@@ -55,7 +68,7 @@ class Grounds:
             yield Ground(
                 lent, lambda c: self._is_lent(c, leaf), lambda: job.at_most, settings.grace
             )
-        if not self._has_excess:
+        if not self.has_excess:
             return
         most = job.at_least - 1
         is_thorough = leaf not in self._visited or self._tally.looks <= _FEW_LOOKS
@@ -74,41 +87,8 @@ class Grounds:
             if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
                 yield self._ground(Selector.BALANCE, leaf, Cost.JOB, due)
 
-    def within_queue(self, job: Job) -> Iterator[Ground]:
-        """Elastic jobs that have more than their part, and jobs of lower priority."""
-        leaf, grace = self._pool.leaf(job), self._settings.grace
-        lowest, has_spare = self._weakest(leaf)
-        outranks = self._ranks(leaf) and lowest < job.request.priority
-        if not (has_spare or outranks):
-            return
-        own = [c for c in self._stock.of_leaf(self._pool, leaf) if c.job != job.request.job]
-        if has_spare:
-            spare = [candidate for candidate in own if candidate.cost is Cost.SHRINK]
-            spare.sort(key=lambda candidate: -leaf.share_of(self._books.jobs[candidate.job]))
-            has_more, wanted = spreading(self._books, leaf, job, spare)
-            yield Ground(spare, has_more, lambda: wanted, grace)
-        if outranks:
-            dearest = Cost.SHRINK if job.is_growing else Cost.JOB
-
-            def is_lower(candidate: Candidate) -> bool:
-                other = self._books.jobs[candidate.job].request
-                is_own = other.queue == job.request.queue
-                return (
-                    is_own and other.priority < job.request.priority and candidate.cost <= dearest
-                )
-
-            size = job.request.resources
-            lower = list(filter(is_lower, own))
-            yield Ground(lower, lambda _: True, lambda: job.at_most, grace)
-            if self._has_excess and job.need.fits_in(leaf.guaranteed) and not job.is_growing:
-                # Neither may be enough alone: its own queue's lesser jobs, and the borrowers.
-                others = self._ground(self._for_owners()[-1], leaf, Cost.JOB, 0)
-                yield Ground(
-                    lower + others.candidates,
-                    lambda candidate: is_lower(candidate) or others.rule(candidate),
-                    lambda: leaf.owed(size),
-                    grace,
-                )
+    def against_all_borrowers(self, taker: Account, count: int) -> Ground:
+        return self._ground(self._for_owners()[-1], taker, Cost.JOB, count)
 
     def _cheapest_first(self, taker: Account, owner: Account, count: int) -> Iterator[Ground]:
         """For `count` workers within the guarantee of `owner`: the taker, or a queue above it."""
@@ -123,15 +103,15 @@ class Grounds:
     def _beyond_guarantee(self, leaf: Account, job: Job, count: int) -> Iterator[Ground]:
         """For a queue below its guarantee, which `count` workers would take past it."""
         size, after = job.request.resources, standing_with(leaf, job, count)
-        full = [own for own in leaf.chain if not rounded_up(own, size)]
+        full = [own for own in leaf.chain if not is_below(own, size)]
         givers = {
             giver.queue.path: giver
-            for giver, before in self._borrowers.items()
+            for giver, before in self._first_standings().items()
             if before > after and all(own in giver.chain for own in full)
         }
         if not givers:
             return
-        ground = self._ground(self._for_owners()[-1], leaf, Cost.JOB, count)
+        ground = self.against_all_borrowers(leaf, count)
         is_extra = job.is_growing or count > job.at_least
         yield Ground(
             [
@@ -149,7 +129,8 @@ class Grounds:
 
     def take_snapshot(self) -> None:
         """Call it before the first pick: the tally subtracts the picks from these amounts."""
-        if not self._roots and self._has_excess:
+        if not self._roots and self.has_excess:
+            self._first_standings()
             self._roots = {self._pool.label: usage_of(self._books, self._pool, self._pool.root)}
 
     def reason(self, job: Job, candidate: Candidate) -> str:
@@ -158,7 +139,8 @@ class Grounds:
             return f"job {request.job} asks for the nodes labelled {request.label!r}"
         if other.queue != request.queue:
             return f"queue {request.queue!r} takes back its share, for job {request.job}"
-        if other.priority < request.priority and self._ranks(self._pool.leaf(job)):
+        leaf = self._pool.leaf(job)
+        if other.priority < request.priority and heeds_priority(leaf, self._settings):
             return f"job {request.job} of its queue has a higher priority"
         return f"it had more than its part of the queue, and job {request.job} needs some"
 
@@ -208,6 +190,12 @@ class Grounds:
         is_gentle = self._settings.natural_termination_factor < 1
         return found if is_gentle else [*found, Selector.SURPLUS]
 
+    def _first_standings(self) -> dict[Account, Standing]:
+        """The borrowers', before any pick."""
+        if not self._standings:
+            self._standings = {leaf: standing(leaf) for leaf in self._borrowers}
+        return self._standings
+
     def _quota(self, selector: Selector) -> Quota:
         if selector not in self._quotas:
             self.take_snapshot()
@@ -219,20 +207,10 @@ class Grounds:
         giver = self._pool.accounts[candidate.leaf[0]]
         return candidate.borrowed and (giver is taker or not giver.queue.protected)
 
-    def _ranks(self, leaf: Account) -> bool:
-        queue = leaf.queue
-        return (
-            self._settings.by_priority and queue.ordering == "fifo" and not queue.protected_within
-        )
 
-    def _weakest(self, leaf: Account) -> tuple[float, bool]:
-        """The lowest priority that runs in the leaf, and whether any job is above its minimum."""
-        if leaf not in self._lowest:
-            requests = [(job.request, count) for job, count in leaf.jobs.items()]
-            lowest = min((request.priority for request, _ in requests), default=float("inf"))
-            has_spare = any(r.mode is Mode.ELASTIC and n > r.min_workers for r, n in requests)
-            self._lowest[leaf] = lowest, has_spare
-        return self._lowest[leaf]
+def heeds_priority(leaf: Account, settings: Preemption) -> bool:
+    queue = leaf.queue
+    return settings.by_priority and queue.ordering == "fifo" and not queue.protected_within
 
 
 def _is_over(account: Account) -> bool:

@@ -1,7 +1,7 @@
 """Choosing victims within a quota and the round's budget."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from shoal.resources import NOTHING, Resources
@@ -26,16 +26,17 @@ class Tally:
         settings: Preemption,
         on_change: Callable[[Slot, int], None] = lambda slot, sign: None,
     ) -> None:
-        self.budget = Resources(*(math.floor(n * settings.total_per_round + 1e-9) for n in cluster))
+        part = settings.total_per_round
+        self.budget = Resources._make([math.floor(n * part + 1e-9) for n in cluster])
         self.picks: dict[Candidate, list[Slot]] = {}
         self.looks = 0  # the work done, in candidates looked at
-        self._slots: set[Slot] = set()
+        self._serials: set[int] = set()
         self._taken: dict[Leaf, Resources] = defaultdict(Resources)
-        self._picks_of: Counter[str] = Counter()
+        self._picks_of: dict[str, int] = defaultdict(int)
         self._on_change = on_change
 
     def rest_of(self, candidate: Candidate) -> list[Slot]:
-        return [slot for slot in candidate.slots if slot not in self._slots]
+        return [slot for slot in candidate.slots if slot.serial not in self._serials]
 
     def size_of(self, candidate: Candidate) -> Resources:
         return candidate.slots[0].size.times(len(self.rest_of(candidate)))
@@ -48,12 +49,12 @@ class Tally:
 
     def take(self, candidate: Candidate) -> None:
         self.picks[candidate] = slots = self.rest_of(candidate)
-        self._slots.update(slots)
+        self._serials.update([slot.serial for slot in slots])
         self._count(candidate, slots, 1)
 
     def put_back(self, candidate: Candidate) -> None:
         slots = self.picks.pop(candidate)
-        self._slots.difference_update(slots)
+        self._serials.difference_update([slot.serial for slot in slots])
         self._count(candidate, slots, -1)
 
     def within(self, quota: Quota, entirely: bool = False) -> Rule:
@@ -80,8 +81,8 @@ class Tally:
         self._picks_of[candidate.job] += sign
         self.looks += _LOOKS_PER_MOVE * len(slots)
         for slot in slots:
-            self.budget = self.budget.minus(slot.size.times(sign))
-            self._taken[slot.leaf] = self._taken[slot.leaf].plus(slot.size.times(sign))
+            self.budget = self.budget.plus(slot.size, -sign)
+            self._taken[slot.leaf] = self._taken[slot.leaf].plus(slot.size, sign)
             self._on_change(slot, sign)
 
 

@@ -1,16 +1,16 @@
 """When a round runs, and what is remembered between rounds."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 from shoal.resources import NOTHING
 from shoal.scheduler.books import Books
-from shoal.scheduler.model import Victim
+from shoal.scheduler.model import Allocation, Victim
 from shoal.scheduler.placement import place
 from shoal.scheduler.preemption.marks import Marks
 from shoal.scheduler.preemption.paper import Paper
 from shoal.scheduler.preemption.round import Round
-from shoal.scheduler.preemption.survey import Stock
+from shoal.scheduler.preemption.survey import Offers, Stock
 from shoal.scheduler.state import Job, Worker, count_in
 
 # Even SIGKILL takes a while to be reported.
@@ -28,6 +28,7 @@ class Preemptor:
         self._seen = -1  # the count of changes at the last round
         self._retry_at = math.inf
         self._done: set[Hashable] = set()  # by rounds that did not get to every leaf
+        self._offers: Offers = {}
 
     def set_leaving(self, worker: Worker, for_job: str | None, by: float) -> None:
         serial = worker.allocation.serial
@@ -38,13 +39,15 @@ class Preemptor:
             worker.job.may_go_beyond = not worker.job.went_beyond
         self._going.add(serial)
         self._marks.set(serial, by, self._books.policy.preemption)
-        worker.leaves_by, self._books.last_end = by, max(self._books.last_end, by)
+        worker.expect_gone(by)
+        self._books.last_end = max(self._books.last_end, by)
         self._books.changes += 1
 
-    def forget(self, serial: int) -> None:
-        if serial in self._going:
-            self._going.remove(serial)
-            self._marks.forget(serial)
+    def forget(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            if allocation.serial in self._going:
+                self._going.remove(allocation.serial)
+                self._marks.forget(allocation.serial)
 
     def review_claims(self) -> None:
         """Renew the claims that a restart or a change to a node has wiped out."""
@@ -72,7 +75,7 @@ class Preemptor:
         books.refresh()
         self._give_up_on_the_overdue(now)
         is_resumed = bool(self._done)
-        stock = Stock(books, self._going, now)
+        stock = Stock(books, self._going, now, self._offers)
         with Paper(books, self._marks.due) as paper:
             decision = Round(books, paper, stock)
             is_finished = decision.run(self._done)
@@ -105,7 +108,8 @@ class Preemptor:
         """A process that will not die must not keep a job waiting for its room."""
         for serial in self._marks.expire(now):
             worker = self._books.workers[serial]
-            worker.leaves_by, pool = math.inf, self._books.pools[worker.node.spec.label]
+            worker.expect_gone(math.inf)
+            pool = self._books.pools[worker.node.spec.label]
             for job in [job for job in pool.claimants if worker.node in job.claim]:
                 pool.claim(job, {})
             self._books.changes += 1

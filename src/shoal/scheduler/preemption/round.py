@@ -5,15 +5,16 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 
 from shoal.resources import NOTHING
+from shoal.scheduler.accounts import Account
 from shoal.scheduler.books import Books
-from shoal.scheduler.line import Rank
 from shoal.scheduler.model import Victim
 from shoal.scheduler.placement import place
 from shoal.scheduler.pool import Pool
 from shoal.scheduler.preemption.grounds import Ground, Grounds
-from shoal.scheduler.preemption.paper import Paper
+from shoal.scheduler.preemption.paper import Paper, Room
 from shoal.scheduler.preemption.picking import Tally, clear_nodes, pick, put_back
-from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot
+from shoal.scheduler.preemption.rivals import Rivals
+from shoal.scheduler.preemption.snapshot import Candidate, Cost
 from shoal.scheduler.preemption.standing import rounded_up
 from shoal.scheduler.preemption.survey import Stock
 from shoal.scheduler.state import Job, count_in
@@ -28,42 +29,41 @@ class Round:
     def __init__(self, books: Books, paper: Paper, stock: Stock) -> None:
         self.victims: list[Victim] = []
         self.served: list[Job] = []
-        self._books, self._paper, self._stock = books, paper, stock
+        self._books, self._stock, self._room = books, stock, Room(books, paper)
         cluster = NOTHING
         for pool in books.pools.values():
             cluster = cluster.plus(pool.total)
-        self._tally = Tally(cluster, books.policy.preemption, self._vacate)
-        self._job: Job  # the one being served
-        self._room = 0  # for its workers, as things stand
+        self._tally = Tally(cluster, books.policy.preemption, self._room.vacate)
 
     def run(self, done: set[Hashable]) -> bool:
         """Serve the leaves that are not `done`. False if it stopped for the work that it took."""
         for pool in list(self._books.pools.values()):
             if leaves := list(pool.root.waiting_leaves()):
                 grounds = Grounds(self._books, pool, self._stock, self._tally)
-                for phase, find in enumerate((grounds.against_others, grounds.within_queue)):
+                for is_within in (False, True):
                     for leaf in leaves:
                         if self._tally.looks > _MOST_LOOKS:
                             return False
-                        if (turn := (pool.label, phase, leaf.queue.path)) not in done:
+                        if (turn := (pool.label, is_within, leaf.queue.path)) not in done:
                             done.add(turn)
-                            self._serve_in_turn(pool, grounds, find, list(leaf.line.heads))
+                            self._serve_leaf(pool, leaf, grounds, is_within)
         return True
 
-    def _serve_in_turn(
-        self,
-        pool: Pool,
-        grounds: Grounds,
-        find: Callable[[Job], Iterator[Ground]],
-        heads: list[tuple[Rank, Job]],
-    ) -> None:
+    def _serve_leaf(self, pool: Pool, leaf: Account, grounds: Grounds, is_within: bool) -> None:
+        if is_within:
+            rivals = Rivals(self._books, pool, leaf, self._stock, self._tally, grounds)
+            find, has_grounds = rivals.against_own, rivals.are_any()
+        else:
+            find, has_grounds = grounds.against_others, grounds.are_any(leaf)
+        heads = list(leaf.line.heads) if has_grounds else []
         last_look = self._tally.looks + _MOST_LOOKS
-        while heads and self._tally.looks <= last_look:
-            _, job = heads.pop(0)
+        for _, job in heads:
+            if self._tally.looks > last_look:
+                break
             if not (job.claim or self._books.full_queue(job)):
                 self._serve(pool, grounds, job, find(job))
-            if job.claim and (behind := pool.leaf(job).line.behind(job)):
-                insort(heads, behind)
+            if job.claim and (behind := leaf.line.behind(job)):
+                insort(heads, behind)  # further on, so the loop will come to it
 
     def _serve(self, pool: Pool, grounds: Grounds, job: Job, ways: Iterator[Ground]) -> None:
         """Settle on the first ground that gives the most."""
@@ -72,7 +72,7 @@ class Round:
             grounds.take_snapshot()
             leaf, size = pool.leaf(job), job.request.resources
             owed = min(
-                job.at_most, max(rounded_up(leaf, size), *(a.owed(size) for a in leaf.chain))
+                job.at_most, max(rounded_up(leaf, size), *[a.owed(size) for a in leaf.chain])
             )
             picked, count, is_all = self._try(pool, job, ground)
             if count >= job.at_least and (best is None or count > best[0]):
@@ -84,7 +84,7 @@ class Round:
             if best is None:
                 return
             picked, count, _ = self._try(pool, job, best[1])
-        for candidate in self._spare_the_needless(pool, best[1], picked, count):
+        for candidate in self._spare_the_needless(pool, job, best[1], picked, count):
             reason = grounds.reason(job, candidate)
             for slot in self._tally.picks[candidate]:
                 held = self._books.workers[slot.serial].allocation
@@ -100,16 +100,17 @@ class Round:
     def _try(self, pool: Pool, job: Job, ground: Ground) -> tuple[list[Candidate], int, bool]:
         """The picks, how many workers could then start, and whether that is all it may have."""
         size, tally = job.request.resources, self._tally
-        self._job, self._room = job, sum(place(pool.rooms, size, job.at_most).values())
+        self._room.measure(job)
 
         def is_enough() -> bool:
-            return self._count(pool, ground) >= max(job.at_least, min(job.at_most, ground.limit()))
+            count = self._count(pool, job, ground)
+            return count >= job.at_least and count >= min(job.at_most, ground.limit())
 
         picked: list[Candidate] = []
         if not ground.by_node_only:
             picked = pick(tally, ground.candidates, ground.rule, is_enough)
-            if self._count(pool, ground) >= job.at_least or not picked:
-                return picked, self._count(pool, ground), is_enough()
+            if (count := self._count(pool, job, ground)) >= job.at_least or not picked:
+                return picked, count, is_enough()
             # The quota went on workers that are too scattered to make room.
             put_back(tally, picked)
             picked = []
@@ -129,10 +130,10 @@ class Round:
             if not (cleared := clear_nodes(tally, by_node, ground.rule, one_more, is_enough)):
                 break
             picked += cleared
-        return picked, self._count(pool, ground), is_enough()
+        return picked, self._count(pool, job, ground), is_enough()
 
     def _spare_the_needless(
-        self, pool: Pool, ground: Ground, picked: list[Candidate], count: int
+        self, pool: Pool, job: Job, ground: Ground, picked: list[Candidate], count: int
     ) -> list[Candidate]:
         """Put back, the dearest and oldest first, all that the job can start without."""
         kept: list[Candidate] = []
@@ -140,20 +141,13 @@ class Round:
         for candidate in sorted(picked, key=lambda candidate: candidate.turn, reverse=True):
             if candidate.cost is not Cost.SHRINK or candidate.job not in going_whole:
                 self._tally.put_back(candidate)
-                if self._count(pool, ground) >= count:
+                if self._count(pool, job, ground) >= count:
                     going_whole.discard(candidate.job)
                     continue
                 self._tally.take(candidate)
             kept.append(candidate)
         return kept[::-1]
 
-    def _count(self, pool: Pool, ground: Ground) -> int:
-        job = self._job
-        return min(self._room, job.at_most, ground.limit(), pool.leaf(job).allowance(job))
-
-    def _vacate(self, slot: Slot, sign: int) -> None:
-        worker, request = self._books.workers[slot.serial], self._job.request
-        before = count_in(request.resources, worker.node.room)
-        self._paper.vacate(worker, sign)
-        if worker.node.spec.label == request.label:
-            self._room += count_in(request.resources, worker.node.room) - before
+    def _count(self, pool: Pool, job: Job, ground: Ground) -> int:
+        room = self._room.count
+        return room and min(room, job.at_most, ground.limit(), pool.leaf(job).allowance(job))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from msgspec import Struct
+
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.settings import Queue
 
@@ -36,8 +38,7 @@ class Cost(IntEnum):
     JOB = 4  # a whole job does
 
 
-@dataclass(eq=False, slots=True)
-class Slot:
+class Slot(Struct, eq=False):
     """The room of one worker."""
 
     serial: int
@@ -46,8 +47,7 @@ class Slot:
     size: Resources
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Candidate:
+class Candidate(Struct, eq=False):
     """Workers that can only go together."""
 
     job: str
@@ -56,14 +56,12 @@ class Candidate:
     seniority: tuple[float, ...]  # of its job; lower goes first
     borrowed: bool = False  # it runs on labelled nodes that it did not ask for
     spare: int = 0  # for SHRINK, how many of its job's workers may go
+    leaf: Leaf = ("", "")  # this and the next follow from the rest
+    turn: tuple[float, ...] = ()  # lower goes first
 
-    @property
-    def leaf(self) -> Leaf:
-        return self.slots[0].leaf
-
-    @property
-    def turn(self) -> tuple[float, ...]:
-        return self.cost, not self.borrowed, *self.seniority, -self.slots[0].serial
+    def __post_init__(self) -> None:
+        self.leaf = self.slots[0].leaf
+        self.turn = self.cost, not self.borrowed, *self.seniority, -self.slots[0].serial
 
 
 def at_least_zero(amount: Resources) -> Resources:

@@ -18,10 +18,22 @@ Standing = tuple[int, float]  # lower is better
 _ONE_WORKER, _ONE_JOB, _MORE = range(3)
 
 
+def is_below(account: Account, size: Resources) -> bool:
+    """Whether it has less than its guarantee of all that a worker of this size asks for."""
+    used, owed = account.used, account.unrounded
+    return (
+        (not size[2] or used[2] < owed[2])
+        and (not size[1] or used[1] < owed[1])
+        and used[0] < owed[0]
+    )
+
+
 def rounded_up(account: Account, size: Resources) -> int:
     """How many more workers of this size can each start while it is below its guarantee."""
+    if not is_below(account, size):
+        return 0
     amounts = zip(size, account.used, account.unrounded, strict=True)
-    return max(0, min(math.ceil((owed - held) / asked) for asked, held, owed in amounts if asked))
+    return min([math.ceil((owed - held) / asked) for asked, held, owed in amounts if asked])
 
 
 def standing(leaf: Account) -> Standing:
@@ -30,7 +42,7 @@ def standing(leaf: Account) -> Standing:
 
 def standing_with(leaf: Account, job: Job, more: int) -> Standing:
     jobs = leaf.jobs | {job: leaf.jobs.get(job, 0) + more}
-    return _standing(leaf, jobs, leaf.used.plus(job.request.resources.times(more)))
+    return _standing(leaf, jobs, leaf.used.plus(job.request.resources, more))
 
 
 def _standing(leaf: Account, jobs: Mapping[Job, int], used: Resources) -> Standing:
