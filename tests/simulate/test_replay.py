@@ -51,6 +51,7 @@ def test_waits_in_one_queue(simulate):
             HALVES, ["--checkpoint-every", "25s"], 0, 125, 1, 5, id="or at its last checkpoint"
         ),
         pytest.param(HALVES, ["--restart-cost", 7], 0, 157, 1, 30, id="a restart takes time"),
+        pytest.param(HALVES, ["--mode", "independent"], 0, 150, 1, 30, id="so do single workers"),
         pytest.param(HALVES, ["--mode", "elastic"], 0, 110, 2, 0, id="elastic jobs only slow down"),
     ],
 )

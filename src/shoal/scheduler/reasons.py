@@ -36,7 +36,9 @@ def explain(books: Books, job: Job, obstacle: str | None, holds: Sequence[Hold],
         jobs = _jobs([worker.job for worker in leaving])
         due = max([now, *(worker.leaves_by for worker in leaving)])
         message = f"{asks}. The room is kept for it" + (f" while {jobs} must leave" if jobs else "")
-        return Why(reason="preempting", message=message + _within(due, now), estimated_start=due)
+        return Why(
+            reason="preempting", message=message + _within(job, due, now), estimated_start=due
+        )
 
     ahead = _jobs_ahead(pool, job, holds)
     reason, obstacle, due = _limit(books, pool, job) or _shortage(pool, job, holds)
@@ -53,7 +55,7 @@ def explain(books: Books, job: Job, obstacle: str | None, holds: Sequence[Hold],
         message += f". {excuse}"
     return Why(
         reason=reason,
-        message=message + _within(due, now),
+        message=message + _within(job, due, now),
         jobs_ahead=[other.request.job for other in ahead[:_MOST_AHEAD]],
         estimated_start=due if due < math.inf else None,
     )
@@ -152,7 +154,8 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _within(due: float, now: float) -> str:
-    return (
-        f". It should start within {format_duration(due - now)}." if now < due < math.inf else "."
-    )
+def _within(job: Job, due: float, now: float) -> str:
+    if not now < due < math.inf:
+        return "."
+    verb = "grow" if job.is_growing else "start"
+    return f". It should {verb} within {format_duration(due - now)}."

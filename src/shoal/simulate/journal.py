@@ -41,7 +41,7 @@ class Journal:
         story = self.stories[job.id]
         story.preemptions += story.preempted_at != now
         story.preempted_at = now
-        story.lost_seconds += lost
+        story.lost_seconds += lost * workers / job.spec.max_workers
         story.lost_worker_seconds += lost * workers
         return story.preemptions
 
