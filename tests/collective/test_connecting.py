@@ -162,6 +162,18 @@ def test_a_pair_that_may_not_share_memory_uses_tcp(listen, monkeypatch):
     assert_working(attempts)
 
 
+def test_only_connections_between_hosts_keep_the_systems_congestion_control(listen):
+    def control(sock):
+        return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+    listeners = [listen(), listen(), listen("127.0.0.2")]
+    attempts = [begin(listeners, rank) for rank in range(3)]
+    first, second, _ = (attempt.result(PATIENCE).sockets for attempt in attempts)
+    assert control(first[1]) == control(second[0]) == b"reno"
+    assert control(first[2]) == control(listeners[0].socket)
+    assert_working(attempts)
+
+
 def test_bad_settings_are_refused(listen):
     with pytest.raises(InvalidArgument, match="address"):
         Listener("", SECRET)

@@ -153,6 +153,10 @@ class _Meeting:
             unless_kept.pop_all()
 
     def _keep(self, peer: int, sock: PeerSocket, rings: Rings | None) -> None:
+        if self._peers[peer].host == self._peers[self._rank].host:
+            # Within a host there is no network to spare, and BBR's pacing only holds data back.
+            with suppress(OSError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._awaited.remove(peer)
         self._connections[peer] = sock, rings
 
