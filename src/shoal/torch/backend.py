@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
 def _create_group(store: "Store", rank: int, size: int, timeout: timedelta) -> object:
     # Whoever imports shoal.torch for something else does not pay for these.
-    from shoal.torch.group import Group
-    from shoal.torch.group_errors import as_torch_errors
-    from shoal.torch.group_joining import join
+    from shoal.torch.group.errors import as_torch_errors
+    from shoal.torch.group.joining import join
+    from shoal.torch.group.operations import Group
 
     seconds = timeout.total_seconds()
     with as_torch_errors():

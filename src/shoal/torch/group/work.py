@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from shoal.torch.group_errors import PeerTimeout, for_torch
+from shoal.torch.group.errors import PeerTimeout, for_torch
 
 
 class Work(dist.Work):

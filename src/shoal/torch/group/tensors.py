@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 from shoal.collective.arguments import as_array
 from shoal.collective.dtypes import NAMES
 from shoal.collective.link import Array
-from shoal.torch.group_errors import InvalidArgument
+from shoal.torch.group.errors import InvalidArgument
 from shoal.torch.transfers import from_host, to_host
 
 _OPS = {

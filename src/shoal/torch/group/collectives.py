@@ -8,8 +8,8 @@ import torch
 from shoal.collective import Communicator
 from shoal.collective.link import Array
 from shoal.errors import InvalidArgument, Mismatch, PeerLost
-from shoal.torch.group_joining import Joined
-from shoal.torch.group_tensors import Reduction, Staging
+from shoal.torch.group.joining import Joined
+from shoal.torch.group.tensors import Reduction, Staging
 
 _TITLE_BYTES = 64
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from shoal.collective.link import Array
-from shoal.torch import group_arguments as check
-from shoal.torch.group_base import GroupBase
-from shoal.torch.group_tensors import Reduction, Staging, dtype_name
-from shoal.torch.group_work import Work
+from shoal.torch.group import arguments as check
+from shoal.torch.group.base import GroupBase
+from shoal.torch.group.tensors import Reduction, Staging, dtype_name
+from shoal.torch.group.work import Work
 
 # torch's stubs overload most of these, to take a tensor for a list, or a root or an op for `opts`.
 # mypy: disable-error-code="override, assignment"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shoal.collective.bulk import cut
 from shoal.collective.link import Array
-from shoal.torch.group_errors import InvalidArgument
+from shoal.torch.group.errors import InvalidArgument
 
 
 def only(tensors: Sequence[Tensor] | Tensor) -> Tensor:

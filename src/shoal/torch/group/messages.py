@@ -20,9 +20,9 @@ import torch
 from shoal.collective.link import Array
 from shoal.collective.waiting import name_ranks
 from shoal.errors import Mismatch, PeerLost, PeerTimeout
-from shoal.torch.group_joining import Joined
-from shoal.torch.group_tensors import Staging, dtype_name
-from shoal.torch.group_work import Lane, Work
+from shoal.torch.group.joining import Joined
+from shoal.torch.group.tensors import Staging, dtype_name
+from shoal.torch.group.work import Lane, Work
 
 _HEADER = struct.Struct("!qQ24s")  # tag, bytes, dtype
 

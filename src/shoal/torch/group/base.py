@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from shoal.torch.group_collectives import Collectives
-from shoal.torch.group_errors import InvalidArgument
-from shoal.torch.group_joining import Joined
-from shoal.torch.group_messages import Messages
-from shoal.torch.group_tensors import Staging
-from shoal.torch.group_work import Lane, Work
+from shoal.torch.group.collectives import Collectives
+from shoal.torch.group.errors import InvalidArgument
+from shoal.torch.group.joining import Joined
+from shoal.torch.group.messages import Messages
+from shoal.torch.group.tensors import Staging
+from shoal.torch.group.work import Lane, Work
 
 
 class GroupBase(dist.ProcessGroup):

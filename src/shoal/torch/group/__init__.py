@@ -1,0 +1,1 @@
+"""The process group behind the `shoal` backend."""
