@@ -8,9 +8,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
+# The tests spend much of their time waiting, so there is one more runner than there are cores.
 # Ray's nodes give up if they take too long to start, so its tests have the machine to themselves.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m 'not ray' -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest -m 'not ray' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
 	$(BIN)/python -m pytest -m ray
 
 lint: $(VENV)/.has-lint
