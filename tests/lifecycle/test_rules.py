@@ -4,8 +4,8 @@ import pytest
 
 from shoal.errors import JobRejected
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
-from shoal.records.jobs import Exit, WorkerId
-from shoal.records.membership import Address, Commit, Presence
+from shoal.records.jobs import Exit, Progress, WorkerId
+from shoal.records.membership import Address, Commit, Presence, Reached
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Scheduler
@@ -58,6 +58,13 @@ class OneJob:
             case slot, "loads":
                 presence = Presence(call=self.view.call, ready=Address("h", 1, "m"))
                 cluster.worker_present(now, self.worker(slot), presence)
+            case slot, "starts", rounds:
+                start = Reached(self.view.generation, int(rounds))
+                presence = Presence(call=self.view.call, ready=Address("h", 1, "m"), start=start)
+                cluster.worker_present(now, self.worker(slot), presence)
+            case slot, "finishes", rounds:
+                progress = Progress(call=0, rounds=int(rounds), iterations=None, workers=1)
+                cluster.worker_advanced(self.worker(slot), progress)
             case slot, "leaves":
                 cluster.worker_present(now, self.worker(slot), Presence(call=0, left=True))
             case slot, "skips":
@@ -262,6 +269,30 @@ def test_generations(story, generation, members, broken):
     view = OneJob(workers="2:3").play(story).view
     assert [member.slot for member in view.members] == members
     assert (view.generation, view.broken) == (generation, broken)
+
+
+AT_WORK = "0 loads, 1 loads, 2 loads, 0 starts 0, 1 starts 0, 2 starts 0, 0 finishes 3"
+
+
+@pytest.mark.parametrize(
+    ("story", "repeated"),
+    [
+        ("2 crashes, 0 starts 3", 1),
+        ("2 crashes, 0 starts 3, 1 starts 3, 1 crashes, 0 starts 3", 1),
+        ("2 crashes, 0 starts 3, 1 starts 3, 0 finishes 4, 1 crashes, 0 starts 4", 2),
+        ("2 crashes, 0 starts 3, 1 starts 3, 0 crashes, 1 starts 0", 4),
+    ],
+)
+def test_a_round_that_is_interrupted_twice_counts_as_one_repeated(story, repeated):
+    assert OneJob(workers="1:3").play(f"{AT_WORK}, {story}").job.tally.repeated == repeated
+
+
+def test_the_death_of_a_worker_that_the_others_have_left_behind_disturbs_nobody():
+    run = OneJob(workers="1:3").play(f"{AT_WORK}, n1 drains, n2 drains, 2 obeys, 0 starts 3")
+    generation = run.view.generation
+    run.play("0 finishes 4, 1 obeys")
+    assert run.view.broken < run.view.generation == generation
+    assert run.play("n1 returns, 1 loads, 0 starts 4").job.tally.repeated == 1
 
 
 def test_saves_come_only_from_members_and_never_go_back():

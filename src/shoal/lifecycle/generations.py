@@ -56,10 +56,18 @@ def regroup(step: Step, job: Job) -> float:
 
 def depart(job: Job, worker: Worker) -> None:
     """A worker's process is gone. Unless it had taken its leave, its peers may be waiting on it."""
-    if worker.admitted and not worker.presence.left:
-        job.group.broken = job.group.generation
+    if not _is_left_behind(job, worker):
+        if worker.admitted and not worker.presence.left:
+            job.group.broken = job.group.generation
+        tally.depart(job, worker)
     worker.admitted = False
-    tally.depart(job, worker)
+
+
+def _is_left_behind(job: Job, worker: Worker) -> bool:
+    """Whether the newest generation has met and gone to work without this worker."""
+    group = job.group
+    is_at_work = job.tally.generation == group.generation
+    return is_at_work and all(member.slot != worker.slot for member in group.members)
 
 
 def break_if_stuck(step: Step, job: Job) -> float:

@@ -96,6 +96,7 @@ class Tally(Struct, kw_only=True, omit_defaults=True):
     generation: int = 0
     finished: int = 0
     begun: int = 0
+    retried: int = 0  # the round that `generation` began with, if that was a repeat
     repeated: int = 0  # in all of the job's calls
     sizes: list[Size] = []
 

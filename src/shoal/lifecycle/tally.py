@@ -15,7 +15,11 @@ def hear(job: Job, presence: Presence) -> None:
     if begun is not None and begun.generation >= tally.generation:
         tally.begun = max(tally.begun, begun.rounds)
     if start is not None and start.generation > tally.generation:
-        tally.repeated += max(0, max(tally.begun, tally.finished) - start.rounds)
+        reached = max(tally.begun, tally.finished)
+        lost = max(0, reached - start.rounds)
+        # Workers that go down together are heard of one by one, and may break a round twice.
+        tally.repeated += lost - 1 if lost and reached == tally.retried else lost
+        tally.retried = start.rounds + 1 if lost else 0
         tally.generation, tally.finished, tally.begun = start.generation, start.rounds, 0
 
 
@@ -31,7 +35,7 @@ def depart(job: Job, worker: Worker) -> None:
 
 
 def next_call(job: Job) -> None:
-    job.tally.finished = job.tally.begun = 0
+    job.tally.finished = job.tally.begun = job.tally.retried = 0
 
 
 def resized(job: Job, now: float, workers: int) -> None:
