@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 import platformdirs
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.errors import Unavailable
 from shoal.protocol import environment
@@ -15,11 +15,12 @@ from shoal.protocol.codec import decode, encode
 from shoal.protocol.handshake import write_private
 
 
+# Field names are spelt out so that renaming an attribute cannot change the file's format.
 class Endpoint(Struct, frozen=True):
     """Where the API listens, and the certificate that it shows there."""
 
-    url: str
-    certificate: str | None = None
+    url: str = field(name="url")
+    certificate: str | None = field(name="certificate", default=None)
 
 
 class Home:

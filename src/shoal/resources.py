@@ -22,6 +22,7 @@ _LONGEST_TEXT = 64
 _new = tuple.__new__  # half the cost of a named tuple's own constructor
 
 
+# It is stored and sent as a list, so the order of the fields must not change.
 class Resources(NamedTuple):
     """Whole numbers only, so that adding and taking away never drifts. Memory is in bytes."""
 

@@ -1,7 +1,7 @@
 """What Prometheus is told. Counters begin at zero with each start of the controller."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client import (
@@ -19,17 +19,24 @@ from shoal.controller.ledger import Ledger
 from shoal.controller.roster import Roster
 from shoal.controller.store import Store
 from shoal.lifecycle import Effects, Job
+from shoal.protocol.api import Amount
 from shoal.records.jobs import Event, JobState
+from shoal.records.scheduling import QueueStatus
+from shoal.resources import Resources
 
 _WAIT_BUCKETS = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
-_QUEUE_GAUGES = {
-    "guaranteed_ratio": ("The queue's guarantee, as a share of the nodes", "guaranteed"),
-    "maximum_ratio": ("How far the queue may borrow", "maximum"),
-    "used_ratio": ("The largest share that the queue holds of any resource", "used"),
-    "running_jobs": ("Jobs that hold room", "running_jobs"),
-    "waiting_jobs": ("Jobs that hold none", "waiting_jobs"),
+_QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
+    "guaranteed_ratio": ("The queue's guarantee, as a share of the nodes", lambda q: q.guaranteed),
+    "maximum_ratio": ("How far the queue may borrow", lambda q: q.maximum),
+    "used_ratio": ("The largest share that the queue holds of any resource", lambda q: q.used),
+    "running_jobs": ("Jobs that hold room", lambda q: q.running_jobs),
+    "waiting_jobs": ("Jobs that hold none", lambda q: q.waiting_jobs),
 }
-_UNITS = {"cpus": "cpus", "memory_bytes": "memory", "gpus": "gpus"}
+_UNITS: dict[str, Callable[[Resources | Amount], float]] = {
+    "cpus": lambda amount: amount.cpus,
+    "memory_bytes": lambda amount: amount.memory,
+    "gpus": lambda amount: amount.gpus,
+}
 
 
 @dataclass(slots=True)
@@ -80,16 +87,17 @@ class Metrics(Collector):
         scheduler = self._cluster.scheduler
         queues = [queue for label in scheduler.labels() for queue in scheduler.queues(label)]
         keys = [{"queue": queue.name, "label": queue.label} for queue in queues]
-        for name, (meaning, attribute) in _QUEUE_GAUGES.items():
-            yield _gauge(f"queue_{name}", meaning, keys, [getattr(q, attribute) for q in queues])
+        for name, (meaning, read) in _QUEUE_GAUGES.items():
+            yield _gauge(f"queue_{name}", meaning, keys, [read(queue) for queue in queues])
         nodes = self._roster.statuses()
         names = [{"node": node.name, "label": node.label} for node in nodes]
         yield _gauge("node_up", "Whether it is connected", names, [n.state == "up" for n in nodes])
-        for unit, resource in _UNITS.items():
-            for kind, meaning in ("held", "Held by workers"), ("wanted", "Waited for"):
-                amounts = [getattr(getattr(queue, kind), resource) for queue in queues]
-                yield _gauge(f"queue_{kind}_{unit}", meaning, keys, amounts)
-            capacities = [getattr(node.capacity, resource) for node in nodes]
+        for unit, measure in _UNITS.items():
+            held = [measure(queue.held) for queue in queues]
+            yield _gauge(f"queue_held_{unit}", "Held by workers", keys, held)
+            wanted = [measure(queue.wanted) for queue in queues]
+            yield _gauge(f"queue_wanted_{unit}", "Waited for", keys, wanted)
+            capacities = [measure(node.capacity) for node in nodes]
             yield _gauge(f"node_{unit}", "What the node has", names, capacities)
         yield self._longest_waits()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from shoal.controller.database import damaged, last_job_number, note_last_job, open_database
@@ -21,14 +21,21 @@ from shoal.records.nodes import NodeSpec
 
 # These have tables of their own, so that a small change to a large job is a small write.
 _STORED_APART = ("spec", "workers")
+# The stored name and the attribute of each of a job's other fields.
+_JOB_FIELDS = [
+    (stored, attribute)
+    for stored, attribute in zip(Job.__struct_encode_fields__, Job.__struct_fields__, strict=True)
+    if stored not in _STORED_APART
+]
 
 
+# Field names are spelt out so that renaming an attribute cannot change the job database.
 class NodeRecord(Struct, frozen=True):
     """A node as its engine last declared it, and what admins have said of it since."""
 
-    declared: NodeSpec
-    label: str | None = None
-    draining: bool = False
+    declared: NodeSpec = field(name="declared")
+    label: str | None = field(name="label", default=None)
+    draining: bool = field(name="draining", default=False)
 
 
 class Store:
@@ -198,6 +205,5 @@ class Store:
 
 
 def _job_row(job: Job) -> tuple[object, ...]:
-    names = (name for name in Job.__struct_fields__ if name not in _STORED_APART)
-    record = encode({name: getattr(job, name) for name in names})
+    record = encode({stored: getattr(job, attribute) for stored, attribute in _JOB_FIELDS})
     return job.id, job.request.user, job.request.queue, job.state, job.finished_at, record

@@ -16,35 +16,42 @@ _LIVE = _WITH_PROCESS | {_PENDING}
 _STATE = attrgetter("state")
 
 
+# Field names are spelt out so that renaming an attribute cannot change the job database.
+
+
 class Stopping(Struct, frozen=True):
     """An order to stop. `outcome` is what the worker is recorded as, however it then ends."""
 
-    outcome: WorkerState
-    reason: str
-    term_at: float
-    kill_at: float
-    gently: bool = False  # it was asked to leave by itself
-    for_job: str | None = None  # the job that it makes room for
+    outcome: WorkerState = field(name="outcome")
+    reason: str = field(name="reason")
+    term_at: float = field(name="term_at")
+    kill_at: float = field(name="kill_at")
+    gently: bool = field(name="gently", default=False)  # it was asked to leave by itself
+    for_job: str | None = field(name="for_job", default=None)  # the job that it makes room for
 
 
 class Worker(Struct, kw_only=True, omit_defaults=True):
     """A slot of a job, and its latest start."""
 
-    slot: int
-    state: WorkerState
-    node: str
-    starts: int = 0
-    moves: dict[int, str] = {}  # the node from each attempt on, since logs stay where they are
-    failures: int = 0
-    quick_failures: int = 0  # in a row, each soon after its start
-    allocation: Allocation | None = None
-    booked_gpus: tuple[str, ...] | None = None  # set once its room is booked, if it must be
-    start_at: float = 0.0
-    pid: int | None = None
-    stopping: Stopping | None = None
-    presence: Presence = Presence()
-    late: bool = False  # it came to a job already under way, so nobody waits for it
-    admitted: bool = False  # to a generation of the current call
+    slot: int = field(name="slot")
+    state: WorkerState = field(name="state")
+    node: str = field(name="node")
+    starts: int = field(name="starts", default=0)
+    # The node from each attempt on, since logs stay where they are.
+    moves: dict[int, str] = field(name="moves", default_factory=dict)
+    failures: int = field(name="failures", default=0)
+    # In a row, each soon after its start.
+    quick_failures: int = field(name="quick_failures", default=0)
+    allocation: Allocation | None = field(name="allocation", default=None)
+    # Set once its room is booked, if it must be.
+    booked_gpus: tuple[str, ...] | None = field(name="booked_gpus", default=None)
+    start_at: float = field(name="start_at", default=0.0)
+    pid: int | None = field(name="pid", default=None)
+    stopping: Stopping | None = field(name="stopping", default=None)
+    presence: Presence = field(name="presence", default=Presence())
+    # It came to a job already under way, so nobody waits for it.
+    late: bool = field(name="late", default=False)
+    admitted: bool = field(name="admitted", default=False)  # to a generation of the current call
 
     @property
     def attempt(self) -> int:
@@ -74,16 +81,18 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 class Group(Struct, kw_only=True, omit_defaults=True):
     """The controller's part in a job's `iterate` calls."""
 
-    leaders: list[int] = []  # of each committed call
-    last_commit: Commit | None = None
-    is_open: bool = False  # somebody has entered the first call that is not committed
-    generation: int = 0
-    members: tuple[Member, ...] = ()
-    broken: int = 0
-    saved: int | None = None
-    gather_until: float | None = None
-    stuck_until: float | None = None
-    failed_meetings: int = 0  # generations in a row that broke with nobody dead and no round done
+    leaders: list[int] = field(name="leaders", default_factory=list)  # of each committed call
+    last_commit: Commit | None = field(name="last_commit", default=None)
+    # Somebody has entered the first call that is not committed.
+    is_open: bool = field(name="is_open", default=False)
+    generation: int = field(name="generation", default=0)
+    members: tuple[Member, ...] = field(name="members", default=())
+    broken: int = field(name="broken", default=0)
+    saved: int | None = field(name="saved", default=None)
+    gather_until: float | None = field(name="gather_until", default=None)
+    stuck_until: float | None = field(name="stuck_until", default=None)
+    # Generations in a row that broke with nobody dead and no round done.
+    failed_meetings: int = field(name="failed_meetings", default=0)
 
     @property
     def call(self) -> int:
@@ -93,12 +102,13 @@ class Group(Struct, kw_only=True, omit_defaults=True):
 class Tally(Struct, kw_only=True, omit_defaults=True):
     """`finished` and `begun` are the most rounds known of since `generation` went to work."""
 
-    generation: int = 0
-    finished: int = 0
-    begun: int = 0
-    retried: int = 0  # the round that `generation` began with, if that was a repeat
-    repeated: int = 0  # in all of the job's calls
-    sizes: list[Size] = []
+    generation: int = field(name="generation", default=0)
+    finished: int = field(name="finished", default=0)
+    begun: int = field(name="begun", default=0)
+    # The round that `generation` began with, if that was a repeat.
+    retried: int = field(name="retried", default=0)
+    repeated: int = field(name="repeated", default=0)  # in all of the job's calls
+    sizes: list[Size] = field(name="sizes", default_factory=list)
 
 
 class Then(StrEnum):
@@ -111,29 +121,32 @@ class Then(StrEnum):
 
 
 class Teardown(Struct, frozen=True):
-    then: Then
-    reason: str
-    for_job: str | None = None
+    then: Then = field(name="then")
+    reason: str = field(name="reason")
+    for_job: str | None = field(name="for_job", default=None)
 
 
 class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
-    spec: JobSpec
-    request: Request
-    submitted_at: float
-    workers: dict[int, Worker] = {}
-    state: JobState = JobState.QUEUED
-    started_at: float | None = None  # of the current run, from which the time limit counts
-    finished_at: float | None = None
-    reason: str = ""
-    failure: Failure | None = None
-    teardown: Teardown | None = None
-    short_since: float | None = None  # since when it has held fewer workers than it needs
-    port: int | None = None
-    events: int = 0
-    worker_seconds: float = 0.0  # of the room that it has given back
-    group: Group = field(default_factory=Group)
-    progress: Progress | None = None
-    tally: Tally = field(default_factory=Tally)
+    spec: JobSpec = field(name="spec")
+    request: Request = field(name="request")
+    submitted_at: float = field(name="submitted_at")
+    workers: dict[int, Worker] = field(name="workers", default_factory=dict)
+    state: JobState = field(name="state", default=JobState.QUEUED)
+    # Of the current run, from which the time limit counts.
+    started_at: float | None = field(name="started_at", default=None)
+    finished_at: float | None = field(name="finished_at", default=None)
+    reason: str = field(name="reason", default="")
+    failure: Failure | None = field(name="failure", default=None)
+    teardown: Teardown | None = field(name="teardown", default=None)
+    # Since when it has held fewer workers than it needs.
+    short_since: float | None = field(name="short_since", default=None)
+    port: int | None = field(name="port", default=None)
+    events: int = field(name="events", default=0)
+    # Of the room that it has given back.
+    worker_seconds: float = field(name="worker_seconds", default=0.0)
+    group: Group = field(name="group", default_factory=Group)
+    progress: Progress | None = field(name="progress", default=None)
+    tally: Tally = field(name="tally", default_factory=Tally)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job

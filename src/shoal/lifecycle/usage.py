@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Policy, Request, Scheduler
@@ -25,13 +25,14 @@ class Charge(NamedTuple):
     held: Resources
 
 
+# Field names are spelt out so that renaming an attribute cannot change the job database.
 class Reading(Struct, frozen=True):
     """Each resource's amount times seconds, as much of it as has not faded by the time `at`."""
 
-    queue: str
-    user: str
-    at: float
-    remembered: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    queue: str = field(name="queue")
+    user: str = field(name="user")
+    at: float = field(name="at")
+    remembered: tuple[float, float, float] = field(name="remembered", default=(0.0, 0.0, 0.0))
 
 
 @dataclass(slots=True)

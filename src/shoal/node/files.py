@@ -5,14 +5,15 @@ import shutil
 from collections.abc import Container
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.records.jobs import WorkerId
 
 
+# Field names are spelt out so that renaming an attribute cannot change the file's format.
 class AgentSettings(Struct, frozen=True):
-    name: str
-    secret: str
+    name: str = field(name="name")
+    secret: str = field(name="secret")
 
 
 class NodeFiles:

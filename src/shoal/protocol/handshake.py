@@ -8,7 +8,7 @@ import os
 import secrets
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.errors import ShoalError
 from shoal.protocol.codec import decode, encode
@@ -23,11 +23,12 @@ class Rejected(ShoalError):
     """The controller proved who it is, and will have nothing to do with the caller."""
 
 
+# Field names are spelt out so that renaming an attribute cannot change the file's format.
 class Contact(Struct, frozen=True):
     """Where the controller listens. It is kept in a file, since a restart may move it."""
 
-    host: str
-    port: int
+    host: str = field(name="host")
+    port: int = field(name="port")
 
     @staticmethod
     def read(path: Path) -> "Contact":

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
@@ -13,19 +13,22 @@ HEARTBEAT_INTERVAL = 1.0
 MAX_TAIL_BYTES = 1 << 20
 
 
-class Message(Struct, frozen=True, tag=True):
-    pass
+class Message(Struct, frozen=True, tag_field="type"):
+    """The base of all messages.
+
+    Each spells out its tag, so that renaming a class cannot change the protocol.
+    """
 
 
 # Opening a connection
 
 
-class Challenge(Message, frozen=True):
+class Challenge(Message, frozen=True, tag="Challenge"):
     version: int
     nonce: str
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="Hello"):
     """`worker` is None when the node's agent speaks."""
 
     node: str
@@ -34,34 +37,35 @@ class Hello(Message, frozen=True):
     proof: str
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="Welcome"):
     proof: str
 
 
-class Refused(Message, frozen=True):
+class Refused(Message, frozen=True, tag="Refused"):
     reason: str
 
 
 # Agent to controller
 
 
-class Inventory(Message, frozen=True):
+class Inventory(Message, frozen=True, tag="Inventory"):
     pid: int
     running: list[WorkerId]
     last_job: int  # the highest number of which it has logs
 
 
-class Heartbeat(Message, frozen=True):
+class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     pass
 
 
-class WorkerReport(Message, frozen=True):
+# Field names are spelt out because a node also keeps this message in a file.
+class WorkerReport(Message, frozen=True, tag="WorkerReport"):
     """All that an agent knows of a worker. `port` is the one picked for a gang's rank 0."""
 
-    worker: WorkerId
-    pid: int | None = None
-    port: int | None = None
-    exit: Exit | None = None
+    worker: WorkerId = field(name="worker")
+    pid: int | None = field(name="pid", default=None)
+    port: int | None = field(name="port", default=None)
+    exit: Exit | None = field(name="exit", default=None)
 
 
 class LogPosition(Struct, frozen=True):
@@ -88,7 +92,7 @@ class LogExtent(Struct, frozen=True):
         return self.closed and self.offset + self.length == self.size
 
 
-class LogData(Message, frozen=True):
+class LogData(Message, frozen=True, tag="LogData"):
     """The bytes of the extents follow, joined, as the payload."""
 
     request: int
@@ -98,7 +102,7 @@ class LogData(Message, frozen=True):
 # Controller to agent
 
 
-class Launch(Message, frozen=True, kw_only=True):
+class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     """Start a worker. If it was ever started here, only report on it."""
 
     worker: WorkerId
@@ -111,13 +115,13 @@ class Launch(Message, frozen=True, kw_only=True):
     pick_port: bool = False
 
 
-class Adopt(Message, frozen=True):
+class Adopt(Message, frozen=True, tag="Adopt"):
     """Report on a worker, and never start it."""
 
     worker: WorkerId
 
 
-class Stop(Message, frozen=True):
+class Stop(Message, frozen=True, tag="Stop"):
     """Send SIGTERM and SIGKILL after these many seconds, unless already due sooner."""
 
     worker: WorkerId
@@ -125,56 +129,56 @@ class Stop(Message, frozen=True):
     kill_in: float
 
 
-class ReadLogs(Message, frozen=True):
+class ReadLogs(Message, frozen=True, tag="ReadLogs"):
     request: int
     positions: list[LogPosition]
 
 
-class Forget(Message, frozen=True):
+class Forget(Message, frozen=True, tag="Forget"):
     """Delete the files of the jobs numbered up to `last`, except those that are `kept`."""
 
     last: int
     kept: list[int]
 
 
-class Retire(Message, frozen=True):
+class Retire(Message, frozen=True, tag="Retire"):
     """The controller is shutting down: exit once no worker runs, unless it comes back first."""
 
 
 # Worker to controller
 
 
-class Follow(Message, frozen=True):
+class Follow(Message, frozen=True, tag="Follow"):
     """Make this the connection on which views arrive."""
 
 
-class Present(Message, frozen=True):
+class Present(Message, frozen=True, tag="Present"):
     serial: int
     presence: Presence
 
 
-class Advanced(Message, frozen=True):
+class Advanced(Message, frozen=True, tag="Advanced"):
     progress: Progress
 
 
-class Pulse(Message, frozen=True):
+class Pulse(Message, frozen=True, tag="Pulse"):
     pass
 
 
-class Hung(Message, frozen=True):
+class Hung(Message, frozen=True, tag="Hung"):
     """Replace this worker."""
 
     reason: str
 
 
-class Fatal(Message, frozen=True):
+class Fatal(Message, frozen=True, tag="Fatal"):
     """The job cannot succeed, and starting this worker again would not help."""
 
     reason: str
     traceback: str
 
 
-class PutSave(Message, frozen=True):
+class PutSave(Message, frozen=True, tag="PutSave"):
     """`size` bytes follow in `Piece`s. Without any, the save went to the user's own folder."""
 
     call: int
@@ -183,42 +187,42 @@ class PutSave(Message, frozen=True):
     commit: Commit | None = None
 
 
-class GetSave(Message, frozen=True):
+class GetSave(Message, frozen=True, tag="GetSave"):
     """Ask for a call's result or, while it is not committed, its latest save."""
 
     call: int
 
 
-class GetBundle(Message, frozen=True):
+class GetBundle(Message, frozen=True, tag="GetBundle"):
     """Ask for the job's shipped folder. It comes as a `Save`."""
 
 
-class Piece(Message, frozen=True):
+class Piece(Message, frozen=True, tag="Piece"):
     pass
 
 
 # Controller to worker
 
 
-class Announce(Message, frozen=True):
+class Announce(Message, frozen=True, tag="Announce"):
     """`heard` is the serial of the worker's last presence that the view takes into account."""
 
     view: View
     heard: int
 
 
-class Save(Message, frozen=True):
+class Save(Message, frozen=True, tag="Save"):
     """`size` bytes follow in `Piece`s. `leader` is the slot that led a committed call."""
 
     size: int
     leader: int | None
 
 
-class Accepted(Message, frozen=True):
+class Accepted(Message, frozen=True, tag="Accepted"):
     pass
 
 
-class Failed(Message, frozen=True):
+class Failed(Message, frozen=True, tag="Failed"):
     reason: str
 
 

@@ -6,7 +6,7 @@ import re
 import signal
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
 from shoal.resources import Resources, format_size
@@ -49,25 +49,27 @@ class WorkerState(StrEnum):
     STOPPED = "stopped"
 
 
+# Field names are spelt out so that renaming an attribute cannot change what is stored or sent.
+
+
 class JobSpec(Struct, frozen=True, kw_only=True):
     """`max_workers` copies of one command. `resources` is for each of them."""
 
-    command: tuple[str, ...]
-    directory: str = "/"
-    environment: dict[str, str] = {}
-    mode: Mode = Mode.GANG
-    min_workers: int = 1
-    max_workers: int = 1
-    resources: Resources = Resources(millicpus=1000)
-    queue: str | None = None
-    node_label: str | None = None
-    priority: int = 0
-    name: str = ""
-    time_limit: float | None = None
-    max_restarts: int = 0
-    bundle: str | None = (
-        None  # the SHA-256 of an uploaded archive, to run in instead of `directory`
-    )
+    command: tuple[str, ...] = field(name="command")
+    directory: str = field(name="directory", default="/")
+    environment: dict[str, str] = field(name="environment", default_factory=dict)
+    mode: Mode = field(name="mode", default=Mode.GANG)
+    min_workers: int = field(name="min_workers", default=1)
+    max_workers: int = field(name="max_workers", default=1)
+    resources: Resources = field(name="resources", default=Resources(millicpus=1000))
+    queue: str | None = field(name="queue", default=None)
+    node_label: str | None = field(name="node_label", default=None)
+    priority: int = field(name="priority", default=0)
+    name: str = field(name="name", default="")
+    time_limit: float | None = field(name="time_limit", default=None)
+    max_restarts: int = field(name="max_restarts", default=0)
+    # The SHA-256 of an uploaded archive, to run in instead of `directory`.
+    bundle: str | None = field(name="bundle", default=None)
 
     def __post_init__(self) -> None:
         self._check_command()
@@ -129,21 +131,22 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 class WorkerId(Struct, frozen=True, order=True):
     """One start of one slot of a job. `attempt` counts the slot's earlier starts."""
 
-    job: str
-    slot: int
-    attempt: int
+    job: str = field(name="job")
+    slot: int = field(name="slot")
+    attempt: int = field(name="attempt")
 
 
 class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a worker's process ended."""
 
-    code: int | None = None
-    signal: int | None = None
-    signalled: bool = False  # shoal had sent it a signal by then
-    never_started: bool = False
-    lost: bool = False
-    reason: str = ""  # what shoal knows that the code or the signal does not tell
-    output: str = ""  # its last lines, if it failed
+    code: int | None = field(name="code", default=None)
+    signal: int | None = field(name="signal", default=None)
+    signalled: bool = field(name="signalled", default=False)  # shoal had sent it a signal by then
+    never_started: bool = field(name="never_started", default=False)
+    lost: bool = field(name="lost", default=False)
+    # What shoal knows that the code or the signal does not tell.
+    reason: str = field(name="reason", default="")
+    output: str = field(name="output", default="")  # its last lines, if it failed
 
     def __str__(self) -> str:
         if self.reason:
@@ -155,18 +158,18 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    seq: int
-    time: float
-    type: str
-    job: str
-    worker: int | None = None
-    attempt: int | None = None
-    generation: int | None = None
-    node: str | None = None
-    pid: int | None = None
-    exit_code: int | None = None
-    signal: int | None = None
-    reason: str | None = None
+    seq: int = field(name="seq")
+    time: float = field(name="time")
+    type: str = field(name="type")
+    job: str = field(name="job")
+    worker: int | None = field(name="worker", default=None)
+    attempt: int | None = field(name="attempt", default=None)
+    generation: int | None = field(name="generation", default=None)
+    node: str | None = field(name="node", default=None)
+    pid: int | None = field(name="pid", default=None)
+    exit_code: int | None = field(name="exit_code", default=None)
+    signal: int | None = field(name="signal", default=None)
+    reason: str | None = field(name="reason", default=None)
 
     @property
     def worker_id(self) -> WorkerId:
@@ -177,23 +180,23 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Failure(Struct, frozen=True, kw_only=True):
     """The worker that a job's failure is blamed on."""
 
-    worker: int
-    exit_code: int | None = None
-    signal: int | None = None
-    output: str = ""
+    worker: int = field(name="worker")
+    exit_code: int | None = field(name="exit_code", default=None)
+    signal: int | None = field(name="signal", default=None)
+    output: str = field(name="output", default="")
 
 
 class Size(Struct, frozen=True):
     """From `time` on, this many workers took part in a job's rounds."""
 
-    time: float
-    workers: int
+    time: float = field(name="time")
+    workers: int = field(name="workers")
 
 
 class Progress(Struct, frozen=True, kw_only=True):
     """How far a job's current `iterate` call has come."""
 
-    call: int
-    rounds: int
-    iterations: int | None
-    workers: int
+    call: int = field(name="call")
+    rounds: int = field(name="rounds")
+    iterations: int | None = field(name="iterations")
+    workers: int = field(name="workers")

@@ -2,7 +2,7 @@
 
 import re
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
 from shoal.resources import Resources
@@ -10,11 +10,15 @@ from shoal.resources import Resources
 LABEL_PATTERN = r"\w[\w-]{0,254}"
 
 
+# Field names are spelt out so that renaming an attribute cannot change the job database.
+
+
 class NodeSpec(Struct, frozen=True, kw_only=True):
-    name: str
-    resources: Resources
-    label: str = ""
-    address: str = "127.0.0.1"  # where workers on other nodes reach the workers of this one
+    name: str = field(name="name")
+    resources: Resources = field(name="resources")
+    label: str = field(name="label", default="")
+    # Where workers on other nodes reach the workers of this one.
+    address: str = field(name="address", default="127.0.0.1")
 
 
 def check_label(label: str) -> str:

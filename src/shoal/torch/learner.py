@@ -14,6 +14,15 @@ from shoal.torch.buffers import Buffers
 from shoal.torch.latch import Latch
 from shoal.torch.plain import as_tensor, from_plain, pack, to_plain
 
+# These phrases are stored in checkpoints and compared on resuming, so they must not be reworded.
+_PARAMETER_PATH = "['model'][{name!r}]"
+_PARAMETER_PHRASE = "{dtype} of shape {shape}"
+_OUTSIDE_PARAMETER_NAME = "the optimizer's parameter {number}"
+_OPTIMIZER_PATH = "['optimizer']"
+_OPTIMIZER_PHRASE = "{kind} for {groups} parameters"
+_SCHEDULER_PATH = "['scheduler']"
+_NO_SCHEDULER_PHRASE = "None"
+
 
 class Learner:
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
@@ -27,7 +36,7 @@ class Learner:
             )
         # An optimizer may also hold parameters from outside the model, such as those of a loss.
         for number, parameter in enumerate(optimized):
-            names.setdefault(parameter, f"the optimizer's parameter {number}")
+            names.setdefault(parameter, _OUTSIDE_PARAMETER_NAME.format(number=number))
         self._parameters: dict[str, torch.Tensor] = {name: p for p, name in names.items()}
         self.trained = list(dict.fromkeys(p for p in optimized if p.requires_grad))
         self._frozen = {names[p]: p for p in optimized if not p.requires_grad}
@@ -38,11 +47,17 @@ class Learner:
     def shapes(self) -> dict[str, str]:
         groups = [len(group["params"]) for group in self.optimizer.param_groups]
         return {
-            f"['model'][{name!r}]": f"{p.dtype} of shape {tuple(p.shape)}"
+            _PARAMETER_PATH.format(name=name): _PARAMETER_PHRASE.format(
+                dtype=p.dtype, shape=tuple(p.shape)
+            )
             for name, p in self._parameters.items()
         } | {
-            "['optimizer']": f"{type(self.optimizer).__name__} for {groups} parameters",
-            "['scheduler']": type(self._scheduler).__name__.replace("NoneType", "None"),
+            _OPTIMIZER_PATH: _OPTIMIZER_PHRASE.format(
+                kind=type(self.optimizer).__name__, groups=groups
+            ),
+            _SCHEDULER_PATH: type(self._scheduler).__name__.replace(
+                "NoneType", _NO_SCHEDULER_PHRASE
+            ),
         }
 
     def state(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from shoal.errors import CheckpointError, InvalidArgument
 from shoal.training.nesting import MAX_DEPTH
 from shoal.training.packing import Packed, Pool, decode_layout, flatten
 
-_TAG = "shoal.torch"
+_TAG = "shoal.torch"  # stored in checkpoints as the key of a tag, and must not be reworded
 _NUMPY_TYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128),
@@ -28,6 +28,23 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAPPINGS = (collections.Counter, collections.OrderedDict)
 # These do not change as training goes on, so each worker keeps the ones that its script made.
 _FIXED = (type, functools.partial, enum.Enum, PurePath, bytes, range, frozenset, torch.device)
+
+
+class _Tag:
+    """The tags of values that are not plain.
+
+    They and the keys beside them are stored in checkpoints, and must not be reworded. This is not
+    an enum because a state holds only plain strings.
+    """
+
+    LOCAL = "local"
+    NUMPY = "numpy"
+    DTYPE = "dtype"
+    SET = "set"
+    DEQUE = "deque"
+    OBJECT = "object"
+    SPARSE = "sparse"
+    TENSOR = "tensor"
 
 
 def to_plain(value: Any, what: str, depth: int = 0) -> Any:
@@ -41,7 +58,7 @@ def to_plain(value: Any, what: str, depth: int = 0) -> Any:
     if isinstance(value, torch.Tensor):
         return _from_tensor(value.detach().cpu(), what)
     if isinstance(value, (*_FIXED, torch.optim.Optimizer)) or inspect.isroutine(value):
-        return {_TAG: "local"}
+        return {_TAG: _Tag.LOCAL}
     if value is None or isinstance(value, str | int | float | complex | np.generic):
         return value
     if isinstance(value, dict):
@@ -50,15 +67,15 @@ def to_plain(value: Any, what: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return _like(value, [inner(item, index) for index, item in enumerate(value)])
     if isinstance(value, np.ndarray):
-        return {_TAG: "numpy", "array": value}
+        return {_TAG: _Tag.NUMPY, "array": value}
     if isinstance(value, torch.dtype):
-        return {_TAG: "dtype", "name": _name_of(value)}
+        return {_TAG: _Tag.DTYPE, "name": _name_of(value)}
     if isinstance(value, set):
-        return {_TAG: "set", "items": inner(list(value))}
+        return {_TAG: _Tag.SET, "items": inner(list(value))}
     if isinstance(value, collections.deque):
-        return {_TAG: "deque", "items": inner(list(value)), "most": value.maxlen}
+        return {_TAG: _Tag.DEQUE, "items": inner(list(value)), "most": value.maxlen}
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return {_TAG: "object", "state": inner(value.state_dict())}
+        return {_TAG: _Tag.OBJECT, "state": inner(value.state_dict())}
     raise InvalidArgument(
         f"{what} is a {type(value).__name__}, which shoal cannot send or save. Keep tensors, "
         "numbers and strings there, nested in dicts, lists and tuples."
@@ -67,7 +84,7 @@ def to_plain(value: Any, what: str, depth: int = 0) -> Any:
 
 def from_plain(plain: Any, local: Any = None) -> Any:
     """A copy of what `to_plain` was given. `local` is this worker's own version of it, if any."""
-    if isinstance(plain, np.ndarray) or _tag_of(plain) in ("tensor", "sparse"):
+    if isinstance(plain, np.ndarray) or _tag_of(plain) in (_Tag.TENSOR, _Tag.SPARSE):
         device = local.device if isinstance(local, torch.Tensor) else "cpu"
         return as_tensor(plain).to(device, copy=True)
     if isinstance(plain, list | tuple):
@@ -82,18 +99,18 @@ def from_plain(plain: Any, local: Any = None) -> Any:
             if isinstance(local, collections.defaultdict):
                 return collections.defaultdict(local.default_factory, items)
             return type(plain)(items)
-        case "numpy":
+        case _Tag.NUMPY:
             return plain["array"].copy()
-        case "dtype":
+        case _Tag.DTYPE:
             return _named(plain["name"], torch.dtype)
-        case "set":
+        case _Tag.SET:
             return set(from_plain(plain["items"]))
-        case "deque":
+        case _Tag.DEQUE:
             return collections.deque(from_plain(plain["items"]), plain["most"])
-        case "object" if local is not None:
+        case _Tag.OBJECT if local is not None:
             local.load_state_dict(from_plain(plain["state"], local.state_dict()))
             return local
-        case "local" if local is not None:
+        case _Tag.LOCAL if local is not None:
             return local
     raise CheckpointError(
         "the state holds a function or an object that this worker's optimizer, scheduler or model "
@@ -105,7 +122,7 @@ def as_tensor(plain: Any) -> torch.Tensor:
     """The tensor that `plain` stands for, on the CPU and in the same memory."""
     if isinstance(plain, np.ndarray):
         return torch.from_numpy(plain)
-    if plain[_TAG] == "sparse":
+    if plain[_TAG] == _Tag.SPARSE:
         parts = as_tensor(plain["indices"]), as_tensor(plain["values"]), plain["shape"]
         tensor = torch.sparse_coo_tensor(
             *parts, device="cpu", is_coalesced=plain["is_coalesced"], check_invariants=True
@@ -134,7 +151,7 @@ def _from_tensor(tensor: torch.Tensor, what: str) -> Any:
     if tensor.layout != torch.strided:
         listed = tensor.to_sparse()
         return {
-            _TAG: "sparse",
+            _TAG: _Tag.SPARSE,
             "layout": _name_of(tensor.layout),
             "shape": tuple(tensor.shape),
             "indices": _from_tensor(listed._indices(), what),
@@ -147,7 +164,7 @@ def _from_tensor(tensor: torch.Tensor, what: str) -> Any:
     # Fused optimizers need their state in the parameter's memory order, such as channels last.
     order, dtype = tensor.dim_order(), _name_of(tensor.dtype)
     bits = tensor if tensor.dtype in _NUMPY_TYPES else tensor.view(_BITS[tensor.itemsize])
-    return {_TAG: "tensor", "dtype": dtype, "order": order, "bits": bits.permute(order).numpy()}
+    return {_TAG: _Tag.TENSOR, "dtype": dtype, "order": order, "bits": bits.permute(order).numpy()}
 
 
 def _tag_of(plain: Any) -> Any:

@@ -20,13 +20,24 @@ from shoal.errors import InvalidArgument
 Skeleton = tuple[Any, ...]
 
 MAX_DEPTH = 64
+
+# These tags are stored in checkpoints, and must not be reworded.
 ARRAY, SCALAR, PYTHON, CONSTANT = "array", "scalar", "python", "constant"
+_LIST, _TUPLE, _NAMED_TUPLE = "list", "tuple", "namedtuple"
+_DICT, _ORDERED_DICT, _COUNTER = "dict", "OrderedDict", "Counter"  # the names of their classes
+
+# These phrases are stored in checkpoints and compared on resuming, so they must not be reworded.
+_ARRAY_PHRASE = "{dtype} of shape {shape}"
+_SCALAR_PHRASE = "a {dtype} scalar"
+_PYTHON_PHRASE = "a Python {kind}"
+_NONE_PHRASE = "None"
+_KIND_PHRASE = "a {kind}"
 
 _PYTHON_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 _MAPPINGS: dict[str, Any] = {
-    "dict": dict,
-    "OrderedDict": collections.OrderedDict,
-    "Counter": lambda items: collections.Counter(dict(items)),
+    _DICT: dict,
+    _ORDERED_DICT: collections.OrderedDict,
+    _COUNTER: lambda items: collections.Counter(dict(items)),
 }
 # A class cannot travel, so a named tuple is rebuilt from the one of its name that was seen here.
 _named_tuples: dict[tuple[str, tuple[str, ...]], Any] = {}
@@ -70,11 +81,11 @@ def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
     values = [put_together(child, arrays) for child in children]
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](zip(keys, values, strict=True))
-    if kind == "namedtuple":
+    if kind == _NAMED_TUPLE:
         if keys not in _named_tuples:
             _named_tuples[keys] = _find_named_tuple(*keys) or collections.namedtuple(*keys)
         return _named_tuples[keys](*values)
-    return values if kind == "list" else tuple(values)
+    return values if kind == _LIST else tuple(values)
 
 
 def walk(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Skeleton]]:
@@ -100,14 +111,14 @@ def retyped(skeleton: Skeleton, old: str, new: str) -> Skeleton:
 def describe(part: Skeleton) -> str:
     kind = part[0]
     if kind == ARRAY:
-        return f"{part[1]} of shape {part[2]}"
+        return _ARRAY_PHRASE.format(dtype=part[1], shape=part[2])
     if kind == SCALAR:
-        return f"a {part[1]} scalar"
+        return _SCALAR_PHRASE.format(dtype=part[1])
     if kind == PYTHON:
-        return f"a Python {part[1].rstrip('0123456789')}"
+        return _PYTHON_PHRASE.format(kind=part[1].rstrip("0123456789"))
     if kind == CONSTANT:
-        return "None" if part[1] is None else f"a {type(part[1]).__name__}"
-    return f"a {kind}"
+        return _NONE_PHRASE if part[1] is None else _KIND_PHRASE.format(kind=type(part[1]).__name__)
+    return _KIND_PHRASE.format(kind=kind)
 
 
 def _as_numpy(tensor: Any) -> Array:
@@ -141,11 +152,11 @@ def _take_container_apart(value: Any, leaves: list[Any], depth: int) -> Skeleton
     items = value.values() if is_mapping else value
     children = tuple([take_apart(item, leaves, depth + 1) for item in items])
     if is_mapping:
-        return name if name in _MAPPINGS else "dict", tuple(value), children
+        return name if name in _MAPPINGS else _DICT, tuple(value), children
     if hasattr(value, "_fields"):
         _named_tuples[name, value._fields] = type(value)
-        return "namedtuple", (name, value._fields), children
-    return "list" if isinstance(value, list) else "tuple", None, children
+        return _NAMED_TUPLE, (name, value._fields), children
+    return _LIST if isinstance(value, list) else _TUPLE, None, children
 
 
 @cache

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.training.packing import Packed, difference
 from shoal.training.partitions import Shelf
@@ -25,12 +25,13 @@ class Snapshot(NamedTuple):
     state: Packed
 
 
+# Field names are spelt out so that renaming an attribute cannot change the checkpoint format.
 class Identity(Struct, frozen=True):
     """What must be equal for two processes, or a process and a save, to be doing the same thing."""
 
-    partitions: int
-    seed: int
-    shapes: dict[str, str]  # of the initial state
+    partitions: int = field(name="partitions")
+    seed: int = field(name="seed")
+    shapes: dict[str, str] = field(name="shapes")  # of the initial state
 
     def contrast(self, other: "Identity") -> tuple[str, str]:
         """One way in which two identities differ, put in words for each."""

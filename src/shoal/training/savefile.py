@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import safetensors
 import safetensors.numpy
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.collective.dtypes import BFLOAT16
 from shoal.collective.link import Array
@@ -23,12 +23,13 @@ from shoal.training.replica import Identity, Snapshot, Stamp
 FORMAT = "1"
 
 
+# Field names are spelt out so that renaming an attribute cannot change the checkpoint format.
 class _Facts(Struct, frozen=True):
-    call: int
-    rounds: int
-    is_done: bool
-    identity: Identity
-    layout: str
+    call: int = field(name="call")
+    rounds: int = field(name="rounds")
+    is_done: bool = field(name="is_done")
+    identity: Identity = field(name="identity")
+    layout: str = field(name="layout")
 
 
 def write_save(path: Path, call: int, identity: Identity, snapshot: Snapshot) -> None:
