@@ -1,0 +1,66 @@
+"""A running controller still serves the routes, schemas and metrics that were released."""
+
+import json
+
+import httpx
+import pytest
+from formats.released import HERE, losses
+from prometheus_client.parser import text_string_to_metric_families
+from support.cli import TIMEOUT
+from support.cluster import cluster_up
+
+PROSE = ("description", "summary", "title")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    config = (HERE / "config-1.toml").read_text()
+    with cluster_up(tmp_path_factory.mktemp("cluster"), config) as cluster:
+        yield cluster
+
+
+def get(cluster, path):
+    headers = {"Authorization": f"Bearer {cluster.token}"}
+    response = httpx.get(cluster.address + path, headers=headers, timeout=TIMEOUT, trust_env=False)
+    return response.raise_for_status()
+
+
+def outline(part):
+    """An OpenAPI document without its prose, and with lists that may grow keyed by name."""
+    if isinstance(part, list):
+        return [outline(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    # A field that is named "title" has a schema as its value, not text.
+    kept = {k: outline(v) for k, v in part.items() if not (k in PROSE and isinstance(v, str))}
+    if isinstance(kept.get("parameters"), list):
+        kept["parameters"] = {f"{p.pop('in')} {p.pop('name')}": p for p in kept["parameters"]}
+    if isinstance(kept.get("enum"), list):
+        kept["enum"] = dict.fromkeys(kept["enum"], True)
+    if kept.get("type") == "object" and "properties" in kept:
+        required = kept.pop("required", [])
+        for name, field in kept["properties"].items():
+            field["required"] = name in required
+    return kept
+
+
+def api(cluster):
+    document = get(cluster, "/openapi.json").json()
+    return outline({key: document[key] for key in ("paths", "components")})
+
+
+def series(cluster):
+    """The type of each series, and the names of its labels."""
+    return {
+        sample.name: {"type": family.type, "labels": dict.fromkeys(sample.labels, True)}
+        for family in text_string_to_metric_families(get(cluster, "/metrics").text)
+        for sample in family.samples
+    }
+
+
+def test_the_routes_and_schemas_of_the_api(cluster):
+    assert losses(json.loads((HERE / "openapi-1.json").read_text()), api(cluster)) == []
+
+
+def test_the_metrics(cluster):
+    assert losses(json.loads((HERE / "metrics-1.json").read_text()), series(cluster)) == []

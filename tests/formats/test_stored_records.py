@@ -1,0 +1,77 @@
+"""A database in which every stored field is set opens whole.
+
+A field that is stored under another name reads back as its default, with no error. So this reads
+every record, writes it to a new database, and compares the two.
+"""
+
+import json
+import sqlite3
+from contextlib import closing
+
+from formats.released import HERE, losses
+
+from shoal.controller.store import Store
+from shoal.home import Home
+from shoal.lifecycle import Effects
+
+KEYS = {
+    "jobs": ["id"],
+    "specs": ["job"],
+    "workers": ["job", "slot"],
+    "events": ["job", "seq"],
+    "readings": ["queue", "user"],
+    "nodes": ["name"],
+    "tokens": ["hash"],
+}
+
+
+def new_home(directory):
+    directory.mkdir()
+    return Home(directory)
+
+
+def released_home(directory):
+    home = new_home(directory)
+    with closing(sqlite3.connect(directory / "shoal.db")) as db:
+        db.executescript((HERE / "every-field-2.sql").read_text())
+    return home
+
+
+def tables(directory):
+    """Each table's rows by their keys, with the records parsed."""
+    found = {table: {} for table in KEYS}
+    with closing(sqlite3.connect(directory / "shoal.db")) as db:
+        db.row_factory = sqlite3.Row
+        for table, keys in KEYS.items():
+            for row in map(dict, db.execute(f"SELECT * FROM {table}")):
+                record = {"record": json.loads(row["record"])} if "record" in row else {}
+                found[table][tuple(row[key] for key in keys)] = row | record
+    return found
+
+
+def copy(source, target):
+    effects = Effects()
+    for number in source.job_numbers(source.last_job_number()):
+        job = effects.jobs[str(number)] = source.job(str(number))
+        effects.workers.update({(job.id, slot): worker for slot, worker in job.workers.items()})
+        effects.events.extend(source.events(job.id, 0, 100))
+    effects.readings.extend(source.readings())
+    target.commit(effects)
+    target.put_nodes(source.nodes())
+    for token in source.tokens():
+        target.add_token(*token)
+
+
+def test_every_stored_field_survives_being_read_and_written_back(tmp_path):
+    old, new = released_home(tmp_path / "old"), new_home(tmp_path / "new")
+    released = tables(tmp_path / "old")
+    assert all(released.values())
+    with closing(Store(old, durable=False)) as source, closing(Store(new, durable=False)) as target:
+        copy(source, target)
+    assert losses(released, tables(tmp_path / "new")) == []
+
+
+def test_the_settings_and_the_usage_are_read(tmp_path):
+    with closing(Store(released_home(tmp_path / "old"), durable=False)) as store:
+        assert (store.secret(), store.last_deleted(), store.last_job_number()) == ("example", 1, 6)
+        assert store.usage(range(100)) == [(10, "ana", "prod", 120.0, 60.0)]
