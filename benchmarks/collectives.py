@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks import loopback
 from benchmarks.figures import print_figure, record
-from shoal.resources import format_size
+from shoal.util.units import format_size
 
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 SIZES = [4, 4 << 10, 1 << 20, 64 << 20]

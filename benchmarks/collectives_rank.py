@@ -28,7 +28,7 @@ def shoal_side(shared_memory):
     listener = Listener("127.0.0.1", comm.bcast(os.urandom(32)), shared_memory=shared_memory)
     peers = comm.allgather(listener.endpoint)
     mesh = connect(listener, rank, peers, generation=0, interrupt=Interrupt(), timeout=120)
-    if any(mesh.shares_memory_with(peer) != shared_memory for peer in mesh.links):
+    if any(mesh.shares_memory_with(peer) != shared_memory for peer in mesh.transports):
         raise RuntimeError("shoal is not using the transport that is to be measured")
     world = Communicator(mesh)
     return lambda a: {

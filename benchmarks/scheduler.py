@@ -17,7 +17,7 @@ from shoal.records.jobs import JobSpec, Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Allocation, Policy, Scheduler
-from shoal.scheduler.settings import Queue, Share
+from shoal.scheduler.policy import Queue, Share
 
 RATE_TARGET = 5000
 GIB = 1 << 30

@@ -16,7 +16,7 @@ def test_the_wheel_has_the_package_with_its_pages_and_types_and_nothing_else():
     shipped = {file.distribution_path for file in WheelBuilder(str(ROOT)).recurse_included_files()}
     files = (path for path in (ROOT / "src").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert shipped == {str(path.relative_to(ROOT / "src")) for path in files}
-    assert {"shoal/py.typed", "shoal/pages/templates/base.html"} <= shipped
+    assert {"shoal/py.typed", "shoal/display/pages/templates/base.html"} <= shipped
 
 
 def test_the_version():

@@ -1,7 +1,8 @@
 import pytest
 
 from shoal.errors import InvalidArgument
-from shoal.resources import Resources, format_duration, format_size, parse_duration, parse_size
+from shoal.resources import Resources
+from shoal.util.units import format_duration, format_size, parse_duration, parse_size
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Client", "Done", "Result", "ShoalError", "current", "iterate", "world"]
 
-_HOMES = {
+_MODULES = {
     "Client": "shoal.client",
     "Done": "shoal.training.iterate",
     "Result": "shoal.training.iterate",
@@ -27,9 +27,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(import_module(_MODULES[name]), name)
     return value
 
 

@@ -13,8 +13,8 @@ import pytest
 from support.ranks import Gang
 
 from shoal.backoff import FixedBackoff
-from shoal.collective.semaphore import Semaphore
-from shoal.collective.waiting import Waiter
+from shoal.collective.transport.semaphore import Semaphore
+from shoal.collective.transport.waiting import Waiter
 from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 
 LARGE = 4_000_000  # elements: more than a ring or a socket holds

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shoal.collective import Communicator
-from shoal.collective.link import SMALL_BYTES
+from shoal.collective.transport.base import SMALL_BYTES
 
 UFUNCS = {
     "sum": np.add,

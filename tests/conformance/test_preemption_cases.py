@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from shoal.resources import Resources
+from shoal.scheduler.policy import Preemption, Queue
 from shoal.scheduler.preemption.marks import Marks
-from shoal.scheduler.preemption.picking import Tally, clear_nodes, pick
-from shoal.scheduler.preemption.quotas import Selector, grace_of, quota, selectors
-from shoal.scheduler.preemption.snapshot import Candidate, Cost, Slot, Usage
-from shoal.scheduler.settings import Preemption, Queue
+from shoal.scheduler.preemption.snapshot import Candidate, Cost, QueueSnapshot, WorkerSnapshot
+from shoal.scheduler.preemption.targets import Selector, grace_of, quota, selectors
+from shoal.scheduler.preemption.victims import VictimSelection, clear_nodes, pick
 
 CASES = Path(__file__).parents[3] / "shared/cases/preemption/cases.json"
 UPSTREAM_SLIPS = {
@@ -79,7 +79,7 @@ class Case:
         on = entry["on"].get(label, {}) if path else {"guaranteed": total, "max": total}
         maximum = on.get("max", 0) or (0 if partition["exclusive"] else total)
         keys = [] if below else ["used", "pending", "reserved"]
-        return Usage(
+        return QueueSnapshot(
             queue,
             amount(on.get("guaranteed", 0)),
             amount(maximum),
@@ -91,7 +91,9 @@ class Case:
         leaf = app["queue"], self.case["nodes"][group["node"]]["partition"]
         candidate = Candidate(
             job=app["id"],
-            slots=(Slot(len(self.candidates), leaf, group["node"], amount(group["size"])),),
+            slots=(
+                WorkerSnapshot(len(self.candidates), leaf, group["node"], amount(group["size"])),
+            ),
             cost=Cost.JOB if group.get("kind") == "am" else Cost.WORKER,
             seniority=(-age,),
             borrowed=group.get("kind") == "borrowed",
@@ -101,7 +103,7 @@ class Case:
             self.reservations.add(candidate)
 
     def run_round(self, now):
-        tally, graces = Tally(amount(self.case["cluster_total"]), self.settings), {}
+        tally, graces = VictimSelection(amount(self.case["cluster_total"]), self.settings), {}
         for selector in selectors(self.settings):
             found = quota(self.roots, self.settings, selector, tally.budget)
             choose = self._for_reservations if selector is Selector.RESERVED else self._in_order

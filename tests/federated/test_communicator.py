@@ -21,7 +21,7 @@ from shoal.collective import Communicator
 from shoal.collective.dtypes import NAMES, dtype_named
 from shoal.errors import Forbidden, InvalidArgument, Mismatch, PeerLost, PeerTimeout, Unavailable
 from shoal.federated import FederatedCommunicator, FederatedServer
-from shoal.federated.party import link
+from shoal.federated.party import connection
 
 UFUNCS = {
     "sum": np.add,
@@ -72,10 +72,12 @@ def python(code, *arguments):
 @pytest.fixture
 def round_opened(monkeypatch):
     """Set once the server holds a call that waits for the other parties."""
-    from shoal.federated.exchange import Exchange
+    from shoal.federated.coordinator import RoundCoordinator
 
-    opened, wait = threading.Event(), Exchange._wait
-    monkeypatch.setattr(Exchange, "_wait", lambda *arguments: opened.set() or wait(*arguments))
+    opened, wait = threading.Event(), RoundCoordinator._wait
+    monkeypatch.setattr(
+        RoundCoordinator, "_wait", lambda *arguments: opened.set() or wait(*arguments)
+    )
     return opened
 
 
@@ -192,13 +194,13 @@ def test_bad_settings_are_refused_before_connecting(changes, reason):
 
 
 def test_a_party_waits_for_a_late_server_but_not_past_its_deadline(monkeypatch):
-    tried, probe = threading.Semaphore(0), link._probe
+    tried, probe = threading.Semaphore(0), connection._probe
     with socket.socket() as placeholder:
         placeholder.bind(("127.0.0.1", 0))
         port = placeholder.getsockname()[1]
         with pytest.raises(PeerTimeout, match=rf"127.0.0.1:{port} within 0.1 s.*refused"):
             FederatedCommunicator(1, 0, f"127.0.0.1:{port}", insecure=True, connect_timeout=0.1)
-        monkeypatch.setattr(link, "_probe", lambda *a: (probe(*a), tried.release())[0])
+        monkeypatch.setattr(connection, "_probe", lambda *a: (probe(*a), tried.release())[0])
         early = in_thread(FederatedCommunicator, 1, 0, f"127.0.0.1:{port}", insecure=True)
         assert tried.acquire(timeout=20)
     with FederatedServer(1, port, insecure=True), early.result(20) as world:
@@ -275,8 +277,8 @@ def test_a_server_that_freezes_or_is_killed_ends_the_wait(monkeypatch):
     with python(SERVER) as process:
         address = process.stdout.readline().strip()
         patient = FederatedCommunicator(2, 0, address, insecure=True)
-        options = [(k, v // 40 if k.endswith("_ms") else v) for k, v in link._OPTIONS]
-        monkeypatch.setattr(link, "_OPTIONS", options)
+        options = [(k, v // 40 if k.endswith("_ms") else v) for k, v in connection._OPTIONS]
+        monkeypatch.setattr(connection, "_OPTIONS", options)
         hasty = FederatedCommunicator(2, 1, address, insecure=True)
         waiting = in_thread(patient.barrier)
         assert "waiting for rank 1" in process.stdout.readline()

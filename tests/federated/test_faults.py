@@ -171,7 +171,7 @@ def test_a_request_that_breaks_off_late_spares_the_job_that_has_begun_since(monk
 
 
 def test_the_log_and_then_the_error_name_who_is_missing(monkeypatch, caplog):
-    monkeypatch.setattr("shoal.federated.exchange._FIRST_NOTICE", 0.05)
+    monkeypatch.setattr("shoal.federated.coordinator._FIRST_NOTICE", 0.05)
     caplog.set_level(logging.INFO, "shoal.federated")
     with serving(40, round_timeout=0.5) as (_, caller):
         words = ["rank 0, rank 2, rank 3", "and 29 more did not come", "0.5s", "--round-timeout"]

@@ -7,7 +7,7 @@ from formats.released import HERE, losses
 from typer.main import get_command
 
 from shoal.cli.app import app
-from shoal.cli.dshell_flags import Flags
+from shoal.compat.dshell.flags import Flags
 from shoal.errors import InvalidArgument
 
 

@@ -10,9 +10,9 @@ from contextlib import closing
 
 from formats.released import HERE, losses
 
-from shoal.controller.store import Store
-from shoal.home import Home
+from shoal.controller.storage.store import Store
 from shoal.lifecycle import Effects
+from shoal.protocol.home import Home
 
 KEYS = {
     "jobs": ["id"],

@@ -9,7 +9,7 @@ from shoal.records.membership import Address, Commit, Presence, Reached
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Scheduler
-from shoal.submission import describe_job
+from shoal.submit.submission import describe_job
 
 ENDINGS = {
     "succeeds": Exit(code=0),
@@ -75,7 +75,7 @@ class OneJob:
                 self._set_node(node, usable=False)
                 cluster.evict(now, node)
             case slot, "commits":
-                assert cluster.takes_save(self.worker(slot), self.view.call, 9, True)
+                assert cluster.accepts_checkpoint(self.worker(slot), self.view.call, 9, True)
                 commit = Commit(rounds=9, generation=self.view.generation, leader=int(slot))
                 cluster.saved(now, self.job.id, 9, commit)
             case slot, "raises":
@@ -284,7 +284,7 @@ AT_WORK = "0 loads, 1 loads, 2 loads, 0 starts 0, 1 starts 0, 2 starts 0, 0 fini
     ],
 )
 def test_a_round_that_is_interrupted_twice_counts_as_one_repeated(story, repeated):
-    assert OneJob(workers="1:3").play(f"{AT_WORK}, {story}").job.tally.repeated == repeated
+    assert OneJob(workers="1:3").play(f"{AT_WORK}, {story}").job.recovery_stats.repeated == repeated
 
 
 def test_the_death_of_a_worker_that_the_others_have_left_behind_disturbs_nobody():
@@ -292,12 +292,12 @@ def test_the_death_of_a_worker_that_the_others_have_left_behind_disturbs_nobody(
     generation = run.view.generation
     run.play("0 finishes 4, 1 obeys")
     assert run.view.broken < run.view.generation == generation
-    assert run.play("n1 returns, 1 loads, 0 starts 4").job.tally.repeated == 1
+    assert run.play("n1 returns, 1 loads, 0 starts 4").job.recovery_stats.repeated == 1
 
 
 def test_saves_come_only_from_members_and_never_go_back():
     job = OneJob(workers="2:3").play("0 loads, 1 loads, wait 30")
-    first, takes = job.worker(0), job.cluster.takes_save
+    first, takes = job.worker(0), job.cluster.accepts_checkpoint
     job.cluster.saved(job.now, job.job.id, 5, None)
     assert takes(first, 0, 6, False)
     assert not takes(first, 0, 4, False)

@@ -5,14 +5,14 @@ import math
 import pytest
 from support.simulation import Simulation
 
-from shoal.controller import usage
+from shoal.controller.storage import usage
 from shoal.lifecycle import Charge, Cluster, Settings, StartWorker
 from shoal.records.jobs import Exit
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Policy, Scheduler
-from shoal.scheduler.settings import Queue, Share
-from shoal.submission import describe_job
+from shoal.scheduler.policy import Queue, Share
+from shoal.submit.submission import describe_job
 
 HOUR = 3600
 

@@ -14,7 +14,7 @@ from shoal.controller.embedded import embed, node_for
 from shoal.protocol import environment, framing, handshake, messages
 from shoal.protocol.blocking import Channel
 from shoal.records.jobs import JobState, WorkerId
-from shoal.submission import describe_job
+from shoal.submit.submission import describe_job
 
 WORKER = WorkerId("1", 0, 0)
 SCRIPT = """

@@ -192,7 +192,7 @@ def test_the_report_stands_alone_and_keeps_names_as_text(simulate, write, tmp_pa
 
 
 def test_a_long_replay_shows_progress(write, monkeypatch, capsys):
-    from shoal.cli import simulate
+    from shoal.cli.commands import simulate
 
     monkeypatch.setattr(simulate, "_SECONDS_BETWEEN_LINES", 0)
     simulate.simulate(write("trace", BORROWING), write("config.toml", HALVES))

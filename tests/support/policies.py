@@ -1,6 +1,6 @@
 """Random queue trees, and what they allow, worked out apart from the scheduler."""
 
-from shoal.scheduler.settings import Policy, Preemption, Queue, Share
+from shoal.scheduler.policy import Policy, Preemption, Queue, Share
 
 LABEL = "x"
 USERS = ("ana", "bo", "cy")

@@ -44,14 +44,21 @@ class Checker:
 
     def check_stale_worker(self, process):
         self.seen["stale worker"] += 1
-        assert not self.sim.cluster.takes_save(process.id, process.calls_left_behind, 99, True)
+        assert not self.sim.cluster.accepts_checkpoint(
+            process.id, process.calls_left_behind, 99, True
+        )
 
     def check_stored(self, stored):
         """A restarted controller knows all that the last one did, but for progress."""
 
         def essence(job):
             group = replace(job.group, failed_meetings=0)
-            record = replace(job, progress=None, group=group, tally=replace(job.tally, finished=0))
+            record = replace(
+                job,
+                progress=None,
+                group=group,
+                recovery_stats=replace(job.recovery_stats, finished=0),
+            )
             return record, job.holding, job.succeeded, sorted(job.vacated)
 
         remembered = {job.id: essence(job) for job in self.sim.cluster.jobs.values()}

@@ -6,7 +6,7 @@ from shoal.records.jobs import JobSpec, Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Policy, Scheduler
-from shoal.scheduler.settings import Preemption, Queue, Share
+from shoal.scheduler.policy import Preemption, Queue, Share
 
 
 def queue(path, percent=100, *children, most=100, **settings):

@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from support.policies import LABEL, USERS, random_policy, random_shape
 from support.safety import Checker
 
-from shoal.controller.store import Store
+from shoal.controller.storage.store import Store
 from shoal.errors import JobRejected
-from shoal.home import Home
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
+from shoal.protocol.home import Home
 from shoal.protocol.messages import WorkerReport
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId
 from shoal.records.membership import Address, Commit, Presence
@@ -320,7 +320,7 @@ class Simulation:
     def _save(self, process, commit):
         job, call = process.id.job, process.calls_left_behind
         rounds = self._rounds[job, call]
-        if self.cluster.takes_save(process.id, call, rounds, commit is not None):
+        if self.cluster.accepts_checkpoint(process.id, call, rounds, commit is not None):
             self.cluster.saved(self.now, job, rounds, commit)
             self.checker.seen["commit" if commit else "save"] += 1
 

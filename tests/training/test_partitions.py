@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.collective.tree import plan_reduction
-from shoal.training.partitions import Shelf, assign, home_blocks
+from shoal.collective.algorithms.reduction_order import plan_reduction
+from shoal.training.partitions import PartitionCache, assign, home_blocks
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 
@@ -43,7 +43,7 @@ def test_with_a_power_of_two_workers_each_owns_one_subtree(count, workers):
 
 
 def test_a_shelf_drops_only_what_exceeds_its_capacity():
-    shelf = Shelf(str, seed=0, capacity=3)
+    shelf = PartitionCache(str, seed=0, capacity=3)
     for partition in (0, 1, 2):
         shelf.get(partition)
     shelf.make_room_for({2})

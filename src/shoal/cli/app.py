@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shoal.cli import cluster, federated, history, jobs, run, simulate, up
+from shoal.cli.commands import cluster, federated, history, jobs, run, simulate, up
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -46,6 +46,6 @@ app.add_typer(federated.commands, name="federated")
 )
 def dshell(context: typer.Context) -> None:
     """Run a shell command in containers, with the flags of YARN's DistributedShell."""
-    from shoal.cli.dshell import main
+    from shoal.cli.commands.dshell import main
 
     raise typer.Exit(main(context.args))

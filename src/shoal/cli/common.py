@@ -15,7 +15,9 @@ def flag(*names: str, metavar: str | None = None, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-Job = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)]
+JobArgument = Annotated[
+    str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)
+]
 Ship = Annotated[Path | None, flag(metavar="DIR", help="Send this folder along, and run in it.")]
 AsJson = Annotated[bool, flag("--json", help="Print JSON.")]
 

@@ -9,7 +9,7 @@ import typer
 from shoal.cli.common import flag
 from shoal.errors import InvalidArgument
 from shoal.records.jobs import JobSpec
-from shoal.submission import describe_job
+from shoal.submit.submission import describe_job
 
 
 def job_from_flags(

@@ -5,12 +5,12 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from shoal.marking import marked
+from shoal.display.line_prefix import marked
 from shoal.protocol.api import Output
 from shoal.records.jobs import Progress, WorkerId
 
 if TYPE_CHECKING:
-    from shoal.progress import RoundsBar
+    from shoal.display.progress import ProgressBar
 
 _CONTROL_CHARACTERS = {
     code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if code != 0x09
@@ -49,7 +49,7 @@ class Screen:
         self._unfinished: dict[bool, WorkerId | None] = {False: None, True: None}  # by stream
         self._is_terminal = sys.stderr.isatty()
         self._shares_terminal = self._is_terminal and sys.stdout.isatty()
-        self._bar: RoundsBar | None = None
+        self._bar: ProgressBar | None = None
 
     def show_output(self, output: Output) -> None:
         extent = output.extent
@@ -120,7 +120,7 @@ class Screen:
 
     def _draw_bar(self, progress: Progress) -> None:
         if self._bar is None:
-            from shoal.progress import RoundsBar
+            from shoal.display.progress import ProgressBar
 
-            self._bar = RoundsBar()
+            self._bar = ProgressBar()
         self._bar.draw(progress)

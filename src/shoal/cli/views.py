@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shoal.cli.tables import print_table
 from shoal.cli.terminal import plain
-from shoal.describing import (
+from shoal.display.descriptions import (
     clock,
     elapsed,
     facts_of,
@@ -18,7 +18,7 @@ from shoal.describing import (
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
 from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
-from shoal.resources import format_size
+from shoal.util.units import format_size
 
 
 def print_jobs(jobs: Sequence[JobStatus]) -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
-from shoal.client.connection import Connection
+from shoal.client.connection import ApiConnection
 from shoal.client.logs import read_logs
 from shoal.client.remote import RemoteJobs, at
 from shoal.errors import InvalidArgument, StillRunning
@@ -21,7 +21,7 @@ from shoal.protocol.api import (
 )
 from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
-from shoal.submission import describe_job, submit_job
+from shoal.submit.submission import describe_job, submit_job
 
 
 class Client:
@@ -33,7 +33,7 @@ class Client:
     def __init__(
         self, address: str | None = None, token: str | None = None, *, ca_file: str | None = None
     ) -> None:
-        self._connection = Connection(address, token, ca_file)
+        self._connection = ApiConnection(address, token, ca_file)
         self._call = self._connection.call
         self._jobs = RemoteJobs(self._connection)
 

@@ -12,10 +12,10 @@ from msgspec import Struct
 
 from shoal.backoff import ExponentialBackoff
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
-from shoal.home import Endpoint, Home
 from shoal.protocol import environment
 from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, News, Refusal
 from shoal.protocol.codec import decode, encode
+from shoal.protocol.home import ApiAddress, Home
 
 logger = logging.getLogger(__name__)
 
@@ -30,18 +30,18 @@ class _Unreachable(Unavailable):
     pass
 
 
-class Connection:
+class ApiConnection:
     """Without an address, it goes to whichever controller is running in SHOAL_HOME."""
 
     def __init__(
         self, address: str | None = None, token: str | None = None, ca_file: str | None = None
     ) -> None:
         address = address or os.environ.get(environment.ADDRESS)
-        self._endpoint = Endpoint(_as_url(address)) if address else None
+        self._endpoint = ApiAddress(_as_url(address)) if address else None
         self._token = token or os.environ.get(environment.TOKEN)
         self._ca_file = ca_file or os.environ.get(environment.CA_FILE)
         self._home = Home.default()
-        self._clients: dict[tuple[Endpoint, str], httpx.Client] = {}
+        self._clients: dict[tuple[ApiAddress, str], httpx.Client] = {}
         self._current: httpx.Client | None = None
         self._has_answered = False
 
@@ -141,7 +141,7 @@ class Connection:
             )
         return self._clients[endpoint, token]
 
-    def _trust(self, endpoint: Endpoint) -> ssl.SSLContext:
+    def _trust(self, endpoint: ApiAddress) -> ssl.SSLContext:
         if not endpoint.url.startswith("https:"):
             return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and quick to make
         trusted = endpoint.certificate or self._ca_file

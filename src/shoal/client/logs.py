@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 
+from shoal.display.line_prefix import marked
 from shoal.errors import NotFound, Unavailable
-from shoal.marking import marked
 from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output
 from shoal.protocol.messages import MAX_TAIL_BYTES, LogPosition
 from shoal.records.jobs import WorkerId
-from shoal.resources import counted, format_size
+from shoal.util.units import counted, format_size
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def read_logs(
     workers = jobs.status(job).max_workers
     if worker is not None and not 0 <= worker < workers:
         raise NotFound(f"job {job} has no worker {worker}: they go from 0 to {workers - 1}.")
-    reader = _Reader(jobs, job, worker)
+    reader = _LogReader(jobs, job, worker)
     unfinished: WorkerId | None = None
     for writer, data in reader.read(tail, follow):
         yield marked(data, writer, unfinished) if worker is None and workers > 1 else data
@@ -33,7 +33,7 @@ def read_logs(
         )
 
 
-class _Reader:
+class _LogReader:
     def __init__(self, jobs: Jobs, job: str, slot: int | None) -> None:
         self.unreadable: list[WorkerId] = []
         self._jobs, self._job, self._slot = jobs, job, slot

@@ -3,7 +3,7 @@
 from typing import IO
 from urllib.parse import quote
 
-from shoal.client.connection import Connection
+from shoal.client.connection import ApiConnection
 from shoal.errors import NotFound
 from shoal.protocol.api import JobStatus, News, Watch
 from shoal.protocol.messages import LogPosition
@@ -12,7 +12,7 @@ from shoal.records.scheduling import Why
 
 
 class RemoteJobs:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: ApiConnection) -> None:
         self._call = connection.call
 
     def upload(self, archive: IO[bytes]) -> str:

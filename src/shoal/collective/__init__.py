@@ -5,9 +5,9 @@ From the bottom up: `connecting` turns endpoints into one link per peer; a `Mesh
 """
 
 from shoal.collective.communicator import Communicator
-from shoal.collective.connecting import connect
-from shoal.collective.interrupt import Interrupt
-from shoal.collective.listener import Endpoint, Listener
-from shoal.collective.mesh import Mesh
+from shoal.collective.transport.interrupt import Interrupt
+from shoal.collective.transport.listener import Endpoint, Listener
+from shoal.collective.transport.mesh import Mesh
+from shoal.collective.transport.rendezvous import connect
 
 __all__ = ["Communicator", "Endpoint", "Interrupt", "Listener", "Mesh", "connect"]

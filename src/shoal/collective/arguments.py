@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shoal.collective.dtypes import BFLOAT16, dtype_named
-from shoal.collective.link import HEADER_BYTES, Array, Combine
+from shoal.collective.transport.base import HEADER_BYTES, Array, Combine
 from shoal.errors import InvalidArgument
 
 DIGEST_BYTES = HEADER_BYTES - 8  # the rest of a header is the call's number
@@ -33,7 +33,7 @@ _ROOTED = ("reduce", "broadcast")
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class CallSignature:
     """One rank's call. `text` says all that ranks must agree on, and `digest` stands for it."""
 
     text: str
@@ -45,7 +45,7 @@ class Call:
     @classmethod
     def of(
         cls, text: str, combine: Combine = np.add, root: int = 0, writes: bool = False
-    ) -> "Call":
+    ) -> "CallSignature":
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=DIGEST_BYTES).digest()
         return cls(text, digest, combine, root, writes)
 
@@ -56,13 +56,13 @@ class Checker:
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._size = size
-        self._known: dict[tuple[object, ...], Call] = {}
+        self._known: dict[tuple[object, ...], CallSignature] = {}
         # An overflow must not raise on just the rank that computes it. NumPy keeps its error
         # settings in the context, and entering one costs far less than `np.errstate`.
         self._quietly = contextvars.Context()
         self._quietly.run(np.seterr, all="ignore")
 
-    def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, Call]:
+    def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, CallSignature]:
         """Return `a` as an array, without a copy, and the call; or raise `InvalidArgument`."""
         array = a if type(a) is np.ndarray else as_array(a)
         key = name, array.dtype, array.shape, op, root, type(root)
@@ -80,9 +80,9 @@ class Checker:
             _check_writable(name, array)
         return array, call
 
-    def _describe(self, name: str, array: Array, op: Any, root: Any) -> Call:
+    def _describe(self, name: str, array: Array, op: Any, root: Any) -> CallSignature:
         if name == "barrier":
-            return Call.of("barrier()")
+            return CallSignature.of("barrier()")
         kind = "f" if array.dtype.name == BFLOAT16 else array.dtype.kind
         if kind not in "biufc":
             raise InvalidArgument(f"{name} takes numbers or booleans, not dtype {array.dtype}")
@@ -101,7 +101,7 @@ class Checker:
             text += f", root={root}"
         at_root = root == self._rank
         writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
-        return Call.of(f"{name}({text})", partial(self._quietly.run, ufunc), root, writes)
+        return CallSignature.of(f"{name}({text})", partial(self._quietly.run, ufunc), root, writes)
 
     def _root(self, root: Any) -> int:
         try:

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 from numpy import ndarray
 
-from shoal.collective.agreement import NOTHING, Routine
-from shoal.collective.arguments import Call, Checker
-from shoal.collective.link import Array
-from shoal.collective.mesh import Mesh
-from shoal.collective.operations import Operations
+from shoal.collective.algorithms.consistency_check import NOTHING, Routine
+from shoal.collective.algorithms.mesh_collectives import MeshCollectives
+from shoal.collective.arguments import CallSignature, Checker
+from shoal.collective.transport.base import Array
+from shoal.collective.transport.mesh import Mesh
 from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
 
 _A = TypeVar("_A")
@@ -33,7 +33,7 @@ class Communicator:
         self.size = mesh.size
         self._mesh = mesh
         self._checker = Checker(mesh.rank, mesh.size)
-        self._operations = Operations(mesh)
+        self._operations = MeshCollectives(mesh)
         self._routines: dict[tuple[object, ...], Routine] = {}
         self._busy = threading.Lock()
         self._ended: tuple[type[ShoalError], str] | None = None
@@ -105,7 +105,9 @@ class Communicator:
                 refusal = error
                 # The others are waiting in this call: take part, and tell them why it fails.
                 with suppress(Mismatch):
-                    self._operations.barrier(Call.of(f"{name}, refused because {error}"), NOTHING)
+                    self._operations.barrier(
+                        CallSignature.of(f"{name}, refused because {error}"), NOTHING
+                    )
             else:
                 if not is_plain:
                     return getattr(self._operations, name)(call, array)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from shoal.errors import ConfigError
 from shoal.resources import Resources
-from shoal.scheduler.settings import Acl, Share
+from shoal.scheduler.policy import Acl, Share
 
 MAX_QUEUES = 10_000
 MAX_DEPTH = 20

@@ -7,9 +7,9 @@ from typing import Any
 
 from defusedxml import DefusedXmlException, ElementTree
 
-from shoal.config.messages import shown
+from shoal.config.error_messages import shown
 from shoal.errors import ConfigError
-from shoal.resources import format_size
+from shoal.util.units import format_size
 
 MAX_BYTES = 8 << 20
 # tomllib takes quadratic time over a dotted key.

@@ -3,11 +3,12 @@
 from typing import Any
 
 from shoal.config.draft import Dialect, Draft, either, exceeds, filled
-from shoal.config.messages import listed
+from shoal.config.error_messages import listed
 from shoal.config.shares import settle_shares
 from shoal.errors import ConfigError
-from shoal.resources import Resources, format_duration
-from shoal.scheduler.settings import Acl, Queue
+from shoal.resources import Resources
+from shoal.scheduler.policy import Acl, Queue
+from shoal.util.units import format_duration
 
 _PASSED_DOWN = (
     "labels",

@@ -3,11 +3,11 @@
 import codecs
 from pathlib import Path
 
+from shoal.config.error_messages import at
 from shoal.config.files import parse_properties, parse_toml, read_bytes
-from shoal.config.messages import at
 from shoal.config.model import Config
-from shoal.config.toml import read_toml
-from shoal.config.yarn import read_yarn
+from shoal.config.toml.reader import read_toml
+from shoal.config.yarn.reader import read_yarn
 
 
 def load_config(path: Path | None) -> Config:

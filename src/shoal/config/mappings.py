@@ -4,9 +4,9 @@ from typing import Literal
 
 from shoal.config import values
 from shoal.config.draft import check_count
-from shoal.config.messages import listed, shown, suggestion
+from shoal.config.error_messages import listed, shown, suggestion
 from shoal.errors import ConfigError
-from shoal.scheduler.settings import Queue, QueueMapping
+from shoal.scheduler.policy import Queue, QueueMapping
 
 MAX_MAPPINGS = 10_000
 _PLACEHOLDERS = ("%user", "%primary_group", "%secondary_group")

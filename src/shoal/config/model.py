@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from shoal.records.nodes import NodeSpec
-from shoal.scheduler.settings import Policy
+from shoal.scheduler.policy import Policy
 
 
 class Config(Struct, frozen=True, kw_only=True):

@@ -5,10 +5,10 @@ from functools import reduce
 from msgspec.structs import replace
 
 from shoal.config.draft import MAX_LABELS, Dialect, Draft, check_count, exceeds, filled, kind_of
-from shoal.config.messages import at, listed
+from shoal.config.error_messages import at, listed
 from shoal.errors import ConfigError
 from shoal.resources import Resources
-from shoal.scheduler.settings import Share
+from shoal.scheduler.policy import Share
 
 _TOLERANCE = 0.05 + 1e-9  # YARN's, so that three times 33.33 will do
 

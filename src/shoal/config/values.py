@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from shoal.config.messages import shown, suggestion
+from shoal.config.error_messages import shown, suggestion
 from shoal.errors import ConfigError
 from shoal.records.jobs import MAX_PRIORITY
 from shoal.records.nodes import LABEL_PATTERN
-from shoal.resources import format_duration, parse_duration, parse_size
+from shoal.util.units import format_duration, parse_duration, parse_size
 
 T = TypeVar("T")
 Reader = Callable[[object], T]

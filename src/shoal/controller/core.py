@@ -4,53 +4,53 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
-from shoal.controller.agents import Agents
-from shoal.controller.bookings import Bookings
-from shoal.controller.bundles import Bundles
-from shoal.controller.jobs import JobDesk
-from shoal.controller.ledger import Ledger
-from shoal.controller.members import Members
-from shoal.controller.pulses import Pulses
-from shoal.controller.roster import Roster
-from shoal.controller.saves import Saves
-from shoal.controller.store import Store
+from shoal.controller.api.jobs import JobService
+from shoal.controller.sessions.agents import AgentSessions
+from shoal.controller.sessions.external_allocations import ExternalAllocations
+from shoal.controller.sessions.liveness_monitor import LivenessMonitor
+from shoal.controller.sessions.node_tracker import NodeTracker
+from shoal.controller.sessions.workers import WorkerSessions
+from shoal.controller.storage.bundles import BundleStore
+from shoal.controller.storage.checkpoints import CheckpointStore
+from shoal.controller.storage.committer import Committer
+from shoal.controller.storage.store import Store
 from shoal.engines import Engine
 from shoal.errors import Unavailable
-from shoal.home import Home
 from shoal.lifecycle import Cluster
 from shoal.protocol.handshake import Contact
-from shoal.protocol.streams import Stream
+from shoal.protocol.home import Home
+from shoal.protocol.streams import MessageStream
 
 
 class Controller:
     def __init__(self, home: Home, cluster: Cluster, store: Store, *, durable: bool) -> None:
         self.secret = store.secret()
-        self.ledger = Ledger(cluster, store)
-        self.roster = Roster(self.ledger)
+        self.committer = Committer(cluster, store)
+        self.node_tracker = NodeTracker(self.committer)
         for reading in store.readings():
             cluster.meters.restore(reading)
         for job in store.unfinished_jobs():
             cluster.restore(job)
-        self.agents = Agents(self.ledger, self.roster, self.secret)
-        bundles = Bundles(home)
-        self.jobs = JobDesk(self.ledger, self.agents, bundles)
-        saves = Saves(home.saves, self.ledger, durable=durable)
-        saves.sweep()
-        self.pulses = Pulses(self.ledger)
-        self._members = Members(self.ledger, saves, bundles, self.pulses)
-        self._conversations: dict[Stream, asyncio.Task[None]] = {}
+        self.agents = AgentSessions(self.committer, self.node_tracker, self.secret)
+        bundles = BundleStore(home)
+        self.jobs = JobService(self.committer, self.agents, bundles)
+        checkpoints = CheckpointStore(home.checkpoints, self.committer, durable=durable)
+        checkpoints.sweep()
+        self.pulses = LivenessMonitor(self.committer)
+        self._members = WorkerSessions(self.committer, checkpoints, bundles, self.pulses)
+        self._conversations: dict[MessageStream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = Stream(reader, writer)
+        stream = MessageStream(reader, writer)
         self._conversations[stream] = asyncio.create_task(self._converse(stream))
 
     def close(self) -> None:
-        self.ledger.close()
+        self.committer.close()
         self.agents.close()
         for task in self._conversations.values():
             task.cancel()
 
-    async def _converse(self, stream: Stream) -> None:
+    async def _converse(self, stream: MessageStream) -> None:
         try:
             with closing(stream), suppress(OSError, Unavailable):
                 hello = await stream.greet(self.secret)
@@ -75,9 +75,11 @@ async def run_controller(
         cleanup.callback(controller.close)
         cleanup.callback(server.close)
         contact = Contact(engine.host, server.sockets[0].getsockname()[1])
-        await engine.start(contact, controller.secret, controller.roster.declare)
-        if engine.landlord is not None:
-            bookings = Bookings(controller.ledger, controller.roster, engine.landlord)
+        await engine.start(contact, controller.secret, controller.node_tracker.declare)
+        if engine.allocator is not None:
+            bookings = ExternalAllocations(
+                controller.committer, controller.node_tracker, engine.allocator
+            )
             await bookings.start()
             cleanup.callback(asyncio.create_task(bookings.keep_in_touch()).cancel)
         for listener in (controller.agents, controller.pulses):

@@ -9,16 +9,16 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from shoal.controller.access import local_admin
+from shoal.controller.api.access import local_admin
 from shoal.controller.core import Controller, run_controller
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
-from shoal.home import Home
 from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
 from shoal.protocol.api import JobStatus, News
 from shoal.protocol.framing import PIECE_BYTES
+from shoal.protocol.home import Home
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
@@ -37,7 +37,7 @@ def node_for(spec: JobSpec) -> NodeSpec:
     return NodeSpec(name="local", resources=resources, label=spec.node_label or "")
 
 
-class Embedded:
+class EmbeddedController:
     """The `Jobs` of an embedded controller, callable from any other thread."""
 
     def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Home) -> None:
@@ -71,14 +71,14 @@ class Embedded:
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         news = _call(self._loop, self._desk.watch(self._caller, job, after, logs, wait))
-        self._controller.ledger.check()
+        self._controller.committer.check()
         if news.state is JobState.QUEUED:
             self._check_agents()
         return news
 
     def _check_agents(self) -> None:
         """On a shared cluster a job can wait for a node. Here nobody would mend it."""
-        for name, node in self._controller.roster.nodes.items():
+        for name, node in self._controller.node_tracker.nodes.items():
             if node.lost and node.pid is None:
                 output = last_lines(NodeFiles(self._home.nodes / name).agent_log, lines=3)
                 if output:
@@ -86,7 +86,7 @@ class Embedded:
 
 
 @contextmanager
-def embed(nodes: Sequence[NodeSpec]) -> Iterator[Embedded]:
+def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
     """When the block ends, or this process dies, so does every process of every job."""
     with ExitStack() as cleanup:
         home = Home(Path(tempfile.mkdtemp(prefix="shoal-")))
@@ -101,7 +101,7 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[Embedded]:
         cleanup.callback(lambda: _call(loop, running.aclose()))
         engine = LocalEngine(home, nodes, tied=True, restart_delay=0.0)
         context = run_controller(home, Cluster(Scheduler(), _SETTINGS), engine, durable=False)
-        yield Embedded(_call(loop, running.enter_async_context(context)), loop, home)
+        yield EmbeddedController(_call(loop, running.enter_async_context(context)), loop, home)
 
 
 def _call(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:

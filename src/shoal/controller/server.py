@@ -20,10 +20,10 @@ from shoal.controller.web.listening import Listening
 from shoal.engines import Engine
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
-from shoal.home import Home
 from shoal.lifecycle import Cluster, Settings
-from shoal.resources import counted
+from shoal.protocol.home import Home
 from shoal.scheduler import Scheduler
+from shoal.util.units import counted
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ async def serve(
         engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)
         home.publish(endpoint)
-        settings = Settings(books_room=engine.landlord is not None)
+        settings = Settings(allocates_externally=engine.allocator is not None)
         cluster = Cluster(Scheduler(may_grow=autoscaling), settings)
         cluster.configure(config.policy)
         running = run_controller(home, cluster, engine, durable=True)
@@ -63,7 +63,7 @@ async def serve(
         cleanup.callback(asyncio.create_task(service.retention.enforce()).cancel)
         # Early callers wait in the socket's backlog, and so never see nodes that are yet to join.
         with suppress(TimeoutError):
-            await asyncio.wait_for(controller.roster.settled(), 10)
+            await asyncio.wait_for(controller.node_tracker.settled(), 10)
         await _answer_until_stopped(service, listener, tls, lambda: announce(endpoint.url))
         if cluster.jobs:
             logger.info(
@@ -77,7 +77,7 @@ async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
         return LocalEngine(home, config.nodes, tied=False, restart_delay=_AGENT_RESTART_DELAY)
     if importlib.util.find_spec("ray") is None:
         raise Unavailable('--ray needs the ray extra. In shoal\'s folder: pip install ".[ray]"')
-    from shoal.engines.ray import RayEngine
+    from shoal.engines.ray.engine import RayEngine
 
     engine = await RayEngine.connect(ray, _AGENT_RESTART_DELAY)
     engine.set_nodes(config.nodes)
@@ -108,7 +108,7 @@ async def _answer_until_stopped(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
-    service.ledger.failure.add_done_callback(stop)
+    service.committer.failure.add_done_callback(stop)
     ready()
     await server.serve([listener])
-    service.ledger.check()
+    service.committer.check()

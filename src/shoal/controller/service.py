@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal.config import Config, load_config
-from shoal.controller import usage
-from shoal.controller.access import Tokens
+from shoal.controller.api.access import Tokens
+from shoal.controller.api.metrics import Metrics
+from shoal.controller.api.retention import Retention
 from shoal.controller.core import Controller
-from shoal.controller.metrics import Metrics
-from shoal.controller.retention import Retention
+from shoal.controller.storage import usage
 from shoal.errors import ConfigError
-from shoal.home import Home
 from shoal.protocol.api import Usage
+from shoal.protocol.home import Home
 from shoal.records.nodes import NodeSpec
 
 logger = logging.getLogger(__name__)
@@ -30,21 +30,21 @@ class Service:
         config: Config,
         set_nodes: Callable[[Sequence[NodeSpec]], None],
     ) -> None:
-        self.ledger = controller.ledger
+        self.committer = controller.committer
         self.jobs = controller.jobs
-        self.roster = controller.roster
-        self.scheduler = controller.ledger.cluster.scheduler
-        self.tokens = Tokens(home, controller.ledger.store)
-        self.metrics = Metrics(self.ledger, self.roster)
-        self.retention = Retention(self.ledger.store, controller.agents, self.jobs.bundles)
+        self.node_tracker = controller.node_tracker
+        self.scheduler = controller.committer.cluster.scheduler
+        self.tokens = Tokens(home, controller.committer.store)
+        self.metrics = Metrics(self.committer, self.node_tracker)
+        self.retention = Retention(self.committer.store, controller.agents, self.jobs.bundles)
         self._config_file = config_file
         self._set_nodes = set_nodes
         self._follow(config)
 
     def usage(self, since: float, until: float) -> list[Usage]:
         hours = usage.hours_between(since, until)
-        under_way = usage.by_hour(self.ledger.cluster.meters.unbilled(time.time()))
-        return usage.add_up([*self.ledger.store.usage(hours), *under_way], hours)
+        under_way = usage.by_hour(self.committer.cluster.meters.unbilled(time.time()))
+        return usage.add_up([*self.committer.store.usage(hours), *under_way], hours)
 
     def reload(self) -> Config:
         """Apply the config file as it is now, all of it or none."""
@@ -53,7 +53,7 @@ class Service:
                 "the controller was started without --config, so there is nothing to reload. "
                 "Restart it with one; running jobs go on meanwhile."
             )
-        cluster = self.ledger.cluster
+        cluster = self.committer.cluster
         try:
             config = load_config(self._config_file)
             cluster.configure(config.policy)
@@ -65,7 +65,7 @@ class Service:
             cluster.configure(self._config.policy)
             raise
         self._follow(config)
-        self.ledger.changed()
+        self.committer.changed()
         logger.info("reloaded %s", self._config_file)
         return config
 

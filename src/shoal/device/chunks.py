@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shoal.collective.bulk import split_point
-from shoal.collective.link import Array
+from shoal.collective.algorithms.large_messages import split_point
+from shoal.collective.transport.base import Array
+from shoal.device.consistency_check import agree
 from shoal.device.memory import Bytes, Native
-from shoal.device.opening import agree
-from shoal.device.pipeline import Pipeline, Step
+from shoal.device.pipeline import ChunkCopy, Pipeline
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,9 +46,9 @@ class Chunks:
         reads = self.name != "broadcast" or not self.writes
         shape = self.shape if self.fits_one else (-1,)
 
-        def step(piece: Bytes) -> Step:
+        def step(piece: Bytes) -> ChunkCopy:
             whole = [(0, piece)]
-            return Step(len(piece), whole if reads else [], whole if self.writes else [])
+            return ChunkCopy(len(piece), whole if reads else [], whole if self.writes else [])
 
         def exchange(chunk: Array) -> Array:
             self._on_host(chunk, shape)
@@ -91,12 +91,12 @@ class Chunks:
         data, row, width = self._source(), self._row_bytes(), self._width(size)
         parts = [data[start * row : stop * row] for start, stop in pairwise(bounds)]
 
-        def step(at: int) -> Step:
+        def step(at: int) -> ChunkCopy:
             # A piece of every part, each padded to that of the first, which is the longest.
             pieces = [part[at : at + width] for part in parts]
             stride = len(pieces[0])
             sources = [(i * stride, piece) for i, piece in enumerate(pieces)]
-            return Step(stride * size, sources, [(0, mine[at : at + width])])
+            return ChunkCopy(stride * size, sources, [(0, mine[at : at + width])])
 
         steps = map(step, range(0, len(parts[0]), width))
         self.pipeline.run(steps, lambda chunk: self._on_host(chunk, (size, -1)))
@@ -105,7 +105,7 @@ class Chunks:
     def _whole(self, shape: tuple[int, ...]) -> Native:
         data = self._source()
         out, target = self._new(shape)
-        step = Step(len(data), [(0, data)], [(0, target)])
+        step = ChunkCopy(len(data), [(0, data)], [(0, target)])
         self.pipeline.run([step], lambda chunk: self._on_host(chunk, self.shape))
         return out
 
@@ -113,10 +113,10 @@ class Chunks:
         data, width = self._source(), self._width(self.host.size)
         parts = [joined[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
-        def step(at: int) -> Step:
+        def step(at: int) -> ChunkCopy:
             mine, pieces = data[at : at + width], [part[at : at + width] for part in parts]
             offsets = accumulate(map(len, pieces), initial=0)
-            return Step(len(mine), [(0, mine)], list(zip(offsets, pieces, strict=False)))
+            return ChunkCopy(len(mine), [(0, mine)], list(zip(offsets, pieces, strict=False)))
 
         self.pipeline.run(map(step, range(0, max(sizes), width)), exchange)
 

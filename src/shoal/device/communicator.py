@@ -9,9 +9,9 @@ import numpy as np
 
 from shoal.collective.arguments import Checker, whole_number
 from shoal.device.chunks import Chunks
+from shoal.device.consistency_check import agree
 from shoal.device.libraries import Library, library_for
 from shoal.device.on_host import HostDevice
-from shoal.device.opening import agree
 from shoal.device.pipeline import Pipeline
 from shoal.errors import InvalidArgument, Mismatch, PeerLost
 

@@ -5,23 +5,23 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shoal.collective.link import Array
+from shoal.collective.transport.base import Array
 
 Native = Any  # an array of the device's library
 Bytes = Any  # a flat, contiguous one of uint8, which can be sliced
 
 
-class Event(Protocol):
+class DeviceEvent(Protocol):
     def synchronize(self) -> None:
         """Block this thread until the work queued before the event is done."""
 
 
-class Stream(Protocol):
+class DeviceStream(Protocol):
     """A queue of work, done in order. Every method only queues, and returns at once."""
 
-    def record(self) -> Event: ...
+    def record(self) -> DeviceEvent: ...
 
-    def wait(self, event: Event) -> None: ...
+    def wait(self, event: DeviceEvent) -> None: ...
 
     def download(self, source: Bytes, target: Array) -> None: ...
 
@@ -33,9 +33,9 @@ class Device(Protocol):
 
     def selected(self) -> AbstractContextManager[object]: ...
 
-    def current_stream(self) -> Stream: ...
+    def current_stream(self) -> DeviceStream: ...
 
-    def new_stream(self) -> Stream: ...
+    def new_stream(self) -> DeviceStream: ...
 
     def pinned(self, nbytes: int) -> Array: ...
 

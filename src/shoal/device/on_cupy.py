@@ -5,21 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from shoal.collective.link import Array
-from shoal.device.memory import Bytes, Event, Native, Stream
+from shoal.collective.transport.base import Array
+from shoal.device.memory import Bytes, DeviceEvent, DeviceStream, Native
 
 cupy = import_module("cupy")
 
 
-class _Stream:
+class _CupyStream:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
-    def record(self) -> Event:
-        event: Event = self._stream.record(cupy.cuda.Event(disable_timing=True))
+    def record(self) -> DeviceEvent:
+        event: DeviceEvent = self._stream.record(cupy.cuda.Event(disable_timing=True))
         return event
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: DeviceEvent) -> None:
         self._stream.wait_event(event)
 
     def download(self, source: Bytes, target: Array) -> None:
@@ -36,11 +36,11 @@ class CupyDevice:
     def selected(self) -> Any:
         return cupy.cuda.Device(self._ordinal)
 
-    def current_stream(self) -> Stream:
-        return _Stream(cupy.cuda.get_current_stream())
+    def current_stream(self) -> DeviceStream:
+        return _CupyStream(cupy.cuda.get_current_stream())
 
-    def new_stream(self) -> Stream:
-        return _Stream(cupy.cuda.Stream(non_blocking=True))
+    def new_stream(self) -> DeviceStream:
+        return _CupyStream(cupy.cuda.Stream(non_blocking=True))
 
     def pinned(self, nbytes: int) -> Array:
         return np.ndarray(nbytes, np.uint8, cupy.cuda.alloc_pinned_memory(nbytes))

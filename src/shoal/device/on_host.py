@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from shoal.collective.arguments import as_array
-from shoal.collective.link import Array
-from shoal.device.memory import Event, Stream
+from shoal.collective.transport.base import Array
+from shoal.device.memory import DeviceEvent, DeviceStream
 
 
-class _AtOnce:
+class _SynchronousStream:
     """A stream that never has work left, and its own event."""
 
-    def record(self) -> Event:
+    def record(self) -> DeviceEvent:
         return self
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: DeviceEvent) -> None:
         pass
 
     def synchronize(self) -> None:
@@ -35,8 +35,8 @@ class HostDevice:
     def selected(self) -> nullcontext[None]:
         return nullcontext()
 
-    def current_stream(self) -> Stream:
-        return _AtOnce()
+    def current_stream(self) -> DeviceStream:
+        return _SynchronousStream()
 
     new_stream = current_stream
 

@@ -7,19 +7,19 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from shoal.collective.dtypes import dtype_named
-from shoal.collective.link import Array
-from shoal.device.memory import Event, Stream
+from shoal.collective.transport.base import Array
+from shoal.device.memory import DeviceEvent, DeviceStream
 
 
-class _Stream:
+class _TorchStream:
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
-    def record(self) -> Event:
-        event: Event = self._stream.record_event()
+    def record(self) -> DeviceEvent:
+        event: DeviceEvent = self._stream.record_event()
         return event
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: DeviceEvent) -> None:
         self._stream.wait_event(event)
 
     def download(self, source: torch.Tensor, target: Array) -> None:
@@ -38,11 +38,11 @@ class TorchDevice:
     def selected(self) -> Any:
         return torch.cuda.device(self._ordinal)
 
-    def current_stream(self) -> Stream:
-        return _Stream(torch.cuda.current_stream())
+    def current_stream(self) -> DeviceStream:
+        return _TorchStream(torch.cuda.current_stream())
 
-    def new_stream(self) -> Stream:
-        return _Stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
+    def new_stream(self) -> DeviceStream:
+        return _TorchStream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
     def pinned(self, nbytes: int) -> Array:
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

@@ -7,14 +7,14 @@ from itertools import chain, cycle, pairwise
 
 import numpy as np
 
-from shoal.collective.link import Array
-from shoal.device.memory import Bytes, Device, Event, Stream
+from shoal.collective.transport.base import Array
+from shoal.device.memory import Bytes, Device, DeviceEvent, DeviceStream
 
 _SLOTS = 3  # one comes down, one is with the host, and one goes up
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ChunkCopy:
     """One chunk. Each piece of device memory comes with its offset in the chunk.
 
     `sources` fill `nbytes` on the host, and `targets` are filled from what the exchange returns.
@@ -28,7 +28,7 @@ class Step:
 @dataclass(slots=True)
 class _Slot:
     buffer: Array
-    last_copy: Event | None = None
+    last_copy: DeviceEvent | None = None
 
     def settled(self) -> Array:
         """The buffer, once no copy reads or writes it."""
@@ -45,7 +45,7 @@ class Pipeline:
         self.device = device
         self._slot_bytes = slot_bytes
 
-    def run(self, steps: Iterable[Step], exchange: Callable[[Array], Array]) -> None:
+    def run(self, steps: Iterable[ChunkCopy], exchange: Callable[[Array], Array]) -> None:
         """Pass each step's bytes to `exchange`, which returns them changed, or a new array.
 
         Copies follow what the caller's stream has queued. All are done when this returns or raises,
@@ -63,7 +63,7 @@ class Pipeline:
             self._down.record().synchronize()
             self._up.record().synchronize()
 
-    def _fetch(self, step: Step, slot: _Slot) -> tuple[Step, _Slot]:
+    def _fetch(self, step: ChunkCopy, slot: _Slot) -> tuple[ChunkCopy, _Slot]:
         buffer = slot.settled()
         if step.sources and sum(len(source) for _, source in step.sources) < step.nbytes:
             buffer[: step.nbytes] = 0  # padding must not carry an earlier call's data to others
@@ -73,7 +73,7 @@ class Pipeline:
         slot.last_copy = self._down.record()
         return step, slot
 
-    def _deliver(self, step: Step, slot: _Slot, exchange: Callable[[Array], Array]) -> None:
+    def _deliver(self, step: ChunkCopy, slot: _Slot, exchange: Callable[[Array], Array]) -> None:
         buffer = slot.settled()
         chunk = buffer[: step.nbytes]
         result = exchange(chunk)
@@ -85,11 +85,11 @@ class Pipeline:
         slot.last_copy = self._up.record()
 
     @cached_property
-    def _down(self) -> Stream:
+    def _down(self) -> DeviceStream:
         return self.device.new_stream()
 
     @cached_property
-    def _up(self) -> Stream:
+    def _up(self) -> DeviceStream:
         return self.device.new_stream()
 
     @cached_property

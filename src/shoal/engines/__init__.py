@@ -11,10 +11,10 @@ Declare = Callable[[Sequence[NodeSpec]], None]
 Demand = Mapping[tuple[Resources, str], int]  # how many workers, by their size and label
 
 
-class Landlord(Protocol):
+class ExternalAllocator(Protocol):
     """Whoever lets the same nodes to other programs too. A `key` names one worker's room."""
 
-    async def book(self, key: str, node: str, resources: Resources) -> tuple[str, ...] | None:
+    async def allocate(self, key: str, node: str, resources: Resources) -> tuple[str, ...] | None:
         """The GPUs that come with the room, or None if it is not to be had. It may be repeated."""
 
     def release(self, key: str) -> None: ...
@@ -35,7 +35,7 @@ class Engine(Protocol):
         """The address of this machine that its agents can reach."""
 
     @property
-    def landlord(self) -> Landlord | None: ...
+    def allocator(self) -> ExternalAllocator | None: ...
 
     async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
         """Point the agents at the controller. Call `declare` now, and whenever the nodes change."""

@@ -12,10 +12,10 @@ from pathlib import Path
 from shoal.backoff import FixedBackoff
 from shoal.engines import Declare
 from shoal.engines.machine import or_this_machine
-from shoal.home import Home
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import encode
 from shoal.protocol.handshake import Contact, write_private
+from shoal.protocol.home import Home
 from shoal.records.nodes import NodeSpec
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class LocalEngine:
     def __init__(
         self, home: Home, nodes: Sequence[NodeSpec], *, tied: bool, restart_delay: float
     ) -> None:
-        self.host, self.landlord = "127.0.0.1", None
+        self.host, self.allocator = "127.0.0.1", None
         self._home = home
         self._nodes = list(nodes)
         self._tied = tied

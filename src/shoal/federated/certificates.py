@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from shoal.errors import InvalidArgument
-from shoal.federated.identity import RANK_URI
+from shoal.federated.rank_bindings import RANK_URI
 
 _HOST_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _CLOCK_SKEW = timedelta(days=1)

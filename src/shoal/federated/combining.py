@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.federated import wire
-from shoal.federated.calls import Call, Fault, too_large
+from shoal.federated.party_requests import Fault, PartyRequest, too_large
 from shoal.federated.wire import Operation
-from shoal.resources import format_size
+from shoal.util.units import format_size
 
 _UFUNCS: dict[int, np.ufunc] = {
     Operation.MAX: np.maximum,
@@ -19,7 +19,7 @@ _UFUNCS: dict[int, np.ufunc] = {
 }
 
 
-def combine(calls: Sequence[Call], max_message: int) -> bytes | Fault:
+def combine(calls: Sequence[PartyRequest], max_message: int) -> bytes | Fault:
     """The encoded reply that every party gets, for calls that agree and are in rank order."""
     first = calls[0]
     if first.method == wire.ALLREDUCE:
@@ -34,7 +34,7 @@ def combine(calls: Sequence[Call], max_message: int) -> bytes | Fault:
     return reply
 
 
-def _reduce(calls: Sequence[Call]) -> bytes:
+def _reduce(calls: Sequence[PartyRequest]) -> bytes:
     dtype, ufunc = wire.DTYPES[calls[0].data_type], _UFUNCS[calls[0].operation]
     total = np.frombuffer(calls[0].data, dtype).copy()
     with np.errstate(all="ignore"):

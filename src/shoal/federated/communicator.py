@@ -6,13 +6,13 @@ from contextlib import suppress
 from numbers import Real
 from typing import Any, Self, TypeVar
 
-from shoal.collective.agreement import NOTHING
-from shoal.collective.arguments import Call, Checker, whole_number
-from shoal.collective.link import Array
+from shoal.collective.algorithms.consistency_check import NOTHING
+from shoal.collective.arguments import CallSignature, Checker, whole_number
+from shoal.collective.transport.base import Array
 from shoal.errors import InvalidArgument, Mismatch, PeerLost, ShoalError
 from shoal.federated import wire
-from shoal.federated.party.link import Disagreement, Link, connect
-from shoal.federated.party.operations import Operations
+from shoal.federated.party.collectives import FederatedCollectives
+from shoal.federated.party.connection import Disagreement, ServerConnection, connect
 from shoal.federated.tls import File, party_credentials
 
 _A = TypeVar("_A")
@@ -51,9 +51,9 @@ class FederatedCommunicator:
         timeout = _seconds("timeout", timeout)
         patience = _seconds("connect_timeout", connect_timeout)
         channel = connect(address, party_credentials(cert, key, server_ca, insecure), patience)
-        self._link = Link(channel, address, self.rank, timeout)
+        self._link = ServerConnection(channel, address, self.rank, timeout)
         self._checker = Checker(self.rank, self.size)
-        self._operations = Operations(self._link, self.rank, self.size)
+        self._operations = FederatedCollectives(self._link, self.rank, self.size)
         self._busy = threading.Lock()
         self._ended: tuple[type[ShoalError], str] | None = None
 
@@ -102,7 +102,12 @@ class FederatedCommunicator:
         self._end(InvalidArgument, "this communicator is closed")
 
     def _call(
-        self, operation: Callable[[Call, Array, Any], _R], name: str, a: Any, op: Any, root: Any
+        self,
+        operation: Callable[[CallSignature, Array, Any], _R],
+        name: str,
+        a: Any,
+        op: Any,
+        root: Any,
     ) -> _R:
         if self._ended:
             kind, message = self._ended

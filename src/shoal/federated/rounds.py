@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from shoal.federated.calls import Call, Fault, disagreement, name_ranks
-from shoal.resources import format_duration
+from shoal.federated.party_requests import Fault, PartyRequest, disagreement, name_ranks
+from shoal.util.units import format_duration
 
 REMEMBERED_FAILURES = 64
 FIRST_ROUND_GRACE = 1.0
@@ -24,19 +24,21 @@ RECONNECT_GRACE = 3.0
 
 
 @dataclass(eq=False)
-class Round:
+class FederatedRound:
     sequence: int
     opened: float
     deadline: float
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, PartyRequest] = field(default_factory=dict)
     fault: Fault | None = None
     reply: bytes | None = None
 
 
-class Rounds:
+class RoundMatcher:
     """`on_failure` is called for each round that has ended in a fault."""
 
-    def __init__(self, parties: int, timeout: float, on_failure: Callable[[Round], None]) -> None:
+    def __init__(
+        self, parties: int, timeout: float, on_failure: Callable[[FederatedRound], None]
+    ) -> None:
         self._parties = parties
         self._timeout = timeout
         self._on_failure = on_failure
@@ -44,13 +46,13 @@ class Rounds:
         self._expected = 0
         self._names: dict[int, bytes] = {}  # of the parties in the last round that all came to
         self._gone: dict[int, float] = {}  # when some of those hung up
-        self.open: Round | None = None
+        self.open: FederatedRound | None = None
         self.jobs_begun = 0
 
-    def missing(self, round: Round) -> set[int]:
+    def missing(self, round: FederatedRound) -> set[int]:
         return set(range(self._parties)) - round.calls.keys()
 
-    def join(self, call: Call, fault: Fault | None, now: float) -> Round | Fault:
+    def join(self, call: PartyRequest, fault: Fault | None, now: float) -> FederatedRound | Fault:
         """Seat a call, with whatever is wrong with it alone. A round that it fills is closed."""
         if call.sequence != self._expected and call.sequence in self._failures:
             return self._failures[call.sequence]
@@ -59,7 +61,7 @@ class Rounds:
             if not is_party and fault:
                 # The job in progress may be one that counts on this rank.
                 self.fail_next(fault)
-            self.open = Round(call.sequence, now, now + self._timeout)
+            self.open = FederatedRound(call.sequence, now, now + self._timeout)
             self._expected = call.sequence
         round = self.open
         fault = round.fault or fault or _conflict(round, call)
@@ -81,10 +83,10 @@ class Rounds:
             self._expected = max(round.sequence, call.sequence) + 1
         return round
 
-    def deadline(self, round: Round) -> float:
+    def deadline(self, round: FederatedRound) -> float:
         return min([round.deadline, *self._gone_from(round).values()])
 
-    def expire(self, round: Round, now: float) -> None:
+    def expire(self, round: FederatedRound, now: float) -> None:
         if gone := [rank for rank, until in self._gone_from(round).items() if until <= now]:
             text = (
                 f"{name_ranks(gone)} left before round {round.sequence}: it died, closed its "
@@ -99,7 +101,7 @@ class Rounds:
         )
         self.fail(round, Fault(StatusCode.DEADLINE_EXCEEDED, text))
 
-    def leave(self, round: Round, rank: int) -> None:
+    def leave(self, round: FederatedRound, rank: int) -> None:
         text = f"rank {rank} left during round {round.sequence}: it died, or lost its connection."
         self.fail(round, Fault(StatusCode.ABORTED, text))
 
@@ -110,11 +112,11 @@ class Rounds:
     def come_back(self, party: bytes) -> None:
         self._gone = {rank: at for rank, at in self._gone.items() if self._names[rank] != party}
 
-    def _gone_from(self, round: Round) -> dict[int, float]:
+    def _gone_from(self, round: FederatedRound) -> dict[int, float]:
         gone = self._gone.items() if round.sequence else ()
         return {rank: at + RECONNECT_GRACE for rank, at in gone if rank not in round.calls}
 
-    def fail(self, round: Round, fault: Fault) -> None:
+    def fail(self, round: FederatedRound, fault: Fault) -> None:
         """End the round, unless it has ended. Its first fault is the one reported."""
         if round is self.open:
             round.fault = round.fault or fault
@@ -134,7 +136,7 @@ class Rounds:
             self._remember(self._expected, fault)
             self._expected = 0
 
-    def _close(self, round: Round) -> None:
+    def _close(self, round: FederatedRound) -> None:
         self.open = None
         self._expected = round.sequence + 1  # parties count failed calls too
 
@@ -146,7 +148,7 @@ class Rounds:
                 del self._failures[next(iter(self._failures))]
 
 
-def _conflict(round: Round, call: Call) -> Fault | None:
+def _conflict(round: FederatedRound, call: PartyRequest) -> Fault | None:
     first = next(iter(round.calls.values()), None)
     if first is None:
         return None

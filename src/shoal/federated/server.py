@@ -12,11 +12,11 @@ import grpc
 from shoal.collective.arguments import whole_number
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.federated import wire
-from shoal.federated.calls import Fault, parse
-from shoal.federated.exchange import Exchange, log
-from shoal.federated.identity import Ties
+from shoal.federated.coordinator import RoundCoordinator, log
+from shoal.federated.party_requests import Fault, parse
+from shoal.federated.rank_bindings import RankBindings
 from shoal.federated.tls import File, server_credentials
-from shoal.resources import format_size
+from shoal.util.units import format_size
 
 MOST_PARTIES = 1024
 _LARGEST_BUFFER = wire.LARGEST_MESSAGE - 1024  # leaves room for a request's other fields
@@ -66,8 +66,8 @@ class FederatedServer:
         tls = server_credentials(cert, key, client_ca, insecure)
         if ties and tls is None:
             raise InvalidArgument("--tie needs TLS: with --insecure there are no certificates.")
-        self._ties = None if tls is None else Ties(ties or {}, parties)
-        self._exchange = Exchange(parties, float(round_timeout), self._max_message)
+        self._ties = None if tls is None else RankBindings(ties or {}, parties)
+        self._exchange = RoundCoordinator(parties, float(round_timeout), self._max_message)
 
         # A party's next call can overlap its last, and surplus parties must be heard to be named.
         calls = 2 * parties + 16 + self._exchange.most_attending

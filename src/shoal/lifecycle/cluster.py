@@ -5,9 +5,16 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from shoal.lifecycle import displacement, generations, jobs, tally, workers
-from shoal.lifecycle.effects import AdoptWorker, Effects, Settings, StartWorker, Step, StopWorker
-from shoal.lifecycle.state import Job, Then, Worker
+from shoal.lifecycle import eviction, generations, jobs, recovery_stats, workers
+from shoal.lifecycle.effects import (
+    AdoptWorker,
+    Effects,
+    Settings,
+    StartWorker,
+    StopWorker,
+    Transition,
+)
+from shoal.lifecycle.state import AfterTeardown, Job, Worker
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
@@ -28,7 +35,7 @@ class Cluster:
         self.jobs: dict[str, Job] = {}  # those that have not ended
         self.scheduler = scheduler  # for questions; facts reach it through this class
         self.may_preempt = True
-        self._step = Step(scheduler, settings)
+        self._step = Transition(scheduler, settings)
         self.meters = self._step.meters  # readings are restored before the jobs
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
@@ -48,7 +55,7 @@ class Cluster:
             for victim in victims:
                 by_job.setdefault(victim.allocation.job, []).append(victim)
             for job_id, its_victims in by_job.items():
-                displacement.preempt(step, self.jobs[job_id], its_victims)
+                eviction.preempt(step, self.jobs[job_id], its_victims)
             self._place()
         effects, step.effects = step.effects, Effects()
         effects.readings, effects.charges = self.meters.take_changes()
@@ -89,8 +96,8 @@ class Cluster:
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
         if job := self.jobs.get(job_id):
-            order = workers.Order(WorkerState.STOPPED, reason, grace=grace)
-            workers.tear_down(self._at(now), job, Then.CANCEL, reason, order)
+            order = workers.StopOrder(WorkerState.STOPPED, reason, grace=grace)
+            workers.tear_down(self._at(now), job, AfterTeardown.CANCEL, reason, order)
 
     # Nodes
 
@@ -109,7 +116,7 @@ class Cluster:
                 leavers.setdefault(job.id, []).append(worker)
         reason = f"had to leave node {node}, which is being drained"
         for job_id, its_leavers in leavers.items():
-            displacement.displace(self._at(now), self.jobs[job_id], its_leavers, reason)
+            eviction.displace(self._at(now), self.jobs[job_id], its_leavers, reason)
 
     def node_connected(self, now: float, node: str, running: Collection[WorkerId]) -> None:
         """Repeat every order that the node's agent may have missed, and stop its strays."""
@@ -127,7 +134,7 @@ class Cluster:
         for job in {job.id: job for job, _ in self._workers_on(node)}.values():
             workers.lose_node(step, job, node, f"was lost with node {node}: {why}")
 
-    def room_booked(
+    def allocation_confirmed(
         self, now: float, slot: int, allocation: Allocation, gpus: tuple[str, ...] | None
     ) -> None:
         """With None for `gpus`, it could not be: another program has the room."""
@@ -138,9 +145,9 @@ class Cluster:
         step = self._at(now)
         if gpus is None:
             reason = f"found its room on node {allocation.node} taken by another program"
-            displacement.displace(step, job, [worker], reason)
+            eviction.displace(step, job, [worker], reason)
         else:
-            worker.booked_gpus = gpus
+            worker.external_gpus = gpus
             step.touch(job, worker)
 
     def worker_reported(
@@ -168,7 +175,7 @@ class Cluster:
         step.touch(job, worker)
         group = job.group
         group.is_open = group.is_open or presence.call == group.call
-        tally.hear(job, presence)
+        recovery_stats.hear(job, presence)
         if presence.left and worker.stopping is not None:
             workers.hurry(step, job, worker)
 
@@ -179,7 +186,7 @@ class Cluster:
             if job.progress is None or job.progress.rounds != progress.rounds:
                 job.group.failed_meetings = 0
             job.progress = progress
-            tally.finished(job, progress.call, progress.rounds)
+            recovery_stats.finished(job, progress.call, progress.rounds)
 
     def worker_hung(self, now: float, worker_id: WorkerId, reason: str) -> None:
         if found := self.find(worker_id):
@@ -195,7 +202,9 @@ class Cluster:
         if (found := self.find(worker_id)) and not found[0].is_ending:
             workers.give_up(self._at(now), *found, reason, traceback)
 
-    def takes_save(self, worker_id: WorkerId, call: int, rounds: int, is_final: bool) -> bool:
+    def accepts_checkpoint(
+        self, worker_id: WorkerId, call: int, rounds: int, is_final: bool
+    ) -> bool:
         """Only from a worker that is current, for the call under way, and never a step back."""
         if not (found := self.find(worker_id)):
             return False
@@ -205,7 +214,7 @@ class Cluster:
         )
 
     def saved(self, now: float, job_id: str, rounds: int, commit: Commit | None) -> None:
-        """A save that `takes_save` allowed is on disk. With `commit`, it ends its call."""
+        """A save that `accepts_checkpoint` allowed is on disk. With `commit`, it ends its call."""
         step, job = self._at(now), self.jobs[job_id]
         step.touch(job)
         job.group.saved = rounds
@@ -225,7 +234,7 @@ class Cluster:
     def view(self, job_id: str) -> View:
         return generations.view(self.jobs[job_id])
 
-    def _at(self, now: float) -> Step:
+    def _at(self, now: float) -> Transition:
         self._step.now = now
         return self._step
 

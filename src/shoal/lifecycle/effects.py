@@ -17,7 +17,7 @@ class Settings:
     grace: float = 15.0  # from SIGTERM to SIGKILL
     straggler_patience: float = 30.0  # for workers that started together to reach a call
     vacancy_patience: float = 60.0  # for replacements, before a job below its minimum gives way
-    books_room: bool = False  # a worker starts only after `room_booked`
+    allocates_externally: bool = False  # a worker starts only after `allocation_confirmed`
 
 
 class StartWorker(Struct, frozen=True):
@@ -61,7 +61,7 @@ class Effects:
 
 
 @dataclass
-class Step:
+class Transition:
     """What a transition may read and write besides its job."""
 
     scheduler: Scheduler

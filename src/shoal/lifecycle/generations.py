@@ -9,8 +9,8 @@ the newest generation has no members, and those who hold the state wait with it.
 import math
 from operator import attrgetter
 
-from shoal.lifecycle import tally
-from shoal.lifecycle.effects import Step
+from shoal.lifecycle import recovery_stats
+from shoal.lifecycle.effects import Transition
 from shoal.lifecycle.state import Job, Worker
 from shoal.records.jobs import Mode, WorkerState
 from shoal.records.membership import Commit, Member, View
@@ -18,7 +18,7 @@ from shoal.records.membership import Commit, Member, View
 _STUCK_PATIENCE = 3.0
 
 
-def regroup(step: Step, job: Job) -> float:
+def regroup(step: Transition, job: Job) -> float:
     """Announce a new generation if one is due. Returns when to look again."""
     group = job.group
     if not group.is_open:
@@ -45,7 +45,7 @@ def regroup(step: Step, job: Job) -> float:
     if members != group.members or (members and group.broken == group.generation):
         group.generation += 1
         group.members, group.gather_until = members, None if members else group.gather_until
-        tally.resized(job, step.now, len(members))
+        recovery_stats.resized(job, step.now, len(members))
         step.touch(job)
         for member in members:
             worker = job.workers[member.slot]
@@ -59,18 +59,18 @@ def depart(job: Job, worker: Worker) -> None:
     if not _is_left_behind(job, worker):
         if worker.admitted and not worker.presence.left:
             job.group.broken = job.group.generation
-        tally.depart(job, worker)
+        recovery_stats.depart(job, worker)
     worker.admitted = False
 
 
 def _is_left_behind(job: Job, worker: Worker) -> bool:
     """Whether the newest generation has met and gone to work without this worker."""
     group = job.group
-    is_at_work = job.tally.generation == group.generation
+    is_at_work = job.recovery_stats.generation == group.generation
     return is_at_work and all(member.slot != worker.slot for member in group.members)
 
 
-def break_if_stuck(step: Step, job: Job) -> float:
+def break_if_stuck(step: Transition, job: Job) -> float:
     """Break a generation whose members cannot reach each other. Returns when to look again.
 
     One member that is stuck proves little at first: it sees a death before the controller does.
@@ -90,13 +90,13 @@ def break_if_stuck(step: Step, job: Job) -> float:
     return math.inf
 
 
-def commit(step: Step, job: Job, ending: Commit) -> None:
+def commit(step: Transition, job: Job, ending: Commit) -> None:
     group = job.group
     group.leaders.append(ending.leader)
     group.last_commit, group.is_open, group.members = ending, False, ()
     group.broken, group.saved, group.gather_until = group.generation, None, None
     group.failed_meetings = 0
-    tally.next_call(job)
+    recovery_stats.next_call(job)
     for worker in job.holding.values():
         worker.admitted = False
         step.touch(job, worker)

@@ -3,16 +3,16 @@
 import math
 
 from shoal.lifecycle import generations, workers
-from shoal.lifecycle.effects import Step
-from shoal.lifecycle.state import Job, Then, Worker
+from shoal.lifecycle.effects import Transition
+from shoal.lifecycle.state import AfterTeardown, Job, Worker
 from shoal.records.jobs import JobState, Mode, WorkerState
-from shoal.resources import format_duration
 from shoal.scheduler import Allocation
+from shoal.util.units import format_duration
 
 _MAX_FAILED_MEETINGS = 5
 
 
-def settle(step: Step, job: Job) -> float:
+def settle(step: Transition, job: Job) -> float:
     """Take every step that is due, and return the time at which the next one may be."""
     if job.state.is_final:
         return math.inf
@@ -29,7 +29,7 @@ def settle(step: Step, job: Job) -> float:
     return min(due)
 
 
-def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
+def grant(step: Transition, job: Job, allocations: list[Allocation]) -> None:
     late = bool(job.holding)
     slots = _last_slots(job) or []
     step.meters.change(step.now, job.request, len(allocations))
@@ -39,12 +39,12 @@ def grant(step: Step, job: Job, allocations: list[Allocation]) -> None:
         job.state, job.started_at, job.reason = JobState.RUNNING, step.now, ""
 
 
-def _tell_scheduler(step: Step, job: Job) -> None:
+def _tell_scheduler(step: Transition, job: Job) -> None:
     scheduler, teardown = step.scheduler, job.teardown
     scheduler.ask(job.id, *_demand(job))
     scheduler.set_deadline(job.id, job.deadline)
     scheduler.set_lossless(job.id, job.group.is_open)
-    if teardown is not None and teardown.then is Then.RESTART:
+    if teardown is not None and teardown.then is AfterTeardown.RESTART:
         return  # it keeps its room
     orders = [worker.stopping for worker in job.holding.values() if worker.stopping]
     if not orders and teardown is None:
@@ -85,24 +85,24 @@ def _is_done(job: Job) -> bool:
     return is_over or job.succeeded == job.spec.max_workers
 
 
-def _enforce_time_limit(step: Step, job: Job) -> float:
+def _enforce_time_limit(step: Transition, job: Job) -> float:
     limit = job.request.time_limit
     if limit is None or (deadline := job.deadline) is None or job.is_ending or _is_done(job):
         return math.inf
     if step.now < deadline:
         return deadline
     reason = f"it reached its time limit of {format_duration(limit)} (raise --time-limit)"
-    _wind_down(step, job, Then.FAIL, reason)
+    _wind_down(step, job, AfterTeardown.FAIL, reason)
     return math.inf
 
 
-def _wind_down(step: Step, job: Job, then: Then, reason: str) -> None:
+def _wind_down(step: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
     """Stop the job between two rounds, so that it can save the last."""
-    order = workers.Order(WorkerState.STOPPED, reason, gently=True)
+    order = workers.StopOrder(WorkerState.STOPPED, reason, gently=True)
     workers.tear_down(step, job, then, reason, order)
 
 
-def _give_way_if_short(step: Step, job: Job) -> float:
+def _give_way_if_short(step: Transition, job: Job) -> float:
     """Two jobs that each hold part of what they need could otherwise wait for ever."""
     is_short = 0 < len(job.holding) < job.needed and _last_slots(job) is None
     if not is_short or job.teardown or job.spec.mode is not Mode.ELASTIC:
@@ -113,27 +113,27 @@ def _give_way_if_short(step: Step, job: Job) -> float:
     if step.now < job.short_since + step.settings.vacancy_patience:
         return job.short_since + step.settings.vacancy_patience
     reason = f"there was no room for the {job.needed} workers that it needs"
-    _wind_down(step, job, Then.REQUEUE, reason)
+    _wind_down(step, job, AfterTeardown.REQUEUE, reason)
     return math.inf
 
 
-def _fail_if_unreachable(step: Step, job: Job) -> float:
+def _fail_if_unreachable(step: Transition, job: Job) -> float:
     due = generations.break_if_stuck(step, job)
     if job.group.failed_meetings >= _MAX_FAILED_MEETINGS and not job.is_ending:
         troubles = [worker.presence.trouble for worker in job.holding.values()]
         # The longest says most: it names an address, where the others only saw a peer go.
         reason = f"its workers cannot reach each other: {max(troubles, key=len, default='')}"
-        workers.tear_down(step, job, Then.FAIL, reason)
+        workers.tear_down(step, job, AfterTeardown.FAIL, reason)
     return due
 
 
-def _after_last_worker(step: Step, job: Job) -> None:
+def _after_last_worker(step: Transition, job: Job) -> None:
     teardown, job.teardown, job.port = job.teardown, None, None
     then = teardown.then if teardown else None
     reason = teardown.reason if teardown else ""
-    if then is Then.CANCEL:
+    if then is AfterTeardown.CANCEL:
         _finish(step, job, JobState.CANCELLED, reason)
-    elif then is Then.FAIL:
+    elif then is AfterTeardown.FAIL:
         _finish(step, job, JobState.FAILED, reason)
     elif _is_done(job):
         _finish(step, job, JobState.SUCCEEDED, "")
@@ -143,13 +143,15 @@ def _after_last_worker(step: Step, job: Job) -> None:
         _run_again(step, job, then, reason)
 
 
-def _run_again(step: Step, job: Job, then: Then, reason: str) -> None:
+def _run_again(step: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
     held = list(job.holding.values())
     if job.spec.mode is Mode.GANG:
         job.succeeded = 0
         for worker in held:
             worker.state = WorkerState.STOPPED
-    if then is Then.RESTART and all(step.scheduler.is_usable(worker.node) for worker in held):
+    if then is AfterTeardown.RESTART and all(
+        step.scheduler.is_usable(worker.node) for worker in held
+    ):
         for worker in held:
             workers.make_pending(step, job, worker, late=False)
         return
@@ -158,17 +160,19 @@ def _run_again(step: Step, job: Job, then: Then, reason: str) -> None:
     step.record(job, "job_requeued", reason)
 
 
-def _finish(step: Step, job: Job, state: JobState, reason: str) -> None:
+def _finish(step: Transition, job: Job, state: JobState, reason: str) -> None:
     workers.release(step, job, *job.holding.values())
     step.scheduler.remove_job(job.id)
     job.state, job.finished_at, job.reason = state, step.now, reason
     step.record(job, f"job_{state}", reason)
 
 
-def _launch_pending(step: Step, job: Job) -> float:
+def _launch_pending(step: Transition, job: Job) -> float:
     if not (pending := job.pending()):
         return math.inf
-    ready = [w for w in pending if w.booked_gpus is not None or not step.settings.books_room]
+    ready = [
+        w for w in pending if w.external_gpus is not None or not step.settings.allocates_externally
+    ]
     if job.spec.mode is Mode.GANG:
         return _launch_gang(step, job, ready) if ready and len(ready) == len(pending) else math.inf
     for worker in ready:
@@ -177,7 +181,7 @@ def _launch_pending(step: Step, job: Job) -> float:
     return min([w.start_at for w in ready if w.start_at > step.now], default=math.inf)
 
 
-def _launch_gang(step: Step, job: Job, pending: list[Worker]) -> float:
+def _launch_gang(step: Transition, job: Job, pending: list[Worker]) -> float:
     """Rank 0 goes first, since its node picks the port that the other ranks are told."""
     if job.workers[0].state is WorkerState.PENDING:
         start_at = max(worker.start_at for worker in pending)

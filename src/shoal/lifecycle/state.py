@@ -44,7 +44,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     quick_failures: int = field(name="quick_failures", default=0)
     allocation: Allocation | None = field(name="allocation", default=None)
     # Set once its room is booked, if it must be.
-    booked_gpus: tuple[str, ...] | None = field(name="booked_gpus", default=None)
+    external_gpus: tuple[str, ...] | None = field(name="booked_gpus", default=None)
     start_at: float = field(name="start_at", default=0.0)
     pid: int | None = field(name="pid", default=None)
     stopping: Stopping | None = field(name="stopping", default=None)
@@ -63,7 +63,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     @property
     def gpus(self) -> tuple[int | str, ...]:
         """Numbers count among the node's GPUs. Strings are the devices that a booking named."""
-        return self.booked_gpus or (self.allocation.gpus if self.allocation else ())
+        return self.external_gpus or (self.allocation.gpus if self.allocation else ())
 
     @property
     def has_process(self) -> bool:
@@ -78,7 +78,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
         return self.stopping is None and self.state in _LIVE
 
 
-class Group(Struct, kw_only=True, omit_defaults=True):
+class MembershipState(Struct, kw_only=True, omit_defaults=True):
     """The controller's part in a job's `iterate` calls."""
 
     leaders: list[int] = field(name="leaders", default_factory=list)  # of each committed call
@@ -99,7 +99,7 @@ class Group(Struct, kw_only=True, omit_defaults=True):
         return len(self.leaders)
 
 
-class Tally(Struct, kw_only=True, omit_defaults=True):
+class RecoveryStats(Struct, kw_only=True, omit_defaults=True):
     """`finished` and `begun` are the most rounds known of since `generation` went to work."""
 
     generation: int = field(name="generation", default=0)
@@ -111,7 +111,7 @@ class Tally(Struct, kw_only=True, omit_defaults=True):
     sizes: list[Size] = field(name="sizes", default_factory=list)
 
 
-class Then(StrEnum):
+class AfterTeardown(StrEnum):
     """What follows once all of a job's workers have stopped."""
 
     RESTART = "restart"  # in the room that it holds
@@ -121,7 +121,7 @@ class Then(StrEnum):
 
 
 class Teardown(Struct, frozen=True):
-    then: Then = field(name="then")
+    then: AfterTeardown = field(name="then")
     reason: str = field(name="reason")
     for_job: str | None = field(name="for_job", default=None)
 
@@ -144,9 +144,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     events: int = field(name="events", default=0)
     # Of the room that it has given back.
     worker_seconds: float = field(name="worker_seconds", default=0.0)
-    group: Group = field(name="group", default_factory=Group)
+    group: MembershipState = field(name="group", default_factory=MembershipState)
     progress: Progress | None = field(name="progress", default=None)
-    tally: Tally = field(name="tally", default_factory=Tally)
+    recovery_stats: RecoveryStats = field(name="tally", default_factory=RecoveryStats)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
@@ -174,7 +174,10 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     @property
     def is_ending(self) -> bool:
-        return self.teardown is not None and self.teardown.then in (Then.FAIL, Then.CANCEL)
+        return self.teardown is not None and self.teardown.then in (
+            AfterTeardown.FAIL,
+            AfterTeardown.CANCEL,
+        )
 
     def pending(self) -> list[Worker]:
         return [worker for worker in self.holding.values() if worker.state is _PENDING]
@@ -186,7 +189,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         return WorkerId(self.id, worker.slot, worker.attempt)
 
     def vacate(self, worker: Worker) -> None:
-        worker.allocation = worker.booked_gpus = None
+        worker.allocation = worker.external_gpus = None
         del self.holding[worker.slot]
         if self._is_owed(worker):
             heapq.heappush(self.vacated, worker.slot)

@@ -13,7 +13,7 @@ from shoal.node.workers import Workers
 from shoal.protocol import messages
 from shoal.protocol.framing import PIECE_BYTES
 from shoal.protocol.handshake import Contact, Rejected, unless_refused
-from shoal.protocol.streams import Stream
+from shoal.protocol.streams import MessageStream
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class NodeAgent:
     ) -> None:
         self._files = files
         self._settings = settings
-        self._controller: Stream | None = None
+        self._controller: MessageStream | None = None
         self._workers = Workers(files, self._tell, import_path)
         self._patience = _IDLE_PATIENCE
 
@@ -45,7 +45,9 @@ class NodeAgent:
             while self._files.root.exists():
                 try:
                     contact = Contact.read(self._files.contact)
-                    stream = await Stream.dial(contact, self._settings.secret, self._settings.name)
+                    stream = await MessageStream.dial(
+                        contact, self._settings.secret, self._settings.name
+                    )
                 except (OSError, ValueError):
                     await asyncio.sleep(backoff.next_delay())
                 else:
@@ -61,7 +63,7 @@ class NodeAgent:
         finally:
             await self._workers.close()
 
-    async def _converse(self, controller: Stream) -> None:
+    async def _converse(self, controller: MessageStream) -> None:
         self._controller, self._patience = controller, _IDLE_PATIENCE
         self._tell(messages.Inventory(os.getpid(), self._workers.running, self._files.last_job()))
         heartbeats = asyncio.create_task(self._beat())
@@ -90,11 +92,11 @@ class NodeAgent:
                 self._workers.stop(message)
             case messages.ReadLogs():
                 self._read_logs(message)
-            case messages.Forget(last, kept):
+            case messages.DeleteJobFiles(last, kept):
                 spared = {*kept, *(int(worker.job) for worker in self._workers.running)}
                 loop = asyncio.get_running_loop()
                 loop.run_in_executor(None, self._files.delete_jobs, last, spared)
-            case messages.Retire():
+            case messages.ExitWhenIdle():
                 self._patience = 0
 
     def _read_logs(self, request: messages.ReadLogs) -> None:

@@ -1,75 +1,9 @@
-"""The process that forks a shepherd for each socket that the agent passes to it."""
+"""The fork server under the module name by which agents of release 0.1.0 start it.
 
-import gc
-import os
-import select
-import signal
-import socket
-import sys
-import traceback
-from pathlib import Path
-from typing import NoReturn
+An agent outlives an upgrade, and starts its fork server again if that dies.
+"""
 
-from shoal.node import processes, shepherd
-from shoal.node.files import NodeFiles
-from shoal.protocol.blocking import Channel
-from shoal.protocol.codec import encode
-from shoal.protocol.framing import unpack_message
-from shoal.protocol.messages import Heartbeat
-
-
-def serve(files: NodeFiles, agent: socket.socket) -> None:
-    _reset_inherited_signals()
-    processes.adopt_orphans()
-    signals = processes.watch_signals(signal.SIGCHLD)
-    # Build the decoder's tables once, not in every fork, and keep the collector off shared pages.
-    unpack_message(encode(Heartbeat()))
-    gc.freeze()
-    shepherds: set[int] = set()
-    strays = False
-    sources: list[socket.socket | int] = [agent, signals]
-    # It outlasts the agent, or a shepherd that was killed at the same time would leave strays.
-    while agent in sources or processes.has_children():
-        ready, _, _ = select.select(sources, [], [], 0.02 if strays else None)
-        if signals in ready:
-            os.read(signals, 4096)
-        for pid, code in processes.reap():
-            strays = strays or code != 0
-            shepherds.discard(pid)
-        if strays:
-            strays = processes.signal_descendants(signal.SIGKILL, spare=shepherds)
-        if agent in ready:
-            _, descriptors, _, _ = socket.recv_fds(agent, 1, 1)
-            if not descriptors:
-                sources.remove(agent)
-                continue
-            with socket.socket(fileno=descriptors[0]) as connection:
-                try:
-                    pid = os.fork()
-                except OSError:
-                    traceback.print_exc()
-                    continue
-                if pid == 0:
-                    agent.close()
-                    _become_shepherd(files, connection)
-                shepherds.add(pid)
-
-
-def _become_shepherd(files: NodeFiles, connection: socket.socket) -> NoReturn:
-    try:
-        shepherd.tend(files, Channel(connection))
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-def _reset_inherited_signals() -> None:
-    """Workers would inherit what `nohup`, a shell's `&` or Ray ignored or blocked."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
-
+from shoal.node.fork_server import main
 
 if __name__ == "__main__":
-    serve(NodeFiles(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2])))
+    main()

@@ -21,14 +21,14 @@ from shoal.protocol import environment
 from shoal.protocol.codec import decode
 from shoal.protocol.framing import expect
 from shoal.protocol.messages import Launch, Stop, WorkerReport
-from shoal.protocol.streams import Stream
+from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import Exit, WorkerId
 
 
 @dataclass
 class _Running:
     report: WorkerReport
-    shepherd: Stream
+    shepherd: MessageStream
     task: asyncio.Task[None] | None = None
 
 
@@ -136,21 +136,21 @@ class Workers:
             variables["MASTER_PORT"] = str(port)
         return variables
 
-    async def _new_shepherd(self) -> Stream:
+    async def _new_shepherd(self) -> MessageStream:
         if self._keeper.poll() is not None:
             self._keeper_socket.close()
             self._start_keeper()
         ours, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._keeper_socket, [b"w"], [theirs.fileno()])
-        return Stream(*await asyncio.open_unix_connection(sock=ours))
+        return MessageStream(*await asyncio.open_unix_connection(sock=ours))
 
     def _start_keeper(self) -> None:
         self._keeper_socket, theirs = socket.socketpair()
         with theirs:
             arguments = [str(self._files.root), str(theirs.fileno())]
             self._keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shoal.node.keeper", *arguments],
+                [sys.executable, "-P", "-m", "shoal.node.fork_server", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )

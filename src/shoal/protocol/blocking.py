@@ -4,7 +4,7 @@ import socket
 from typing import IO, Self
 
 from shoal.protocol import framing, handshake
-from shoal.protocol.messages import Message, Save
+from shoal.protocol.messages import Download, Message
 from shoal.records.jobs import WorkerId
 
 
@@ -36,10 +36,10 @@ class Channel:
         text_length, payload_length = framing.unpack_lengths(prefix, framing.MAX_FRAME_BYTES)
         return framing.unpack_message(self._read(text_length)), self._read(payload_length)
 
-    def download(self, request: Message, file: IO[bytes]) -> Save:
+    def download(self, request: Message, file: IO[bytes]) -> Download:
         """Ask for a file of the controller's, and write it to one that is empty."""
         self.send(request)
-        save = framing.expect(handshake.unless_refused(self.receive()[0]), Save)
+        save = framing.expect(handshake.unless_refused(self.receive()[0]), Download)
         while file.tell() < save.size:
             file.write(self.receive()[1])
         return save

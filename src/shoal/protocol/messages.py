@@ -134,34 +134,34 @@ class ReadLogs(Message, frozen=True, tag="ReadLogs"):
     positions: list[LogPosition]
 
 
-class Forget(Message, frozen=True, tag="Forget"):
+class DeleteJobFiles(Message, frozen=True, tag="Forget"):
     """Delete the files of the jobs numbered up to `last`, except those that are `kept`."""
 
     last: int
     kept: list[int]
 
 
-class Retire(Message, frozen=True, tag="Retire"):
+class ExitWhenIdle(Message, frozen=True, tag="Retire"):
     """The controller is shutting down: exit once no worker runs, unless it comes back first."""
 
 
 # Worker to controller
 
 
-class Follow(Message, frozen=True, tag="Follow"):
+class Subscribe(Message, frozen=True, tag="Follow"):
     """Make this the connection on which views arrive."""
 
 
-class Present(Message, frozen=True, tag="Present"):
+class PresenceReport(Message, frozen=True, tag="Present"):
     serial: int
     presence: Presence
 
 
-class Advanced(Message, frozen=True, tag="Advanced"):
+class ProgressReport(Message, frozen=True, tag="Advanced"):
     progress: Progress
 
 
-class Pulse(Message, frozen=True, tag="Pulse"):
+class WorkerHeartbeat(Message, frozen=True, tag="Pulse"):
     pass
 
 
@@ -178,8 +178,8 @@ class Fatal(Message, frozen=True, tag="Fatal"):
     traceback: str
 
 
-class PutSave(Message, frozen=True, tag="PutSave"):
-    """`size` bytes follow in `Piece`s. Without any, the save went to the user's own folder."""
+class PutCheckpoint(Message, frozen=True, tag="PutSave"):
+    """`size` bytes follow in `FileChunk`s. Without any, the save went to the user's own folder."""
 
     call: int
     rounds: int
@@ -187,32 +187,32 @@ class PutSave(Message, frozen=True, tag="PutSave"):
     commit: Commit | None = None
 
 
-class GetSave(Message, frozen=True, tag="GetSave"):
+class GetCheckpoint(Message, frozen=True, tag="GetSave"):
     """Ask for a call's result or, while it is not committed, its latest save."""
 
     call: int
 
 
 class GetBundle(Message, frozen=True, tag="GetBundle"):
-    """Ask for the job's shipped folder. It comes as a `Save`."""
+    """Ask for the job's shipped folder. It comes as a `Download`."""
 
 
-class Piece(Message, frozen=True, tag="Piece"):
+class FileChunk(Message, frozen=True, tag="Piece"):
     pass
 
 
 # Controller to worker
 
 
-class Announce(Message, frozen=True, tag="Announce"):
+class ViewUpdate(Message, frozen=True, tag="Announce"):
     """`heard` is the serial of the worker's last presence that the view takes into account."""
 
     view: View
     heard: int
 
 
-class Save(Message, frozen=True, tag="Save"):
-    """`size` bytes follow in `Piece`s. `leader` is the slot that led a committed call."""
+class Download(Message, frozen=True, tag="Save"):
+    """`size` bytes follow in `FileChunk`s. `leader` is the slot that led a committed call."""
 
     size: int
     leader: int | None
@@ -229,7 +229,8 @@ class Failed(Message, frozen=True, tag="Failed"):
 AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
-    | Launch | Adopt | Stop | ReadLogs | Forget | Retire
-    | Follow | Present | Advanced | Pulse | Hung | Fatal | PutSave | GetSave | GetBundle | Piece
-    | Announce | Save | Accepted | Failed
+    | Launch | Adopt | Stop | ReadLogs | DeleteJobFiles | ExitWhenIdle
+    | Subscribe | PresenceReport | ProgressReport | WorkerHeartbeat | Hung | Fatal
+    | PutCheckpoint | GetCheckpoint | GetBundle | FileChunk
+    | ViewUpdate | Download | Accepted | Failed
 )  # fmt: skip

@@ -8,7 +8,7 @@ from shoal.protocol.blocking import tune
 from shoal.protocol.messages import Hello, Message
 
 
-class Stream:
+class MessageStream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer

@@ -9,7 +9,8 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
-from shoal.resources import Resources, format_size
+from shoal.resources import Resources
+from shoal.util.units import format_size
 
 MAX_WORKERS = 10_000
 MAX_WORKER_RESOURCES = Resources.of(cpus=100_000, memory=1 << 50, gpus=1024)

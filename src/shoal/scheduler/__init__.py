@@ -2,6 +2,6 @@
 
 from shoal.scheduler.core import Scheduler
 from shoal.scheduler.model import Allocation, Request, Victim
-from shoal.scheduler.settings import Policy
+from shoal.scheduler.policy import Policy
 
 __all__ = ["Allocation", "Policy", "Request", "Scheduler", "Victim"]

@@ -6,36 +6,37 @@ from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
 from shoal.records.jobs import JobSpec, Mode
-from shoal.resources import Resources, counted, format_duration
-from shoal.scheduler.accounts import user_cap, workers_below
-from shoal.scheduler.books import Books
+from shoal.resources import Resources
 from shoal.scheduler.model import Request
-from shoal.scheduler.routing import choose_queue, may_submit
-from shoal.scheduler.settings import Queue
-from shoal.scheduler.shares import Part, amount_of, divide, dominant, largest
-from shoal.scheduler.state import count_in
+from shoal.scheduler.policy import Queue
+from shoal.scheduler.queue_mapping import choose_queue, may_submit
+from shoal.scheduler.state.queue_shares import ResolvedShare, amount_of, divide, dominant, largest
+from shoal.scheduler.state.queue_state import user_cap, workers_below
+from shoal.scheduler.state.records import count_in
+from shoal.scheduler.state.scheduler_state import SchedulerState
+from shoal.util.units import counted, format_duration
 
 _REMEMBERED = 20_000  # answers of each sort
 
 
-class Survey:
+class PartitionCapacity:
     """The nodes with one label, usable or not, and the queues' parts of them."""
 
-    def __init__(self, books: Books, label: str) -> None:
-        nodes = [node for node in books.whole_nodes.values() if node.label == label]
+    def __init__(self, state: SchedulerState, label: str) -> None:
+        nodes = [node for node in state.whole_nodes.values() if node.label == label]
         self.kinds = Counter(node.resources for node in nodes)
         self.total = Resources(*map(sum, zip(*(node.resources for node in nodes), strict=True)))
-        self.parts: dict[str, Part] = divide(books.policy, label, self.total)
+        self.parts: dict[str, ResolvedShare] = divide(state.policy, label, self.total)
 
 
 class Admission:
     """It describes the nodes and the policy as they are. Make a new one when they change."""
 
-    def __init__(self, books: Books) -> None:
-        self._books = books
-        self._surveys: dict[str, Survey] = {}
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._surveys: dict[str, PartitionCapacity] = {}
         self._fitting: set[Hashable] = set()  # kinds of job that are known to have no obstacle
-        self._choose_queue = lru_cache(_REMEMBERED)(partial(choose_queue, books.policy))
+        self._choose_queue = lru_cache(_REMEMBERED)(partial(choose_queue, state.policy))
 
     def admit(
         self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str]
@@ -59,47 +60,47 @@ class Admission:
 
     def obstacle(self, request: Request) -> str | None:
         """Why the job could not run even if all nodes were up and empty."""
-        user = request.user if self._books.queues[request.queue].limits_users else ""
+        user = request.user if self._state.queues[request.queue].limits_users else ""
         kind = request.queue, request.label, user, request.resources, _needed(request)
         if kind in self._fitting:
             return None
         obstacle = self._obstacle_on(request, request.label)
         if not obstacle and len(self._fitting) < _REMEMBERED:
             self._fitting.add(kind)
-        lenders = () if request.label else self._books.policy.non_exclusive_labels
+        lenders = () if request.label else self._state.policy.non_exclusive_labels
         if obstacle and any(not self._obstacle_on(request, label) for label in lenders):
             return None
         return obstacle
 
     def _check_queue(self, queue: Queue, user: str, groups: Sequence[str]) -> None:
-        books = self._books
+        state = self._state
         if not may_submit(queue, user, groups):
             raise Forbidden(
                 f"user {user!r} may not submit to queue {queue.path!r}. "
                 "Choose another with --queue, or ask to be added to its users."
             )
-        for above in (account.queue for account in books.queues[queue.path].chain):
-            if above.stopped or books.policy.root.stopped:
+        for above in (queue_state.queue for queue_state in state.queues[queue.path].chain):
+            if above.stopped or state.policy.root.stopped:
                 raise JobRejected(
                     f"queue {above.path!r} is stopped and takes no new jobs. "
                     "Choose another with --queue."
                 )
-            if above.max_jobs is not None and books.admitted[above.path] >= above.max_jobs:
+            if above.max_jobs is not None and state.admitted[above.path] >= above.max_jobs:
                 raise JobRejected(
                     f"queue {above.path!r} takes at most {counted(above.max_jobs, 'job')}, and "
-                    f"has {books.admitted[above.path]}. Submit again when one has ended."
+                    f"has {state.admitted[above.path]}. Submit again when one has ended."
                 )
 
     def _obstacle_on(self, request: Request, label: str) -> str | None:
         if (survey := self._surveys.get(label)) is None:
-            survey = Survey(self._books, label)
+            survey = PartitionCapacity(self._state, label)
             if survey.kinds:
                 self._surveys[label] = survey
         size, total, part = request.resources, survey.total, survey.parts[request.queue]
         count = _needed(request)
         is_lent = label != request.label
         if label and not survey.kinds:
-            known = sorted({node.spec.label for node in self._books.nodes.values()} - {""})
+            known = sorted({node.spec.label for node in self._state.nodes.values()} - {""})
             others = f"The labels are: {', '.join(known)}" if known else "No node has a label"
             return f"no node has the label {label!r}. {others}; see `shoal nodes label`."
         if not (part.has_access or is_lent):
@@ -108,16 +109,16 @@ class Admission:
                 "Choose another queue, or give this one the label in the config."
             )
         needs = f"the job needs {counted(count, 'worker')} of {size} at once"
-        room = sum(count_in(size, kind) * nodes for kind, nodes in survey.kinds.items())
-        if room < count:
-            return f"{needs}, but {self._describe_room(survey, label, room)}"
+        available = sum(count_in(size, kind) * nodes for kind, nodes in survey.kinds.items())
+        if available < count:
+            return f"{needs}, but {self._describe_room(survey, label, available)}"
         maximum = amount_of(part.maximum, total)
         if count_in(size, maximum) < count and not (is_lent and not maximum.millicpus):
             return (
                 f"{needs}, but queue {request.queue!r} may hold at most {maximum}. "
                 "Ask for fewer or smaller workers, or raise the queue's maximum."
             )
-        queue = self._books.queues[request.queue].queue
+        queue = self._state.queues[request.queue].queue
         cap = user_cap(queue, request.user, largest(part.guaranteed, total))
         if workers_below(cap, dominant(size, total)) < count and not is_lent:
             return (
@@ -127,11 +128,11 @@ class Admission:
             )
         return None
 
-    def _describe_room(self, survey: Survey, label: str, room: int) -> str:
-        has_labels = any(node.spec.label for node in self._books.nodes.values())
+    def _describe_room(self, survey: PartitionCapacity, label: str, available: int) -> str:
+        has_labels = any(node.spec.label for node in self._state.nodes.values())
         where = f"the nodes labelled {label!r} have" if label else "the unlabelled nodes have"
-        text = f"{where if has_labels else 'the cluster has'} room for {room}"
-        if survey.kinds and not room:
+        text = f"{where if has_labels else 'the cluster has'} room for {available}"
+        if survey.kinds and not available:
             text += f": the largest node has {max(survey.kinds, key=lambda k: (k.gpus, k))}"
         other_nodes = ", or for other nodes with --node-label" if has_labels else ""
         return f"{text}. Ask for fewer or smaller workers{other_nodes}."

@@ -14,19 +14,19 @@ from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import QueueStatus, Reservation, Why
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.admission import Admission
-from shoal.scheduler.books import Books
-from shoal.scheduler.dispatch import dispatch
-from shoal.scheduler.holds import Hold
+from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
+from shoal.scheduler.allocate.cycle import SchedulingCycle
+from shoal.scheduler.allocate.dispatch import dispatch
 from shoal.scheduler.model import Allocation, Request, Victim
-from shoal.scheduler.pool import Pool
+from shoal.scheduler.pending_reasons import explain
+from shoal.scheduler.policy import Policy
 from shoal.scheduler.preemption import Preemptor
-from shoal.scheduler.reasons import explain
-from shoal.scheduler.routing import find_queues
-from shoal.scheduler.serving import Pass
-from shoal.scheduler.settings import Policy
-from shoal.scheduler.shares import mentioned_labels
-from shoal.scheduler.state import Job, Node
-from shoal.scheduler.status import queue_statuses
+from shoal.scheduler.queue_mapping import find_queues
+from shoal.scheduler.queue_status import queue_statuses
+from shoal.scheduler.state.node_partition import NodePartition
+from shoal.scheduler.state.queue_shares import mentioned_labels
+from shoal.scheduler.state.records import SchedulerJob, SchedulerNode
+from shoal.scheduler.state.scheduler_state import SchedulerState
 
 _ONE_QUEUE = Policy()
 _JOB_AND_NODE = attrgetter("job", "node")
@@ -35,37 +35,37 @@ _JOB_AND_NODE = attrgetter("job", "node")
 class Scheduler:
     def __init__(self, policy: Policy = _ONE_QUEUE, *, may_grow: bool = False) -> None:
         """If the cluster `may_grow`, a job that fits none of its nodes waits and is not refused."""
-        self._books = Books(policy)
+        self._state = SchedulerState(policy)
         self._may_grow = may_grow
-        self._admission = Admission(self._books)
-        self._preemptor = Preemptor(self._books)
+        self._admission = Admission(self._state)
+        self._preemptor = Preemptor(self._state)
         self._served = -1  # the count of changes at the last pass
         self._now = 0.0
-        self._holds: dict[str, tuple[int, list[Hold]]] = {}
+        self._holds: dict[str, tuple[int, list[BackfillReservation]]] = {}
 
     @property
     def policy(self) -> Policy:
-        return self._books.policy
+        return self._state.policy
 
     def configure(self, policy: Policy) -> None:
         """Follow a new policy, or raise ConfigError and keep the old. No worker is stopped."""
         leaves = {queue.path for queue in policy.root.walk() if queue.is_leaf}
-        for job in self._books.jobs.values():
+        for job in self._state.jobs.values():
             if job.request.queue not in leaves:
                 raise _queue_is_gone(job.request)
         forgetful = (queue.path for queue in policy.root.walk() if not queue.usage_half_life)
         for path in forgetful:
-            self._books.past_use.pop(path, None)
-        self._books.open(policy)
+            self._state.past_use.pop(path, None)
+        self._state.open(policy)
         self._cluster_changed()
 
     def set_past_use(self, queue: str, use: Mapping[str, float]) -> None:
         """Among a leaf's jobs of equal priority, serve the users with less past use first."""
-        self._books.past_use[queue] = dict(use)
-        self._books.changes += 1
-        for pool in self._books.pools.values():
-            for job in list(pool.accounts[queue].line):
-                pool.rerank(job)
+        self._state.past_use[queue] = dict(use)
+        self._state.changes += 1
+        for partition in self._state.partitions.values():
+            for job in list(partition.queue_states[queue].pending_jobs):
+                partition.rerank(job)
 
     # Nodes
 
@@ -74,38 +74,40 @@ class Scheduler:
 
         What other programs have `taken` counts as not there, except to judge what could ever fit.
         """
-        books = self._books
-        books.whole_nodes[spec.name] = spec
+        state = self._state
+        state.whole_nodes[spec.name] = spec
         spec = replace(spec, resources=spec.resources.minus(taken))
-        if (node := books.nodes.get(spec.name)) is None:
-            node = books.nodes[spec.name] = Node(spec, usable, spec.resources)
+        if (node := state.nodes.get(spec.name)) is None:
+            node = state.nodes[spec.name] = SchedulerNode(spec, usable, spec.resources)
         elif (node.spec, node.usable) == (spec, usable):
             return
         else:
-            books.pools[node.spec.label].remove_node(node)
+            state.partitions[node.spec.label].remove_node(node)
             node.spec, node.usable, node.free = spec, usable, spec.resources.minus(node.held)
-        books.pool(spec.label).add_node(node)
+        state.partition(spec.label).add_node(node)
         self._cluster_changed()
 
     def remove_node(self, name: str) -> None:
         """Forget a node that holds no workers."""
-        if node := self._books.nodes.get(name):
+        if node := self._state.nodes.get(name):
             assert not node.workers, f"node {name} still holds workers"
-            self._books.pools[node.spec.label].remove_node(node)
-            del self._books.nodes[name], self._books.whole_nodes[name]
+            self._state.partitions[node.spec.label].remove_node(node)
+            del self._state.nodes[name], self._state.whole_nodes[name]
             node.usable = False
             self._cluster_changed()
 
     def is_usable(self, node: str) -> bool:
-        return node in self._books.nodes and self._books.nodes[node].usable
+        return node in self._state.nodes and self._state.nodes[node].usable
 
     def total(self) -> Resources:
         """What the queues share, over all labels."""
-        self._books.refresh()
-        return reduce(Resources.plus, (pool.total for pool in self._books.pools.values()))
+        self._state.refresh()
+        return reduce(
+            Resources.plus, (partition.total for partition in self._state.partitions.values())
+        )
 
     def held_on(self, node: str) -> Resources:
-        return self._books.nodes[node].held if node in self._books.nodes else Resources()
+        return self._state.nodes[node].held if node in self._state.nodes else Resources()
 
     # Jobs
 
@@ -126,73 +128,73 @@ class Scheduler:
         return len(found) == 1 and found[0].admins.allows(user, groups)
 
     def add_job(self, request: Request) -> None:
-        books = self._books
-        if request.queue not in books.queues or not books.queues[request.queue].queue.is_leaf:
+        state = self._state
+        if request.queue not in state.queues or not state.queues[request.queue].queue.is_leaf:
             raise _queue_is_gone(request)
-        job = books.jobs[request.job] = Job(request)
-        books.count(books.admitted, job, 1)
+        job = state.jobs[request.job] = SchedulerJob(request)
+        state.count(state.admitted, job, 1)
 
     def remove_job(self, job: str) -> None:
         """Forget a job that holds no room."""
         self.ask(job, 0, 0)
-        self._books.count(self._books.admitted, self._books.jobs.pop(job), -1)
+        self._state.count(self._state.admitted, self._state.jobs.pop(job), -1)
 
     def ask(self, job: str, at_least: int, at_most: int) -> None:
         """Replace a job's wish for more workers. It gets `at_least` of them at once, or none."""
-        asker, at_least = self._books.jobs[job], min(max(at_least, 1), at_most)
+        asker, at_least = self._state.jobs[job], min(max(at_least, 1), at_most)
         if at_least != asker.at_least or at_most != asker.at_most:
-            self._books.ask(asker, at_least, at_most)
-            self._books.changes += 1
+            self._state.ask(asker, at_least, at_most)
+            self._state.changes += 1
 
     def set_deadline(self, job: str, at: float | None) -> None:
         """Say when a running job's time limit ends."""
-        runner, deadline = self._books.jobs[job], math.inf if at is None else at
+        runner, deadline = self._state.jobs[job], math.inf if at is None else at
         if runner.deadline != deadline:
             runner.deadline = deadline
             for worker in runner.workers.values():
                 worker.node.outlook = None
             if at is not None:
-                self._books.last_end = max(self._books.last_end, at)
-            self._books.home(runner).leaf(runner).is_stalled = False
-            self._books.changes += 1
+                self._state.last_end = max(self._state.last_end, at)
+            self._state.home(runner).leaf(runner).is_stalled = False
+            self._state.changes += 1
 
     def set_lossless(self, job: str, lossless: bool) -> None:
         """Say whether an elastic job could now be suspended without losing work."""
-        if self._books.jobs[job].lossless != lossless:
-            self._books.jobs[job].lossless = lossless
-            self._books.changes += 1
+        if self._state.jobs[job].lossless != lossless:
+            self._state.jobs[job].lossless = lossless
+            self._state.changes += 1
 
     # Workers
 
     def restore(self, allocation: Allocation) -> None:
         """Account for room that is held already."""
-        books = self._books
-        books.hold(books.jobs[allocation.job], books.nodes[allocation.node], [allocation])
-        books.changes += 1
+        state = self._state
+        state.hold(state.jobs[allocation.job], state.nodes[allocation.node], [allocation])
+        state.changes += 1
 
     def release(self, *allocations: Allocation) -> None:
-        books = self._books
+        state = self._state
         for (job, node), together in groupby(allocations, _JOB_AND_NODE):
-            books.release(books.jobs[job], books.nodes[node], list(together))
+            state.release(state.jobs[job], state.nodes[node], list(together))
         self._preemptor.forget(allocations)
-        books.changes += 1
+        state.changes += 1
 
     def set_leaving(self, allocation: Allocation, for_job: str | None, by: float) -> None:
         """Say that a worker has been told to stop, and will be gone by `by`."""
-        self._preemptor.set_leaving(self._books.workers[allocation.serial], for_job, by)
+        self._preemptor.set_leaving(self._state.workers[allocation.serial], for_job, by)
 
     # Decisions
 
     def schedule(self, now: float) -> list[Allocation]:
         """Grant what may start. Each job's allocations come together, grouped by node."""
-        books, self._now = self._books, now
-        if self._served == books.changes:
+        state, self._now = self._state, now
+        if self._served == state.changes:
             return []
-        books.refresh()
-        self._preemptor.review_claims()
-        granted = dispatch(books, now)
-        books.changes += bool(granted)
-        self._served = books.changes
+        state.refresh()
+        self._preemptor.review_nominations()
+        granted = dispatch(state, now)
+        state.changes += bool(granted)
+        self._served = state.changes
         return granted
 
     def preempt(self, now: float) -> list[Victim]:
@@ -211,43 +213,52 @@ class Scheduler:
     # Questions
 
     def explain(self, job: str, now: float) -> Why:
-        waiter = self._books.jobs[job]
-        holds = self._holds_on(self._books.home(waiter))
-        return explain(self._books, waiter, self._admission.obstacle(waiter.request), holds, now)
+        waiter = self._state.jobs[job]
+        holds = self._holds_on(self._state.home(waiter))
+        return explain(self._state, waiter, self._admission.obstacle(waiter.request), holds, now)
 
     def reservations(self, job: str) -> list[Reservation]:
-        waiter = self._books.jobs.get(job)
+        waiter = self._state.jobs.get(job)
         if waiter is None or not waiter.at_most:
             return []
-        pools = [self._books.home(waiter), *self._books.lenders(waiter.request.label)]
-        held = (h.places for pool in pools for h in self._holds_on(pool) if h.job is waiter)
-        places = waiter.claim or next(held, {})
+        partitions = [self._state.home(waiter), *self._state.lenders(waiter.request.label)]
+        held = (
+            h.places
+            for partition in partitions
+            for h in self._holds_on(partition)
+            if h.job is waiter
+        )
+        places = waiter.nomination or next(held, {})
         return [Reservation(node=node.spec.name, workers=count) for node, count in places.items()]
 
     def queues(self, label: str = "") -> list[QueueStatus]:
         """Every queue but the root, parents first, on the nodes with this label."""
-        return queue_statuses(self._books.pools.get(label) or Pool(label, self.policy, {}))
+        return queue_statuses(
+            self._state.partitions.get(label) or NodePartition(label, self.policy, {})
+        )
 
     def labels(self) -> list[str]:
         """Those of the nodes and of the policy, sorted, with "" for no label first."""
-        on_nodes = {node.spec.label for node in self._books.nodes.values()}
+        on_nodes = {node.spec.label for node in self._state.nodes.values()}
         return sorted({"", *on_nodes, *mentioned_labels(self.policy)})
 
     def waiting(self) -> list[tuple[Request, int]]:
         """Each job that wants more workers, with the most that it could use."""
-        return [(job.request, job.at_most) for job in self._books.jobs.values() if job.at_most]
+        return [(job.request, job.at_most) for job in self._state.jobs.values() if job.at_most]
 
-    def _holds_on(self, pool: Pool) -> list[Hold]:
-        changes, holds = self._holds.get(pool.label, (-1, []))
-        if changes != self._books.changes:
-            self._books.refresh()
-            holds = Pass(self._books, pool, self._now, dry=True).run().holds.on_nodes
-            self._holds[pool.label] = self._books.changes, holds
+    def _holds_on(self, partition: NodePartition) -> list[BackfillReservation]:
+        changes, holds = self._holds.get(partition.label, (-1, []))
+        if changes != self._state.changes:
+            self._state.refresh()
+            holds = (
+                SchedulingCycle(self._state, partition, self._now, dry=True).run().holds.on_nodes
+            )
+            self._holds[partition.label] = self._state.changes, holds
         return holds
 
     def _cluster_changed(self) -> None:
-        self._admission = Admission(self._books)
-        self._books.changes += 1
+        self._admission = Admission(self._state)
+        self._state.changes += 1
 
 
 def _queue_is_gone(request: Request) -> ConfigError:

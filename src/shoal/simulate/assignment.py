@@ -8,11 +8,11 @@ from functools import cache
 from itertools import accumulate
 
 from shoal.config import Config
-from shoal.config.messages import listed, suggestion
+from shoal.config.error_messages import listed, suggestion
 from shoal.errors import InvalidArgument, JobRejected
 from shoal.scheduler import Scheduler
-from shoal.scheduler.routing import choose_queue, find_queues, may_submit
-from shoal.scheduler.settings import Queue
+from shoal.scheduler.policy import Queue
+from shoal.scheduler.queue_mapping import choose_queue, find_queues, may_submit
 from shoal.simulate.traces import TraceJob
 
 Choices = tuple[str, ...]

@@ -10,7 +10,7 @@ from shoal.simulate.traces import Reasons
 
 
 @dataclass(slots=True)
-class Story:
+class JobHistory:
     """Of one job that was taken."""
 
     queue: str
@@ -29,12 +29,14 @@ class Story:
 class Journal:
     def __init__(self, capacity: Resources) -> None:
         self.capacity = capacity
-        self.stories: dict[str, Story] = {}
+        self.stories: dict[str, JobHistory] = {}
         self.charges: list[Charge] = []
         self.not_completed = Reasons()
 
     def submitted(self, job: Job, line: int) -> None:
-        self.stories[job.id] = Story(job.request.queue, line, job.spec.resources, job.submitted_at)
+        self.stories[job.id] = JobHistory(
+            job.request.queue, line, job.spec.resources, job.submitted_at
+        )
 
     def preempted(self, job: Job, now: float, lost: float, workers: int) -> int:
         """Workers that leave at one moment count once. Returns the job's count."""

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from shoal.lifecycle import Charge
 from shoal.resources import Resources
-from shoal.simulate.journal import Journal, Story
+from shoal.simulate.journal import JobHistory, Journal
 from shoal.simulate.scenario import Scenario
 from shoal.simulate.traces import Trace
-from shoal.simulate.traces.model import Tallied
+from shoal.simulate.traces.model import ReasonCount
 
 
 class Figures(Struct, kw_only=True):
@@ -40,8 +40,8 @@ class Outcome(Figures, kw_only=True):
     utilization_by_resource: dict[str, float]
     queues: dict[str, Figures]
     skipped: int
-    skipped_rows: list[Tallied]
-    not_completed: list[Tallied]
+    skipped_rows: list[ReasonCount]
+    not_completed: list[ReasonCount]
     assumptions: list[str]
     compared: "Outcome | None" = None
 
@@ -54,7 +54,7 @@ def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) ->
     def used(charges: Sequence[Charge]) -> dict[str, float]:
         return _utilization(charges, journal.capacity, end - start)
 
-    of_queue: dict[str, tuple[list[Story], list[Charge]]] = defaultdict(lambda: ([], []))
+    of_queue: dict[str, tuple[list[JobHistory], list[Charge]]] = defaultdict(lambda: ([], []))
     for story in stories:
         of_queue[story.queue][0].append(story)
     for charge in journal.charges:
@@ -86,7 +86,7 @@ def period(journal: Journal) -> tuple[float, float]:
     return start, max((story.ended or start for story in stories), default=start)
 
 
-def waits_of(stories: Sequence[Story]) -> list[float]:
+def waits_of(stories: Sequence[JobHistory]) -> list[float]:
     return sorted(s.started - s.submitted for s in stories if s.started is not None)
 
 
@@ -95,7 +95,7 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)]
 
 
-def _figures(stories: Sequence[Story], utilization: float) -> Figures:
+def _figures(stories: Sequence[JobHistory], utilization: float) -> Figures:
     waits = waits_of(stories) or [0.0]
     times = [s.ended - s.submitted for s in stories if s.is_complete and s.ended is not None]
     return Figures(

@@ -13,7 +13,7 @@ from shoal.scheduler import Scheduler
 from shoal.simulate.journal import Journal
 from shoal.simulate.scenario import Scenario
 from shoal.simulate.traces import TraceJob
-from shoal.simulate.work import Work
+from shoal.simulate.work import SimulatedWork
 
 _SUCCESS = Exit(code=0)
 _TERMINATED = Exit(signal=15, signalled=True)
@@ -36,8 +36,8 @@ class _Replay:
             self._cluster.set_node(node, usable=True)
         self._journal = Journal(self._cluster.scheduler.total())
         self._now = 0.0
-        self._work: dict[str, dict[int, Work]] = {}  # by job, and by slot if independent
-        self._endings: list[tuple[float, int, Work]] = []
+        self._work: dict[str, dict[int, SimulatedWork]] = {}  # by job, and by slot if independent
+        self._endings: list[tuple[float, int, SimulatedWork]] = []
         self._serials = itertools.count()
 
     def run(self, tell: Callable[[int], None]) -> Journal:
@@ -78,7 +78,7 @@ class _Replay:
 
     def _settle(self) -> None:
         """Carry out all that follows at this moment."""
-        changed: dict[Work, None] = {}
+        changed: dict[SimulatedWork, None] = {}
         needs_another_look = True
         while needs_another_look:
             effects = self._cluster.advance(self._now)
@@ -92,7 +92,7 @@ class _Replay:
             if work.workers:
                 heapq.heappush(self._endings, (work.ends_at, next(self._serials), work))
 
-    def _obey(self, effects: Effects, changed: dict[Work, None]) -> bool:
+    def _obey(self, effects: Effects, changed: dict[SimulatedWork, None]) -> bool:
         """True if the cluster was told anything."""
         has_told = False
         for action in effects.actions:
@@ -107,14 +107,14 @@ class _Replay:
                     has_told = True
         return has_told
 
-    def _work_of(self, job: Job, slot: int) -> Work:
+    def _work_of(self, job: Job, slot: int) -> SimulatedWork:
         key, size = (slot, 1) if job.spec.mode is Mode.INDEPENDENT else (0, job.spec.max_workers)
         works = self._work[job.id]
         if key not in works:
-            works[key] = Work(job.id, self._jobs[int(job.id)].duration, size)
+            works[key] = SimulatedWork(job.id, self._jobs[int(job.id)].duration, size)
         return works[key]
 
-    def _start(self, job: Job, work: Work, worker: WorkerId) -> bool:
+    def _start(self, job: Job, work: SimulatedWork, worker: WorkerId) -> bool:
         """Only those starts are reported on which a decision hangs, since each costs time."""
         work.workers[worker.slot] = worker
         if worker.slot == 0 and work.size > 1 and job.spec.mode is Mode.GANG:
@@ -125,7 +125,7 @@ class _Replay:
             return True
         return False
 
-    def _stop(self, job: Job, work: Work, worker: WorkerId, outcome: WorkerState) -> None:
+    def _stop(self, job: Job, work: SimulatedWork, worker: WorkerId, outcome: WorkerState) -> None:
         if outcome is WorkerState.PREEMPTED:
             is_lossless = job.spec.mode is Mode.ELASTIC
             lost = 0.0 if is_lossless else work.lose(self._scenario.options.checkpoint_every)
@@ -134,7 +134,7 @@ class _Replay:
         work.workers.pop(worker.slot, None)
         self._cluster.worker_reported(self._now, worker, None, None, _TERMINATED)
 
-    def _finish(self, work: Work) -> None:
+    def _finish(self, work: SimulatedWork) -> None:
         work.ends_at = math.inf
         if self._cluster.jobs[work.job].spec.mode is Mode.ELASTIC:
             ending = Commit(rounds=1, generation=0, leader=min(work.workers))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from shoal.pages import STATIC, render
-from shoal.resources import format_duration
+from shoal.display.pages import STATIC, render
 from shoal.simulate import summary
-from shoal.simulate.journal import Journal, Story
+from shoal.simulate.journal import JobHistory, Journal
 from shoal.simulate.outcome import Outcome, percentile, period, waits_of
+from shoal.util.units import format_duration
 
 _STEPS = 240
 _COLOURS = ["#2b8cb0", "#e08a1e", "#3f9e63", "#c9504d", "#8a6bbe", "#a0714f", "#d170b0", "#8793a0"]
@@ -81,7 +81,7 @@ def _waits(journal: Journal, longest: float, colours: dict[str, str]) -> Plot:
     def across(seconds: float) -> float:
         return math.log1p(seconds) / math.log1p(longest)
 
-    stories: dict[str, list[Story]] = defaultdict(list)
+    stories: dict[str, list[JobHistory]] = defaultdict(list)
     for story in journal.stories.values():
         stories[story.queue if story.queue in colours else _OTHERS].append(story)
     series = []

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from shoal.config import Config
 from shoal.records.jobs import JobSpec, Mode
-from shoal.resources import counted, format_duration
-from shoal.scheduler.settings import Acl, Queue
+from shoal.scheduler.policy import Acl, Queue
 from shoal.simulate.assignment import Assignment
 from shoal.simulate.traces import TraceJob
+from shoal.util.units import counted, format_duration
 
 
 @dataclass(frozen=True, kw_only=True)

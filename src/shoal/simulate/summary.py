@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from shoal.describing import hours, percent
-from shoal.resources import counted, format_duration
+from shoal.display.descriptions import hours, percent
 from shoal.simulate.outcome import Figures, Outcome
+from shoal.util.units import counted, format_duration
 
 
 def side_by_side(outcomes: Sequence[Outcome]) -> list[list[str]]:

@@ -7,7 +7,7 @@ from shoal.records.jobs import WorkerId
 
 
 @dataclass(eq=False, slots=True)
-class Work:
+class SimulatedWork:
     """What a gang or an elastic job has to do, or one independent worker.
 
     It is measured in seconds on all `size` workers.

@@ -8,7 +8,7 @@ if find_spec("torch") is None:
     )
 
 from shoal.torch import backend as backend  # registers itself with torch.distributed
-from shoal.torch.trainer import Result, train
-from shoal.torch.verdict import Report
+from shoal.torch.trainer.callbacks import Report
+from shoal.torch.trainer.train import Result, train
 
 __all__ = ["Report", "Result", "train"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.collective.arguments import whole_number as whole_number
 from shoal.errors import InvalidArgument
-from shoal.training.replica import Schedule
+from shoal.training.replica import TrainingOptions
 
 MAX_PARTITIONS = 1_000_000
 
@@ -27,11 +27,11 @@ def schedule(
     rebalance: Any,
     chunk_bytes: Any = None,
     reduce: str = "sum",
-) -> Schedule:
+) -> TrainingOptions:
     timeout = math.inf if round_timeout is None else seconds("round_timeout", round_timeout)
     if timeout == 0:
         raise InvalidArgument("round_timeout must be above 0 seconds, or None for no limit.")
-    return Schedule(
+    return TrainingOptions(
         partitions=whole_number("partitions", partitions, 1, MAX_PARTITIONS),
         iterations=None if iterations is None else whole_number("iterations", iterations, 0),
         seed=whole_number("seed", seed, 0),

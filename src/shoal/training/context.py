@@ -17,7 +17,7 @@ T = TypeVar("T")
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-class Here:
+class TaskContext:
     """Where a user's function is running.
 
     `iteration` counts from 0. It is None in `load`, whose result must not depend on when a worker
@@ -50,16 +50,16 @@ class Here:
 class UserFault(Exception):
     """Carries an error of the user's past the code that recovers from shoal's own."""
 
-    def __init__(self, here: Here, error: Exception) -> None:
+    def __init__(self, here: TaskContext, error: Exception) -> None:
         super().__init__(f"{here} raised {type(error).__name__}: {error}")
         error.add_note(f"shoal: raised by {here}")
         self.error = error
 
 
-_here: ContextVar[Here | None] = ContextVar("shoal.current", default=None)
+_here: ContextVar[TaskContext | None] = ContextVar("shoal.current", default=None)
 
 
-def current() -> Here:
+def current() -> TaskContext:
     """Inside a function given to `iterate`: its `iteration`, `partition` and `rng`."""
     here = _here.get()
     if here is None:
@@ -74,7 +74,7 @@ def is_inside_user_function() -> bool:
     return _here.get() is not None
 
 
-def call_user(here: Here, function: Callable[..., T], *arguments: Any) -> T:
+def call_user(here: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
     token = _here.set(here)
     try:
         return function(*arguments)

@@ -8,8 +8,13 @@ from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 from shoal.records.jobs import Mode
 from shoal.records.membership import View
 from shoal.training import arguments
-from shoal.training.job import Placement, address_of, endpoint_of, placement
-from shoal.training.link import link_for
+from shoal.training.controller_client import controller_client_for
+from shoal.training.worker_environment import (
+    WorkerEnvironment,
+    address_of,
+    endpoint_of,
+    worker_environment,
+)
 
 
 class _Default(float):
@@ -34,7 +39,7 @@ def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
         timeout = arguments.seconds("timeout", timeout)
         timeout = timeout if timeout < threading.TIMEOUT_MAX else None
     with _lock:
-        place = placement()
+        place = worker_environment()
         if _world is None:
             is_alone = place is None or place.max_workers == 1
             mesh = Mesh.alone() if is_alone or not place else _join(place, timeout)
@@ -45,13 +50,13 @@ def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
         return communicator
 
 
-def _join(place: Placement, timeout: float | None) -> Mesh:
+def _join(place: WorkerEnvironment, timeout: float | None) -> Mesh:
     if place.mode is not Mode.GANG:
         raise InvalidArgument(
             "shoal.world() needs a fixed set of ranks, and this job is elastic. "
             f"Run it with -n {place.max_workers}, or use shoal.iterate."
         )
-    link, rank = link_for(place), place.worker.slot
+    link, rank = controller_client_for(place), place.worker.slot
     interrupt = Interrupt()
     with closing(place.listen()) as listener:
         address = address_of(listener)

@@ -7,13 +7,25 @@ from typing import Any, Generic, TypeVar
 
 from shoal.errors import InvalidArgument
 from shoal.training import arguments
-from shoal.training.context import Here
-from shoal.training.driver import drive
-from shoal.training.packing import WORTH_SPARING_A_COPY, Packed, Pool, decode_layout, flatten
-from shoal.training.partitions import Shelf
-from shoal.training.reduction import INLINE_BYTES, OPERATIONS, Custom, Elementwise, Reduction
-from shoal.training.replica import Schedule, Snapshot, Stamp
-from shoal.training.team import Team
+from shoal.training.context import TaskContext
+from shoal.training.elastic.driver import drive
+from shoal.training.map_reduce import (
+    INLINE_BYTES,
+    OPERATIONS,
+    CustomMapReduce,
+    ElementwiseMapReduce,
+    MapReduce,
+)
+from shoal.training.partitions import PartitionCache
+from shoal.training.replica import Snapshot, StateVersion, TrainingOptions
+from shoal.training.state.packing import (
+    WORTH_SPARING_A_COPY,
+    BufferPool,
+    Packed,
+    decode_layout,
+    flatten,
+)
+from shoal.training.worker_group import WorkerGroup
 
 State = TypeVar("State")
 
@@ -102,7 +114,7 @@ class _MapReduceUpdate:
     def __init__(
         self,
         initial: Any,
-        schedule: Schedule,
+        schedule: TrainingOptions,
         mapper: Callable[[Any, Any], Any],
         reducer: str | Callable[[Any, Any], Any],
         updater: Callable[[Any, Any], Any],
@@ -110,20 +122,20 @@ class _MapReduceUpdate:
         self._initial_layout, self._initial_leaves = flatten(initial, "the state")
         self._seed = schedule.seed
         self._mapper, self._updater = mapper, updater
-        self._pool = Pool()
+        self._pool = BufferPool()
         self._current: Snapshot | None = None
-        self._reduction: Reduction
+        self._reduction: MapReduce
         if callable(reducer):
-            self._reduction = Custom(reducer, lambda: self._here("the reducer"))
+            self._reduction = CustomMapReduce(reducer, lambda: self._here("the reducer"))
         elif isinstance(reducer, str) and reducer in OPERATIONS:
-            self._reduction = Elementwise(reducer, schedule.chunk_bytes)
+            self._reduction = ElementwiseMapReduce(reducer, schedule.chunk_bytes)
         else:
             raise InvalidArgument(
                 f"reduce must be 'sum', 'min', 'max' or a function, not {reducer!r}."
             )
 
     @property
-    def stamp(self) -> Stamp | None:
+    def stamp(self) -> StateVersion | None:
         return self._current and self._current.stamp
 
     def initial_state(self) -> Packed:
@@ -141,12 +153,12 @@ class _MapReduceUpdate:
         self._initial_leaves.clear()
         self._reduction.forget()
 
-    def step(self, team: Team, shelf: Shelf) -> bool:
+    def step(self, team: WorkerGroup, shelf: PartitionCache) -> bool:
         stamp, state = self.snapshot()
         mesh, leader = team.mesh, team.plan.root
 
         def map_partition(partition: int) -> Any:
-            here = Here("map", self._seed, stamp.rounds, partition)
+            here = TaskContext("map", self._seed, stamp.rounds, partition)
             # Unpacked anew each time, or a change to a dict would reach the next partition.
             return team.call(here, self._mapper, state.unpack(writable=False), shelf.get(partition))
 
@@ -155,7 +167,9 @@ class _MapReduceUpdate:
             following, is_done = self._update(team, state, total)
             flags = _DONE * is_done | _PAUSE * team.wants_pause()
             # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
-            self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
+            self.adopt(
+                Snapshot(StateVersion(stamp.rounds + 1, team.generation, is_done), following)
+            )
             if mesh.size > 1:
                 is_small = following.layout.nbytes <= INLINE_BYTES
                 data = following.buffer.tobytes() if is_small else b""
@@ -173,10 +187,12 @@ class _MapReduceUpdate:
             else:
                 mesh.broadcast(following.buffer, leader)
             is_done = bool(flags & _DONE)
-            self.adopt(Snapshot(Stamp(stamp.rounds + 1, team.generation, is_done), following))
+            self.adopt(
+                Snapshot(StateVersion(stamp.rounds + 1, team.generation, is_done), following)
+            )
         return bool(flags & _PAUSE)
 
-    def _update(self, team: Team, state: Packed, total: Packed) -> tuple[Packed, bool]:
+    def _update(self, team: WorkerGroup, state: Packed, total: Packed) -> tuple[Packed, bool]:
         # A copy, so that `update` may change it in place and yet be run again.
         copy = self._pool.copy(state)
         operands = copy.unpack(writable=True), total.unpack(writable=True)
@@ -195,5 +211,5 @@ class _MapReduceUpdate:
             return copy, is_done
         return self._pool.pack(layout, leaves), is_done
 
-    def _here(self, function: str) -> Here:
-        return Here(function, self._seed, self.snapshot().stamp.rounds, None)
+    def _here(self, function: str) -> TaskContext:
+        return TaskContext(function, self._seed, self.snapshot().stamp.rounds, None)

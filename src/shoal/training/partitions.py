@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from shoal.training.context import Here, call_user
+from shoal.training.context import TaskContext, call_user
 
 
 def home_blocks(count: int, workers: int, start: int = 0) -> list[range]:
@@ -59,7 +59,7 @@ def assign(count: int, loaded: Sequence[Collection[int]], *, avoid_loads: bool) 
     return owners
 
 
-class Shelf:
+class PartitionCache:
     """The partitions that this worker has loaded.
 
     Those that it no longer works on are kept for when they come back, as long as the shelf holds
@@ -78,7 +78,7 @@ class Shelf:
 
     def get(self, partition: int) -> Any:
         if partition not in self._data:
-            here = Here("load", self._seed, None, partition)
+            here = TaskContext("load", self._seed, None, partition)
             self._data[partition] = call_user(here, self._load, partition)
         return self._data[partition]
 

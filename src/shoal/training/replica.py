@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
-from shoal.training.packing import Packed, difference
-from shoal.training.partitions import Shelf
-from shoal.training.team import Team
+from shoal.training.partitions import PartitionCache
+from shoal.training.state.packing import Packed, difference
+from shoal.training.worker_group import WorkerGroup
 
 
-class Stamp(NamedTuple):
+class StateVersion(NamedTuple):
     """Identifies a state, and orders states by how far on they are."""
 
     rounds: int
@@ -21,19 +21,19 @@ class Stamp(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    stamp: Stamp
+    stamp: StateVersion
     state: Packed
 
 
 # Field names are spelt out so that renaming an attribute cannot change the checkpoint format.
-class Identity(Struct, frozen=True):
+class StateSignature(Struct, frozen=True):
     """What must be equal for two processes, or a process and a save, to be doing the same thing."""
 
     partitions: int = field(name="partitions")
     seed: int = field(name="seed")
     shapes: dict[str, str] = field(name="shapes")  # of the initial state
 
-    def contrast(self, other: "Identity") -> tuple[str, str]:
+    def contrast(self, other: "StateSignature") -> tuple[str, str]:
         """One way in which two identities differ, put in words for each."""
         if self.partitions != other.partitions:
             return f"partitions={self.partitions}", f"partitions={other.partitions}"
@@ -44,7 +44,7 @@ class Identity(Struct, frozen=True):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule:
+class TrainingOptions:
     """The settings that every kind of replica takes."""
 
     partitions: int
@@ -59,13 +59,13 @@ class Schedule:
     round_timeout: float | None = None
     rebalance: bool = True
 
-    def is_over(self, stamp: Stamp) -> bool:
+    def is_over(self, stamp: StateVersion) -> bool:
         return stamp.is_done or (self.iterations is not None and stamp.rounds >= self.iterations)
 
 
 class Replica(Protocol):
     @property
-    def stamp(self) -> Stamp | None:
+    def stamp(self) -> StateVersion | None:
         """None until it has adopted a state."""
 
     def initial_state(self) -> Packed: ...
@@ -78,5 +78,5 @@ class Replica(Protocol):
 
     def adopt(self, snapshot: Snapshot) -> None: ...
 
-    def step(self, team: Team, shelf: Shelf) -> bool:
+    def step(self, team: WorkerGroup, shelf: PartitionCache) -> bool:
         """Finish one round, or raise with nothing changed. True if the leader wants a pause."""

@@ -9,10 +9,10 @@ from starlette.exceptions import HTTPException
 
 from shoal.controller.service import Service
 from shoal.controller.web import cluster_routes, job_routes, monitoring, openapi
-from shoal.controller.web.dashboard import routes, visits
-from shoal.controller.web.exchange import answer
+from shoal.controller.web.dashboard import authentication, routes
+from shoal.controller.web.dependencies import answer
+from shoal.display.pages import STATIC
 from shoal.errors import ShoalError, Unauthenticated
-from shoal.pages import STATIC
 from shoal.protocol.api import PREFIX, STATUS_CODES, Refusal
 
 _FOR_PROGRAMS = ("/api/", "/health", "/metrics")
@@ -24,7 +24,7 @@ def make_app(service: Service) -> FastAPI:
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
     app.include_router(monitoring.router)
-    for router in (routes.router, visits.router, openapi.router):
+    for router in (routes.router, authentication.router, openapi.router):
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     for kind in (ShoalError, HTTPException, RequestValidationError):
@@ -40,10 +40,10 @@ async def _refuse(request: Request, error: Exception) -> Response:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
     if isinstance(error, Unauthenticated):
-        return visits.ask_to_sign_in(request)
+        return authentication.ask_to_sign_in(request)
     heading = HTTPStatus(status).phrase
     detail = "" if message == heading else message
-    return visits.page(request, "refusal.html", status, heading=heading, message=detail)
+    return authentication.page(request, "refusal.html", status, heading=heading, message=detail)
 
 
 def _explain(error: Exception) -> tuple[int, str]:

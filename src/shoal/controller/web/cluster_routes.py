@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from shoal.controller.shares import queue_shares
-from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer
+from shoal.controller.api.queue_shares import queue_shares
+from shoal.controller.web.dependencies import NEEDS_TOKEN, TheCaller, TheService, answer
 from shoal.protocol.api import LATEST_TIME
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
@@ -15,15 +15,15 @@ Time = Annotated[float, Query(ge=0, le=LATEST_TIME)]
 
 @router.get("/nodes")
 async def nodes(service: TheService) -> Response:
-    return answer(service.roster.statuses())
+    return answer(service.node_tracker.statuses())
 
 
 @router.post("/nodes/{node}/label")
 async def label(service: TheService, caller: TheCaller, node: str, label: str = "") -> Response:
     """An empty label takes the node's label away. Workers that are there go on."""
     caller.require_admin("label a node")
-    service.roster.label(node, label)
-    await service.ledger.committed()
+    service.node_tracker.label(node, label)
+    await service.committer.committed()
     return answer(None)
 
 
@@ -31,16 +31,16 @@ async def label(service: TheService, caller: TheCaller, node: str, label: str = 
 async def drain(service: TheService, caller: TheCaller, node: str, force: bool = False) -> Response:
     """Place nothing more there, and move elastic jobs away; with `force`, the others too."""
     caller.require_admin("drain a node")
-    service.roster.drain(node, force=force)
-    await service.ledger.committed()
+    service.node_tracker.drain(node, force=force)
+    await service.committer.committed()
     return answer(None)
 
 
 @router.post("/nodes/{node}/resume")
 async def resume(service: TheService, caller: TheCaller, node: str) -> Response:
     caller.require_admin("resume a node")
-    service.roster.resume(node)
-    await service.ledger.committed()
+    service.node_tracker.resume(node)
+    await service.committer.committed()
     return answer(None)
 
 
@@ -84,5 +84,5 @@ async def reload(service: TheService, caller: TheCaller) -> Response:
     """Applies the config file as it is now, and answers with the keys that have no effect."""
     caller.require_admin("reload the config")
     config = service.reload()
-    await service.ledger.committed()
+    await service.committer.committed()
     return answer(config.ignored)

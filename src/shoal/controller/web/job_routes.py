@@ -4,7 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from shoal.controller.web.exchange import NEEDS_TOKEN, TheCaller, TheService, answer, body, pieces
+from shoal.controller.web.dependencies import (
+    NEEDS_TOKEN,
+    TheCaller,
+    TheService,
+    answer,
+    body,
+    pieces,
+)
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Watch
 from shoal.records.jobs import JobSpec, JobState
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from shoal.errors import InvalidArgument, Unavailable
-from shoal.home import Endpoint
+from shoal.protocol.home import ApiAddress
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Listening:
             ) from None
         return context
 
-    def bind(self, previous: Endpoint | None) -> socket.socket:
+    def bind(self, previous: ApiAddress | None) -> socket.socket:
         """For port 0 the previous port is tried first, so that its clients find it again."""
         try:
             family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
@@ -58,14 +58,14 @@ class Listening:
                 "--host or --port; --port 0 picks a free one."
             ) from None
 
-    def endpoint(self, listener: socket.socket) -> Endpoint:
+    def endpoint(self, listener: socket.socket) -> ApiAddress:
         """How clients on this machine reach the listener."""
         host, port, *_ = listener.getsockname()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if self.cert is None:
-            return Endpoint(f"http://{place}")
-        return Endpoint(f"https://{place}", str(self.cert.absolute()))
+            return ApiAddress(f"http://{place}")
+        return ApiAddress(f"https://{place}", str(self.cert.absolute()))
 
 
 def _listen(host: str, port: int, family: socket.AddressFamily) -> socket.socket:

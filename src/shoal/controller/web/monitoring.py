@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from shoal.controller.web.exchange import NEEDS_TOKEN, TheService, answer
+from shoal.controller.web.dependencies import NEEDS_TOKEN, TheService, answer
 from shoal.errors import Unavailable
 
 router = APIRouter(tags=["monitoring"])
@@ -13,7 +13,7 @@ router = APIRouter(tags=["monitoring"])
 @router.get("/health")
 async def health(service: TheService) -> Response:
     """Needs no token. Answers 503 while the job database cannot be written."""
-    if not service.ledger.is_writable:
+    if not service.committer.is_writable:
         raise Unavailable("the job database cannot be written. The controller's log says why.")
     return answer({"status": "ok"})
 

@@ -8,8 +8,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from msgspec.json import schema_components
 
-from shoal.controller.web.dashboard.visits import page
-from shoal.controller.web.exchange import answer
+from shoal.controller.web.dashboard.authentication import page
+from shoal.controller.web.dependencies import answer
 from shoal.protocol import api
 from shoal.records.jobs import Event, JobSpec
 from shoal.records.scheduling import Why

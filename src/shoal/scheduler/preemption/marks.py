@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from shoal.scheduler.settings import Preemption
+from shoal.scheduler.policy import Preemption
 
 
 class Marks:

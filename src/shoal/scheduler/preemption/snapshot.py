@@ -6,13 +6,13 @@ from enum import IntEnum
 from msgspec import Struct
 
 from shoal.resources import NOTHING, Resources
-from shoal.scheduler.settings import Queue
+from shoal.scheduler.policy import Queue
 
-Leaf = tuple[str, str]  # a queue's path, and a label
+LeafKey = tuple[str, str]  # a queue's path, and a label
 
 
 @dataclass(eq=False)
-class Usage:
+class QueueSnapshot:
     """A queue on the nodes with one label. `used` and `pending` both include `reserved`."""
 
     queue: Queue
@@ -21,7 +21,7 @@ class Usage:
     used: Resources = NOTHING
     pending: Resources = NOTHING
     reserved: Resources = NOTHING
-    children: list["Usage"] = field(default_factory=list)
+    children: list["QueueSnapshot"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.unreserved = at_least_zero(self.pending.minus(self.reserved))
@@ -38,11 +38,11 @@ class Cost(IntEnum):
     JOB = 4  # a whole job does
 
 
-class Slot(Struct, eq=False):
+class WorkerSnapshot(Struct, eq=False):
     """The room of one worker."""
 
     serial: int
-    leaf: Leaf
+    leaf: LeafKey
     node: str
     size: Resources
 
@@ -51,12 +51,12 @@ class Candidate(Struct, eq=False):
     """Workers that can only go together."""
 
     job: str
-    slots: tuple[Slot, ...]  # the first is the newest on the nodes in question
+    slots: tuple[WorkerSnapshot, ...]  # the first is the newest on the nodes in question
     cost: Cost
     seniority: tuple[float, ...]  # of its job; lower goes first
     borrowed: bool = False  # it runs on labelled nodes that it did not ask for
     spare: int = 0  # for SHRINK, how many of its job's workers may go
-    leaf: Leaf = ("", "")  # this and the next follow from the rest
+    leaf: LeafKey = ("", "")  # this and the next follow from the rest
     turn: tuple[float, ...] = ()  # lower goes first
 
     def __post_init__(self) -> None:

@@ -10,10 +10,10 @@ import unicodedata
 from collections.abc import Callable
 from typing import TypeVar
 
-from shoal.config.messages import shown
+from shoal.config.error_messages import shown
 from shoal.errors import InvalidArgument
-from shoal.resources import parse_size
 from shoal.simulate.traces.model import Row, Unusable
+from shoal.util.units import parse_size
 
 T = TypeVar("T")
 

@@ -33,7 +33,7 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     line: int = 0
 
 
-class Tallied(Struct):
+class ReasonCount(Struct):
     reason: str
     count: int
     first_line: int
@@ -43,13 +43,13 @@ class Reasons:
     """Counts rows by reason. Reasons that differ only in their values count as one."""
 
     def __init__(self) -> None:
-        self._found: dict[str, Tallied] = {}
+        self._found: dict[str, ReasonCount] = {}
 
     def add(self, reason: str, line: int) -> None:
         kind = re.sub(r"""'[^']*'|"[^"]*"|[\d.]+( \w+)?""", "", reason)
-        self._found.setdefault(kind, Tallied(reason, 0, line)).count += 1
+        self._found.setdefault(kind, ReasonCount(reason, 0, line)).count += 1
 
-    def listed(self) -> list[Tallied]:
+    def listed(self) -> list[ReasonCount]:
         return sorted(self._found.values(), key=lambda tallied: -tallied.count)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import TextIO
 
-from shoal.config.messages import listed, near_miss
+from shoal.config.error_messages import listed, near_miss
 from shoal.errors import InvalidArgument
 from shoal.protocol.api import JobStatus
 from shoal.records.jobs import Mode

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shoal.config.toml_nodes import MAX_NODES
+from shoal.config.toml.nodes import MAX_NODES
 from shoal.errors import InvalidArgument
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources

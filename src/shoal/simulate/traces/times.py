@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from dateutil import parser
 
 from shoal.errors import InvalidArgument
-from shoal.resources import parse_duration
 from shoal.simulate.traces.cells import amount, number
 from shoal.simulate.traces.model import Unusable
+from shoal.util.units import parse_duration
 
 _ADVICE = "Write it like 2026-03-31 14:05:00."
 _MINUTES = re.compile(r"\d+:\d\d")

@@ -4,8 +4,8 @@ import heapq
 import re
 from typing import NamedTuple
 
-from shoal.controller.access import Caller
-from shoal.controller.jobs import JobDesk
+from shoal.controller.api.access import Caller
+from shoal.controller.api.jobs import JobService
 from shoal.protocol.api import MAX_COUNT, JobStatus, Output
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import WorkerId
@@ -24,7 +24,9 @@ class Tail(NamedTuple):
     is_unreadable: bool = False
 
 
-async def log_tails(desk: JobDesk, caller: Caller, job: JobStatus, slot: int | None) -> list[Tail]:
+async def log_tails(
+    desk: JobService, caller: Caller, job: JobStatus, slot: int | None
+) -> list[Tail]:
     workers = _most_telling(job, slot)
     lines = _LINES_OF_EACH if slot is None and len(job.workers) > 1 else _LINES_OF_ONE
     limit = _MOST_BYTES // max(1, len(workers))

@@ -6,11 +6,11 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
-from shoal.controller.shares import queue_shares
+from shoal.controller.api.queue_shares import queue_shares
+from shoal.controller.web.dashboard.authentication import TheVisitor, page
 from shoal.controller.web.dashboard.log_tails import log_tails
 from shoal.controller.web.dashboard.timeline import timeline_of
-from shoal.controller.web.dashboard.visits import TheVisitor, page
-from shoal.controller.web.exchange import TheService
+from shoal.controller.web.dependencies import TheService
 from shoal.protocol.api import LATEST_TIME, MAX_COUNT, JobFilter
 from shoal.records.jobs import JobState
 
@@ -22,7 +22,7 @@ router = APIRouter()
 
 @router.get("/")
 async def overview(request: Request, service: TheService, visitor: TheVisitor) -> Response:
-    nodes, desk, caller = service.roster.statuses(), service.jobs, visitor.caller
+    nodes, desk, caller = service.node_tracker.statuses(), service.jobs, visitor.caller
     queues = {
         label: [q for q in queue_shares(service.scheduler, label) if q.maximum or not label]
         for label in sorted({node.label for node in nodes} or {""})
@@ -40,7 +40,7 @@ async def overview(request: Request, service: TheService, visitor: TheVisitor) -
 async def node_list(
     request: Request, service: TheService, _: TheVisitor, skip: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
-    nodes = service.roster.statuses()[skip:]
+    nodes = service.node_tracker.statuses()[skip:]
     next_page = len(nodes) > _IN_A_LIST and f"?skip={skip + _IN_A_LIST}"
     return page(request, "nodes.html", nodes=nodes[:_IN_A_LIST], next_page=next_page)
 

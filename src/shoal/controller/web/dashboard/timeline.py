@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from shoal.protocol.api import JobStatus
 from shoal.records.jobs import Event, WorkerState
-from shoal.resources import format_duration
+from shoal.util.units import format_duration
 
 _MOST_WORKERS = 64
 
 
-class Span(NamedTuple):
+class TimeSpan(NamedTuple):
     """`start` and `end` are fractions of the timeline."""
 
     start: float
@@ -21,15 +21,15 @@ class Span(NamedTuple):
     caption: str
 
 
-class Lane(NamedTuple):
+class TimelineRow(NamedTuple):
     name: str
-    spans: list[Span]
+    spans: list[TimeSpan]
 
 
 class Timeline(NamedTuple):
     start: float
     seconds: float
-    lanes: list[Lane]
+    lanes: list[TimelineRow]
     is_cut: bool
 
 
@@ -39,7 +39,7 @@ def timeline_of(job: JobStatus, events: Sequence[Event], now: float) -> Timeline
     end = max(job.finished_at or now, start + 0.001)
     is_whole = not events or events[0].seq == 1
     since: dict[int | None, float] = {}  # by slot, and under None for the job's wait
-    spans: dict[int | None, list[Span]] = defaultdict(list)
+    spans: dict[int | None, list[TimeSpan]] = defaultdict(list)
 
     def close(slot: int | None, at: float, outcome: str = "", reason: str | None = None) -> None:
         began = since.pop(slot, at if is_whole or slot in spans else start)
@@ -47,7 +47,7 @@ def timeline_of(job: JobStatus, events: Sequence[Event], now: float) -> Timeline
         caption += f", and {reason or outcome}" if outcome else ""
         places = (max(0.0, min(1.0, (time - start) / (end - start))) for time in (began, at))
         kind = "queued" if slot is None else "running"
-        spans[slot].append(Span(next(places), next(places), kind, outcome, caption))
+        spans[slot].append(TimeSpan(next(places), next(places), kind, outcome, caption))
 
     for event in events:
         what = event.type.partition("_")[2]
@@ -61,6 +61,6 @@ def timeline_of(job: JobStatus, events: Sequence[Event], now: float) -> Timeline
     for slot in {*since, *(slot for slot in running if slot not in spans)}:
         close(slot, end)
     slots = sorted(slot for slot in spans if slot is not None)
-    lanes = [Lane(f"worker {slot}", spans[slot]) for slot in slots[:_MOST_WORKERS]]
+    lanes = [TimelineRow(f"worker {slot}", spans[slot]) for slot in slots[:_MOST_WORKERS]]
     is_cut = not is_whole or len(slots) > _MOST_WORKERS
-    return Timeline(start, end - start, [Lane("in queue", spans[None]), *lanes], is_cut)
+    return Timeline(start, end - start, [TimelineRow("in queue", spans[None]), *lanes], is_cut)

@@ -1,0 +1,50 @@
+"""The commands that look back: `shoal usage` and `shoal export`."""
+
+import math
+import sys
+import time
+from datetime import datetime
+from typing import Annotated
+
+from shoal.cli import views
+from shoal.cli.common import AsJson, connect, flag, print_json
+from shoal.errors import InvalidArgument
+from shoal.util.units import parse_age
+
+Since = Annotated[str | None, flag(metavar="WHEN", help="A date as 2026-03-01, or an age as 30d.")]
+Until = Annotated[str | None, flag(metavar="WHEN", help="Likewise. A date means its start.")]
+
+
+def usage(since: Since = None, until: Until = None, as_json: AsJson = False) -> None:
+    """Show CPU and GPU hours by user and queue."""
+    (print_json if as_json else views.print_usage)(connect().usage(*_period(since, until)))
+
+
+def export(since: Since = None, until: Until = None) -> None:
+    """Print the finished jobs as CSV, for `shoal simulate` or a spreadsheet."""
+    from shoal.simulate.traces.own import write_history
+
+    start, end = _period(since, until)
+    finished = (job for job in connect().jobs(history=None) if job.state.is_final)
+    start, end = start or 0, math.inf if end is None else end
+    write_history((job for job in finished if start <= job.submitted_at < end), sys.stdout)
+
+
+def _period(since: str | None, until: str | None) -> tuple[float | None, float | None]:
+    start, end = _moment("--since", since), _moment("--until", until)
+    if start is not None and end is not None and start >= end:
+        raise InvalidArgument(f"--since {since} is not before --until {until}. Swap them.")
+    return start, end
+
+
+def _moment(name: str, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        if text.strip()[-1:].isalpha() and "-" not in text:
+            return max(0.0, time.time() - parse_age(text))
+        return max(0.0, datetime.fromisoformat(text.strip()).timestamp())
+    except (ValueError, OverflowError):
+        raise InvalidArgument(
+            f"{name} takes a date such as 2026-03-01, or an age such as 30d, not {text!r}."
+        ) from None

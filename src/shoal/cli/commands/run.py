@@ -1,0 +1,136 @@
+"""`shoal run`."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from threading import TIMEOUT_MAX, Timer
+from types import FrameType
+from typing import Annotated, BinaryIO
+
+import typer
+
+from shoal.cli.common import Ship
+from shoal.cli.follow import exit_code, follow, verdict
+from shoal.cli.job_flags import takes_job_flags
+from shoal.cli.terminal import Screen, say
+from shoal.errors import InvalidArgument, ShoalError
+from shoal.protocol.api import Jobs, JobStatus
+from shoal.protocol.home import is_controller_expected
+from shoal.records.jobs import JobSpec, JobState
+from shoal.submit.submission import submit_job
+from shoal.util.units import counted
+
+
+@takes_job_flags
+def run(
+    spec: JobSpec,
+    ship: Ship = None,
+    events: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the job's events as JSON Lines.")
+    ] = None,
+) -> None:
+    """Run a job, stream its output, and exit 0 only if it succeeds."""
+    signals: list[int] = []
+    status = attend(spec, ship=ship, events=events, signals=signals)
+    if status.state is not JobState.SUCCEEDED:
+        raise typer.Exit(128 + signals[0] if signals else exit_code(status))
+
+
+def attend(
+    spec: JobSpec,
+    *,
+    ship: Path | None = None,
+    events: Path | None = None,
+    timeout: float | None = None,
+    signals: list[int] | None = None,
+) -> JobStatus:
+    """Run a job to its end, showing its output and, unless it succeeds, the reason.
+
+    It is cancelled after `timeout` seconds, or on a signal, which is then added to `signals`.
+    """
+    screen = Screen(marked=spec.max_workers > 1)
+    with ExitStack() as cleanup:
+        events_file = cleanup.enter_context(_open_events(events)) if events else None
+        controller = _shared_controller() if is_controller_expected() else _own_controller(spec)
+        jobs = cleanup.enter_context(controller)
+        job = submit_job(jobs, spec, ship)
+        cleanup.enter_context(_cancel_on_signals(jobs, job, [] if signals is None else signals))
+        if timeout is not None:
+            cleanup.callback(_cancel_after(timeout, jobs, job).cancel)
+        try:
+            status = follow(jobs, job, screen, events_file)
+        except OSError:
+            # Nobody reads its output any more, as after `| head`.
+            jobs.cancel(job)
+            raise
+    if status.state is not JobState.SUCCEEDED:
+        screen.say(verdict(status))
+    return status
+
+
+def _open_events(path: Path) -> BinaryIO:
+    try:
+        return path.open("wb")
+    except OSError as error:
+        raise InvalidArgument(f"cannot write --events {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def _shared_controller() -> Iterator[Jobs]:
+    from shoal.client.connection import ApiConnection
+    from shoal.client.remote import RemoteJobs
+
+    with closing(ApiConnection()) as connection:
+        yield RemoteJobs(connection)
+
+
+@contextmanager
+def _own_controller(spec: JobSpec) -> Iterator[Jobs]:
+    from shoal.controller.embedded import embed, node_for
+    from shoal.engines.machine import count_gpus
+
+    node = node_for(spec)
+    if node.resources.gpus and node.resources.gpus > (present := count_gpus()):
+        say(
+            f"the job asks for {counted(node.resources.gpus, 'GPU')} in all and this machine has "
+            f"{present}, so some workers are given GPUs that do not exist"
+        )
+    with embed([node]) as jobs:
+        yield jobs
+
+
+def _cancel_after(delay: float, jobs: Jobs, job: str, grace: float | None = None) -> Timer:
+    """In a thread, since the main one may be in the middle of a call on `jobs`."""
+
+    def cancel() -> None:
+        try:
+            jobs.cancel(job, grace)
+        except ShoalError as error:
+            say(f"job {job} could not be cancelled: {error}")
+
+    timer = Timer(min(delay, TIMEOUT_MAX), cancel)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+@contextmanager
+def _cancel_on_signals(jobs: Jobs, job: str, received: list[int]) -> Iterator[None]:
+    """The first Ctrl-C gives the workers their grace, the second does not, and the third leaves."""
+
+    def cancel(number: int, _: FrameType | None) -> None:
+        if len(received) == 2:
+            raise KeyboardInterrupt
+        _cancel_after(0, jobs, job, grace=0.0 if received else None)
+        received.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, cancel) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,153 @@
+"""`shoal simulate`."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shoal.cli.common import AsJson, flag, print_json
+from shoal.cli.tables import print_table
+from shoal.cli.terminal import plain, say
+from shoal.errors import InvalidArgument
+from shoal.records.jobs import Mode
+from shoal.util.units import counted, parse_duration
+
+if TYPE_CHECKING:
+    from shoal.simulate.outcome import Outcome
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+def _mode(help: str) -> Any:
+    return typer.Option(case_sensitive=False, help=help, show_default=False)
+
+
+def simulate(
+    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV, sacct -P, or SWF.")],
+    config: Annotated[Path, flag(metavar="FILE", help="The queues and the nodes to try.")],
+    mode: Annotated[
+        Mode | None, _mode("Treat every job so. A preempted gang loses its work.")
+    ] = None,
+    compare: Annotated[Path | None, flag(metavar="FILE", help="Also try this config.")] = None,
+    compare_mode: Annotated[Mode | None, _mode("Also try this mode.")] = None,
+    split: Annotated[
+        str | None, flag(metavar="A=70,B=30", help="Where jobs go that name no queue.")
+    ] = None,
+    nodes: Annotated[
+        Path | None, flag(metavar="FILE", help="A list like Alibaba's, for the config's nodes.")
+    ] = None,
+    restart_cost: Annotated[
+        str, flag(metavar="TIME", help="A job's pause at each restart or change of size.")
+    ] = "0",
+    checkpoint_every: Annotated[
+        str, flag(metavar="TIME", help="A preempted gang loses only what it did since.")
+    ] = "0",
+    report: Annotated[Path | None, flag(metavar="FILE.html", help="Write plots here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Replay a trace of jobs on a virtual clock, to see what a config would do."""
+    from msgspec.structs import replace
+
+    from shoal.config import load_config
+    from shoal.engines.machine import or_this_machine
+    from shoal.simulate.outcome import outcome_of
+    from shoal.simulate.replay import replay
+    from shoal.simulate.scenario import Options, Scenario
+    from shoal.simulate.traces import read_nodes, read_trace
+
+    def scenario(path: Path, mode: Mode | None) -> Scenario:
+        loaded = load_config(path)
+        if nodes is not None:
+            loaded = replace(loaded, nodes=tuple(read_nodes(nodes)), unstated=frozenset())
+        elif not loaded.nodes:
+            say(f"{path} names no node, so the cluster is this machine")
+        options = Options(
+            mode=mode,
+            split=split,
+            restart_cost=parse_duration(restart_cost),
+            checkpoint_every=parse_duration(checkpoint_every) or None,
+        )
+        return Scenario(replace(loaded, nodes=tuple(or_this_machine(loaded.nodes))), options)
+
+    if report is not None:
+        _check_target(report, [trace, config, compare, nodes])
+    trials = [(config, mode)]
+    if compare or compare_mode:
+        trials.append((compare or config, compare_mode or mode))
+    scenarios = [scenario(*trial) for trial in trials]
+    found, runs = read_trace(trace), []
+    for (path, its_mode), each in zip(trials, scenarios, strict=True):
+        is_clear = compare is None or compare.name != config.name
+        name = f"{path.name if is_clear else path}{f', {its_mode}' if its_mode else ''}"
+        each.assignment.assign(found.jobs, scenarios[0].assignment.guessed)
+        with _progress(len(found.jobs)) as tell:
+            journal = replay(found.jobs, each, tell)
+        runs.append((outcome_of(name, found, each, journal), journal))
+    for outcome, _ in runs:
+        if missing := outcome.jobs - outcome.completed:
+            jobs = f"{missing:,} of {counted(outcome.jobs, 'job')}"
+            say(f"{jobs} did not complete under {outcome.name}, and the means leave them out")
+    if report is not None:
+        from shoal.simulate.report import report as as_html
+
+        report.write_bytes(as_html(trace.name, runs))
+        say(f"the report is in {report}")
+    _print([outcome for outcome, _ in runs], as_json)
+
+
+def _check_target(report: Path, inputs: Sequence[Path | None]) -> None:
+    if report.is_dir() or not report.absolute().parent.is_dir():
+        raise InvalidArgument(f"--report {report} must name a file in a folder that exists.")
+    if report.resolve() in [path.resolve() for path in inputs if path]:
+        raise InvalidArgument(f"--report would overwrite {report}. Name another file.")
+
+
+def _print(outcomes: Sequence["Outcome"], as_json: bool) -> None:
+    from shoal.simulate import summary
+
+    if as_json:
+        outcomes[0].compared = outcomes[1] if outcomes[1:] else None
+        print_json(outcomes[0])
+        return
+    print_table(
+        [], [["replay", *(each.name for each in outcomes)], *summary.side_by_side(outcomes)]
+    )
+    for outcome in outcomes:
+        if len(outcome.queues) > 1:
+            print(f"\n{plain(outcome.name)}:" if outcomes[1:] else "")
+            print_table(*summary.by_queue(outcome))
+    remarks = {"Left out": summary.left_out(outcomes), "Assumed": summary.assumed(outcomes)}
+    for title, lines in remarks.items():
+        if lines:
+            print(f"\n{title}:", *(f"- {plain(line)}" for line in lines), sep="\n")
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and elsewhere a line now and then."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    is_watched = sys.stderr.isatty()
+    pause = 0.2 if is_watched else _SECONDS_BETWEEN_LINES
+    due = time.monotonic() + pause
+
+    def tell(done: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + pause
+            if is_watched:
+                bar.update(task, completed=done, refresh=True)
+            else:
+                say(f"replayed {done:,} of {total:,} jobs")
+
+    bar = Progress(
+        console=Console(stderr=True, quiet=not is_watched), auto_refresh=False, transient=True
+    )
+    task = bar.add_task(f"replaying {total:,} jobs", total=total)
+    with bar:
+        yield tell

@@ -1,0 +1,1 @@
+"""The algorithms of the collectives, and the fixed order of reductions."""

@@ -1,0 +1,1 @@
+"""Moving bytes between ranks, over shared memory and TCP."""

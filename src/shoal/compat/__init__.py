@@ -1,0 +1,1 @@
+"""Other systems' commands, translated into shoal jobs."""

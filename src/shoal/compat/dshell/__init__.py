@@ -1,0 +1,1 @@
+"""YARN's DistributedShell, translated into an independent job."""

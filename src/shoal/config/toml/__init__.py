@@ -1,0 +1,1 @@
+"""Reading shoal's own TOML config."""

@@ -1,0 +1,53 @@
+"""The [nodes] tables."""
+
+import os
+from typing import Any
+
+import psutil
+
+from shoal.config import values
+from shoal.config.draft import check_count
+from shoal.config.error_messages import at
+from shoal.config.toml.table import entries, read_table
+from shoal.errors import ConfigError
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+
+MAX_NODES = 10_000
+_KEYS: dict[str, values.Reader[Any]] = {
+    "cpus": values.number(0.001, 100_000),
+    "memory": values.size,
+    "gpus": values.whole(0, 1024),
+    "label": values.label,
+    "address": values.host,
+    "count": values.whole(1, MAX_NODES),
+}
+
+
+def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], frozenset[str]]:
+    """The nodes, and what some leave to this machine. The rest of the config names `labels`."""
+    unstated: set[str] = set()
+    nodes: dict[str, NodeSpec] = {}
+    machine = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
+    spellings = {label.lower(): label for label in labels}
+    for place, key, body in entries("nodes", table):
+        if not isinstance(body, dict):
+            raise ConfigError(f"{place}: put a node's keys under [nodes.NAME].")
+        stated = read_table(place, body, _KEYS)
+        unstated |= machine.keys() - stated.keys()
+        given: dict[str, Any] = machine | stated
+        resources = Resources.of(given.pop("cpus"), given.pop("memory"), given.pop("gpus", 0))
+        if not resources.memory:
+            raise ConfigError(f"{place}.memory: give more than 0, or omit it for this machine's.")
+        label = given.get("label", "")
+        if label not in labels and (meant := spellings.get(label.lower())):
+            raise ConfigError(f"{place}.label: letter case matters. Did you mean {meant}?")
+        count = given.pop("count", None)
+        with at(place):
+            name = values.node_name(key)
+            check_count(len(nodes) + (count or 1), MAX_NODES, "nodes")
+            for each in [f"{name}-{index}" for index in range(count)] if count else [name]:
+                if each in nodes:
+                    raise ConfigError(f"two nodes are named {each}. Rename one.")
+                nodes[each] = NodeSpec(name=each, resources=resources, **given)
+    return tuple(nodes.values()), frozenset(unstated)

@@ -1,0 +1,159 @@
+"""shoal's own format."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from shoal.config import values
+from shoal.config.error_messages import at, shown
+from shoal.config.mappings import MappingMaker
+from shoal.config.model import Config
+from shoal.config.toml.nodes import read_nodes
+from shoal.config.toml.queues import TomlQueues, check_group
+from shoal.config.toml.table import as_it_is, canonical, entries, read_table
+from shoal.config.yarn.reader import read_yarn_files
+from shoal.errors import ConfigError, InvalidArgument
+from shoal.scheduler.policy import Policy, Queue, QueueMapping
+from shoal.util.units import parse_age
+
+VERSION = 1
+_MOST_YARN_FILES = 16
+
+
+def _file_names(value: object) -> list[str]:
+    names = [values.text(name) for name in (value if isinstance(value, list) else [value])]
+    if not 0 < len(names) <= _MOST_YARN_FILES:
+        raise ConfigError(f"name from 1 to {_MOST_YARN_FILES} XML files.")
+    return names
+
+
+def _lifetime(value: object) -> float:
+    if isinstance(value, str) and canonical(value) == "forever":
+        return math.inf
+    try:
+        seconds = parse_age(str(value))
+    except InvalidArgument as error:
+        raise ConfigError(f'{error} It may also be "forever".') from None
+    return values.duration(1)(seconds)
+
+
+_TOP_KEYS: dict[str, values.Reader[Any]] = {
+    "version": as_it_is,
+    "admins": values.people,
+    "yarn": _file_names,
+    "mappings_override": values.flag,
+    **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], as_it_is),
+    **dict.fromkeys(["preemption", "retention"], as_it_is),
+}
+_PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
+    "enabled": values.flag,
+    "interval": values.duration(0.01),
+    "grace": values.duration(),
+    "total_per_round": values.fraction,
+    "natural_termination_factor": values.fraction,
+    "dead_zone": values.factor,
+    "observe_only": values.flag,
+    "select_for_reservations": values.flag,
+    "balance": values.flag,
+    "balance_grace": values.duration(),
+    "min_run_time": values.duration(),
+    "by_priority": values.flag,
+}
+_MAPPING_KEYS = dict.fromkeys(["user", "group", "queue"], values.text)
+
+
+def read_toml(document: dict[str, Any], folder: Path) -> Config:
+    _check_version(document)  # first, since a newer format would have keys that are unknown here
+    top = read_table("", document, _TOP_KEYS)
+    members = _read_groups(top.get("groups", {}))
+    if "yarn" not in top:
+        base = Config(policy=Policy(root=TomlQueues(members).read(top.get("queues", {}))))
+    elif "queues" in top:
+        raise ConfigError("yarn: the queues come from the XML. Remove this key, or [queues].")
+    else:
+        with at("yarn"):
+            base = read_yarn_files([folder / name for name in top["yarn"]])
+    policy = base.policy
+    preemption = read_table("preemption", top.get("preemption", {}), _PREEMPTION_KEYS)
+    exclusive = _read_labels(top.get("labels", {}))
+    policy = replace(
+        policy,
+        preemption=replace(policy.preemption, **preemption),
+        non_exclusive_labels=frozenset(label for label in exclusive if not exclusive[label]),
+        mappings=_read_mappings(top.get("mappings", []), policy.root, members) + policy.mappings,
+        mappings_override=top.get("mappings_override", policy.mappings_override),
+    )
+    labels = {label for queue in policy.root.walk() for label in queue.shares} | set(exclusive)
+    retention = read_table("retention", top.get("retention", {}), {"finished_jobs": _lifetime})
+    nodes, unstated = read_nodes(top.get("nodes", {}), labels)
+    return replace(
+        base,
+        policy=policy,
+        nodes=nodes,
+        unstated=unstated,
+        keep_jobs=retention.get("finished_jobs", base.keep_jobs),
+        groups=_groups_by_user(members),
+        admins=base.admins | frozenset(top.get("admins", ())),
+    )
+
+
+def _check_version(document: dict[str, Any]) -> None:
+    given = next((value for key, value in document.items() if canonical(key) == "version"), VERSION)
+    with at("version"):
+        if values.whole(1)(given) > VERSION:
+            raise ConfigError(
+                f"the file has version {given}, and this shoal reads up to {VERSION}. "
+                "Upgrade shoal."
+            )
+
+
+def _read_groups(table: object) -> dict[str, list[str]]:
+    members = {}
+    for place, group, users in entries("groups", table):
+        with at(place):
+            if isinstance(users, dict):
+                raise ConfigError(f'list its users under [groups], as in {group} = ["ana", "bo"].')
+            members[values.person(group)] = values.people(users)
+    return members
+
+
+def _groups_by_user(members: dict[str, list[str]]) -> dict[str, tuple[str, ...]]:
+    groups: dict[str, dict[str, None]] = {}
+    for group, users in members.items():
+        for user in users:
+            groups.setdefault(user, {})[group] = None
+    return {user: tuple(theirs) for user, theirs in groups.items()}
+
+
+def _read_labels(table: object) -> dict[str, bool]:
+    """Whether each label is exclusive."""
+    exclusive = {}
+    for place, name, body in entries("labels", table):
+        given = read_table(place, body, {"exclusive": values.flag})
+        with at(place):
+            exclusive[values.label_name(name)] = given.get("exclusive", True)
+    return exclusive
+
+
+def _read_mappings(
+    tables: object, root: Queue, groups: Collection[str]
+) -> tuple[QueueMapping, ...]:
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise ConfigError(f"mappings: this is {shown(tables)}. Start each rule with [[mappings]].")
+    maker, mappings = MappingMaker(root), []
+    for position, table in enumerate(tables, 1):
+        place = f"mappings[{position}]"
+        given = read_table(place, table, _MAPPING_KEYS)
+        with at(place):
+            if "queue" not in given or len(given) != 2:
+                raise ConfigError("give a queue, and either a user or a group.")
+            if "group" in given:
+                check_group(given["group"], groups)
+                mappings.append(maker.make("group", given["group"], given["queue"]))
+            else:
+                user = "%user" if given["user"] == "*" else given["user"]
+                mappings.append(maker.make("user", user, given["queue"]))
+    return tuple(mappings)

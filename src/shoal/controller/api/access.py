@@ -1,0 +1,134 @@
+"""Who is asking, and what they may do."""
+
+import getpass
+import hashlib
+import hmac
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shoal.controller.storage.store import Store
+from shoal.errors import Forbidden, InvalidArgument, NotFound, Unauthenticated
+from shoal.lifecycle import Job
+from shoal.protocol.api import UserStatus
+from shoal.protocol.handshake import write_private
+from shoal.protocol.home import Home
+from shoal.scheduler import Scheduler
+
+TICKET_LIFETIME = 30 * 86400
+_USER_NAME = re.compile(r"\w[\w.@+-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    groups: tuple[str, ...] = ()
+    is_admin: bool = False
+
+    def require_admin(self, action: str) -> None:
+        if not self.is_admin:
+            raise Forbidden(f"only an admin may {action}, and {self.name} is not one.")
+
+    def may_manage(self, job: Job, scheduler: Scheduler) -> bool:
+        request = job.request
+        is_own = self.is_admin or self.name == request.user
+        return is_own or scheduler.may_administer(self.name, self.groups, request.queue)
+
+
+def local_admin() -> Caller:
+    """Whoever runs the controller."""
+    try:
+        return Caller(getpass.getuser(), is_admin=True)
+    except (KeyError, OSError):  # a container's user need not be in /etc/passwd
+        return Caller("user", is_admin=True)
+
+
+class Tokens:
+    """The database has only their hashes. That of the local admin is a file in the home folder."""
+
+    def __init__(self, home: Home, store: Store) -> None:
+        self.groups: Mapping[str, tuple[str, ...]] = {}
+        self.admins: frozenset[str] = frozenset()
+        self._store = store
+        self._secret = store.secret().encode()
+        self._token_file = home.token
+        if not (home.token.exists() and home.token.read_bytes().strip()):
+            write_private(home.token, f"{_new_token()}\n".encode())
+        self._local = _digest(home.token.read_text(errors="replace").strip())
+        self._load()
+
+    def identify(self, token: str | None) -> Caller:
+        if not token:
+            raise Unauthenticated(
+                "a token is needed. Set SHOAL_TOKEN to the one that an admin made for you with "
+                "`shoal tokens add USER`."
+            )
+        return self._holder(_digest(token))
+
+    def ticket(self, token: str) -> str:
+        """What a browser keeps in the token's place. It opens the dashboard, and nothing else."""
+        self.identify(token)
+        claim = f"{_digest(token)}.{int(time.time()) + TICKET_LIFETIME}"
+        return f"{claim}.{self.sign(f'ticket {claim}')}"
+
+    def identify_ticket(self, ticket: str) -> Caller:
+        claim, _, signature = ticket.rpartition(".")
+        digest, _, expiry = claim.partition(".")
+        is_ours = hmac.compare_digest(signature.encode(), self.sign(f"ticket {claim}").encode())
+        if not is_ours or int(expiry) < time.time():
+            raise Unauthenticated("the sign-in has expired. Sign in again.")
+        return self._holder(digest)
+
+    def sign(self, text: str) -> str:
+        return hmac.new(self._secret, f"dashboard {text}".encode(), "sha256").hexdigest()
+
+    def add(self, user: str, is_admin: bool) -> str:
+        if not _USER_NAME.fullmatch(user):
+            raise InvalidArgument(
+                f"{user[:80]!r} is not a user name. Use up to 64 letters, digits and . _ @ + -"
+            )
+        token = _new_token()
+        self._store.add_token(_digest(token), user, is_admin)
+        self._load()
+        return token
+
+    def revoke(self, user: str) -> None:
+        if not any(name == user for _, name, _ in self._store.tokens()):
+            if user == local_admin().name:
+                raise InvalidArgument(
+                    f"{user} has only the controller's own token. To replace that, delete "
+                    f"{self._token_file} and restart the controller."
+                )
+            raise NotFound(f"{user!r} has no token. `shoal tokens list` shows who has.")
+        self._store.revoke_tokens(user)
+        self._load()
+
+    def users(self) -> list[UserStatus]:
+        rights: dict[str, list[bool]] = {}
+        for name, is_admin in self._known.values():
+            rights.setdefault(name, []).append(is_admin or name in self.admins)
+        return [UserStatus(name, len(each), any(each)) for name, each in sorted(rights.items())]
+
+    def _holder(self, digest: str) -> Caller:
+        if (known := self._known.get(digest)) is None:
+            raise Unauthenticated(
+                "the token is wrong or has been revoked. Check SHOAL_TOKEN, or ask an admin for "
+                "another."
+            )
+        name, is_admin = known
+        return Caller(name, self.groups.get(name, ()), is_admin or name in self.admins)
+
+    def _load(self) -> None:
+        self._known = {digest: (name, bool(admin)) for digest, name, admin in self._store.tokens()}
+        self._known[self._local] = local_admin().name, True
+
+
+def _new_token() -> str:
+    return f"shoal_{secrets.token_urlsafe(32)}"
+
+
+def _digest(token: str) -> str:
+    # A token is 256 random bits, so a slow or salted hash would add nothing.
+    return hashlib.sha256(token.encode()).hexdigest()

@@ -1,0 +1,202 @@
+"""What clients can do with jobs."""
+
+import asyncio
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+
+from msgspec.structs import replace
+
+from shoal.backoff import ExponentialBackoff
+from shoal.controller.api.access import Caller
+from shoal.controller.api.job_status import status_of
+from shoal.controller.api.why import why
+from shoal.controller.sessions.agents import AgentSessions
+from shoal.controller.storage.bundles import BundleStore
+from shoal.controller.storage.committer import Committer
+from shoal.errors import Forbidden, JobRejected, NotFound, Unavailable
+from shoal.lifecycle import Effects, Job
+from shoal.protocol import environment
+from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
+from shoal.protocol.messages import LogPosition
+from shoal.records.jobs import Event, JobSpec, JobState, WorkerId
+from shoal.records.scheduling import Why
+
+MAX_UNFINISHED_JOBS = 100_000
+
+
+class JobService:
+    """Anyone may see a job. Only its owner and admins may cancel it or read its output."""
+
+    def __init__(self, committer: Committer, agents: AgentSessions, bundles: BundleStore) -> None:
+        self.bundles = bundles
+        self._committer = committer
+        self._cluster = committer.cluster
+        self._agents = agents
+        self._last_number = committer.store.last_job_number()
+        self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._is_closing = False
+        committer.listeners.append(self._wake_watchers)
+
+    async def submit(self, caller: Caller, spec: JobSpec) -> str:
+        if len(self._cluster.jobs) >= MAX_UNFINISHED_JOBS:
+            raise JobRejected(f"{MAX_UNFINISHED_JOBS} jobs are unfinished. Wait until some end.")
+        variables = {k: v for k, v in spec.environment.items() if k != environment.TOKEN}
+        spec = replace(spec, environment=variables)
+        # Nodes know of later jobs than a database that was restored from a backup.
+        number = max(self._last_number, self._agents.last_job_seen) + 1
+        with self.bundles.attached(str(number), spec.bundle):
+            job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
+        self._last_number = number
+        try:
+            await self._committer.committed()
+        except Unavailable:
+            # The user is told that it failed, so it must not run when the disk recovers.
+            self._cluster.cancel(time.time(), job.id, "its submission could not be stored")
+            raise
+        return job.id
+
+    async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
+        self._require_own(caller, job_id, "cancel it")
+        self._cluster.cancel(time.time(), job_id, f"cancelled by {caller.name}", grace)
+        await self._committer.committed()
+
+    async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
+        """First waits up to `wait` seconds for the job to end."""
+        deadline = time.monotonic() + wait
+        with self._watching(job_id) as changed:
+            while not (job := self._job(job_id)).state.is_final and (left := self._left(deadline)):
+                changed.clear()
+                await _wait(changed, left)
+        return self._status(caller, job)
+
+    def unfinished(
+        self, caller: Caller, wanted: JobFilter, limit: int | None = None
+    ) -> list[JobStatus]:
+        """The oldest first."""
+        jobs = self._cluster.jobs.values()
+        taken = (j for j in jobs if wanted.takes(j.request.user, j.request.queue, j.state))
+        return [self._status(caller, job) for job in islice(taken, limit)]
+
+    def finished(
+        self,
+        caller: Caller,
+        wanted: JobFilter,
+        before: int | None,
+        limit: int,
+        *,
+        with_workers: bool = False,
+    ) -> list[JobStatus]:
+        jobs = self._committer.store.finished_jobs(wanted, before, limit, with_workers=with_workers)
+        return [self._status(caller, job) for job in jobs]
+
+    def why(self, job_id: str) -> Why:
+        return why(self._job(job_id), self._cluster.scheduler, time.time())
+
+    def events(self, job_id: str, after: int) -> list[Event]:
+        return self._committer.store.events(self._job(job_id).id, after, PAGE_SIZE)
+
+    def latest_events(self, job_id: str) -> list[Event]:
+        return self.events(job_id, max(0, self._job(job_id).events - PAGE_SIZE))
+
+    async def watch(
+        self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
+    ) -> News:
+        self._require_own(caller, job_id, "read its logs")
+        deadline = time.monotonic() + wait
+        pause = ExponentialBackoff(initial=0.02, maximum=0.1, jitter=0)
+        with self._watching(job_id) as changed:
+            while True:
+                changed.clear()
+                news = await self._news(job_id, after, logs)
+                left = self._left(deadline)
+                if news.events or news.output or news.unreadable or not left:
+                    return news
+                if news.state.is_final and not logs:
+                    return news
+                await _wait(changed, min(left, pause.next_delay()) if logs else left)
+
+    def close(self) -> None:
+        """Answer all who are waiting, with things as they are."""
+        self._is_closing = True
+        for watchers in self._watchers.values():
+            for changed in watchers:
+                changed.set()
+
+    def _job(self, job_id: str) -> Job:
+        job = self._cluster.jobs.get(job_id) or self._committer.store.job(job_id)
+        if job is None:
+            is_number = re.fullmatch("[1-9][0-9]{0,17}", job_id)
+            if is_number and int(job_id) <= self._committer.store.last_deleted():
+                raise NotFound(
+                    f"job {job_id} ended long ago, and has been deleted. The config's [retention] "
+                    "says how long jobs are kept."
+                )
+            raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
+        return job
+
+    def _require_own(self, caller: Caller, job_id: str, action: str) -> None:
+        job = self._job(job_id)
+        if not caller.may_manage(job, self._cluster.scheduler):
+            owner = job.request.user
+            raise Forbidden(f"job {job.id} is {owner}'s, and only they or an admin may {action}.")
+
+    def _status(self, caller: Caller, job: Job) -> JobStatus:
+        scheduler = self._cluster.scheduler
+        return status_of(job, scheduler, in_full=caller.may_manage(job, scheduler))
+
+    async def _news(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
+        # Events are read first, so that the output covers all that came before them.
+        job = self._job(job_id)
+        events = self._committer.store.events(job_id, after, PAGE_SIZE)
+        is_behind = after + len(events) < job.events
+        state = JobState.RUNNING if is_behind and job.state.is_final else job.state
+        by_node: dict[str, list[LogPosition]] = {}
+        for position in logs:
+            by_node.setdefault(_node_of(job, position.worker), []).append(position)
+        output: list[Output] = []
+        unreadable: list[WorkerId] = []
+        for node, positions in by_node.items():
+            try:
+                found = await self._agents.read_logs(node, positions)
+                output += [part for part in found if part.data or part.extent.closed]
+            except Unavailable:
+                unreadable += [position.worker for position in positions]
+        return News(
+            events=events, output=output, unreadable=unreadable, state=state, progress=job.progress
+        )
+
+    def _left(self, deadline: float) -> float:
+        return 0.0 if self._is_closing else max(0.0, deadline - time.monotonic())
+
+    @contextmanager
+    def _watching(self, job_id: str) -> Iterator[asyncio.Event]:
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job_id, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.discard(changed)
+            if not watchers:
+                del self._watchers[job_id]
+
+    def _wake_watchers(self, effects: Effects) -> None:
+        for job_id in effects.jobs.keys() & self._watchers.keys():
+            for changed in self._watchers[job_id]:
+                changed.set()
+
+
+def _node_of(job: Job, worker: WorkerId) -> str:
+    record = job.workers.get(worker.slot) if worker.job == job.id else None
+    if record is None or not 0 <= worker.attempt < record.starts:
+        raise NotFound(f"job {job.id} has not started a worker {worker.slot}.")
+    return record.node_of(worker.attempt)
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

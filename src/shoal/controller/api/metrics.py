@@ -1,0 +1,159 @@
+"""What Prometheus is told. Counters begin at zero with each start of the controller."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from shoal.controller.sessions.node_tracker import NodeTracker
+from shoal.controller.storage.committer import Committer
+from shoal.controller.storage.store import Store
+from shoal.lifecycle import Effects, Job
+from shoal.protocol.api import Amount
+from shoal.records.jobs import Event, JobState
+from shoal.records.scheduling import QueueStatus
+from shoal.resources import Resources
+
+_WAIT_BUCKETS = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
+_QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
+    "guaranteed_ratio": ("The queue's guarantee, as a share of the nodes", lambda q: q.guaranteed),
+    "maximum_ratio": ("How far the queue may borrow", lambda q: q.maximum),
+    "used_ratio": ("The largest share that the queue holds of any resource", lambda q: q.used),
+    "running_jobs": ("Jobs that hold room", lambda q: q.running_jobs),
+    "waiting_jobs": ("Jobs that hold none", lambda q: q.waiting_jobs),
+}
+_UNITS: dict[str, Callable[[Resources | Amount], float]] = {
+    "cpus": lambda amount: amount.cpus,
+    "memory_bytes": lambda amount: amount.memory,
+    "gpus": lambda amount: amount.gpus,
+}
+
+
+@dataclass(slots=True)
+class _Seen:
+    """What has been counted of an unfinished job."""
+
+    repeated: int
+    queued_at: float | None
+    fallen: set[int | None] = field(default_factory=set)  # slots that await a new start
+
+
+class Metrics(Collector):
+    def __init__(self, committer: Committer, node_tracker: NodeTracker) -> None:
+        self._cluster, self._node_tracker = committer.cluster, node_tracker
+        self._seen = {
+            job.id: _first_seen(job, committer.store) for job in committer.cluster.jobs.values()
+        }
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"shoal_{name}", meaning, ["queue", *labels], registry=registry)
+
+        self._preemptions = counter("preemptions", "Workers that gave way, or left a drained node")
+        self._recoveries = counter("recoveries", "Workers started again after failure or loss")
+        self._repeated = counter("rounds_repeated", "Rounds of training that were begun again")
+        self._finished = counter("jobs_finished", "Jobs that have ended", "state")
+        self._waits = Histogram(
+            "shoal_job_wait_seconds",
+            "From entering the queue to getting room",
+            ["queue"],
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
+        registry.register(self)
+        committer.listeners.append(self._count)
+
+    def text(self) -> bytes:
+        # A series that first appears at 1 would show no increase.
+        for queue in self._leaves():
+            for metric in (self._preemptions, self._recoveries, self._repeated, self._waits):
+                metric.labels(queue)
+            for state in (state for state in JobState if state.is_final):
+                self._finished.labels(queue, state)
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        scheduler = self._cluster.scheduler
+        queues = [queue for label in scheduler.labels() for queue in scheduler.queues(label)]
+        keys = [{"queue": queue.name, "label": queue.label} for queue in queues]
+        for name, (meaning, read) in _QUEUE_GAUGES.items():
+            yield _gauge(f"queue_{name}", meaning, keys, [read(queue) for queue in queues])
+        nodes = self._node_tracker.statuses()
+        names = [{"node": node.name, "label": node.label} for node in nodes]
+        yield _gauge("node_up", "Whether it is connected", names, [n.state == "up" for n in nodes])
+        for unit, measure in _UNITS.items():
+            held = [measure(queue.held) for queue in queues]
+            yield _gauge(f"queue_held_{unit}", "Held by workers", keys, held)
+            wanted = [measure(queue.wanted) for queue in queues]
+            yield _gauge(f"queue_wanted_{unit}", "Waited for", keys, wanted)
+            capacities = [measure(node.capacity) for node in nodes]
+            yield _gauge(f"node_{unit}", "What the node has", names, capacities)
+        yield self._longest_waits()
+
+    def _longest_waits(self) -> Metric:
+        now, longest = time.time(), dict.fromkeys(self._leaves(), 0.0)
+        for job in self._cluster.jobs.values():
+            if (seen := self._seen.get(job.id)) and seen.queued_at is not None:
+                queue = job.request.queue
+                longest[queue] = max(longest[queue], now - seen.queued_at)
+        meaning = "How long its longest waiting job has waited"
+        keys = [{"queue": queue} for queue in longest]
+        return _gauge("queue_longest_wait_seconds", meaning, keys, list(longest.values()))
+
+    def _leaves(self) -> list[str]:
+        return [queue.path for queue in self._cluster.scheduler.policy.root.walk() if queue.is_leaf]
+
+    def _count(self, effects: Effects) -> None:
+        for job in effects.jobs.values():
+            if job.id not in self._seen:
+                self._seen[job.id] = _Seen(job.recovery_stats.repeated, None)
+        for event in effects.events:
+            self._count_event(event, effects.jobs[event.job].request.queue, self._seen[event.job])
+        for job in effects.jobs.values():
+            seen, queue = self._seen[job.id], job.request.queue
+            if seen.queued_at is not None and job.started_at is not None:
+                self._waits.labels(queue).observe(max(0.0, job.started_at - seen.queued_at))
+                seen.queued_at = None
+            if job.recovery_stats.repeated > seen.repeated:
+                self._repeated.labels(queue).inc(job.recovery_stats.repeated - seen.repeated)
+                seen.repeated = job.recovery_stats.repeated
+            if job.state.is_final:
+                del self._seen[job.id]
+
+    def _count_event(self, event: Event, queue: str, seen: _Seen) -> None:
+        match event.type:
+            case "job_submitted" | "job_requeued":
+                seen.queued_at = event.time
+            case "job_succeeded" | "job_failed" | "job_cancelled":
+                self._finished.labels(queue, event.type.removeprefix("job_")).inc()
+            case "worker_preempted":
+                self._preemptions.labels(queue).inc()
+            case "worker_failed" | "worker_lost":
+                seen.fallen.add(event.worker)
+            case "worker_started" if event.worker in seen.fallen:
+                seen.fallen.remove(event.worker)
+                self._recoveries.labels(queue).inc()
+
+
+def _first_seen(job: Job, store: Store) -> _Seen:
+    """The last that happened to a waiting job is that it entered its queue."""
+    latest = store.events(job.id, job.events - 1, 1) if job.state is JobState.QUEUED else []
+    return _Seen(job.recovery_stats.repeated, latest[0].time if latest else None)
+
+
+def _gauge(name: str, meaning: str, keys: list[dict[str, str]], values: list[float]) -> Metric:
+    gauge = GaugeMetricFamily(f"shoal_{name}", meaning)
+    for labels, value in zip(keys, values, strict=True):
+        gauge.add_sample(gauge.name, labels, float(value))
+    return gauge

@@ -1,0 +1,51 @@
+"""Deleting the jobs that ended long ago, from the database and from the nodes."""
+
+import asyncio
+import logging
+import math
+import time
+from contextlib import suppress
+
+from shoal.controller.sessions.agents import AgentSessions
+from shoal.controller.storage.bundles import BundleStore
+from shoal.controller.storage.store import Store
+from shoal.errors import Unavailable
+from shoal.util.units import counted, format_duration
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 600.0
+_BATCH = 200  # jobs in one transaction, during which the controller answers nobody
+
+
+class Retention:
+    def __init__(self, store: Store, agents: AgentSessions, bundles: BundleStore) -> None:
+        self._store, self._agents, self._bundles = store, agents, bundles
+        self._seconds = math.inf
+        self._changed = asyncio.Event()
+
+    def keep_for(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._changed.set()
+
+    async def enforce(self) -> None:
+        while True:
+            self._changed.clear()
+            try:
+                await self._sweep()
+            except (OSError, Unavailable) as error:
+                logger.warning("old jobs could not be deleted: %s", error)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(self._seconds / 10, _LONGEST_PAUSE)):
+                    await self._changed.wait()
+
+    async def _sweep(self) -> None:
+        deleted = 0
+        while count := self._store.delete_jobs(time.time() - self._seconds, _BATCH):
+            deleted, age = deleted + count, self._seconds
+            await asyncio.sleep(0.01)
+        if deleted:
+            self._agents.forget_deleted_jobs()
+            jobs = counted(deleted, "job")
+            logger.info("deleted %s that ended over %s ago", jobs, format_duration(age))
+        self._bundles.sweep()

@@ -1,0 +1,18 @@
+"""Why a job is where it is. For one that waits for room, the scheduler has the answer."""
+
+from shoal.lifecycle import Job
+from shoal.records.scheduling import Why
+from shoal.scheduler import Scheduler
+from shoal.util.units import counted
+
+
+def why(job: Job, scheduler: Scheduler, now: float) -> Why:
+    if job.state.is_final:
+        cause = f": {job.reason}" if job.reason else ""
+        return Why(reason=job.state.value, message=f"it has ended as {job.state}{cause}.")
+    if job.teardown is not None:
+        return Why(reason="stopping", message=f"its workers are stopping: {job.teardown.reason}.")
+    if not job.vacancies:
+        held = counted(len(job.holding), "worker")
+        return Why(reason="running", message=f"it is running with {held}, and waits for no more.")
+    return scheduler.explain(job.id, now)

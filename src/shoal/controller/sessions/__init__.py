@@ -1,0 +1,1 @@
+"""The controller's connections to node agents and workers, and their liveness."""

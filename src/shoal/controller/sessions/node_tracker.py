@@ -1,0 +1,182 @@
+"""Which nodes there are, and which of them take work."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from shoal.controller.storage.committer import Committer
+from shoal.controller.storage.store import NodeRecord
+from shoal.errors import NotFound, Unavailable
+from shoal.lifecycle import Effects
+from shoal.protocol import messages
+from shoal.protocol.api import Amount, NodeStatus
+from shoal.protocol.streams import MessageStream
+from shoal.records.nodes import NodeSpec, check_label
+from shoal.resources import Resources
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class TrackedNode:
+    """It is neither connected nor lost while its agent is awaited, as after a restart."""
+
+    record: NodeRecord
+    is_declared: bool = False
+    agent: MessageStream | None = None
+    pid: int | None = None
+    taken: Resources = field(default_factory=Resources)  # by other programs
+    lost: bool = False
+    silent_beats: int = 0
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # no longer awaited
+
+    @property
+    def spec(self) -> NodeSpec:
+        declared, label = self.record.declared, self.record.label
+        return declared if label is None else replace(declared, label=label)
+
+    @property
+    def is_draining(self) -> bool:
+        return self.record.draining or not self.is_declared
+
+
+class NodeTracker:
+    """A node that its engine no longer declares is drained, and forgotten once it is empty."""
+
+    def __init__(self, committer: Committer) -> None:
+        self.nodes: dict[str, TrackedNode] = {}
+        self.specs: dict[str, NodeSpec] = {}
+        self._committer = committer
+        self._cluster = committer.cluster
+        self._awaited: set[str] = set()
+        self._leaving: set[str] = set()
+        for record in committer.store.nodes():
+            self._publish(self._add(record))
+        committer.listeners.append(self._forget_empty)
+
+    def declare(self, specs: Sequence[NodeSpec]) -> None:
+        records = {spec.name: self._redeclared(spec) for spec in specs}
+        self._committer.store.put_nodes(records.values())
+        self._leaving = self.nodes.keys() - records.keys()
+        for name, record in records.items():
+            (self.nodes.get(name) or self._add(record)).record = record
+        for name, node in self.nodes.items():
+            node.is_declared = name in records
+            self._publish(node)
+            if node.is_draining:
+                self._cluster.evict(time.time(), name)
+        self._committer.changed()
+
+    def set_taken(self, taken: Mapping[str, Resources]) -> None:
+        for name in self.nodes.keys() & taken.keys():
+            if (node := self.nodes[name]).taken != taken[name]:
+                node.taken = taken[name]
+                self._publish(node)
+                self._committer.changed()
+
+    def label(self, name: str, label: str) -> None:
+        node = self._named(name)
+        self._amend(node, replace(node.record, label=check_label(label)))
+
+    def drain(self, name: str, *, force: bool) -> None:
+        node = self._named(name)
+        self._amend(node, replace(node.record, draining=True))
+        self._cluster.evict(time.time(), name, force=force)
+
+    def resume(self, name: str) -> None:
+        node = self._named(name)
+        self._amend(node, replace(node.record, draining=False))
+
+    def connected(
+        self, node: TrackedNode, agent: MessageStream, inventory: messages.Inventory
+    ) -> None:
+        node.agent, node.pid, node.lost, node.silent_beats = agent, inventory.pid, False, 0
+        self._settle(node)
+        self._cluster.node_connected(time.time(), node.spec.name, inventory.running)
+
+    def lose(self, node: TrackedNode, why: str) -> None:
+        logger.warning("node %s is lost: %s", node.spec.name, why)
+        node.agent, node.lost = None, True
+        self._settle(node)
+        self._cluster.node_lost(time.time(), node.spec.name, why)
+
+    async def settled(self) -> None:
+        """Wait until each node's agent has connected or has been given up."""
+        for node in list(self.nodes.values()):
+            await node.settled.wait()
+
+    def statuses(self) -> list[NodeStatus]:
+        return [
+            NodeStatus(
+                name=name,
+                state="up" if node.agent else "lost",
+                draining=node.is_draining,
+                label=node.spec.label,
+                pid=node.pid if node.agent else None,
+                address=node.spec.address,
+                capacity=Amount.of(node.spec.resources),
+                held=Amount.of(self._cluster.scheduler.held_on(name)),
+                held_by_others=Amount.of(node.taken),
+            )
+            for name, node in self.nodes.items()
+        ]
+
+    def _named(self, name: str) -> TrackedNode:
+        if name not in self.nodes:
+            raise NotFound(f"there is no node {name!r}. `shoal nodes` lists those that exist.")
+        return self.nodes[name]
+
+    def _add(self, record: NodeRecord) -> TrackedNode:
+        node = self.nodes[record.declared.name] = TrackedNode(record)
+        self._awaited.add(record.declared.name)
+        return node
+
+    def _redeclared(self, spec: NodeSpec) -> NodeRecord:
+        """An admin's label stands until the declared one changes: the later word wins."""
+        if spec.name not in self.nodes:
+            return NodeRecord(spec)
+        record = self.nodes[spec.name].record
+        label = record.label if record.declared.label == spec.label else None
+        return replace(record, declared=spec, label=label)
+
+    def _amend(self, node: TrackedNode, record: NodeRecord) -> None:
+        self._committer.store.put_nodes([record])
+        node.record = record
+        self._publish(node)
+        self._committer.changed()
+
+    def _settle(self, node: TrackedNode) -> None:
+        node.settled.set()
+        self._awaited.discard(node.spec.name)
+        self._publish(node)
+        self._committer.changed()
+
+    def _publish(self, node: TrackedNode) -> None:
+        self.specs[node.spec.name] = node.spec
+        usable = node.agent is not None and not node.is_draining
+        self._cluster.set_node(node.spec, usable, node.taken)
+        # The room that a job waits for may be on a node that is about to connect.
+        self._cluster.may_preempt = not self._awaited
+
+    def _forget_empty(self, _: Effects) -> None:
+        held_on = self._cluster.scheduler.held_on
+        for name in [name for name in self._leaving if held_on(name) == Resources()]:
+            with suppress(Unavailable):  # the next commit tries again
+                self._committer.store.remove_node(name)
+                self._forget(self.nodes.pop(name))
+
+    def _forget(self, node: TrackedNode) -> None:
+        name, agent = node.spec.name, node.agent
+        node.agent, node.lost = None, True
+        self._settle(node)
+        self._cluster.remove_node(name)
+        self._leaving.remove(name)
+        del self.specs[name]
+        if agent is not None:
+            agent.send(messages.Refused(f"node {name} has been taken out of the cluster"))
+            agent.close()

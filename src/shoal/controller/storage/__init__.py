@@ -1,0 +1,1 @@
+"""What the controller keeps on disk: the job database, checkpoints and bundles."""

@@ -1,0 +1,98 @@
+"""The order of things: change the lifecycle, commit, and only then act and answer."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from shoal.backoff import ExponentialBackoff
+from shoal.controller.storage.store import Store
+from shoal.errors import Unavailable
+from shoal.lifecycle import Cluster, Effects
+
+logger = logging.getLogger(__name__)
+
+
+class Committer:
+    """Facts that arrive together share one commit. `listeners` get the effects of each."""
+
+    def __init__(self, cluster: Cluster, store: Store) -> None:
+        self.cluster = cluster
+        self.store = store
+        self.listeners: list[Callable[[Effects], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[Exception] = self._loop.create_future()
+        self._uncommitted = Effects()
+        self._waiters: list[asyncio.Future[None]] = []
+        self._soon: asyncio.Handle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._retry = ExponentialBackoff(initial=0.2, maximum=5.0)
+        self._closed = False
+        self.is_writable = True
+
+    def changed(self) -> None:
+        """Call after telling the cluster anything."""
+        if self._soon is None and not self._closed:
+            self._soon = self._loop.call_soon(self._flush)
+
+    async def committed(self) -> None:
+        """Wait until all changes so far are stored. Raises Unavailable if they cannot be yet."""
+        self.check()
+        waiter = self._loop.create_future()
+        self._waiters.append(waiter)
+        self.changed()
+        await waiter
+
+    def check(self) -> None:
+        """Raise the bug that stopped the ledger, if one has."""
+        if self.failure.done():
+            raise self.failure.result()
+
+    def close(self) -> None:
+        self._closed = True
+        self._cancel_calls()
+
+    def _cancel_calls(self) -> None:
+        for handle in (self._soon, self._timer):
+            if handle is not None:
+                handle.cancel()
+        self._soon = self._timer = None
+
+    def _flush(self) -> None:
+        self._cancel_calls()
+        waiters, self._waiters = [waiter for waiter in self._waiters if not waiter.done()], []
+        error: Exception | None
+        try:
+            error = self._commit_and_act()
+        except Exception as bug:
+            # What is in memory can no longer be trusted. What is stored can, by a new controller.
+            self.close()
+            self.failure.set_result(error := bug)
+        for waiter in waiters:
+            if error is None:
+                waiter.set_result(None)
+            else:
+                waiter.set_exception(error)
+
+    def _commit_and_act(self) -> Unavailable | None:
+        self._uncommitted.extend(self.cluster.advance(time.time()))
+        try:
+            if self._uncommitted.jobs:
+                self.store.commit(self._uncommitted)
+        except Unavailable as error:
+            if self.is_writable:
+                logger.error("%s. Nothing starts or ends until it can be written.", error)
+            self._timer = self._loop.call_later(self._retry.next_delay(), self._flush)
+            self.is_writable = False
+            return error
+        if not self.is_writable:
+            logger.warning("the job database can be written again")
+        self.is_writable = True
+        self._retry.reset()
+        effects, self._uncommitted = self._uncommitted, Effects()
+        for listener in self.listeners:
+            listener(effects)
+        if (deadline := self.cluster.next_deadline()) < math.inf:
+            self._timer = self._loop.call_later(deadline - time.time(), self._flush)
+        return None

@@ -1,0 +1,209 @@
+"""What the controller remembers. A change is committed before it is acknowledged or acted on."""
+
+import secrets
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from shoal.controller.storage.database import damaged, last_job_number, note_last_job, open_database
+from shoal.controller.storage.usage import Entry, by_hour
+from shoal.errors import Unavailable
+from shoal.lifecycle import Effects, Job, Reading
+from shoal.protocol.api import JobFilter
+from shoal.protocol.codec import decode, encode
+from shoal.protocol.home import Home
+from shoal.records.jobs import Event
+from shoal.records.nodes import NodeSpec
+
+# These have tables of their own, so that a small change to a large job is a small write.
+_STORED_APART = ("spec", "workers")
+# The stored name and the attribute of each of a job's other fields.
+_JOB_FIELDS = [
+    (stored, attribute)
+    for stored, attribute in zip(Job.__struct_encode_fields__, Job.__struct_fields__, strict=True)
+    if stored not in _STORED_APART
+]
+
+
+# Field names are spelt out so that renaming an attribute cannot change the job database.
+class NodeRecord(Struct, frozen=True):
+    """A node as its engine last declared it, and what admins have said of it since."""
+
+    declared: NodeSpec = field(name="declared")
+    label: str | None = field(name="label", default=None)
+    draining: bool = field(name="draining", default=False)
+
+
+class Store:
+    def __init__(self, home: Home, *, durable: bool) -> None:
+        self._home = home
+        with self._explained():
+            self._db = open_database(home, durable=durable)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def secret(self) -> str:
+        """The cluster's secret, made on first use."""
+        self._write("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [secrets.token_hex(32)])
+        return str(self._read("SELECT value FROM settings WHERE name = 'secret'")[0][0])
+
+    # Tokens and nodes
+
+    def tokens(self) -> list[tuple[str, str, int]]:
+        return self._read("SELECT hash, user, is_admin FROM tokens")
+
+    def add_token(self, digest: str, user: str, is_admin: bool) -> None:
+        self._write("INSERT INTO tokens VALUES (?, ?, ?)", [digest, user, is_admin])
+
+    def revoke_tokens(self, user: str) -> None:
+        self._write("DELETE FROM tokens WHERE user = ?", [user])
+
+    def nodes(self) -> list[NodeRecord]:
+        with self._explained():
+            return [decode(row, NodeRecord) for (row,) in self._read("SELECT record FROM nodes")]
+
+    def put_nodes(self, records: Iterable[NodeRecord]) -> None:
+        rows = [(record.declared.name, encode(record)) for record in records]
+        self._write("INSERT OR REPLACE INTO nodes VALUES (?, ?)", *rows)
+
+    def remove_node(self, name: str) -> None:
+        self._write("DELETE FROM nodes WHERE name = ?", [name])
+
+    # Jobs
+
+    def last_job_number(self) -> int:
+        with self._explained():
+            return last_job_number(self._db)
+
+    def commit(self, effects: Effects) -> None:
+        jobs = effects.jobs.values()
+        new = [event.job for event in effects.events if event.seq == 1]
+        specs = {job_id: effects.jobs[job_id].spec for job_id in new}
+        # An environment may hold secrets, and is of no use once its job has ended.
+        specs |= {job.id: replace(job.spec, environment={}) for job in jobs if job.state.is_final}
+        with self._explained(), self._db:
+            self._db.executemany(
+                "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
+            )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO specs VALUES (?, ?)",
+                [(job_id, encode(spec)) for job_id, spec in specs.items()],
+            )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO workers VALUES (?, ?, ?)",
+                [(*key, encode(worker)) for key, worker in effects.workers.items()],
+            )
+            self._db.executemany(
+                "INSERT INTO events VALUES (?, ?, ?)",
+                [(event.job, event.seq, encode(event)) for event in effects.events],
+            )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO readings VALUES (?, ?, ?)",
+                [(reading.queue, reading.user, encode(reading)) for reading in effects.readings],
+            )
+            self._db.executemany(
+                "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (hour, user, queue) "
+                "DO UPDATE SET cpu_seconds = cpu_seconds + ?4, gpu_seconds = gpu_seconds + ?5",
+                by_hour(effects.charges),
+            )
+        if new:
+            note_last_job(self._home, int(new[-1]))
+
+    def unfinished_jobs(self) -> list[Job]:
+        return self._jobs("finished_at IS NULL ORDER BY id")
+
+    def finished_jobs(
+        self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
+    ) -> list[Job]:
+        """The newest first. `wanted` is asked in SQL what `JobFilter.takes` says in Python."""
+        # The plus keeps SQLite from going by the index of finishing times, and then sorting.
+        return self._jobs(
+            "id < ?1 AND +finished_at IS NOT NULL AND user = ifnull(?2, user) AND "
+            "state = ifnull(?3, state) AND (?4 IS NULL OR instr(queue || '.', ?4 || '.') = 1) "
+            "ORDER BY id DESC LIMIT ?5",
+            *(before or (1 << 63) - 1, wanted.user, wanted.state, wanted.queue, limit),
+            with_workers=with_workers,
+        )
+
+    def job(self, job_id: str) -> Job | None:
+        # SQLite would take "01" and "1.0" for 1.
+        return next((job for job in self._jobs("id = ?", job_id) if job.id == job_id), None)
+
+    def events(self, job_id: str, after: int, limit: int) -> list[Event]:
+        query = "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?"
+        with self._explained():
+            return [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
+
+    def delete_jobs(self, ended_before: float, limit: int) -> int:
+        rows = self._read("SELECT id FROM jobs WHERE finished_at < ? LIMIT ?", ended_before, limit)
+        if rows:
+            last = max(self.last_deleted(), *(number for (number,) in rows))
+            with self._explained(), self._db:
+                self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
+                self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
+                for table in ("specs", "workers", "events"):
+                    self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
+        return len(rows)
+
+    def last_deleted(self) -> int:
+        """The highest number of a job that has been deleted, or 0."""
+        rows = self._read("SELECT value FROM settings WHERE name = 'deleted'")
+        return int(rows[0][0]) if rows else 0
+
+    def job_numbers(self, last: int) -> list[int]:
+        return [number for (number,) in self._read("SELECT id FROM jobs WHERE id <= ?", last)]
+
+    # Usage
+
+    def readings(self) -> list[Reading]:
+        with self._explained():
+            return [decode(row, Reading) for (row,) in self._read("SELECT record FROM readings")]
+
+    def usage(self, hours: range) -> list[Entry]:
+        query = (
+            "SELECT min(hour), user, queue, sum(cpu_seconds), sum(gpu_seconds) FROM usage "
+            "WHERE hour >= ? AND hour < ? GROUP BY user, queue"
+        )
+        return [Entry(*row) for row in self._read(query, hours.start, hours.stop)]
+
+    def _jobs(self, condition: str, *values: object, with_workers: bool = True) -> list[Job]:
+        query = "SELECT id, jobs.record, specs.record FROM jobs LEFT JOIN specs ON job = id WHERE "
+        return [
+            self._assemble(number, record, spec, with_workers)
+            for number, record, spec in self._read(query + condition, *values)
+        ]
+
+    def _assemble(self, job_id: int, record: bytes, spec: bytes, with_workers: bool) -> Job:
+        query = "SELECT slot, record FROM workers WHERE job = ?"
+        rows = self._read(query, job_id) if with_workers else []
+        try:
+            workers = b",".join(b'"%d":%b' % row for row in rows)
+            return decode(b'{"spec":%b,"workers":{%b},%b' % (spec, workers, record[1:]), Job)
+        except (TypeError, ValueError) as error:
+            raise damaged(self._home, f"job {job_id} cannot be read ({error})") from None
+
+    def _read(self, query: str, *values: object) -> list[Any]:
+        with self._explained():
+            return self._db.execute(query, values).fetchall()
+
+    def _write(self, statement: str, *rows: Any) -> None:
+        with self._explained(), self._db:
+            self._db.executemany(statement, rows)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, ValueError) as error:
+            path = self._home.database
+            raise Unavailable(f"cannot use the job database {path}: {error}") from error
+
+
+def _job_row(job: Job) -> tuple[object, ...]:
+    record = encode({stored: getattr(job, attribute) for stored, attribute in _JOB_FIELDS})
+    return job.id, job.request.user, job.request.queue, job.state, job.finished_at, record

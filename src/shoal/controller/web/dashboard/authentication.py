@@ -1,0 +1,109 @@
+"""Who is looking, how they sign in, and what every page is sent with."""
+
+import hmac
+import time
+from dataclasses import dataclass
+from typing import Annotated
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import RedirectResponse
+
+from shoal.controller.api.access import TICKET_LIFETIME, Caller, Tokens
+from shoal.controller.web.dependencies import content
+from shoal.display.pages import render
+from shoal.errors import Forbidden, Unauthenticated
+
+_MAX_FORM_BYTES = 16 << 10
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+
+router = APIRouter()
+
+
+@dataclass(frozen=True)
+class SignedInUser:
+    """A form that comes back with `proof` was one of ours, and not another site's."""
+
+    caller: Caller
+    proof: str
+
+
+def visitor_of(request: Request) -> SignedInUser | None:
+    tokens: Tokens = request.app.state.service.tokens
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    ticket = request.cookies.get(_cookie_name(request), "")
+    try:
+        if scheme.lower() == "bearer":
+            return SignedInUser(tokens.identify(token), "")
+        return SignedInUser(tokens.identify_ticket(ticket), tokens.sign(f"form {ticket}"))
+    except Unauthenticated:
+        return None
+
+
+async def _visitor(request: Request) -> SignedInUser:
+    if (visitor := visitor_of(request)) is None:
+        raise Unauthenticated("sign in first")
+    if request.method == "POST":
+        given = (await _form(request)).get("proof", "")
+        if not hmac.compare_digest(given.encode(), visitor.proof.encode()):
+            raise Forbidden("that form is out of date. Go back, reload the page, and try again.")
+    return visitor
+
+
+TheVisitor = Annotated[SignedInUser, Depends(_visitor)]
+
+
+def page(request: Request, template: str, status: int = 200, **values: object) -> Response:
+    common = {"visitor": visitor_of(request), "path": request.url.path, "zone": time.strftime("%Z")}
+    return Response(render(template, **common, **values), status, _HEADERS, "text/html")
+
+
+def ask_to_sign_in(request: Request) -> Response:
+    wanted = request.url.path + (f"?{request.url.query}" if request.url.query else "")
+    is_worth_keeping = request.method == "GET" and wanted != "/"
+    query = f"?{urlencode({'next': wanted})}" if is_worth_keeping else ""
+    return RedirectResponse(f"/sign-in{query}", 303)
+
+
+@router.get("/sign-in")
+async def sign_in_page(request: Request, next: str = "/") -> Response:
+    return page(request, "sign_in.html", next=next, refused=False)
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request) -> Response:
+    form = await _form(request)
+    # One slash keeps it on this site, wherever the link came from. Browsers read \ as /.
+    target = "/" + form.get("next", "").lstrip("/\\")
+    try:
+        ticket = request.app.state.service.tokens.ticket(form.get("token", "").strip())
+    except Unauthenticated:
+        return page(request, "sign_in.html", 401, next=target, refused=True)
+    response = RedirectResponse(target, 303)
+    is_secure = request.url.scheme == "https"
+    name = _cookie_name(request)
+    response.set_cookie(name, ticket, TICKET_LIFETIME, httponly=True, secure=is_secure)
+    return response
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request, _: TheVisitor) -> Response:
+    response = RedirectResponse("/sign-in", 303)
+    response.delete_cookie(_cookie_name(request))
+    return response
+
+
+def _cookie_name(request: Request) -> str:
+    """Browsers keep one set of cookies for all of a host's ports."""
+    return f"shoal-{request.scope['server'][1]}"
+
+
+async def _form(request: Request) -> dict[str, str]:
+    return dict(parse_qsl((await content(request, _MAX_FORM_BYTES)).decode(errors="replace")))

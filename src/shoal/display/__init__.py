@@ -1,0 +1,1 @@
+"""Text and HTML for people: descriptions, progress bars and pages."""

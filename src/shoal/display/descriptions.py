@@ -1,0 +1,88 @@
+"""Jobs and amounts in words, the same on a terminal and on a page."""
+
+import shlex
+import time
+
+from shoal.protocol.api import JobStatus, WorkerStatus
+from shoal.records.jobs import WorkerState
+from shoal.util.units import counted, format_duration
+
+_SIZES_SHOWN = 10
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def percent(share: float) -> str:
+    return f"{round(share * 100, 1):g}%"
+
+
+def hours(amount: float) -> str:
+    return f"{amount:,.1f}" if amount >= 10 else f"{round(amount, 4):.3g}"
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def until(moment: float) -> str:
+    return format_duration(max(0, round(moment - time.time())))
+
+
+def facts_of(job: JobStatus) -> dict[str, str]:
+    """Those that apply, apart from its name and state."""
+    kept = ", ".join(f"{counted(r.workers, 'worker')} on {r.node}" for r in job.reservations)
+    facts = {
+        "reserved": kept and f"room for {kept}",
+        "user": job.user,
+        "queue": job.queue,
+        "priority": job.priority,
+        "label": job.node_label,
+        "command": job.command and shlex.join(job.command),
+        "workers": f"{workers_of(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
+        "time limit": job.time_limit and format_duration(job.time_limit),
+        "submitted": clock(job.submitted_at),
+        "started": job.started_at and clock(job.started_at),
+        "ended": job.finished_at and clock(job.finished_at),
+        "rounds": _rounds(job),
+        "at work": _sizes(job),
+    }
+    return {name: str(fact) for name, fact in facts.items() if fact}
+
+
+def workers_of(job: JobStatus, of: str = "/", to: str = ":") -> str:
+    """Those that run, and those that it asks for."""
+    low, high = job.min_workers, job.max_workers
+    size = str(high) if low == high else f"{low}{to}{high}"
+    running = sum(worker.state is WorkerState.RUNNING for worker in job.workers)
+    return size if job.state.is_final else f"{running}{of}{size}"
+
+
+def elapsed(job: JobStatus) -> str:
+    """How long it has run, or else waited."""
+    start = job.started_at or job.submitted_at
+    return format_duration(max(0, round((job.finished_at or time.time()) - start)))
+
+
+def note_on(worker: WorkerStatus) -> str:
+    if (leaving := worker.leaving) is None:
+        return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""
+    cause = f"marked as a victim for job {leaving.for_job}" if leaving.for_job else leaving.reason
+    return f"{cause}; it is killed in {until(leaving.kill_at)} unless it has left"
+
+
+def _rounds(job: JobStatus) -> str:
+    if (progress := job.progress) is None:
+        return ""
+    limit = f" of {progress.iterations}" if progress.iterations else ""
+    call = f" in call {progress.call}" if progress.call else ""
+    return f"{progress.rounds}{limit} done{call}, {job.rounds_repeated} repeated"
+
+
+def _sizes(job: JobStatus) -> str:
+    """As in "4 for 2m, then 2 for 10s"."""
+    sizes = job.workers_over_time[-_SIZES_SHOWN:]
+    ends = [size.time for size in sizes[1:]] + [job.finished_at or time.time()]
+    spans = zip(sizes, ends, strict=False)
+    return ", then ".join(f"{s.workers} for {format_duration(end - s.time)}" for s, end in spans)

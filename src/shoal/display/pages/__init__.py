@@ -1,0 +1,37 @@
+"""HTML for the dashboard and the simulator's report. Whatever fills a template is escaped."""
+
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from shoal.display import descriptions
+from shoal.util.units import counted, format_duration, format_size
+
+STATIC = Path(__file__).with_name("static")
+
+_environment = Environment(
+    loader=PackageLoader(__name__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_environment.filters.update(
+    clock=descriptions.clock,
+    counted=counted,
+    duration=format_duration,
+    elapsed=descriptions.elapsed,
+    facts=descriptions.facts_of,
+    hours=descriptions.hours,
+    note=descriptions.note_on,
+    percent=descriptions.percent,
+    sentence=descriptions.sentence,
+    size=format_size,
+    workers=descriptions.workers_of,
+)
+
+
+def render(template: str, **values: object) -> bytes:
+    # Names and commands may hold the lone surrogates that stand for bytes which are not UTF-8.
+    return _environment.get_template(template).render(values).encode(errors="backslashreplace")

@@ -1,0 +1,129 @@
+"""Nodes that are those of a Ray cluster, each with its agent in a detached actor."""
+
+import asyncio
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shoal.backoff import ExponentialBackoff
+from shoal.engines import Declare
+from shoal.engines.ray.actor import ENVIRONMENT, NodeActor
+from shoal.engines.ray.allocator import LABEL, PlacementGroups
+from shoal.engines.ray.connection import in_thread, join
+from shoal.engines.ray.placement_groups import resources_of
+from shoal.protocol.handshake import Contact
+from shoal.records.nodes import NodeSpec
+
+logger = logging.getLogger(__name__)
+
+_LOOK_INTERVAL = 1.0
+
+
+class RayEngine:
+    """An agent that dies is started again after `restart_delay` seconds, or more if it keeps on."""
+
+    def __init__(self, restart_delay: float) -> None:
+        self.host: str = ray.util.get_node_ip_address()
+        self.allocator = PlacementGroups()
+        self._restart_delay = restart_delay
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._watcher: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def connect(cls, address: str, restart_delay: float) -> Self:
+        await join(address)
+        return cls(restart_delay)
+
+    async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
+        self._contact, self._secret, self._declare = contact, secret, declare
+        self.allocator.cluster = hashlib.sha256(secret.encode()).hexdigest()[:12]
+        self._follow(await in_thread(_live_nodes))
+        self._watcher = asyncio.create_task(self._watch())
+
+    def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
+        if nodes:
+            logger.warning("the config's [nodes] are ignored: with --ray, nodes come from Ray")
+
+    async def stop(self) -> None:
+        for task in [self._watcher, *self._keepers.values()]:
+            if task is not None:
+                task.cancel()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.allocator.close(), 5)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            try:
+                if (nodes := await in_thread(_live_nodes)) != self.allocator.nodes:
+                    self._follow(nodes)
+            except Exception as error:
+                logger.warning("cannot follow Ray's nodes: %s", error)
+
+    def _follow(self, nodes: dict[str, NodeSpec]) -> None:
+        self._declare(list(nodes.values()))
+        self.allocator.nodes = nodes
+        for node_id in self._keepers.keys() - nodes.keys():
+            self._keepers.pop(node_id).cancel()
+        for node_id in nodes.keys() - self._keepers.keys():
+            keeper = self._keep_agent(node_id, nodes[node_id].name)
+            self._keepers[node_id] = asyncio.create_task(keeper)
+
+    async def _keep_agent(self, node_id: str, name: str) -> None:
+        loop = asyncio.get_running_loop()
+        backoff = ExponentialBackoff(self._restart_delay, max(60.0, self._restart_delay), jitter=0)
+        while True:
+            started = loop.time()
+            try:
+                await (await in_thread(lambda: self._serve(node_id, name)))
+            except Exception as error:
+                logger.warning("the agent of node %s is gone: %s", name, _cause(error))
+            if loop.time() - started > backoff.maximum:
+                backoff.reset()
+            await asyncio.sleep(backoff.next_delay())
+
+    def _serve(self, node_id: str, name: str) -> Any:
+        cluster = self.allocator.cluster
+        actor: Any = ray.remote(NodeActor).options(
+            name=f"{cluster}/{name}",
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+            runtime_env={"env_vars": ENVIRONMENT},
+        )
+        handle = actor.remote(cluster, name, self._secret)
+        return handle.serve.remote(self._contact.host, self._contact.port)
+
+
+def _live_nodes() -> dict[str, NodeSpec]:
+    """By Ray's id, since host names and addresses can repeat. One with no CPU can run nothing."""
+    return {
+        node["NodeID"]: NodeSpec(
+            name=_name_of(node),
+            resources=resources_of(node["Resources"]),
+            label=node["Labels"].get(LABEL, ""),
+            address=node["NodeManagerAddress"],
+        )
+        for node in ray.nodes()
+        if node["Alive"] and node["Resources"].get("CPU")
+    }
+
+
+def _name_of(node: dict[str, Any]) -> str:
+    host = re.sub(r"[^A-Za-z0-9-]", "-", node["NodeManagerHostname"].partition(".")[0])
+    return f"{host[:48]}-{node['NodeID'][:8]}"
+
+
+def _cause(error: Exception) -> str:
+    """Ray's account is many lines long, and ends with the cause."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if missing := next((line for line in lines if "ModuleNotFoundError" in line), None):
+        return f"{missing}. Install shoal's dependencies in that node's Python."
+    return lines[-1] if lines else type(error).__name__

@@ -1,0 +1,203 @@
+"""The process that runs one worker, and sees to it that nothing the worker started outlives it."""
+
+import math
+import os
+import select
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from functools import partial
+
+from shoal.errors import PeerLost, ShoalError
+from shoal.node import bundles, processes
+from shoal.node.files import NodeFiles
+from shoal.node.logs import LogWriter, last_lines
+from shoal.protocol.blocking import Channel
+from shoal.protocol.codec import encode
+from shoal.protocol.framing import expect
+from shoal.protocol.handshake import write_private
+from shoal.protocol.messages import Launch, Stop, WorkerReport
+from shoal.records.jobs import Exit
+from shoal.util.units import format_size
+
+_MEMORY_INTERVAL = 0.25
+_KILL_INTERVAL = 0.02
+# After a clean exit, helpers such as a `tee` get this long to write what they still hold.
+_LINGER = 0.5
+_READ_BYTES = 1 << 16
+
+
+def supervise(files: NodeFiles, agent: Channel) -> None:
+    """Run the worker that `agent` asks for, to its end, and report on it."""
+    launch = expect(agent.receive()[0], Launch)
+    port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
+    try:
+        if launch.is_shipped:
+            launch = bundles.in_bundle(files, agent, launch)
+        shepherd = _Supervisor(files, agent, launch)
+    except PeerLost as error:
+        report = WorkerReport(launch.worker, exit=Exit(lost=True, reason=str(error)))
+    except (OSError, ValueError, ShoalError) as error:
+        ending = Exit(code=127, never_started=True, reason=_explain(error, launch))
+        report = WorkerReport(launch.worker, exit=ending)
+    else:
+        with suppress(OSError):
+            agent.send(WorkerReport(launch.worker, shepherd.process.pid, port))
+        report = WorkerReport(launch.worker, shepherd.process.pid, port, shepherd.watch())
+    shutil.rmtree(files.scratch(launch.worker), ignore_errors=True)
+    # On disk, the report reaches the controller even if the agent is gone before it returns.
+    with suppress(OSError):
+        write_private(files.report(launch.worker), encode(report))
+    with suppress(OSError):
+        agent.send(report)
+
+
+class _Supervisor:
+    def __init__(self, files: NodeFiles, agent: Channel, launch: Launch) -> None:
+        os.setsid()
+        processes.adopt_orphans()
+        self._agent, self._launch, self._files = agent, launch, files
+        self._signals = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
+        self._log = LogWriter(files, launch.worker)
+        # Pipes, because a script's `> /dev/stderr` would truncate a file.
+        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        self._is_stderr = {stdout: False, stderr: True}
+        self.process = subprocess.Popen(
+            launch.command,
+            cwd=launch.directory,
+            env=launch.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout_end,
+            stderr=stderr_end,
+            start_new_session=True,
+            preexec_fn=partial(processes.die_with, os.getpid()),  # safe: there are no threads
+        )
+        os.close(stdout_end)
+        os.close(stderr_end)
+        self._poll = select.poll()
+        for descriptor in (self._signals, agent.socket.fileno(), stdout, stderr):
+            self._poll.register(descriptor, select.POLLIN)
+        self._term_at = self._kill_at = self._measure_at = math.inf
+        if launch.memory_limit:
+            self._measure_at = time.monotonic() + _MEMORY_INTERVAL
+        self._signalled = self._abandoned = False
+        self._reason = ""
+
+    def watch(self) -> Exit:
+        while self.process.returncode is None or processes.has_children():
+            wait = min(self._term_at, self._kill_at, self._measure_at) - time.monotonic()
+            for descriptor, _ in self._poll.poll(min(max(wait, 0), 3600) * 1000):
+                self._handle(descriptor)
+            self._act_on_deadlines()
+        for descriptor in list(self._is_stderr):
+            os.set_blocking(descriptor, False)
+            with suppress(BlockingIOError):
+                while self._copy_output(descriptor):
+                    pass
+        return self._ending(self.process.returncode)
+
+    def _handle(self, descriptor: int) -> None:
+        if descriptor in self._is_stderr:
+            self._copy_output(descriptor)
+        elif descriptor == self._signals:
+            if signal.SIGTERM in os.read(descriptor, 4096):
+                self._abandon()
+            self._reap()
+        else:
+            try:
+                stop = expect(self._agent.receive()[0], Stop)
+            except OSError:
+                self._poll.unregister(descriptor)
+                self._abandon()
+            else:
+                now = time.monotonic()
+                self._kill_at = min(self._kill_at, now + stop.kill_in)
+                if not self._signalled:
+                    self._term_at = min(self._term_at, now + stop.term_in)
+
+    def _copy_output(self, descriptor: int) -> bool:
+        data = os.read(descriptor, _READ_BYTES)
+        if data:
+            self._log.write(data, self._is_stderr[descriptor])
+        else:
+            self._poll.unregister(descriptor)
+            del self._is_stderr[descriptor]
+        return bool(data)
+
+    def _reap(self) -> None:
+        for pid, code in processes.reap():
+            if pid == self.process.pid and self.process.returncode is None:
+                self.process.returncode = code
+                # A wrapper script dies of SIGTERM at once; what it started still has its grace.
+                if not self._signalled:
+                    linger = _LINGER if code == 0 else 0
+                    self._kill_at = min(self._kill_at, time.monotonic() + linger)
+
+    def _abandon(self) -> None:
+        self._reap()
+        self._abandoned = self._abandoned or self.process.returncode is None
+        self._kill_at = 0
+
+    def _act_on_deadlines(self) -> None:
+        now = time.monotonic()
+        if now >= self._measure_at:
+            self._measure_at = now + _MEMORY_INTERVAL
+            limit = self._launch.memory_limit
+            if self.process.returncode is None and (used := processes.memory_above(limit)):
+                self._reason = (
+                    f"was killed for using {format_size(used)} of memory, over its limit of "
+                    f"{format_size(limit)} (raise --memory)"
+                )
+                self._kill_at, self._measure_at = now, math.inf
+        if now >= self._kill_at:
+            # Again and again, since a process can fork between being listed and being killed.
+            self._kill_at, self._term_at = now + _KILL_INTERVAL, math.inf
+            self._signal(signal.SIGKILL)
+        elif now >= self._term_at:
+            self._term_at = math.inf
+            self._signal(signal.SIGTERM)
+
+    def _signal(self, number: signal.Signals) -> None:
+        self._reap()
+        self._signalled = self._signalled or self.process.returncode is None
+        if processes.has_children():
+            processes.signal_descendants(number)
+
+    def _ending(self, code: int) -> Exit:
+        if self._abandoned:
+            return Exit(lost=True, reason="ended with its node's agent")
+        output = ""
+        if code != 0:
+            with suppress(OSError):
+                output = last_lines(self._files.log(self._launch.worker))
+        return Exit(
+            code=code if code >= 0 else None,
+            signal=-code if code < 0 else None,
+            signalled=self._signalled,
+            reason=self._reason if code != 0 else "",
+            output=output,
+        )
+
+
+def _explain(error: Exception, launch: Launch) -> str:
+    program = launch.command[0]
+    if isinstance(error, ShoalError):
+        return f"could not start: {error}"
+    if not os.path.isdir(launch.directory):
+        return (
+            f"could not start: the directory {launch.directory!r} does not exist on its node. "
+            "Send it there with --ship"
+        )
+    if isinstance(error, FileNotFoundError) and " " in program:
+        remedy = "no such command. Commands run without a shell; for one, write: sh -c 'LINE'"
+    elif os.path.isfile(os.path.join(launch.directory, program)) and "/" not in program:
+        remedy = f"no such command. Write ./{program}, or name its interpreter first"
+    elif isinstance(error, FileNotFoundError):
+        remedy = "command not found. Check its spelling, its #! line and your PATH"
+    elif isinstance(error, OSError):
+        remedy = f"{error.strerror}. Check that it is executable, or name its interpreter first"
+    else:
+        remedy = str(error)
+    return f"could not start {program!r}: {remedy}"

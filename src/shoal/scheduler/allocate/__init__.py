@@ -1,0 +1,1 @@
+"""The scheduling cycle: placing pending jobs, with backfill reservations."""

@@ -1,0 +1,186 @@
+"""Why a job waits, judged by the same tests that keep it waiting."""
+
+import math
+from collections.abc import Sequence
+
+from shoal.records.scheduling import Why
+from shoal.resources import NOTHING, Resources
+from shoal.scheduler.allocate.backfill_planning import earliest_start, headroom_at
+from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
+from shoal.scheduler.state.node_partition import NodePartition
+from shoal.scheduler.state.queue_shares import dominant
+from shoal.scheduler.state.queue_state import QueueState, user_cap
+from shoal.scheduler.state.records import SchedulerJob, count_in
+from shoal.scheduler.state.scheduler_state import SchedulerState
+from shoal.util.units import counted, format_duration
+
+_MOST_AHEAD = 100  # to name, and to look through for an estimate
+
+
+def explain(
+    state: SchedulerState,
+    job: SchedulerJob,
+    obstacle: str | None,
+    holds: Sequence[BackfillReservation],
+    now: float,
+) -> Why:
+    """`holds` are the reservations on the nodes that the job asks for."""
+    request, partition = job.request, state.home(job)
+    if not job.at_most:
+        if job.workers:
+            message = f"it holds room for {counted(len(job.workers), 'worker')} and needs no more."
+            return Why(reason="running", message=message)
+        return Why(reason="idle", message="it asks for no workers at the moment.")
+    more = "more " if job.workers else ""
+    asks = f"it needs {counted(job.at_least, more + 'worker')} of {request.resources}"
+    if job.is_growing:
+        running = counted(len(job.workers), "worker")
+        asks = f"it runs on {running} and could use {job.at_most} more of {request.resources}"
+    if obstacle and not job.workers:
+        return Why(reason="never_fits", message=obstacle)
+    if job.nomination:
+        leaving = [
+            w for node in job.nomination for w in node.workers.values() if w.leaves_by < math.inf
+        ]
+        jobs = _jobs([worker.job for worker in leaving])
+        due = max([now, *(worker.leaves_by for worker in leaving)])
+        message = f"{asks}. The room is kept for it" + (f" while {jobs} must leave" if jobs else "")
+        return Why(
+            reason="preempting", message=message + _within(job, due, now), estimated_start=due
+        )
+
+    ahead = _jobs_ahead(partition, job, holds)
+    reason, obstacle, due = _limit(state, partition, job) or _shortage(partition, job, holds)
+    if due < math.inf and len(ahead) <= _MOST_AHEAD:
+        due = max(due, earliest_start(partition, job, ahead, now))
+    else:
+        due = math.inf
+    message = f"{asks}, but {obstacle}"
+    if ahead:
+        message += (
+            f". {counted(len(ahead), 'job')} {'is' if len(ahead) == 1 else 'are'} ahead of it"
+        )
+    if reason == "resources" and (excuse := _why_borrowers_stay(state, partition, job)):
+        message += f". {excuse}"
+    return Why(
+        reason=reason,
+        message=message + _within(job, due, now),
+        jobs_ahead=[other.request.job for other in ahead[:_MOST_AHEAD]],
+        estimated_start=due if due < math.inf else None,
+    )
+
+
+def _limit(
+    state: SchedulerState, partition: NodePartition, job: SchedulerJob
+) -> tuple[str, str, float] | None:
+    leaf, size, user = partition.leaf(job), job.request.resources, job.request.user
+    if (capacity := partition.capacity(size)) < job.at_least:
+        down = sorted(name for name, node in partition.nodes.items() if not node.usable)
+        text = f"the usable nodes could hold only {capacity}"
+        if down:
+            text += f"; lost, draining or not yet connected: {_some(down)}"
+        return "nodes_unavailable", text, math.inf
+    if full := state.full_queue(job):
+        most = counted(full.queue.max_running_jobs or 0, "job")
+        return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once", math.inf
+    if leaf.user_headroom(job) < job.at_least:
+        step = dominant(size, leaf.total)
+        limit = min(leaf.user_part(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share))
+        text = (
+            f"user {user!r} holds {leaf.user_share(user):.0%} of the nodes, and the limit for one "
+            f"user of queue {leaf.queue.path!r} is now {limit:.0%}"
+        )
+        return "user_limit", text, math.inf
+    for queue_state in leaf.chain:
+        left = queue_state.maximum.minus(queue_state.used)
+        if queue_state.maximum != queue_state.total and count_in(size, left) < job.at_least:
+            return "queue_maximum", _at_maximum(queue_state), headroom_at(queue_state, job.need)
+    return None
+
+
+def _shortage(
+    partition: NodePartition, job: SchedulerJob, holds: Sequence[BackfillReservation]
+) -> tuple[str, str, float]:
+    size = job.request.resources
+    nodes = [node for node in partition.nodes.values() if node.usable]
+    fits = sum(count_in(size, node.free) for node in nodes)
+    if fits < job.at_least:
+        free = NOTHING
+        for node in nodes:
+            free = free.plus(Resources(*(max(0, amount) for amount in node.free)))
+        where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
+        text = f"{where} have room for {fits} now (free: {free}; in all: {partition.total})"
+        return "resources", text, -math.inf
+    if keepers := [*partition.nominees, *(hold.job for hold in holds if hold.job is not job)]:
+        return "reserved", f"the room that is free is kept for {_jobs(keepers)}", -math.inf
+    for queue_state in partition.leaf(job).chain:
+        if queue_state.maximum != queue_state.total:
+            text = f"{_at_maximum(queue_state)}, and the rest is kept for an earlier job"
+            return "queue_maximum", text, -math.inf
+    return "turn", "its turn has not come", -math.inf
+
+
+def _why_borrowers_stay(state: SchedulerState, partition: NodePartition, job: SchedulerJob) -> str:
+    leaf, settings = partition.leaf(job), state.policy.preemption
+    others = [
+        queue_state
+        for queue_state in partition.queue_states.values()
+        if queue_state.jobs and queue_state is not leaf
+    ]
+    borrowers = [
+        queue_state
+        for queue_state in others
+        if not queue_state.used.fits_in(queue_state.guaranteed)
+    ]
+    if not borrowers:
+        return ""
+    if not settings.enabled or settings.observe_only:
+        mode = "only observes" if settings.enabled else "is off"
+        return f"Other queues hold more than their guarantees, and preemption {mode}"
+    if leaf.owed(job.request.resources) < job.at_least:
+        return (
+            f"That would take queue {leaf.queue.path!r} beyond its guarantee of {leaf.guaranteed} "
+            f"(it holds {leaf.used}), so borrowers need not give way"
+        )
+    if protected := [
+        repr(queue_state.queue.path) for queue_state in borrowers if queue_state.queue.protected
+    ]:
+        return f"Borrowers in {_some(protected)} are protected from preemption"
+    if settings.min_run_time:
+        return f"Borrowers give way once they have run for {format_duration(settings.min_run_time)}"
+    if settings.dead_zone or min(settings.total_per_round, settings.natural_termination_factor) < 1:
+        return "The dead zone, total per round or termination factor limits what borrowers give"
+    return ""
+
+
+def _at_maximum(queue: QueueState) -> str:
+    return f"queue {queue.queue.path!r} holds {queue.used} of at most {queue.maximum}"
+
+
+def _jobs_ahead(
+    partition: NodePartition, job: SchedulerJob, holds: Sequence[BackfillReservation]
+) -> list[SchedulerJob]:
+    """Those of any queue that keep room against it, and those before it in its own."""
+    ahead = dict(partition.nominees)
+    for others in ([hold.job for hold in holds], partition.leaf(job).pending_jobs):
+        for other in others:
+            if other is job:
+                break
+            ahead[other] = None
+    return list(ahead)
+
+
+def _jobs(jobs: list[SchedulerJob]) -> str:
+    ids = list(dict.fromkeys(job.request.job for job in jobs))
+    return f"job{'s' * (len(ids) > 1)} {_some(ids)}" if ids else ""
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _within(job: SchedulerJob, due: float, now: float) -> str:
+    if not now < due < math.inf:
+        return "."
+    verb = "grow" if job.is_growing else "start"
+    return f". It should {verb} within {format_duration(due - now)}."

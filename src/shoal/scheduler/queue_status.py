@@ -1,0 +1,47 @@
+"""The queues as people are shown them."""
+
+from collections import Counter, defaultdict
+
+from shoal.records.scheduling import QueueStatus
+from shoal.resources import Resources
+from shoal.scheduler.policy import Queue
+from shoal.scheduler.state.node_partition import NodePartition
+from shoal.scheduler.state.queue_shares import dominant
+
+
+def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
+    partition.refresh()
+    held: dict[str, Resources] = defaultdict(Resources)
+    wanted: dict[str, Resources] = defaultdict(Resources)
+    running: Counter[str] = Counter()
+    waiting: Counter[str] = Counter()
+    for leaf in partition.queue_states.values():
+        paths = [queue_state.queue.path for queue_state in leaf.chain]
+        for job, count in leaf.jobs.items():
+            if job in partition.nominees:
+                count -= sum(job.nomination.values())
+            for path in paths:
+                held[path] = held[path].plus(job.request.resources.times(count))
+                running[path] += count > 0
+        for job in leaf.pending_jobs:
+            for path in paths:
+                wanted[path] = wanted[path].plus(job.request.resources.times(job.at_most))
+                waiting[path] += not job.workers
+
+    def status(queue: Queue) -> QueueStatus:
+        path, queue_state = queue.path, partition.queue_states[queue.path]
+        return QueueStatus(
+            name=path,
+            label=partition.label,
+            is_leaf=queue.is_leaf,
+            stopped=any(above.queue.stopped for above in (*queue_state.chain, partition.root)),
+            guaranteed=queue_state.guaranteed_share,
+            maximum=queue_state.maximum_share,
+            used=dominant(held[path], partition.total),
+            held=held[path],
+            wanted=wanted[path],
+            running_jobs=running[path],
+            waiting_jobs=waiting[path],
+        )
+
+    return [status(queue) for queue in partition.policy.root.walk() if queue.path]

@@ -1,0 +1,1 @@
+"""The scheduler's state: nodes, queues, jobs and their resource usage."""

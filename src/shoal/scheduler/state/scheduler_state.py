@@ -1,0 +1,145 @@
+"""All that the scheduler knows, and the few ways in which that changes."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+from shoal.records.nodes import NodeSpec
+from shoal.scheduler.model import Allocation
+from shoal.scheduler.policy import Policy
+from shoal.scheduler.state.node_partition import NodePartition
+from shoal.scheduler.state.queue_state import QueueState
+from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode, SchedulerWorker
+
+
+class SchedulerState:
+    def __init__(self, policy: Policy) -> None:
+        self.nodes: dict[str, SchedulerNode] = {}
+        self.whole_nodes: dict[str, NodeSpec] = {}  # with what other programs have taken
+        self.jobs: dict[str, SchedulerJob] = {}
+        self.workers: dict[int, SchedulerWorker] = {}
+        self.past_use: dict[str, Mapping[str, float]] = {}  # by queue and user
+        self.changes = 0  # rises with every event, so that answers can be kept until the next
+        self.last_end = -math.inf  # no time limit or grace ends later
+        self._serial = 0
+        self.open(policy)
+
+    def open(self, policy: Policy) -> None:
+        """Enter every node and job anew, under this policy."""
+        self.policy = policy
+        self.partitions: dict[str, NodePartition] = {}
+        self.admitted: Counter[str] = Counter()  # jobs by queue, those below it included
+        self.running: Counter[str] = Counter()
+        self.queues = self.partition("").queue_states
+        self.limits_jobs = any(q.max_running_jobs is not None for q in policy.root.walk())
+        for node in self.nodes.values():
+            self.partition(node.spec.label).add_node(node)
+        for job in self.jobs.values():
+            nomination, job.nomination = job.nomination, {}
+            self.count(self.admitted, job, 1)
+            self.count(self.running, job, bool(job.workers))
+            if job.at_most:
+                self.home(job).enqueue(job)
+                self.home(job).nominate(job, nomination)
+
+    def partition(self, label: str) -> NodePartition:
+        if label not in self.partitions:
+            self.partitions[label] = NodePartition(label, self.policy, self.past_use)
+        return self.partitions[label]
+
+    def home(self, job: SchedulerJob) -> NodePartition:
+        return self.partition(job.request.label)
+
+    def lenders(self, label: str) -> list[NodePartition]:
+        """Where else a job that asks for this label may run."""
+        return (
+            []
+            if label
+            else [partition for partition in self.partitions.values() if partition.lends]
+        )
+
+    def refresh(self) -> None:
+        for partition in self.partitions.values():
+            partition.refresh()
+
+    def count(self, counter: Counter[str], job: SchedulerJob, change: int) -> None:
+        for queue_state in self.queues[job.request.queue].chain:
+            counter[queue_state.queue.path] += change
+
+    def full_queue(self, job: SchedulerJob) -> QueueState | None:
+        """The queue, if any, that runs as many jobs as it may, and so keeps this one waiting."""
+        if self.limits_jobs and not job.workers:
+            for queue_state in self.queues[job.request.queue].chain:
+                limit = queue_state.queue.max_running_jobs
+                if limit is not None and self.running[queue_state.queue.path] >= limit:
+                    return queue_state
+        return None
+
+    def ask(self, job: SchedulerJob, at_least: int, at_most: int) -> None:
+        home = self.home(job)
+        if job.at_most:
+            home.dequeue(job)
+        job.at_least, job.at_most = at_least, at_most
+        job.shape = job.request.resources, at_least
+        if at_most:
+            home.enqueue(job)
+        else:
+            job.reserved, job.passed_over = {}, 0
+        if job.nomination and not at_least <= sum(job.nomination.values()) <= at_most:
+            home.nominate(job, {})
+
+    def grant(self, job: SchedulerJob, places: Placement, now: float) -> list[Allocation]:
+        granted, gpus = [], job.request.resources.gpus
+        rest = job.at_most - sum(places.values())
+        self.ask(job, 0, 0)
+        for node, count in places.items():
+            all_gpus = range(node.spec.resources.gpus if gpus else 0)
+            idle = [gpu for gpu in all_gpus if gpu not in node.busy_gpus]
+            allocations = [
+                Allocation(
+                    serial=self._serial + 1 + index,
+                    job=job.request.job,
+                    node=node.spec.name,
+                    gpus=tuple(idle[index * gpus : (index + 1) * gpus]),
+                    since=now,
+                )
+                for index in range(count)
+            ]
+            self.hold(job, node, allocations)
+            granted += allocations
+        if rest:
+            self.ask(job, 1, rest)
+        return granted
+
+    def hold(self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]) -> None:
+        if not job.workers:
+            self.count(self.running, job, 1)
+        for allocation in allocations:
+            serial, worker = allocation.serial, SchedulerWorker(allocation, job, node)
+            self.workers[serial] = job.workers[serial] = node.workers[serial] = worker
+            self._serial = max(self._serial, serial)
+            node.busy_gpus.update(allocation.gpus)
+        self._charge(job, node, len(allocations))
+
+    def release(
+        self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]
+    ) -> None:
+        for allocation in allocations:
+            serial = allocation.serial
+            self.workers.pop(serial).leaves_by = math.inf  # nobody waits for it any more
+            del job.workers[serial], node.workers[serial]
+            node.busy_gpus.difference_update(allocation.gpus)
+        if not job.workers:
+            self.count(self.running, job, -1)
+        self._charge(job, node, -len(allocations)).note_release(node)
+
+    def _charge(self, job: SchedulerJob, node: SchedulerNode, workers: int) -> NodePartition:
+        partition = self.partitions[node.spec.label]
+        node.free, node.outlook = node.free.plus(job.request.resources, -workers), None
+        job.changes += 1
+        partition.refile(node)
+        partition.leaf(job).charge(job, workers)
+        partition.is_stale |= not node.usable
+        if job.at_most:
+            self.home(job).rerank(job)
+        return partition

@@ -1,0 +1,114 @@
+"""Packing the folder of `--ship`, without what git would ignore."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from pathspec import GitIgnoreSpec
+
+from shoal.errors import InvalidArgument
+from shoal.records.jobs import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES
+from shoal.util.units import format_size
+
+_NEVER_SHIPPED = {".git", ".venv", "__pycache__"}
+_DEEPEST = 100
+_REMEDY = "List what the job does not need in .gitignore, and keep data on shared storage."
+
+_Rules = list[tuple[Path, GitIgnoreSpec]]  # the innermost first
+
+
+@contextmanager
+def packed(folder: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A tar archive, which is the same for the same files. Modes and times are kept."""
+    root = Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise InvalidArgument(f"--ship {os.fspath(folder)}: there is no such folder.")
+    with tempfile.TemporaryFile() as file:
+        try:
+            paths = _within_limits(root)
+            with tarfile.open(fileobj=file, mode="w") as archive:
+                for path in paths:
+                    _add(archive, path, root)
+        except OSError as error:
+            raise InvalidArgument(
+                f"--ship cannot read or pack a file: {error}. {_REMEDY}"
+            ) from None
+        file.seek(0)
+        yield file
+
+
+def _within_limits(root: Path) -> list[Path]:
+    sizes: dict[Path, int] = {}
+    total = 0
+    for path in _walk(root, root, _rules_above(root)):
+        sizes[path] = path.stat().st_size if path.is_file() else 0
+        total += sizes[path]
+        if total > MAX_SHIPPED_BYTES or len(sizes) > MAX_SHIPPED_FILES:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise InvalidArgument(
+                f"--ship takes at most {format_size(MAX_SHIPPED_BYTES)} and {MAX_SHIPPED_FILES:,} "
+                f"files, and {root} has more; {largest.relative_to(root)} alone has "
+                f"{format_size(sizes[largest])}. {_REMEDY}"
+            )
+    return list(sizes)
+
+
+def _walk(root: Path, folder: Path, outer: _Rules) -> Iterator[Path]:
+    if len(folder.parts) - len(root.parts) > _DEEPEST:
+        raise InvalidArgument(f"--ship takes folders up to {_DEEPEST} deep. {_REMEDY}")
+    rules = _rules_in(folder) + outer
+    for path in sorted(folder.iterdir()):
+        is_folder = path.is_dir() and not path.is_symlink()
+        if path.name in _NEVER_SHIPPED or _is_ignored(path, is_folder, rules):
+            continue
+        if path.is_dir() and not path.resolve().is_relative_to(root):
+            raise InvalidArgument(f"{path} links to a folder outside --ship {root}. {_REMEDY}")
+        if path.is_dir() or path.is_file():  # and no socket, pipe or broken link
+            yield path
+        if is_folder:
+            yield from _walk(root, path, rules)
+
+
+def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+    for base, spec in rules:
+        verdict = spec.check_file(f"{path.relative_to(base)}{'/' * is_folder}").include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _rules_above(root: Path) -> _Rules:
+    """Those of the repository that `root` is in, unless they ignore `root` itself."""
+    top = next((folder for folder in [root, *root.parents] if (folder / ".git").exists()), root)
+    rules = [r for folder in root.parents if folder.is_relative_to(top) for r in _rules_in(folder)]
+    return [] if _is_ignored(root, True, rules) else rules
+
+
+def _rules_in(folder: Path) -> _Rules:
+    path = folder / ".gitignore"
+    if not path.is_file():
+        return []
+    try:
+        text = os.fsdecode(path.read_text("utf-8-sig").encode())  # spelled as file names are
+        return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
+    except ValueError as error:
+        raise InvalidArgument(
+            f"cannot read {path}: {error}. Mend it, and save it as UTF-8."
+        ) from None
+
+
+def _add(archive: tarfile.TarFile, path: Path, root: Path) -> None:
+    # A link to a file becomes a copy, since its target may not be shipped.
+    archive.dereference = path.is_file()
+    entry = archive.gettarinfo(path, str(path.relative_to(root)))
+    if entry.issym():
+        entry.linkname = os.path.relpath(path.resolve(), path.parent)
+    if entry.isfile():
+        with path.open("rb") as content:
+            archive.addfile(entry, content)
+    else:
+        archive.addfile(entry)

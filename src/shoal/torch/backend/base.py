@@ -1,0 +1,119 @@
+"""A process group's life: its names, its threads, and how it ends."""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from shoal.torch.backend.collectives import Collectives
+from shoal.torch.backend.errors import InvalidArgument
+from shoal.torch.backend.point_to_point import PointToPoint
+from shoal.torch.backend.rendezvous import GroupConnections
+from shoal.torch.backend.tensors import Staging
+from shoal.torch.backend.work import SerialExecutor, Work
+
+
+class ProcessGroupBase(dist.ProcessGroup):
+    """Methods in camel case are those that torch's C++ looks up."""
+
+    def __init__(self, store: Store, joined: GroupConnections, timeout: float) -> None:
+        mesh = joined.collectives
+        super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg]
+        self._store: Store | None = store
+        self._joined = joined
+        self._timeout = timeout
+        self._collectives = Collectives(joined)
+        self._messages = PointToPoint(joined)
+        self._lane = SerialExecutor("shoal-collectives")
+        self._batch: list[Work] | None = None
+        self._name = self._description = ""
+        self._owner = os.getpid()
+        atexit.register(self._at_exit)
+
+    def getBackendName(self) -> str:
+        return "shoal"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Store:
+        if self._store is None:
+            raise InvalidArgument("this process group was destroyed, and has no store")
+        return self._store
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        """Finish the collectives that were started, and leave."""
+        try:
+            self._lane.close()
+        finally:
+            self._leave("this process group was destroyed")
+
+    def abort(self) -> None:
+        self._leave("this process group was aborted")
+
+    def split_group(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidArgument("the shoal backend cannot split or merge groups. Use new_group.")
+
+    merge_remote_group = split_group
+
+    def _start_coalescing(self, device: Any) -> None:
+        self._batch = []
+
+    def _end_coalescing(self, device: Any) -> Work:
+        batch, self._batch = self._batch or [], None
+        return self._start(Staging(), None, [work.result for work in batch])
+
+    def _start(self, staging: Staging, opts: Any, steps: Sequence[Callable[[], object]]) -> Work:
+        """Run `steps` after every collective that was started before."""
+        timeout = getattr(opts, "timeout", timedelta()).total_seconds()
+        timeout = timeout if timeout > 0 else self._timeout
+
+        def operation() -> None:
+            for step in steps:
+                self._collectives.run(step, timeout)
+            staging.write_back()
+
+        work = Work(staging.outputs)
+        self._lane.submit(
+            lambda: work.run(operation), is_awaited=not getattr(opts, "asyncOp", True)
+        )
+        return self._noted(work)
+
+    def _noted(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _leave(self, reason: str) -> None:
+        self._stop_threads(reason)
+        self._collectives.world.close()
+        self._joined.messages.close()
+        self._store = None
+        atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        # A thread that is inside torch while the interpreter ends aborts the process. The sockets
+        # stay open to the last, or the peers could fail first and be blamed.
+        self._stop_threads("this process is exiting")
+
+    def _stop_threads(self, reason: str) -> None:
+        if os.getpid() == self._owner:  # a forked child has none, and shares the interrupt
+            self._joined.interrupt.set(reason)
+            self._lane.close()
+            self._messages.close()

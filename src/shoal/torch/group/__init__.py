@@ -1,1 +1,0 @@
-"""The process group behind the `shoal` backend."""

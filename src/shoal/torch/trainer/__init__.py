@@ -1,0 +1,1 @@
+"""`shoal.torch.train` and its parts."""

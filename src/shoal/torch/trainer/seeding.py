@@ -1,0 +1,38 @@
+"""The global random generators, set anew before each of the user's functions."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from shoal.training.context import TaskContext
+
+
+def reseed(seed: int, function: str, here: TaskContext) -> None:
+    """From the seed, the step and the partition alone, and differently for each function."""
+    place = [0 if index is None else index + 1 for index in (here.iteration, here.partition)]
+    sequence = np.random.SeedSequence(seed, spawn_key=[*place, *function.encode()])
+    for_torch, for_python, for_numpy = sequence.generate_state(3, np.uint64).tolist()
+    # torch.manual_seed would queue a call, with a traceback, for each kind of idle accelerator.
+    torch.default_generator.manual_seed(for_torch)
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.manual_seed_all(for_torch)
+    random.seed(for_python)
+    np.random.seed(for_numpy >> 32)
+
+
+@contextmanager
+def generators_kept() -> Iterator[None]:
+    """What the script draws afterwards must not depend on which partition its worker ran last."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    # Asking a GPU for its state would start it, and a worker that trains on one has done so.
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(gpus)

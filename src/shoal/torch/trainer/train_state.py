@@ -1,0 +1,182 @@
+"""A model with its optimizer and scheduler: stepping them, and moving their state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from shoal.errors import InvalidArgument
+from shoal.torch.trainer.buffers import Buffers
+from shoal.torch.trainer.state_dict import as_tensor, from_plain, pack, to_plain
+from shoal.torch.trainer.state_lock import StateLock
+
+# These phrases are stored in checkpoints and compared on resuming, so they must not be reworded.
+_PARAMETER_PATH = "['model'][{name!r}]"
+_PARAMETER_PHRASE = "{dtype} of shape {shape}"
+_OUTSIDE_PARAMETER_NAME = "the optimizer's parameter {number}"
+_OPTIMIZER_PATH = "['optimizer']"
+_OPTIMIZER_PHRASE = "{kind} for {groups} parameters"
+_SCHEDULER_PATH = "['scheduler']"
+_NO_SCHEDULER_PHRASE = "None"
+
+
+class TrainState:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
+        self.model, self.optimizer, self._scheduler = model, optimizer, scheduler
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        optimized = [p for group in optimizer.param_groups for p in group["params"]]
+        if not any(p in names and p.requires_grad for p in optimized):
+            raise InvalidArgument(
+                "the optimizer has none of the model's trainable parameters. Make it from "
+                "model.parameters(), after the model is complete and on its device."
+            )
+        # An optimizer may also hold parameters from outside the model, such as those of a loss.
+        for number, parameter in enumerate(optimized):
+            names.setdefault(parameter, _OUTSIDE_PARAMETER_NAME.format(number=number))
+        self._parameters: dict[str, torch.Tensor] = {name: p for p, name in names.items()}
+        self.trained = list(dict.fromkeys(p for p in optimized if p.requires_grad))
+        self._frozen = {names[p]: p for p in optimized if not p.requires_grad}
+        self.buffers = Buffers(model)
+        self.latch = StateLock()
+        pack(self._rules(), "the optimizer or the scheduler")  # refused now, not at the first save
+
+    def shapes(self) -> dict[str, str]:
+        groups = [len(group["params"]) for group in self.optimizer.param_groups]
+        return {
+            _PARAMETER_PATH.format(name=name): _PARAMETER_PHRASE.format(
+                dtype=p.dtype, shape=tuple(p.shape)
+            )
+            for name, p in self._parameters.items()
+        } | {
+            _OPTIMIZER_PATH: _OPTIMIZER_PHRASE.format(
+                kind=type(self.optimizer).__name__, groups=groups
+            ),
+            _SCHEDULER_PATH: type(self._scheduler).__name__.replace(
+                "NoneType", _NO_SCHEDULER_PHRASE
+            ),
+        }
+
+    def state(self) -> dict[str, Any]:
+        """Plain values that share the tensors' memory."""
+        for gpu in {p.device for p in self._parameters.values() if p.is_cuda}:
+            torch.cuda.synchronize(gpu)  # a saving thread's stream need not be the optimizer's
+        model = to_plain(self._parameters, "the model's parameters") | self.buffers.kept()
+        optimizer = to_plain(self.optimizer.state_dict(), "optimizer.state_dict()")
+        state = {"model": model, "optimizer": optimizer, "scheduler": self._rules()["scheduler"]}
+        homes = self._homes()
+        return state | {"homes": homes} if homes else state
+
+    def load(self, state: dict[str, Any]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.detach().copy_(as_tensor(state["model"][name]))
+        self.buffers.write(state["model"])
+        self.buffers.keep()
+        # The optimizer is last because a scheduler may set the learning rate as it loads.
+        if self._scheduler is not None:
+            ours = self._scheduler.state_dict()
+            self._scheduler.load_state_dict(from_plain(state["scheduler"], ours))
+        self._load_optimizer(from_plain(state["optimizer"], self.optimizer.state_dict()))
+        self._send_home(state.get("homes", {}))
+
+    def step(self, loss: float) -> None:
+        self.optimizer.step()
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(loss)
+        elif self._scheduler is not None:
+            self._scheduler.step()
+
+    def drop_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            if parameter.grad is not None:
+                parameter.grad = None
+
+    @contextmanager
+    def undisturbed(self, function: str, *, is_strict: bool = False) -> Iterator[None]:
+        """Undo what a function does to the buffers, and refuse changes that cannot be undone.
+
+        It runs on one worker, so any change would make that worker's copy differ from the rest.
+        """
+        versions = [parameter._version for parameter in self._parameters.values()]
+        settings = self._settings() if is_strict else None
+        try:
+            yield
+        finally:
+            self.buffers.restore()
+        if complaint := self._complaint(versions, settings):
+            with self.latch.changing():  # the state is spoilt, and must not be saved
+                raise InvalidArgument(f"{function} {complaint}")
+
+    def _complaint(self, versions: list[int], settings: object) -> str | None:
+        for (name, parameter), version in zip(self._parameters.items(), versions, strict=True):
+            if parameter._version != version:
+                return (
+                    f"changed {name} in place, which would happen on one worker only. "
+                    "Change parameters in optimizer.register_step_post_hook instead."
+                )
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                return f"unfroze {name}. Call train again for each stage of the training."
+        if settings is not None and settings != self._settings():
+            return (
+                "changed the optimizer, the scheduler or what is frozen, which would happen on "
+                "the leader only. Leave the learning rate to scheduler=."
+            )
+        return None
+
+    def _rules(self) -> dict[str, Any]:
+        groups = [group | {"params": len(group["params"])} for group in self.optimizer.param_groups]
+        scheduler = None if self._scheduler is None else self._scheduler.state_dict()
+        return {
+            "groups": to_plain(groups, "optimizer.param_groups"),
+            "scheduler": to_plain(scheduler, "scheduler.state_dict()"),
+        }
+
+    def _settings(self) -> object:
+        packed = pack(self._rules(), "the optimizer or the scheduler")
+        values = [view.tobytes() for view in packed.leaves]
+        return (
+            packed.layout.encoded,
+            values,
+            [parameter.requires_grad for parameter in self.trained],
+        )
+
+    def _load_optimizer(self, saved: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(saved)
+        groups = zip(saved["param_groups"], self.optimizer.param_groups, strict=True)
+        for saved_group, group in groups:
+            for number, parameter in zip(saved_group["params"], group["params"], strict=True):
+                if number in saved["state"] and parameter in self.optimizer.state:
+                    loaded = self.optimizer.state[parameter]
+                    self.optimizer.state[parameter] = _uncast(saved["state"][number], loaded)
+
+    def _homes(self) -> dict[str, dict[Any, str]]:
+        """Where the optimizer keeps each tensor of a parameter that is not on the CPU."""
+        state = self.optimizer.state
+        return {
+            name: {key: x.device.type for key, x in state[p].items() if torch.is_tensor(x)}
+            for name, p in self._parameters.items()
+            if not p.is_cpu and p in state
+        }
+
+    def _send_home(self, homes: dict[str, dict[Any, str]]) -> None:
+        """`load_state_dict` guesses the devices, and the two kinds round differently."""
+        for name, kinds in homes.items():
+            parameter = self._parameters[name]
+            state = self.optimizer.state[parameter]
+            for key in kinds.keys() & state.keys():
+                state[key] = state[key].to("cpu" if kinds[key] == "cpu" else parameter.device)
+
+
+def _uncast(saved: Any, loaded: Any) -> Any:
+    """`load_state_dict` casts to each parameter's type, where a worker that stayed has not."""
+    if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict):
+        return loaded | {key: _uncast(value, loaded.get(key)) for key, value in saved.items()}
+    if type(saved) in (list, tuple) and type(loaded) is type(saved):
+        return type(saved)(map(_uncast, saved, loaded))
+    return saved

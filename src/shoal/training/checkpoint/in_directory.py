@@ -1,0 +1,85 @@
+"""The folder that `checkpoint=` names. It holds one file for each call that uses it."""
+
+import fcntl
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from shoal.errors import CheckpointError
+from shoal.training.checkpoint.file_format import read_checkpoint, saved_rounds, write_checkpoint
+from shoal.training.replica import Snapshot, StateSignature
+from shoal.util.durability import sync
+
+_used_by_this_process: set[Path] = set()
+# The file lock keeps out only other processes. A signal handler may enter this one again.
+_writing = threading.RLock()
+
+
+class DirectoryCheckpoints:
+    def __init__(self, root: Path, call: int, identity: StateSignature) -> None:
+        self._root = root
+        self._call = call
+        self._identity = identity
+        self._path = root / f"call-{call}.safetensors"
+        self._is_first_use = root not in _used_by_this_process
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            (root / ".lock").touch()
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot keep saves in {root}: {error.strerror}. Give checkpoint= another folder."
+            ) from None
+        _used_by_this_process.add(root)
+
+    def read(self, generation: int, iterations: int | None) -> Snapshot | None:
+        if not self._path.exists():
+            other = min(self._root.glob("call-*.safetensors"), default=None)
+            # A call of no rounds saves nothing, so the saves of later calls are no surprise.
+            if other and self._is_first_use and iterations != 0:
+                raise CheckpointError(
+                    f"{other} is from another call of iterate or train than this one, number "
+                    f"{self._call}. Make the calls in the same order, or use a new folder."
+                )
+            return None
+        snapshot = read_checkpoint(
+            self._path, str(self._path), self._call, self._identity, generation
+        )
+        if iterations is not None and snapshot.stamp.rounds > iterations:
+            raise CheckpointError(
+                f"{self._path} already has {snapshot.stamp.rounds} rounds, more than the "
+                f"{iterations} asked for. Ask for more, or give checkpoint= a new folder."
+            )
+        return snapshot
+
+    def claim(self, job: str, slot: int, *, will_write: bool) -> None:
+        """Keep the workers of an independent job from taking each other's saves for their own."""
+        path = self._root / f".call-{self._call}.owner"
+        with self._locked():
+            owner_job, _, owner = (path.read_text() if path.exists() else "").partition(" ")
+            if owner_job == job and owner != str(slot):
+                raise CheckpointError(
+                    f"workers {owner} and {slot} of this independent job both save to "
+                    f"{self._root}. Give each its own checkpoint= folder, named by SHOAL_WORKER."
+                )
+            if will_write:
+                path.write_text(f"{job} {slot}")
+
+    def write(self, snapshot: Snapshot) -> None:
+        """Never goes back, so a worker that was given up for lost cannot undo later rounds."""
+        with self._locked():
+            if saved_rounds(self._path) < snapshot.stamp.rounds:
+                draft = self._root / ".draft"
+                try:
+                    write_checkpoint(draft, self._call, self._identity, snapshot)
+                    sync(draft)
+                    draft.replace(self._path)
+                finally:
+                    draft.unlink(missing_ok=True)
+                sync(self._root)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with _writing, (self._root / ".lock").open("w") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            yield

@@ -1,0 +1,1 @@
+"""Elastic training: membership, recovery and the iteration loop."""

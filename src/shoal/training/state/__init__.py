@@ -1,0 +1,1 @@
+"""Training state as flat buffers, for sending and checkpointing."""

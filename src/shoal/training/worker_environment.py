@@ -1,0 +1,105 @@
+"""This process's place in a job, as its environment tells it."""
+
+import fcntl
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from shoal.collective import Endpoint, Listener
+from shoal.errors import InvalidArgument
+from shoal.protocol import environment
+from shoal.records.jobs import Mode, WorkerId
+from shoal.records.membership import Address
+
+
+@dataclass(frozen=True)
+class WorkerEnvironment:
+    worker: WorkerId
+    mode: Mode
+    min_workers: int
+    max_workers: int
+    node: str
+    address: str
+    secret: str
+    contact_file: Path
+    scratch: Path
+    pid: int
+
+    def next_number(self, what: str) -> int:
+        """Count from 0 across all of a worker's processes, for `python a.py && python b.py`."""
+        with (self.scratch / what).open("ab") as tally:
+            return tally.truncate(tally.tell() + 1) - 1  # its length, which needs no room on disk
+
+    def listen(self) -> Listener:
+        return Listener(self.address, self.secret.encode(), shared_memory=may_share_memory())
+
+
+def may_share_memory() -> bool:
+    transport = os.environ.get(environment.TRANSPORT, "").strip().lower()
+    if transport not in ("", "auto", "shm", "tcp"):
+        raise InvalidArgument(
+            f"{environment.TRANSPORT} is {transport!r}. Set it to tcp, or leave it unset."
+        )
+    return transport != "tcp"
+
+
+def worker_environment() -> WorkerEnvironment | None:
+    """None under plain `python`, and in an independent job, whose workers are each on their own."""
+    found = _read_placement()
+    if found is not None and found.pid != os.getpid():
+        raise _not_the_only_one()
+    return found
+
+
+def independent_worker() -> tuple[str, int] | None:
+    """In an independent job: a name that no other controller's job has, and this worker's slot."""
+    variables = os.environ
+    if variables.get(environment.MODE) != Mode.INDEPENDENT:
+        return None
+    job = hashlib.sha256(variables[environment.SECRET].encode()).hexdigest()[:16]
+    return job, int(variables[environment.WORKER])
+
+
+def address_of(listener: Listener) -> Address:
+    endpoint = listener.endpoint
+    return Address(endpoint.host, endpoint.port, endpoint.machine)
+
+
+def endpoint_of(address: Address) -> Endpoint:
+    return Endpoint(address.host, address.port, address.machine)
+
+
+@cache
+def _read_placement() -> WorkerEnvironment | None:
+    variables = os.environ
+    if variables.get(environment.MODE, Mode.INDEPENDENT) == Mode.INDEPENDENT:
+        return None
+    slot, attempt = int(variables[environment.WORKER]), int(variables[environment.RESTARTS])
+    scratch = Path(variables[environment.SCRATCH])
+    scratch.mkdir(exist_ok=True)
+    try:  # held until this process ends
+        lock = os.open(scratch / "lock", os.O_WRONLY | os.O_CREAT)
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise _not_the_only_one() from None
+    return WorkerEnvironment(
+        worker=WorkerId(variables[environment.JOB_ID], slot, attempt),
+        mode=Mode(variables[environment.MODE]),
+        min_workers=int(variables[environment.MIN_WORKERS]),
+        max_workers=int(variables[environment.MAX_WORKERS]),
+        node=variables[environment.NODE],
+        address=variables[environment.NODE_ADDRESS],
+        secret=variables[environment.SECRET],
+        contact_file=Path(variables[environment.CONTACT_FILE]),
+        scratch=scratch,
+        pid=os.getpid(),
+    )
+
+
+def _not_the_only_one() -> InvalidArgument:
+    return InvalidArgument(
+        "another process of this worker already uses shoal's training or collectives. "
+        "Only one at a time can: call them from the worker's main process."
+    )
