@@ -1,3 +1,5 @@
+"""The arithmetic of `Resources`, and the parsing and formatting of sizes and durations."""
+
 import pytest
 
 from shoal.errors import InvalidArgument
@@ -48,9 +50,36 @@ def test_fractions_of_a_cpu_add_up_exactly():
 
 
 def test_the_scarcest_resource_decides_what_fits():
-    room = Resources.of(8, 100, 2)
-    assert Resources.of(1, 30).count_in(room) == 3
-    assert Resources.of(1, 0, 1).count_in(room) == 2
+    free = Resources.of(8, 100, 2)
+    assert Resources.of(1, 30).count_in(free) == 3
+    assert Resources.of(1, 0, 1).count_in(free) == 2
     assert Resources.of(1).count_in(Resources.of(-1)) == 0
-    assert room.fits_in(room)
-    assert not Resources.of(1, 101).fits_in(room)
+    assert free.fits_in(free)
+    assert not Resources.of(1, 101).fits_in(free)
+
+
+def test_counting_what_is_left_ignores_kinds_that_a_worker_does_not_ask_for():
+    size, limit, used = Resources.of(1, 40), Resources.of(8, 120, 1), Resources.of(1, 20, 2)
+    assert size.count_left(limit, used) == size.count_in(limit.minus(used)) == 2
+    assert size.fractional_count_left(limit, used) == 2.5
+    assert size.fits_left(2, limit, used)
+    assert not size.fits_left(3, limit, used)
+    assert size.all_below(used, limit)
+    with_gpu = Resources.of(1, 40, 1)
+    assert with_gpu.count_left(limit, used) == 0
+    assert not with_gpu.all_below(used, limit)
+    assert with_gpu.any_below(used, limit)
+    assert not size.any_below(used, Resources.of(1, 20, 3))
+
+
+def test_totals_and_negative_amounts():
+    assert Resources.total_of([]) == Resources()
+    assert Resources.total_of([Resources(1, 2, 3), Resources(4, -5, 6)]) == (5, -3, 9)
+    assert Resources(5, -3, 9).at_least_zero() == (5, 0, 9)
+
+
+def test_fractions_of_a_total():
+    total = Resources.of(3, 0, 2)
+    assert total.part([0.33] * 3) == Resources.of(1)
+    assert total.part_with_fractional_gpus([0.33] * 3) == (1000, 0, 0.66)
+    assert Resources.of(1, 7, 1).dominant_share(total) == 0.5

@@ -6,13 +6,12 @@ from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
 from shoal.records.jobs import JobSpec, Mode
-from shoal.resources import Resources
+from shoal.resources import KINDS, Resources
 from shoal.scheduler.model import Request
 from shoal.scheduler.policy import Queue
 from shoal.scheduler.queue_mapping import choose_queue, may_submit
-from shoal.scheduler.state.queue_shares import ResolvedShare, amount_of, divide, dominant, largest
+from shoal.scheduler.state.queue_shares import ResolvedShare, divide, largest
 from shoal.scheduler.state.queue_state import user_cap, workers_below
-from shoal.scheduler.state.records import count_in
 from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
@@ -25,7 +24,7 @@ class PartitionCapacity:
     def __init__(self, state: SchedulerState, label: str) -> None:
         nodes = [node for node in state.whole_nodes.values() if node.label == label]
         self.kinds = Counter(node.resources for node in nodes)
-        self.total = Resources(*map(sum, zip(*(node.resources for node in nodes), strict=True)))
+        self.total = Resources.total_of(node.resources for node in nodes)
         self.parts: dict[str, ResolvedShare] = divide(state.policy, label, self.total)
 
 
@@ -109,21 +108,21 @@ class Admission:
                 "Choose another queue, or give this one the label in the config."
             )
         needs = f"the job needs {counted(count, 'worker')} of {size} at once"
-        available = sum(count_in(size, kind) * nodes for kind, nodes in survey.kinds.items())
+        available = sum(size.count_in(kind) * nodes for kind, nodes in survey.kinds.items())
         if available < count:
             return f"{needs}, but {self._describe_room(survey, label, available)}"
-        maximum = amount_of(part.maximum, total)
-        if count_in(size, maximum) < count and not (is_lent and not maximum.millicpus):
+        maximum = total.part(part.maximum)
+        if size.count_in(maximum) < count and not (is_lent and not maximum.millicpus):
             return (
                 f"{needs}, but queue {request.queue!r} may hold at most {maximum}. "
                 "Ask for fewer or smaller workers, or raise the queue's maximum."
             )
         queue = self._state.queues[request.queue].queue
         cap = user_cap(queue, request.user, largest(part.guaranteed, total))
-        if workers_below(cap, dominant(size, total)) < count and not is_lent:
+        if workers_below(cap, size.dominant_share(total)) < count and not is_lent:
             return (
                 f"{needs}, but one user of queue {request.queue!r} may hold only about "
-                f"{amount_of([cap] * 3, total)}. Ask for fewer workers, or raise the queue's "
+                f"{total.part([cap for _ in KINDS])}. Ask for fewer workers, or raise the queue's "
                 "user limit factor."
             )
         return None

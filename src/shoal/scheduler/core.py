@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping
-from functools import reduce
 from itertools import groupby
 from operator import attrgetter
 
@@ -102,9 +101,7 @@ class Scheduler:
     def total(self) -> Resources:
         """What the queues share, over all labels."""
         self._state.refresh()
-        return reduce(
-            Resources.plus, (partition.total for partition in self._state.partitions.values())
-        )
+        return Resources.total_of(partition.total for partition in self._state.partitions.values())
 
     def held_on(self, node: str) -> Resources:
         return self._state.nodes[node].held if node in self._state.nodes else Resources()

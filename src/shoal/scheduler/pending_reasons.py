@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 
 from shoal.records.scheduling import Why
-from shoal.resources import NOTHING, Resources
+from shoal.resources import Resources
 from shoal.scheduler.allocate.backfill_planning import earliest_start, headroom_at
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.state.node_partition import NodePartition
-from shoal.scheduler.state.queue_shares import dominant
 from shoal.scheduler.state.queue_state import QueueState, user_cap
-from shoal.scheduler.state.records import SchedulerJob, count_in
+from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
@@ -84,7 +83,7 @@ def _limit(
         most = counted(full.queue.max_running_jobs or 0, "job")
         return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once", math.inf
     if leaf.user_headroom(job) < job.at_least:
-        step = dominant(size, leaf.total)
+        step = size.dominant_share(leaf.total)
         limit = min(leaf.user_part(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share))
         text = (
             f"user {user!r} holds {leaf.user_share(user):.0%} of the nodes, and the limit for one "
@@ -93,7 +92,7 @@ def _limit(
         return "user_limit", text, math.inf
     for queue_state in leaf.chain:
         left = queue_state.maximum.minus(queue_state.used)
-        if queue_state.maximum != queue_state.total and count_in(size, left) < job.at_least:
+        if queue_state.maximum != queue_state.total and size.count_in(left) < job.at_least:
             return "queue_maximum", _at_maximum(queue_state), headroom_at(queue_state, job.need)
     return None
 
@@ -103,11 +102,9 @@ def _shortage(
 ) -> tuple[str, str, float]:
     size = job.request.resources
     nodes = [node for node in partition.nodes.values() if node.usable]
-    fits = sum(count_in(size, node.free) for node in nodes)
+    fits = sum(size.count_in(node.free) for node in nodes)
     if fits < job.at_least:
-        free = NOTHING
-        for node in nodes:
-            free = free.plus(Resources(*(max(0, amount) for amount in node.free)))
+        free = Resources.total_of(node.free.at_least_zero() for node in nodes)
         where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
         text = f"{where} have room for {fits} now (free: {free}; in all: {partition.total})"
         return "resources", text, -math.inf

@@ -6,7 +6,6 @@ from shoal.records.scheduling import QueueStatus
 from shoal.resources import Resources
 from shoal.scheduler.policy import Queue
 from shoal.scheduler.state.node_partition import NodePartition
-from shoal.scheduler.state.queue_shares import dominant
 
 
 def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
@@ -37,7 +36,7 @@ def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
             stopped=any(above.queue.stopped for above in (*queue_state.chain, partition.root)),
             guaranteed=queue_state.guaranteed_share,
             maximum=queue_state.maximum_share,
-            used=dominant(held[path], partition.total),
+            used=held[path].dominant_share(partition.total),
             held=held[path],
             wanted=wanted[path],
             running_jobs=running[path],

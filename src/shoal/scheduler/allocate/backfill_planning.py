@@ -12,9 +12,6 @@ from shoal.scheduler.state.records import (
     Placement,
     SchedulerJob,
     SchedulerNode,
-    count_in,
-    count_left,
-    has_room,
 )
 
 _ALL_NODES_UP_TO = 32
@@ -38,14 +35,14 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
         if node.usable:
             count = ready.get(node, 0) + 1
             in_sight = _in_sight(size, node) if heeds_limits else math.inf
-            lack = count - _filled(size, node)
+            lack = count - size.fractional_count_left(node.free, node.kept)
             offers.append((count > in_sight, lack, len(offers), node, in_sight))
     heapq.heapify(offers)
     places = dict(ready)
     while missing and offers:
         _, lack, order, node, in_sight = offers[0]
         count = places.get(node, 0) + 1
-        if count <= job.at_least and has_room(size, count, node.spec.resources, node.kept):
+        if count <= job.at_least and size.fits_left(count, node.spec.resources, node.kept):
             places[node], missing = count, missing - 1
             heapq.heapreplace(offers, (count >= in_sight, lack + 1, order, node, in_sight))
         else:
@@ -56,7 +53,7 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
 def _in_sight(size: Resources, node: SchedulerNode) -> int:
     """How many workers fit in what is not kept, once all that has an end has gone."""
     _, free_at_last = (node.outlook or _look_ahead(node))[-1]
-    return count_left(size, free_at_last, node.kept)
+    return size.count_left(free_at_last, node.kept)
 
 
 def _likely_nodes(
@@ -68,17 +65,6 @@ def _likely_nodes(
     return dict.fromkeys((*ready, *earlier, *partition.recent, *roomiest))
 
 
-def _filled(size: Resources, node: SchedulerNode) -> float:
-    """How many workers fit in what is free and not kept, with the fraction."""
-    (cpus, memory, gpus), free, kept = size, node.free, node.kept
-    filled = (free[0] - kept[0]) / cpus
-    if memory and (other := (free[1] - kept[1]) / memory) < filled:
-        filled = other
-    if gpus and (other := (free[2] - kept[2]) / gpus) < filled:
-        filled = other
-    return filled
-
-
 def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
     """When time limits will have made room on the node for one worker, for two, and up to `most`.
 
@@ -86,7 +72,7 @@ def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
     """
     times: list[float] = []
     for time, free in node.outlook or _look_ahead(node):
-        times += [time] * (min(most, count_in(size, free)) - len(times))
+        times += [time] * (min(most, size.count_in(free)) - len(times))
         if len(times) == most:
             break
     return times
@@ -108,7 +94,7 @@ def _look_ahead(node: SchedulerNode) -> list[tuple[float, Resources]]:
 def headroom_at(queue_state: QueueState, need: Resources) -> float:
     """When time limits will have brought a queue far enough below its maximum."""
     available = queue_state.maximum.minus(queue_state.used)
-    if count_in(need, available):
+    if need.count_in(available):
         return -math.inf
     endings = (
         (job.deadline, job.request.resources, count)
@@ -117,7 +103,7 @@ def headroom_at(queue_state: QueueState, need: Resources) -> float:
     )
     for ends_by, size, count in sorted(endings):
         available = available.plus(size, count)
-        if count_in(need, available):
+        if need.count_in(available):
             return ends_by
     return math.inf
 
@@ -136,7 +122,7 @@ def earliest_start(
     serial = 0
     for starter in (*before, job):
         size, missing = starter.request.resources, starter.at_least
-        fits = {node: count_in(size, available) for node, available in by_available.items()}
+        fits = {node: size.count_in(available) for node, available in by_available.items()}
         found = sum(fits.values())
         while found < missing:
             if not endings or endings[0][0] == math.inf:
@@ -144,7 +130,7 @@ def earliest_start(
             ends_by, _, node, freed = heapq.heappop(endings)
             now, by_available[node] = max(now, ends_by), by_available[node].plus(freed)
             found -= fits[node]
-            fits[node] = count_in(size, by_available[node])
+            fits[node] = size.count_in(by_available[node])
             found += fits[node]
         for node, count in fits.items():
             if taken := min(count, missing):

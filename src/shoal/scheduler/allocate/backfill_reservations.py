@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from shoal.scheduler.allocate.backfill_planning import free_at, headroom_at, reserve
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
-from shoal.scheduler.state.records import Placement, SchedulerJob, count_in, has_room
+from shoal.scheduler.state.records import Placement, SchedulerJob
 
 _MOST = 4
 MOST_IN_ONE_LEAF = 2
@@ -77,7 +77,9 @@ class Reservations:
         """The queue whose maximum holds the job back. The first such job reserves its headroom."""
         is_lent = job.request.label != self._partition.label
         for queue_state in leaf.chain:
-            if queue_state.maximum == queue_state.total or (is_lent and not queue_state.maximum[0]):
+            if queue_state.maximum == queue_state.total or (
+                is_lent and not queue_state.maximum.millicpus
+            ):
                 continue
             left, hold = (
                 queue_state.maximum.minus(queue_state.used),
@@ -86,7 +88,7 @@ class Reservations:
             end = job.end_if_started(self._now)
             if hold and self._binds(hold, leaf, self._is_owner(leaf, job), end):
                 left = left.minus(hold.job.need)
-            if count_in(job.request.resources, left) < job.at_least:
+            if job.request.resources.count_in(left) < job.at_least:
                 if not hold and self._could_start(leaf, job):
                     self._on_limits[queue_state] = BackfillReservation(
                         job, leaf, _borrows(leaf, job), {}, queue_state
@@ -143,11 +145,11 @@ class Reservations:
         for queue_state in leaf.chain:
             if (
                 queue_state.maximum != queue_state.total
-                and count_in(size, queue_state.maximum) < count
+                and size.count_in(queue_state.maximum) < count
             ):
                 return False
         return True
 
 
 def _borrows(leaf: QueueState, job: SchedulerJob) -> bool:
-    return not has_room(job.request.resources, job.at_least, leaf.guaranteed, leaf.used)
+    return not job.request.resources.fits_left(job.at_least, leaf.guaranteed, leaf.used)

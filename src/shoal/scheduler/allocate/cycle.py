@@ -15,7 +15,7 @@ from shoal.scheduler.allocate.placement import place
 from shoal.scheduler.model import Allocation
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
-from shoal.scheduler.state.records import Placement, SchedulerJob, Shape, has_room
+from shoal.scheduler.state.records import Placement, SchedulerJob, Shape
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 _LOOKAHEAD = 1000  # kinds of job that may find no room, before a pass looks no further
@@ -76,7 +76,8 @@ class SchedulingCycle:
             for leaf in asking.root.waiting_leaves(done):
                 if (
                     is_for_owners
-                    and leaf.pending_jobs.fewest_cpus > leaf.guaranteed[0] - leaf.used[0]
+                    and leaf.pending_jobs.fewest_cpus
+                    > leaf.guaranteed.millicpus - leaf.used.millicpus
                 ):
                     done.add(leaf)
                     continue
@@ -163,15 +164,15 @@ class SchedulingCycle:
         narrow = holds.lifted_by_time(pending_jobs.shortest)
         anyway = self._fitting_without(asking, narrow)
         shapes = pending_jobs.shapes.keys() & anyway if anyway else set()
-        if pending_jobs.fewest_cpus <= (cpus := leaf.guaranteed[0] - leaf.used[0]) and (
-            (wide := holds.lifted_for_owner(leaf, narrow)) != narrow
-        ):
+        if pending_jobs.fewest_cpus <= (
+            cpus := leaf.guaranteed.millicpus - leaf.used.millicpus
+        ) and ((wide := holds.lifted_for_owner(leaf, narrow)) != narrow):
             for shape in self._fitting_without(asking, wide):
                 size, count = shape
                 if (
-                    size[0] * count <= cpus
+                    size.millicpus * count <= cpus
                     and shape in pending_jobs.shapes
-                    and has_room(size, count, leaf.guaranteed, leaf.used)
+                    and size.fits_left(count, leaf.guaranteed, leaf.used)
                 ):
                     shapes.add(shape)
         return shapes

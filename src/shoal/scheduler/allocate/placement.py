@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from shoal.resources import Resources
-from shoal.scheduler.state.records import Placement, SchedulerNode, count_in
+from shoal.scheduler.state.records import Placement, SchedulerNode
 from shoal.scheduler.state.resource_index import ResourceIndex
 
 
@@ -18,7 +18,7 @@ def place(by_available: ResourceIndex[SchedulerNode], size: Resources, count: in
         return {}
     offers: list[tuple[SchedulerNode, int]] = []
     for available in by_available.covering(size):
-        fits = count_in(size, available)
+        fits = size.count_in(available)
         enough = range(count // fits + 1)
         offers += [
             (node, fits) for node, _ in zip(by_available.items[available], enough, strict=False)

@@ -9,7 +9,7 @@ from shoal.scheduler.policy import Policy
 from shoal.scheduler.state.pending_jobs import sort_key
 from shoal.scheduler.state.queue_shares import divide
 from shoal.scheduler.state.queue_state import QueueState
-from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode, Shape, count_in
+from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode, Shape
 from shoal.scheduler.state.resource_index import ResourceIndex
 
 _RECENT = 3
@@ -60,24 +60,22 @@ class NodePartition:
             self.nominate(job, {})
         for worker in node.workers.values():
             self.leaf(worker.job).charge(worker.job, -1)
-        if node.available[0]:
+        if node.available.millicpus:
             self.by_available.remove(node.available, node)
         del self.nodes[node.spec.name]
         self.recent.pop(node, None)
         self.is_stale = True
 
     def refile(self, node: SchedulerNode) -> None:
-        if node.available[0]:
+        if node.available.millicpus:
             self.by_available.remove(node.available, node)
         free, kept = node.free, node.kept
-        if not node.usable or free[0] <= kept[0]:
+        if not node.usable or free.millicpus <= kept.millicpus:
             node.available = NOTHING
             return
-        if kept[0]:
+        if kept.millicpus:
             free = free.minus(kept)
-        if free[1] < 0 or free[2] < 0:
-            free = Resources(free[0], max(free[1], 0), max(free[2], 0))
-        node.available = free
+        node.available = free = free.at_least_zero()
         self.by_available.add(free, node)
 
     def note_release(self, node: SchedulerNode) -> None:
@@ -91,7 +89,7 @@ class NodePartition:
             return
         self.is_stale, self._capacities = False, {}
         amounts = [n.spec.resources if n.usable else n.held for n in self.nodes.values()]
-        self.total = Resources(*map(sum, zip(*amounts, strict=True)))
+        self.total = Resources.total_of(amounts)
         for path, part in divide(self.policy, self.label, self.total).items():
             self.queue_states[path].resize(part, self.total)
         for queue_state in self.queue_states.values():
@@ -103,7 +101,7 @@ class NodePartition:
         """How many workers of this size the usable nodes would take if they were empty."""
         if size not in self._capacities:
             usable = (node.spec.resources for node in self.nodes.values() if node.usable)
-            self._capacities[size] = sum(count_in(size, whole) for whole in usable)
+            self._capacities[size] = sum(size.count_in(whole) for whole in usable)
         return self._capacities[size]
 
     # Room that is kept
@@ -119,10 +117,12 @@ class NodePartition:
                 if kept is NOTHING:
                     node.kept = size.times(more)
                 else:
-                    node.kept = kept.plus(size, more) if kept[0] + more * size[0] else NOTHING
+                    node.kept = (
+                        kept.plus(size, more) if kept.millicpus + more * size.millicpus else NOTHING
+                    )
                 touched[node] = touched.pop(node, None)
         for node in touched:
-            if node.available[0] or node.free[0] > node.kept[0]:
+            if node.available.millicpus or node.free.millicpus > node.kept.millicpus:
                 self.refile(node)
 
     def nominate(self, job: SchedulerJob, places: Placement) -> None:
@@ -184,7 +184,7 @@ class NodePartition:
             if (takes := self._takes.get(available)) is None:
                 if len(self._takes) >= _REMEMBERED:
                     self._takes.clear()
-                takes = [(size, count_in(size, available)) for size in self.sizes.within(available)]
+                takes = [(size, size.count_in(available)) for size in self.sizes.within(available)]
                 self._takes[available] = takes
             for size, count in takes:
                 fits[size] = fits.get(size, 0) + count * len(nodes)

@@ -99,4 +99,5 @@ class PendingJobs:
 
 
 def _cpus(shape: Shape) -> int:
-    return shape[0][0] * shape[1]
+    size, count = shape
+    return size.millicpus * count

@@ -10,8 +10,8 @@ from shoal.records.jobs import MAX_WORKERS
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.policy import Queue
 from shoal.scheduler.state.pending_jobs import PendingJobs
-from shoal.scheduler.state.queue_shares import ResolvedShare, amount_of, dominant, largest
-from shoal.scheduler.state.records import SchedulerJob, count_left
+from shoal.scheduler.state.queue_shares import ResolvedShare, largest
+from shoal.scheduler.state.records import SchedulerJob
 
 _TINY = 1e-9
 _BY_TURN = attrgetter("turn")
@@ -33,7 +33,9 @@ class QueueState:
         self.guaranteed_share = self.maximum_share = 0.0
         self.unrounded: tuple[float, ...] = NOTHING  # the guarantee, with its part of a GPU
         self.has_access = True
-        self.share_of_one: Callable[[Resources], float] = partial(dominant, total=NOTHING)
+        self.share_of_one: Callable[[Resources], float] = partial(
+            Resources.dominant_share, total=NOTHING
+        )
 
         self.used = NOTHING  # held, or claimed for a job that others are giving way to
         self.turn: tuple[float, ...] = ()  # among its siblings; lower is served first
@@ -65,11 +67,10 @@ class QueueState:
 
     def resize(self, part: ResolvedShare, total: Resources) -> None:
         self.total, self.has_access, self.is_stalled = total, part.has_access, False
-        self.share_of_one = lru_cache(partial(dominant, total=total))
-        self.guaranteed = amount_of(part.guaranteed, total)
-        gpus = round(part.guaranteed[2] * total[2], 6)
-        self.unrounded = *self.guaranteed[:2], max(gpus, self.guaranteed[2])
-        self.maximum = amount_of(part.maximum, total)
+        self.share_of_one = lru_cache(partial(Resources.dominant_share, total=total))
+        self.guaranteed = total.part(part.guaranteed)
+        self.unrounded = total.part_with_fractional_gpus(part.guaranteed)
+        self.maximum = total.part(part.maximum)
         self.guaranteed_share = largest(part.guaranteed, total)
         self.maximum_share = largest(part.maximum, total)
         self._moved_siblings.add(self)
@@ -95,12 +96,12 @@ class QueueState:
         """How many more workers the maximums of this leaf and those above it allow the job."""
         size = job.request.resources
         return min(
-            [count_left(size, queue_state.maximum, queue_state.used) for queue_state in self.chain]
+            [size.count_left(queue_state.maximum, queue_state.used) for queue_state in self.chain]
         )
 
     def owed(self, size: Resources) -> int:
         """How many more workers of this size lie within its guarantee."""
-        return count_left(size, self.guaranteed, self.used)
+        return size.count_left(self.guaranteed, self.used)
 
     def allowance(self, job: SchedulerJob) -> int:
         """How many more workers the maximums and the user's limit allow the job."""
@@ -110,14 +111,14 @@ class QueueState:
         """As in YARN, the test comes before the grant: a user may end one worker over the limit."""
         if not self.limits_users:
             return MAX_WORKERS
-        user, step = job.request.user, dominant(job.request.resources, self.total)
+        user, step = job.request.user, job.request.resources.dominant_share(self.total)
         used = self.user_share(user)
         if used >= self.user_part(user, step) - _TINY:
             return 0
         return workers_below(user_cap(self.queue, user, self.guaranteed_share) - used, step)
 
     def user_share(self, user: str) -> float:
-        return dominant(self.used_by.get(user, NOTHING), self.total)
+        return self.used_by.get(user, NOTHING).dominant_share(self.total)
 
     def user_part(self, user: str, step: float) -> float:
         """The share at which a user gives way to the other users who wait in this leaf."""
@@ -126,7 +127,7 @@ class QueueState:
             return math.inf
         weights = sum(queue.user_weights.get(name, 1.0) for name in self.asking)
         even = (sum(map(self.user_share, self.asking)) + step) / (weights or 1.0)
-        current = max(self.guaranteed_share, dominant(self.used, self.total))
+        current = max(self.guaranteed_share, self.used.dominant_share(self.total))
         return max(even, current * queue.min_user_percent / 100) * queue.user_weights.get(user, 1.0)
 
     def _children_in_turn(self) -> list["QueueState"]:
@@ -138,7 +139,7 @@ class QueueState:
         return self.children
 
     def _take_turn(self) -> None:
-        used, share = dominant(self.used, self.total), self.guaranteed_share
+        used, share = self.used.dominant_share(self.total), self.guaranteed_share
         ratio = round(used / share, 9) if share else math.inf
         if self.by_priority:
             self.turn = ratio >= 1, -self.queue.priority, ratio, -share, used

@@ -82,32 +82,4 @@ class SchedulerWorker:
         self.job.changes += 1
 
 
-def count_in(size: Resources, available: Resources) -> int:
-    """`Resources.count_in` for a worker's size, which always has CPUs, at a third of the cost."""
-    count = available[0] // size[0]
-    if size[1] and available[1] // size[1] < count:
-        count = available[1] // size[1]
-    if size[2] and available[2] // size[2] < count:
-        count = available[2] // size[2]
-    return count if count > 0 else 0
-
-
-def count_left(size: Resources, whole: Resources, taken: Resources) -> int:
-    """How many workers fit in what is left of `whole`, without making new amounts."""
-    cpus, memory, gpus = size
-    count = (whole[0] - taken[0]) // cpus
-    if memory and (other := (whole[1] - taken[1]) // memory) < count:
-        count = other
-    if gpus and (other := (whole[2] - taken[2]) // gpus) < count:
-        count = other
-    return count if count > 0 else 0
-
-
-def has_room(size: Resources, count: int, whole: Resources, taken: Resources) -> bool:
-    """Whether `count` workers fit in what is left of `whole`, without making new amounts."""
-    cpus, memory, gpus = size
-    return (
-        cpus * count <= whole[0] - taken[0]
-        and (not memory or memory * count <= whole[1] - taken[1])
-        and (not gpus or gpus * count <= whole[2] - taken[2])
-    )
+count_in = Resources.count_in  # for preemption/
