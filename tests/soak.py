@@ -1,6 +1,7 @@
-"""Jobs of every mode under random faults: `make soak`. SOAK_SECONDS and SOAK_SEED vary it.
+"""The soak test, `make soak`: jobs of every mode run under random faults.
 
-In the last third no agent and no controller is killed, so that what they leak adds up.
+SOAK_SECONDS and SOAK_SEED vary it. In the last third no agent or controller is killed, so that
+anything they leak accumulates.
 """
 
 import os
@@ -20,7 +21,7 @@ from support.cluster import cluster_up
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 600))
 SEED = int(os.environ.get("SOAK_SEED", random.randrange(10**6)))
-MOST_UNFINISHED = 6
+MAX_UNFINISHED = 6
 CONFIG = """
     [queues.a]
     capacity = {share}
@@ -45,19 +46,24 @@ world = shoal.world()
 for turn in range(100):
     assert (world.allreduce(numpy.full(100_000, turn)) == turn * world.size).all()
 """
-NOTE_THE_END = "echo $SHOAL_WORKER >> ends"
+LOG_THE_END = "echo $SHOAL_WORKER >> ends"
 
 
 class Soak:
-    def __init__(self, cluster, mark):
-        self.cluster, self.mark, self.rng = cluster, mark, random.Random(SEED)
-        self.jobs, self.cancelled, self.struck = {}, set(), Counter()
+    """The state of a soak run: it submits random jobs, injects faults and checks the outcomes.
+
+    `marker` is an environment variable that identifies the run's processes.
+    """
+
+    def __init__(self, cluster, marker):
+        self.cluster, self.marker, self.rng = cluster, marker, random.Random(SEED)
+        self.jobs, self.cancelled, self.injected = {}, set(), Counter()
 
     def submit(self):
         rng, size, settings = self.rng, self.rng.randint(1, 4), self.rng.choice(TRAININGS)
         train = f"exec {shlex.join(training.command(settings))}"
-        reduce = f"{shlex.join([sys.executable, '-c', ALLREDUCES])} && {NOTE_THE_END}"
-        sleep = f"setsid sleep 600 & sleep {rng.uniform(0, 2)}; {NOTE_THE_END}"
+        reduce = f"{shlex.join([sys.executable, '-c', ALLREDUCES])} && {LOG_THE_END}"
+        sleep = f"setsid sleep 600 & sleep {rng.uniform(0, 2)}; {LOG_THE_END}"
         kind, mode, workers, script = rng.choice(
             [
                 *[("training", "elastic", f"{rng.randint(1, size)}:{size + 1}", train)] * 3,
@@ -67,25 +73,25 @@ class Soak:
                 ("failing", "gang", size, "exit 3"),
             ]
         )
-        (folder := self.cluster.folder / f"job-{len(self.jobs)}").mkdir()
+        (directory := self.cluster.folder / f"job-{len(self.jobs)}").mkdir()
         job = self.cluster.submit(
-            f"cd {folder.name}; {script}",
+            f"cd {directory.name}; {script}",
             mode=mode,
             workers=workers,
             queue=rng.choice("ab"),
             priority=rng.choice([0, 0, 0, 1]),
             max_restarts=1 if kind == "failing" else 100,
-            env=self.mark,
+            env=self.marker,
         )
-        self.jobs[job] = kind, folder, settings
+        self.jobs[job] = kind, directory, settings
 
     def unfinished(self):
         return self.cluster.client.jobs(history=0)
 
-    def strike(self, fault):
-        with suppress(psutil.NoSuchProcess, IndexError):  # there is nothing to strike just now
+    def inject(self, fault):
+        with suppress(psutil.NoSuchProcess, IndexError):  # there is no process or job to hit
             fault()
-            self.struck[fault.__name__] += 1
+            self.injected[fault.__name__] += 1
 
     def kill_a_worker(self):
         pids = {worker.pid for job in self.unfinished() for worker in job.workers}
@@ -110,15 +116,15 @@ class Soak:
         self.cluster.client.reload()
 
     def processes(self):
-        """Of the cluster and its jobs, whoever has adopted them."""
+        """Return all processes of the cluster and its jobs, including orphaned ones."""
         return [
             process
             for process in psutil.process_iter(["environ"])
-            if self.mark.items() <= (process.info["environ"] or {}).items()
+            if self.marker.items() <= (process.info["environ"] or {}).items()
         ]
 
     def open_files(self):
-        """By each process, apart from the controller's connections to clients."""
+        """Return each process's count of open files, sorted, not counting clients' connections."""
         port = int(self.cluster.address.rpartition(":")[2])
         with suppress(psutil.NoSuchProcess):
             return sorted(
@@ -127,7 +133,8 @@ class Soak:
             )
 
     def check(self, job):
-        (kind, folder, settings), status = self.jobs[job], self.cluster.client.status(job)
+        """Check an ended job's events and result, and return a label for its kind of outcome."""
+        (kind, directory, settings), status = self.jobs[job], self.cluster.client.status(job)
         events = self.cluster.client.events(job)
         assert [event.seq for event in events] == list(range(1, len(events) + 1))
         assert events[-1].type == f"job_{status.state}"
@@ -139,35 +146,35 @@ class Soak:
             return "cancelled"
         assert status.state == ("failed" if kind == "failing" else "succeeded"), status
         if kind == "training":
-            assert training.digests(folder) == training.undisturbed(settings), status
+            assert training.digests(directory) == training.undisturbed(settings), status
         if kind == "shell":
-            assert len(set((folder / "ends").read_text().split())) == status.max_workers, status
+            assert len(set((directory / "ends").read_text().split())) == status.max_workers, status
         return f"{kind}, {status.mode}"
 
 
-@pytest.mark.timeout(SECONDS + 600)
+@pytest.marker.timeout(SECONDS + 600)
 def test_soak(tmp_path):
     print(f"\nSOAK_SEED={SEED}, for {SECONDS:g} s, in {tmp_path}")
-    mark, shared_before = {"SOAK": str(tmp_path)}, set(os.listdir("/dev/shm"))
-    with cluster_up(tmp_path, CONFIG.format(share=50, rest=50, grace=5), env=mark) as cluster:
-        soak, end = Soak(cluster, mark), time.monotonic() + SECONDS
+    marker, shared_before = {"SOAK": str(tmp_path)}, set(os.listdir("/dev/shm"))
+    with cluster_up(tmp_path, CONFIG.format(share=50, rest=50, grace=5), env=marker) as cluster:
+        soak, end = Soak(cluster, marker), time.monotonic() + SECONDS
         cluster.wait(warm_up := cluster.submit("true", queue="a", workers=9))
         at_rest = soak.open_files()
         mild = {soak.kill_a_worker: 10, soak.cancel: 1, soak.reload: 2}
         harsh = mild | {soak.kill_an_agent: 1, soak.kill_the_controller: 1}
         while (left := end - time.monotonic()) > 0:
-            for _ in range(MOST_UNFINISHED - len(soak.unfinished())):
+            for _ in range(MAX_UNFINISHED - len(soak.unfinished())):
                 soak.submit()
             time.sleep(soak.rng.uniform(0, 2))
             faults = harsh if left > SECONDS / 3 else mild
-            soak.strike(*soak.rng.choices(list(faults), faults.values()))
+            soak.inject(*soak.rng.choices(list(faults), faults.values()))
         wait_until(lambda: not soak.unfinished(), timeout=300)
 
         assert [job.id for job in cluster.client.jobs(history=None)] == [warm_up, *soak.jobs]
         outcomes = Counter(map(soak.check, soak.jobs))
         events = Counter(e.type for job in soak.jobs for e in cluster.client.events(job))
-        print(f"{len(soak.jobs)} jobs: {outcomes}\nfaults: {soak.struck}\nevents: {events}")
-        assert len(soak.struck) == len(harsh), "too short a soak to prove much"
+        print(f"{len(soak.jobs)} jobs: {outcomes}\nfaults: {soak.injected}\nevents: {events}")
+        assert len(soak.injected) == len(harsh), "too short a soak to prove much"
         assert not any(node.held.cpus for node in cluster.client.nodes())
         with suppress(AssertionError):
             wait_until(lambda: soak.open_files() == at_rest, timeout=30)

@@ -1,4 +1,7 @@
-"""File systems that fill up. These tests mount small ones, and so need a namespace."""
+"""Tests of the controller and of `shoal run` when a disk is full.
+
+They mount small file systems, so test_full_disk.py runs them inside a private namespace.
+"""
 
 import os
 import shlex
@@ -33,9 +36,10 @@ def small_disk(path):
 
 
 @contextmanager
-def filled(disk, but=0):
+def filled(disk, free_bytes=0):
+    """Fill the disk for the length of the block, leaving `free_bytes` bytes free."""
     ballast = Path(disk, "ballast")
-    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - but))
+    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - free_bytes))
     yield
     ballast.unlink()
 
@@ -93,14 +97,14 @@ def test_training_that_ends_on_a_full_disk_keeps_its_result(cluster, disk):
     assert training.digests(cluster.folder) == training.undisturbed(settings)
 
 
-def test_a_run_without_room_for_its_own_controller_says_so(tmp_path, disk):
-    with filled(disk, but=40_000):
+def test_a_run_without_disk_space_for_its_own_controller_says_so(tmp_path, disk):
+    with filled(disk, free_bytes=40_000):
         run = shoal_run("--", "true", cwd=tmp_path, env={"TMPDIR": disk})
     assert (run.code, len(run.stderr.splitlines())) == (1, 1), run
     assert "disk is full" in run.stderr
 
 
-def test_a_run_whose_disk_fills_up_waits_for_room(tmp_path, disk):
+def test_a_run_whose_disk_fills_up_waits_for_space(tmp_path, disk):
     with shoal_running("sh", "-c", UNTIL_GO, cwd=tmp_path, env={"TMPDIR": disk}) as run:
         wait_until(lambda: run.count("worker_started"))
         with filled(disk):

@@ -1,4 +1,4 @@
-"""Tokens, owners and TLS."""
+"""Tests of access control: tokens, job owners, admins, malformed requests and TLS."""
 
 import re
 

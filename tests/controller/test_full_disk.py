@@ -1,3 +1,5 @@
+"""Runs the full-disk tests in a private namespace, where they can mount file systems."""
+
 from pathlib import Path
 
 from support.confined import run_inside

@@ -1,4 +1,4 @@
-"""Usage, the export, and how long jobs are kept."""
+"""Tests of usage accounting, the export of job history, and the deletion of old jobs."""
 
 import csv
 import json
@@ -16,7 +16,7 @@ CONFIG = """
     cpus = 2
     gpus = 1
 """
-KEEPING = '[retention]\nfinished_jobs = "{}"\n[nodes.n]\ncpus = 1\ncount = 2'
+RETENTION_CONFIG = '[retention]\nfinished_jobs = "{}"\n[nodes.n]\ncpus = 1\ncount = 2'
 
 
 def test_usage_counts_running_jobs_and_outlasts_the_controller(up):
@@ -49,10 +49,10 @@ def test_a_queue_remembers_its_users_across_a_restart(up):
     cluster = up(CONFIG)
     ana, bo = cluster.client_of("ana"), cluster.client_of("bo")
     cluster.wait(cluster.submit("true", client=ana, queue="a", cpus=2))
-    in_the_way = cluster.submit("sleep 600", queue="a", cpus=2)
+    blocker = cluster.submit("sleep 600", queue="a", cpus=2)
     jobs = [cluster.submit("true", client=client, queue="a", cpus=2) for client in (ana, bo)]
     cluster.restart()
-    cluster.client.cancel(in_the_way)
+    cluster.client.cancel(blocker)
     assert cluster.wait(jobs[0]).started_at > cluster.wait(jobs[1]).started_at
 
 
@@ -75,14 +75,14 @@ def test_an_export_replays_and_holds_no_formula(up):
 
 
 def test_old_jobs_go_with_their_logs_even_from_a_node_that_was_away(up):
-    cluster = up(KEEPING.format("forever"))
+    cluster = up(RETENTION_CONFIG.format("forever"))
     running = cluster.submit("echo kept; sleep 600")
     cluster.await_running(running)
     old = cluster.wait(cluster.submit("echo old"))
     (node,) = (node for node in cluster.client.nodes() if node.name == old.workers[0].node)
     (logs,) = cluster.home.glob(f"nodes/*/jobs/{old.id}")
     psutil.Process(node.pid).kill()
-    cluster.configure(KEEPING.format("1s"))
+    cluster.configure(RETENTION_CONFIG.format("1s"))
     cluster.client.reload()
     wait_until(lambda: [job.id for job in cluster.client.jobs()] == [running])
     assert "has been deleted" in cluster.refused("status", old.id)

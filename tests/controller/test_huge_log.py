@@ -1,4 +1,7 @@
-"""Field fault F7. That the tail is also quick is for `benchmarks/cluster.py` to show."""
+"""Tests that a 500 MB log can be tailed and streamed with little memory in the controller.
+
+The speed of the tail is measured by `benchmarks/cluster.py`, and not here.
+"""
 
 import subprocess
 from pathlib import Path

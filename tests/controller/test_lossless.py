@@ -1,4 +1,4 @@
-"""Preemption that loses no work."""
+"""Tests that preempting or draining a training job loses no work and does not change its result."""
 
 import os
 import re
@@ -22,11 +22,13 @@ CONFIG = """
     cpus = 2
     count = 2
 """
-# It goes on until the test has seen enough, and is then compared with a run of as many rounds.
+# Training that runs until the test ends it, and is compared with a run of as many iterations.
 ENDLESS = {"slow_until": "never", "options": {"iterations": None}}
 
 
 class Training:
+    """An endless training job in the borrowing queue, with methods to observe and finish it."""
+
     def __init__(self, cluster, workers="2:4", faults=(), **flags):
         self.cluster, self.folder = cluster, cluster.folder
         command = training.command(ENDLESS | {"faults": list(faults)})
@@ -39,7 +41,7 @@ class Training:
         return status
 
     def await_work(self, workers):
-        """Until that many workers have finished some rounds together."""
+        """Wait until that many workers have run a few iterations. Return their pids by slot."""
         wait_until(
             lambda: [size.workers for size in self.status.workers_over_time[-1:]] == [workers]
         )
@@ -54,32 +56,37 @@ class Training:
         (self.folder / f"resume-{fault}").touch()
 
     def finish(self):
-        """Check the bits, and return how many rounds some partition was mapped twice in."""
+        """End the job, and check that its result is bitwise identical to an undisturbed run's.
+
+        Returns the number of iterations in which some partition was computed twice.
+        """
         (self.folder / "enough").touch()
         status = self.cluster.wait(self.job)
         assert status.state == "succeeded", status
-        rounds = self.journal("result")[0]["rounds"]
+        iterations = self.journal("result")[0]["rounds"]
         assert training.digests(self.folder) == training.undisturbed(
-            {"options": {"iterations": rounds}}
+            {"options": {"iterations": iterations}}
         )
-        assert status.progress.rounds == rounds
+        assert status.progress.rounds == iterations
         maps = Counter((entry["iteration"], entry["partition"]) for entry in self.journal("map"))
         return len({iteration for (iteration, _), count in maps.items() if count > 1})
 
 
-def claim(cluster, cpus=2):
+def submit_owner(cluster, cpus=2):
+    """Submit a job to the queue that has the guarantee, so that the borrower is preempted."""
     return cluster.submit("sleep 600", queue="owner", workers=cpus)
 
 
-def pause_next_round(folder):
-    (folder / "fired-cue").touch()
-    wait_until(lambda: training.fired(folder))
+def pause_next_iteration(directory):
+    """Trigger the job's pause fault, and wait until a worker has paused."""
+    (directory / "fired-cue").touch()
+    wait_until(lambda: training.fired(directory))
 
 
 PAUSE_ON_CUE = {"at": "update", "do": "pause", "after": "cue"}
 
 
-@pytest.mark.parametrize("trouble", ["none", "controller killed", "saver killed", "other killed"])
+@pytest.mark.parametrize("trouble", ["none", "controller killed", "writer killed", "other killed"])
 def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     cluster = up(CONFIG.format(grace="10m"))
     job = Training(cluster, faults=[] if trouble == "none" else [PAUSE_ON_CUE])
@@ -87,8 +94,8 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     loads = len(job.journal("load"))
 
     if trouble == "controller killed":
-        pause_next_round(cluster.folder)
-    first = claim(cluster)
+        pause_next_iteration(cluster.folder)
+    first = submit_owner(cluster)
     if trouble == "controller killed":
         wait_until(lambda: sum(bool(worker.leaving) for worker in job.status.workers) == 2)
         cluster.kill()
@@ -99,12 +106,12 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     assert two.items() < four.items()
     assert len(job.journal("load")) - loads == 4
 
-    if trouble in ("saver killed", "other killed"):
-        pause_next_round(cluster.folder)
-    second = claim(cluster)
-    if trouble in ("saver killed", "other killed"):
+    if trouble in ("writer killed", "other killed"):
+        pause_next_iteration(cluster.folder)
+    second = submit_owner(cluster)
+    if trouble in ("writer killed", "other killed"):
         wait_until(lambda: all(worker.leaving for worker in cluster.running(job.job)))
-        os.kill(two[min(two) if trouble == "saver killed" else max(two)], signal.SIGKILL)
+        os.kill(two[min(two) if trouble == "writer killed" else max(two)], signal.SIGKILL)
         job.resume(0)
     cluster.await_running(second, 2)
     assert job.status.state == "queued"
@@ -114,7 +121,7 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     cluster.client.cancel(second)
     assert job.await_work(4).items() > resumed.items()
 
-    allowed = trouble in ("saver killed", "other killed")
+    allowed = trouble in ("writer killed", "other killed")
     assert job.finish() <= job.status.rounds_repeated <= allowed
     assert [size.workers for size in job.status.workers_over_time][:4] == [4, 2, 0, 2]
     assert [worker.failures for worker in job.status.workers] == [0] * 4
@@ -124,14 +131,14 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     assert ", then 0 for " in shown
 
 
-@pytest.mark.parametrize("claimed", [2, 4], ids=["shrunk", "suspended"])
-def test_a_round_that_outlasts_the_grace_costs_that_round_only(up, claimed):
+@pytest.mark.parametrize("reclaimed", [2, 4], ids=["shrunk", "suspended"])
+def test_an_iteration_that_outlasts_the_grace_is_the_only_one_repeated(up, reclaimed):
     cluster = up(CONFIG.format(grace="2s"))
     job = Training(cluster, faults=[{"at": "map", "worker": 3, "do": "pause", "after": "cue"}])
     job.await_work(4)
-    pause_next_round(cluster.folder)
-    owner = claim(cluster, claimed)
-    cluster.await_running(owner, claimed)
+    pause_next_iteration(cluster.folder)
+    owner = submit_owner(cluster, reclaimed)
+    cluster.await_running(owner, reclaimed)
     cluster.client.cancel(owner)
     job.resume(0)
     job.await_work(4)
@@ -149,7 +156,7 @@ def test_a_gang_that_iterates_is_suspended_without_loss_too(up):
     assert len(cluster.events(job.job, "job_requeued")) == 1
 
 
-def test_a_drain_takes_the_same_path(up):
+def test_a_drain_loses_no_work_either(up):
     cluster = up(CONFIG.format(grace="10m"))
     job = Training(cluster)
     job.await_work(4)
@@ -163,7 +170,7 @@ def test_a_drain_takes_the_same_path(up):
     assert job.finish() == job.status.rounds_repeated == 0
 
 
-def test_two_elastic_jobs_of_a_queue_share_its_spare_room(up):
+def test_two_elastic_jobs_of_a_queue_share_its_free_resources(up):
     cluster = up(CONFIG.format(grace="10m"))
     job = Training(cluster, workers="1:4")
     job.await_work(4)
@@ -174,16 +181,16 @@ def test_two_elastic_jobs_of_a_queue_share_its_spare_room(up):
     cluster.await_running(other, 4)
 
 
-@pytest.mark.parametrize(("calls", "claimed"), [(1, 4), (2, 2), (2, 4)])
-def test_a_preemption_in_the_last_round_of_a_call_repeats_nothing(up, calls, claimed):
+@pytest.mark.parametrize(("calls", "reclaimed"), [(1, 4), (2, 2), (2, 4)])
+def test_a_preemption_in_the_last_iteration_of_a_call_repeats_nothing(up, calls, reclaimed):
     cluster = up(CONFIG.format(grace="10m"))
     settings = {"calls": calls, "faults": [{"at": "update", "iteration": 11, "do": "pause"}]}
     job = cluster.submit(training.command(settings), queue="borrower", workers="2:4")
     wait_until(lambda: training.fired(cluster.folder))
-    owner = claim(cluster, claimed)
+    owner = submit_owner(cluster, reclaimed)
     wait_until(lambda: any(worker.leaving for worker in cluster.running(job)))
     (cluster.folder / "resume-0").touch()
-    cluster.await_running(owner, claimed)
+    cluster.await_running(owner, reclaimed)
     cluster.client.cancel(owner)
     status = cluster.wait(job)
     assert (status.state, status.rounds_repeated) == ("succeeded", 0)

@@ -1,4 +1,4 @@
-"""What Prometheus and other programs are told."""
+"""Tests of the Prometheus metrics, the health check and the OpenAPI document."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Nodes that change, and configs that do."""
+"""Tests of node labels, drains, lost nodes, node addresses and reloads of the config."""
 
 import os
 import signal
@@ -123,8 +123,8 @@ def test_f13_ranks_on_two_nodes_advertise_their_nodes_addresses(up):
     rank = """if True:
         import numpy, psutil, shoal
         world = shoal.world()
-        links = psutil.Process().net_connections()
-        ends = [end.ip for link in links for end in (link.laddr, link.raddr) if end]
+        sockets = psutil.Process().net_connections()
+        ends = [end.ip for each in sockets for end in (each.laddr, each.raddr) if end]
         print(world.allreduce(numpy.ones(1))[0], bool({"127.0.0.2", "127.0.0.3"} & set(ends)))
     """
     job = cluster.submit([sys.executable, "-c", rank], workers=2, env={"SHOAL_TRANSPORT": "tcp"})

@@ -1,4 +1,4 @@
-"""Lending and reclaiming, with real processes."""
+"""Tests of borrowing and preemption between queues, with real processes."""
 
 import time
 
@@ -28,7 +28,7 @@ def test_f1_preemption_ends_every_descendant(up):
     assert cluster.client.status(borrower).state == "queued"
 
 
-def test_f2_a_rank_that_will_not_leave_is_killed_before_anyone_takes_its_room(up):
+def test_f2_a_rank_that_will_not_leave_is_killed_before_anyone_takes_its_resources(up):
     cluster = up(OWNER_AND_BORROWER)
     stubborn = """
         [ "$RANK" = 0 ] && exec sleep 600
@@ -50,7 +50,7 @@ def test_f2_a_rank_that_will_not_leave_is_killed_before_anyone_takes_its_room(up
     assert all(worker.failures == 0 for worker in cluster.client.status(gang).workers)
 
 
-def test_status_shows_the_victims_and_the_room_kept_for_the_owner(up):
+def test_status_shows_the_victims_and_the_resources_reserved_for_the_owner(up):
     cluster = up(OWNER_AND_BORROWER.replace('"1s"', '"10m"'))
     script = "trap '' TERM; echo up; while [ ! -e go ]; do sleep 0.01; done; exit 1"
     borrower = cluster.submit(script, queue="borrower", workers=2, mode="independent")
@@ -70,7 +70,7 @@ def test_status_shows_the_victims_and_the_room_kept_for_the_owner(up):
 
 
 def test_f9_gangs_are_not_starved_by_a_stream_of_small_jobs(up):
-    """The case's times, a fifth as long. The stream ends only once both gangs have run."""
+    """Small jobs keep arriving until both gangs have run, and none overtakes the first gang."""
     cluster = up("[nodes.n]\ncpus = 4")
     small = [cluster.submit("sleep 0.4") for _ in range(8)]
     gangs = [cluster.submit("sleep 0.4", workers=3) for _ in range(2)]
@@ -104,7 +104,7 @@ def test_f10_preemption_settles_in_one_round(up):
         cluster.await_running(job)
 
     def evictions_once_settled():
-        time.sleep(1)  # twenty more rounds, in which nothing may happen
+        time.sleep(1)  # twenty more preemption rounds, in which nothing may happen
         return [len(cluster.events(job, "worker_preempted")) for job in first]
 
     urgent = cluster.submit("sleep 600", queue="a", priority=10)

@@ -1,4 +1,4 @@
-"""The controller stops, dies and comes back."""
+"""Tests that jobs survive a stop or kill of the controller, and that bad databases are refused."""
 
 import random
 import socket
@@ -20,17 +20,17 @@ UNTIL_GO = "while [ ! -e go ]; do sleep 0.01; done"
 
 def test_f11_all_jobs_are_known_and_keep_their_order(up):
     cluster = up(TWO_SLOTS)
-    note = "echo $SHOAL_JOB_ID | tee -a starts"
-    finished = [cluster.wait(cluster.submit(note)).id for _ in range(2)]
-    running = [cluster.submit(f"{note}; {UNTIL_GO}") for _ in range(2)]
+    log_start = "echo $SHOAL_JOB_ID | tee -a starts"
+    finished = [cluster.wait(cluster.submit(log_start)).id for _ in range(2)]
+    running = [cluster.submit(f"{log_start}; {UNTIL_GO}") for _ in range(2)]
     pids = [cluster.await_running(job)[0].pid for job in running]
-    waiting = [cluster.submit(note, cpus=2) for _ in range(5)]
+    waiting = [cluster.submit(log_start, cpus=2) for _ in range(5)]
     cluster.restart()
     jobs = cluster.client.jobs()
     assert [job.id for job in jobs] == finished + running + waiting
     assert [job.state for job in jobs] == ["succeeded"] * 2 + ["running"] * 2 + ["queued"] * 5
     assert [cluster.running(job)[0].pid for job in running] == pids
-    last = cluster.submit(note, cpus=2)
+    last = cluster.submit(log_start, cpus=2)
     (cluster.folder / "go").touch()
     for job in [*finished, *running, *waiting, last]:
         assert cluster.wait(job).state == "succeeded"
@@ -167,7 +167,9 @@ def test_a_damaged_write_ahead_log_is_not_taken_for_an_empty_one(up):
     cluster.await_running(job)
 
 
-def change(statement):
+def damage_with(statement):
+    """Return a function that damages a database by running the SQL statement on it."""
+
     def damage(path):
         with closing(sqlite3.connect(path)) as db, db:
             db.execute(statement)
@@ -180,9 +182,9 @@ DAMAGES = {
     "deleted": (lambda path: path.unlink(), "missing or empty"),
     "overwritten": (lambda path: path.write_bytes(b"no database" * 999), "is damaged"),
     "cut short": (lambda path: path.write_bytes(path.read_bytes()[:9000]), "is damaged"),
-    "a bad record": (change("UPDATE jobs SET record = x'7b'"), "job 1 cannot be read"),
-    "a lost row": (change("DELETE FROM specs"), "job 1 cannot be read"),
-    "from the future": (change("PRAGMA user_version = 999"), "Upgrade shoal"),
+    "a bad record": (damage_with("UPDATE jobs SET record = x'7b'"), "job 1 cannot be read"),
+    "a lost row": (damage_with("DELETE FROM specs"), "job 1 cannot be read"),
+    "from the future": (damage_with("PRAGMA user_version = 999"), "Upgrade shoal"),
 }
 
 

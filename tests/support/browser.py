@@ -1,4 +1,4 @@
-"""The system's Chromium, which can reach nothing but this machine."""
+"""A Playwright page in the system's Chromium, set up so that it can reach only this machine."""
 
 import shutil
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A real `shoal up`, and the commands that people would type at it."""
+"""A real `shoal up` process for tests, with helpers that run `shoal` commands against it."""
 
 import json
 import os
@@ -19,7 +19,10 @@ import shoal
 
 
 class Cluster:
-    """Commands run in `folder`, and find the controller through SHOAL_HOME."""
+    """A controller process and its node agents, which a test can start, kill and send commands to.
+
+    Commands run in the directory `folder`, and find the controller through SHOAL_HOME.
+    """
 
     def __init__(self, folder, config=None, flags=(), env=None):
         self.folder = Path(folder)
@@ -36,7 +39,7 @@ class Cluster:
         self.config_file.write_text(dedent(text))
 
     def launch(self):
-        """Start a controller, without waiting for it."""
+        """Start a controller, without waiting for it to be ready."""
         self._log = Path(tempfile.mkstemp(prefix="up-", dir=self.folder)[1])
         with self._log.open("wb") as log:
             self.process = self.popen("up", "--port", 0, *self.flags, stdout=log, stderr=log)
@@ -76,7 +79,7 @@ class Cluster:
         )
 
     def shoal(self, *args, env=None, text=True):
-        """A CompletedProcess."""
+        """Run a `shoal` command to its end, and return its CompletedProcess."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with self.popen(*args, env=env, text=text, **pipes) as process:
             try:
@@ -86,12 +89,13 @@ class Cluster:
         return subprocess.CompletedProcess(args, process.returncode, *output)
 
     def ok(self, *args, **options):
+        """Run a `shoal` command that must succeed, and return its stdout."""
         done = self.shoal(*args, **options)
         assert done.returncode == 0, done
         return done.stdout
 
     def refused(self, *args, **options):
-        """The one line with which a command fails."""
+        """Run a `shoal` command that must fail with a one-line error, and return that line."""
         done = self.shoal(*args, **options)
         assert done.returncode != 0, done
         assert len(done.stderr.splitlines()) == 1, done.stderr
@@ -101,13 +105,17 @@ class Cluster:
         return json.loads(self.ok(*args, "--json"))
 
     def submit(self, command, *, client=None, **flags):
-        """Through `shoal.Client`, which is quicker. Text is a shell script, run in `folder`."""
+        """Submit a job through `shoal.Client`, which is quicker than the CLI, and return its id.
+
+        `command` is a shell script or a list of arguments. It runs in the cluster's directory.
+        """
         script = dedent(command) if isinstance(command, str) else 'exec "$@"'
         arguments = [] if isinstance(command, str) else list(map(str, command))
         shell = ["sh", "-c", f'cd "$0"\n{script}', self.folder, *arguments]
         return (client or self.client).submit(shell, **flags)
 
     def client_of(self, user):
+        """Create a token for `user`, and return a client that uses it."""
         return shoal.Client(self.address, self.client.add_token(user))
 
     def wait(self, job):
@@ -123,7 +131,7 @@ class Cluster:
         return wait_until(lambda: len(found := self.running(job)) == workers and found)
 
     def agents(self):
-        """Those of this cluster, whichever controller started them."""
+        """Return this cluster's node agent processes, whichever controller started them."""
         return [
             process
             for process in psutil.process_iter(["cmdline"])
@@ -143,7 +151,7 @@ class Cluster:
 
 @contextmanager
 def cluster_up(folder, config=None, flags=(), env=None):
-    """On the way out, every process of the cluster and of its jobs is ended."""
+    """Start a cluster and yield it. On exit, every process of it and of its jobs is ended."""
     cluster = Cluster(folder, config, flags, env)
     try:
         cluster.start()

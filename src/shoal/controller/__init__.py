@@ -1,1 +1,4 @@
-"""The I/O around `lifecycle`: its store, and the conversations with agents, workers and clients."""
+"""The controller: the process that schedules jobs and serves node agents, workers and clients.
+
+It adds storage and networking to `shoal.lifecycle`, the job state machine, which does no I/O.
+"""

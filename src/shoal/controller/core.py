@@ -1,4 +1,4 @@
-"""The controller: its parts, put together and listening for agents and workers."""
+"""Assembly of the controller's parts, and the TCP server for node agents and workers."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -23,6 +23,8 @@ from shoal.protocol.streams import MessageStream
 
 
 class Controller:
+    """The controller's parts, wired together, with unfinished jobs restored from the database."""
+
     def __init__(self, home: Home, cluster: Cluster, store: Store, *, durable: bool) -> None:
         self.secret = store.secret()
         self.committer = Committer(cluster, store)
@@ -35,38 +37,43 @@ class Controller:
         bundles = BundleStore(home)
         self.jobs = JobService(self.committer, self.agents, bundles)
         checkpoints = CheckpointStore(home.checkpoints, self.committer, durable=durable)
-        checkpoints.sweep()
-        self.pulses = LivenessMonitor(self.committer)
-        self._members = WorkerSessions(self.committer, checkpoints, bundles, self.pulses)
-        self._conversations: dict[MessageStream, asyncio.Task[None]] = {}
+        checkpoints.delete_leftovers()
+        self.liveness_monitor = LivenessMonitor(self.committer)
+        self._workers = WorkerSessions(self.committer, checkpoints, bundles, self.liveness_monitor)
+        self._connections: dict[MessageStream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Start a task that serves a new connection from a node agent or a worker."""
         stream = MessageStream(reader, writer)
-        self._conversations[stream] = asyncio.create_task(self._converse(stream))
+        self._connections[stream] = asyncio.create_task(self._serve(stream))
 
     def close(self) -> None:
         self.committer.close()
         self.agents.close()
-        for task in self._conversations.values():
+        for task in self._connections.values():
             task.cancel()
 
-    async def _converse(self, stream: MessageStream) -> None:
+    async def _serve(self, stream: MessageStream) -> None:
+        """Authenticate the peer, and then serve it as a node agent or as a worker."""
         try:
             with closing(stream), suppress(OSError, Unavailable):
                 hello = await stream.greet(self.secret)
                 if hello.worker is None:
                     await self.agents.serve(hello.node, stream)
                 else:
-                    await self._members.serve(hello.worker, stream)
+                    await self._workers.serve(hello.worker, stream)
         finally:
-            del self._conversations[stream]
+            del self._connections[stream]
 
 
 @asynccontextmanager
 async def run_controller(
     home: Home, cluster: Cluster, engine: Engine, *, durable: bool
 ) -> AsyncIterator[Controller]:
-    """Run a controller on what is stored in `home`, for as long as the block lasts."""
+    """Run a controller on the state stored in `home`, for as long as the block lasts.
+
+    `engine` starts the node agents. Unless `durable`, writes are not synced to disk.
+    """
     async with AsyncExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
@@ -77,11 +84,11 @@ async def run_controller(
         contact = Contact(engine.host, server.sockets[0].getsockname()[1])
         await engine.start(contact, controller.secret, controller.node_tracker.declare)
         if engine.allocator is not None:
-            bookings = ExternalAllocations(
+            allocations = ExternalAllocations(
                 controller.committer, controller.node_tracker, engine.allocator
             )
-            await bookings.start()
-            cleanup.callback(asyncio.create_task(bookings.keep_in_touch()).cancel)
-        for listener in (controller.agents, controller.pulses):
-            cleanup.callback(asyncio.create_task(listener.listen_for_silence()).cancel)
+            await allocations.start()
+            cleanup.callback(asyncio.create_task(allocations.poll_allocator()).cancel)
+        for monitor in (controller.agents, controller.liveness_monitor):
+            cleanup.callback(asyncio.create_task(monitor.monitor_heartbeats()).cancel)
         yield controller

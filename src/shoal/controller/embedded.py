@@ -1,4 +1,7 @@
-"""A private controller in a thread of the calling process, for as long as one job takes."""
+"""A private controller that runs in a thread of the calling process, for the length of one job.
+
+`shoal run` uses it when there is no shared cluster.
+"""
 
 import asyncio
 import shutil
@@ -27,22 +30,25 @@ from shoal.scheduler import Scheduler
 
 T = TypeVar("T")
 
-# Somebody is at the keyboard, and nobody else is waiting for the room.
+# A short grace period: the user is at the keyboard, and has the resources to themselves.
 _SETTINGS = Settings(grace=5.0)
 
 
 def node_for(spec: JobSpec) -> NodeSpec:
-    """A node on which all of the job's workers fit."""
+    """Return a local node that is large enough for all of the job's workers."""
     resources = spec.resources.times(spec.max_workers)
     return NodeSpec(name="local", resources=resources, label=spec.node_label or "")
 
 
 class EmbeddedController:
-    """The `Jobs` of an embedded controller, callable from any other thread."""
+    """A blocking client for a controller that runs in another thread of this process.
+
+    It has the job methods of the HTTP client, and any thread but the controller's may call them.
+    """
 
     def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Home) -> None:
         self._controller = controller
-        self._desk = controller.jobs
+        self._jobs = controller.jobs
         self._loop = loop
         self._home = home
         self._caller = local_admin()
@@ -52,32 +58,35 @@ class EmbeddedController:
             while piece := archive.read(PIECE_BYTES):
                 yield piece
 
-        return _call(self._loop, self._desk.bundles.receive(pieces()))
+        return _call(self._loop, self._jobs.bundles.receive(pieces()))
 
     def submit(self, spec: JobSpec) -> str:
-        return _call(self._loop, self._desk.submit(self._caller, spec))
+        return _call(self._loop, self._jobs.submit(self._caller, spec))
 
     def status(self, job: str) -> JobStatus:
-        return _call(self._loop, self._desk.status(self._caller, job))
+        return _call(self._loop, self._jobs.status(self._caller, job))
 
     def why(self, job: str) -> Why:
         async def why() -> Why:
-            return self._desk.why(job)
+            return self._jobs.why(job)
 
         return _call(self._loop, why())
 
     def cancel(self, job: str, grace: float | None = None) -> None:
-        _call(self._loop, self._desk.cancel(self._caller, job, grace))
+        _call(self._loop, self._jobs.cancel(self._caller, job, grace))
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
-        news = _call(self._loop, self._desk.watch(self._caller, job, after, logs, wait))
+        news = _call(self._loop, self._jobs.watch(self._caller, job, after, logs, wait))
         self._controller.committer.check()
         if news.state is JobState.QUEUED:
             self._check_agents()
         return news
 
     def _check_agents(self) -> None:
-        """On a shared cluster a job can wait for a node. Here nobody would mend it."""
+        """Raise Unavailable if a node agent failed to start.
+
+        On a shared cluster a job can wait for the node, but here no admin would repair it.
+        """
         for name, node in self._controller.node_tracker.nodes.items():
             if node.lost and node.pid is None:
                 output = last_lines(NodeFiles(self._home.nodes / name).agent_log, lines=3)
@@ -87,7 +96,10 @@ class EmbeddedController:
 
 @contextmanager
 def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
-    """When the block ends, or this process dies, so does every process of every job."""
+    """Run a private controller with these nodes, in a temporary directory, and yield its client.
+
+    When the block ends, or this process dies, every process of every job is ended.
+    """
     with ExitStack() as cleanup:
         home = Home(Path(tempfile.mkdtemp(prefix="shoal-")))
         cleanup.callback(shutil.rmtree, home.root, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A shared cluster's controller as a process, from claiming its folder to a signal to stop."""
+"""The controller process of a shared cluster (`shoal up`): start-up, HTTP server and shutdown."""
 
 import asyncio
 import importlib.util
@@ -32,9 +32,11 @@ _AGENT_RESTART_DELAY = 10.0
 
 
 class _WebServer(uvicorn.Server):
+    """A uvicorn server that installs no signal handlers of its own."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are for the whole controller
+        yield  # the controller handles them, since they stop more than this server
 
 
 async def serve(
@@ -46,7 +48,10 @@ async def serve(
     autoscaling: bool,
     announce: Callable[[str], None],
 ) -> None:
-    """Run until a signal. Running jobs go on after it, for the next controller to adopt."""
+    """Run the controller until SIGINT or SIGTERM. `announce` is given its URL once it is ready.
+
+    Running jobs continue after it stops, and the next controller adopts them.
+    """
     tls = listening.tls()
     async with AsyncExitStack() as cleanup:
         cleanup.enter_context(home.claimed())
@@ -61,10 +66,10 @@ async def serve(
         controller = await cleanup.enter_async_context(running)
         service = Service(home, controller, config_file, config, engine.set_nodes)
         cleanup.callback(asyncio.create_task(service.retention.enforce()).cancel)
-        # Early callers wait in the socket's backlog, and so never see nodes that are yet to join.
+        # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.node_tracker.settled(), 10)
-        await _answer_until_stopped(service, listener, tls, lambda: announce(endpoint.url))
+        await _serve_http(service, listener, tls, lambda: announce(endpoint.url))
         if cluster.jobs:
             logger.info(
                 "%s left unfinished. Running workers go on, and the next `shoal up` adopts them.",
@@ -73,10 +78,11 @@ async def serve(
 
 
 async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
+    """Return the engine that starts node agents: on Ray at the address `ray`, or else locally."""
     if ray is None:
         return LocalEngine(home, config.nodes, tied=False, restart_delay=_AGENT_RESTART_DELAY)
     if importlib.util.find_spec("ray") is None:
-        raise Unavailable('--ray needs the ray extra. In shoal\'s folder: pip install ".[ray]"')
+        raise Unavailable('--ray needs the ray extra. In shoal\'s directory: pip install ".[ray]"')
     from shoal.engines.ray.engine import RayEngine
 
     engine = await RayEngine.connect(ray, _AGENT_RESTART_DELAY)
@@ -84,7 +90,7 @@ async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
     return engine
 
 
-async def _answer_until_stopped(
+async def _serve_http(
     service: Service, listener: socket.socket, tls: ssl.SSLContext | None, ready: Callable[[], None]
 ) -> None:
     settings = uvicorn.Config(

@@ -1,4 +1,4 @@
-"""A shared cluster: a controller, the config that it follows, and who may use it."""
+"""The object behind the HTTP routes: a controller with its config, tokens and metrics."""
 
 import logging
 import time
@@ -20,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class Service:
-    """`set_nodes` is given the config's nodes at each reload."""
+    """A controller plus what only a shared cluster needs: config, tokens, metrics and retention.
+
+    `set_nodes` is called with the config's nodes at each reload.
+    """
 
     def __init__(
         self,
@@ -39,15 +42,16 @@ class Service:
         self.retention = Retention(self.committer.store, controller.agents, self.jobs.bundles)
         self._config_file = config_file
         self._set_nodes = set_nodes
-        self._follow(config)
+        self._apply_config(config)
 
     def usage(self, since: float, until: float) -> list[Usage]:
+        """Return CPU and GPU hours by user and queue for a period, including running jobs."""
         hours = usage.hours_between(since, until)
-        under_way = usage.by_hour(self.committer.cluster.meters.unbilled(time.time()))
-        return usage.add_up([*self.committer.store.usage(hours), *under_way], hours)
+        unbilled_entries = usage.by_hour(self.committer.cluster.meters.unbilled(time.time()))
+        return usage.add_up([*self.committer.store.usage(hours), *unbilled_entries], hours)
 
     def reload(self) -> Config:
-        """Apply the config file as it is now, all of it or none."""
+        """Read the config file again and apply it, either all of it or none."""
         if self._config_file is None:
             raise ConfigError(
                 "the controller was started without --config, so there is nothing to reload. "
@@ -64,12 +68,12 @@ class Service:
         except Exception:
             cluster.configure(self._config.policy)
             raise
-        self._follow(config)
+        self._apply_config(config)
         self.committer.changed()
         logger.info("reloaded %s", self._config_file)
         return config
 
-    def _follow(self, config: Config) -> None:
+    def _apply_config(self, config: Config) -> None:
         self._config = config
         self.retention.keep_for(config.keep_jobs)
         self.tokens.groups, self.tokens.admins = config.groups, config.admins

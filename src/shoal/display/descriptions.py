@@ -1,4 +1,4 @@
-"""Jobs and amounts in words, the same on a terminal and on a page."""
+"""Formatting of jobs, times and amounts as text, shared by the command line and the dashboard."""
 
 import shlex
 import time
@@ -11,6 +11,7 @@ _SIZES_SHOWN = 10
 
 
 def clock(moment: float) -> str:
+    """Format a Unix time as a local date and time."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
 
@@ -23,18 +24,20 @@ def hours(amount: float) -> str:
 
 
 def sentence(text: str) -> str:
+    """Return `text` with its first letter in upper case."""
     return text[:1].upper() + text[1:]
 
 
 def until(moment: float) -> str:
+    """Format the time that remains until the Unix time `moment`."""
     return format_duration(max(0, round(moment - time.time())))
 
 
 def facts_of(job: JobStatus) -> dict[str, str]:
-    """Those that apply, apart from its name and state."""
+    """Return a job's details as labelled text, without its name, its state or any empty value."""
     kept = ", ".join(f"{counted(r.workers, 'worker')} on {r.node}" for r in job.reservations)
     facts = {
-        "reserved": kept and f"room for {kept}",
+        "reserved": kept and f"resources for {kept}",
         "user": job.user,
         "queue": job.queue,
         "priority": job.priority,
@@ -45,14 +48,17 @@ def facts_of(job: JobStatus) -> dict[str, str]:
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
-        "rounds": _rounds(job),
-        "at work": _sizes(job),
+        "iterations": _iterations(job),
+        "at work": _workers_over_time(job),
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
 def workers_of(job: JobStatus, of: str = "/", to: str = ":") -> str:
-    """Those that run, and those that it asks for."""
+    """Format a job's running and requested workers, as in "3/2:4".
+
+    For a job that has ended, only the requested number is given.
+    """
     low, high = job.min_workers, job.max_workers
     size = str(high) if low == high else f"{low}{to}{high}"
     running = sum(worker.state is WorkerState.RUNNING for worker in job.workers)
@@ -60,19 +66,21 @@ def workers_of(job: JobStatus, of: str = "/", to: str = ":") -> str:
 
 
 def elapsed(job: JobStatus) -> str:
-    """How long it has run, or else waited."""
+    """Format how long a job has run or, if it has not started, how long it has waited."""
     start = job.started_at or job.submitted_at
     return format_duration(max(0, round((job.finished_at or time.time()) - start)))
 
 
 def note_on(worker: WorkerStatus) -> str:
+    """Return the note beside a worker in a table: why it is being stopped, or else its GPUs."""
     if (leaving := worker.leaving) is None:
         return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""
     cause = f"marked as a victim for job {leaving.for_job}" if leaving.for_job else leaving.reason
     return f"{cause}; it is killed in {until(leaving.kill_at)} unless it has left"
 
 
-def _rounds(job: JobStatus) -> str:
+def _iterations(job: JobStatus) -> str:
+    """Format a job's training progress, as in "40 of 100 done, 1 repeated"."""
     if (progress := job.progress) is None:
         return ""
     limit = f" of {progress.iterations}" if progress.iterations else ""
@@ -80,8 +88,8 @@ def _rounds(job: JobStatus) -> str:
     return f"{progress.rounds}{limit} done{call}, {job.rounds_repeated} repeated"
 
 
-def _sizes(job: JobStatus) -> str:
-    """As in "4 for 2m, then 2 for 10s"."""
+def _workers_over_time(job: JobStatus) -> str:
+    """Format a job's number of workers over time, as in "4 for 2m, then 2 for 10s"."""
     sizes = job.workers_over_time[-_SIZES_SHOWN:]
     ends = [size.time for size in sizes[1:]] + [job.finished_at or time.time()]
     spans = zip(sizes, ends, strict=False)

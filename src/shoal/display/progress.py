@@ -1,4 +1,4 @@
-"""The progress bar of an `iterate` call."""
+"""The terminal progress bar of a training loop (`iterate` or `train`)."""
 
 import sys
 import time
@@ -24,7 +24,7 @@ _REDRAW_SECONDS = 0.25
 
 
 class ProgressBar(Progress):
-    """Rounds, rate and live workers, on stderr."""
+    """A one-line bar on stderr that shows the iterations done, their rate and the live workers."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -42,7 +42,7 @@ class ProgressBar(Progress):
         self._is_drawn = False
 
     def draw(self, progress: jobs.Progress) -> None:
-        """On the current line, where it stays until the next `draw` or `clear`."""
+        """Draw the bar on the current line, where it stays until the next `draw` or `clear`."""
         self._update(progress)
         if not self.console.is_dumb_terminal:
             with self.console.capture() as captured:
@@ -65,29 +65,30 @@ class ProgressBar(Progress):
         of = "" if progress.iterations is None else f"/{progress.iterations}"
         self.update(
             self.task_ids[0],
-            description=f"round {progress.rounds}{of}",
+            description=f"iteration {progress.rounds}{of}",
             completed=progress.rounds,
             workers=counted(progress.workers, "worker"),
         )
 
 
 class InlineBar:
-    """The bar under plain `python`. It steps aside for whatever the script prints.
+    """The progress bar for a script that is run with plain `python`, and not as a job.
 
-    Rich's own redirection would move stdout to stderr, and read the script's text as markup.
+    The bar is erased before anything that the script prints. Rich's own redirection would move
+    stdout to stderr, and read the script's text as markup.
     """
 
     def __init__(self) -> None:
         self._bar = ProgressBar()
-        self._due = time.monotonic() + _REDRAW_SECONDS  # a short call shows none
+        self._due = time.monotonic() + _REDRAW_SECONDS  # so a short loop shows no bar
         self._is_mid_line = False
         self._restore = ExitStack()
 
     def __enter__(self) -> Self:
         for redirect, stream in (redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr):
             if stream is not None and stream.isatty():
-                watched: Any = _Watched(stream, self._make_way)
-                self._restore.enter_context(redirect(watched))
+                hooked: Any = _HookedStream(stream, self._before_write)
+                self._restore.enter_context(redirect(hooked))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -95,19 +96,20 @@ class InlineBar:
         self._bar.clear()
 
     def is_due(self) -> bool:
+        """Whether it is time to redraw the bar, and the script is not in the middle of a line."""
         return time.monotonic() >= self._due and not self._is_mid_line
 
     def draw(self, progress: jobs.Progress) -> None:
         self._due = time.monotonic() + _REDRAW_SECONDS
         self._bar.draw(progress)
 
-    def _make_way(self, text: str) -> None:
+    def _before_write(self, text: str) -> None:
         self._bar.clear()
         self._is_mid_line = not text.endswith("\n")
 
 
-class _Watched:
-    """A stream that tells `before_write` of all text first."""
+class _HookedStream:
+    """A wrapper for a text stream that calls `before_write` with the text before each write."""
 
     def __init__(self, stream: TextIO, before_write: Callable[[str], None]) -> None:
         self._stream = stream
@@ -123,6 +125,8 @@ class _Watched:
 
 
 class _RateColumn(ProgressColumn):
+    """The column of the bar that shows iterations per second."""
+
     def render(self, task: Task) -> Text:
         rate = task.speed or 0.0
-        return Text(f"{rate:,.0f} rounds/s" if rate >= 100 else f"{rate:.3g} rounds/s")
+        return Text(f"{rate:,.0f} it/s" if rate >= 100 else f"{rate:.3g} it/s")

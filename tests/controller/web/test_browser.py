@@ -1,4 +1,4 @@
-"""A person at the dashboard, while their job is preempted."""
+"""A test of the dashboard in a real browser, from signing in through a preemption to cancelling."""
 
 import re
 import shlex

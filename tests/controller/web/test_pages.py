@@ -1,4 +1,4 @@
-"""The pages as HTTP: who may see and do what."""
+"""Tests of the dashboard's pages over HTTP: sign-in, permissions, filters, logs and errors."""
 
 import re
 from contextlib import contextmanager
@@ -27,16 +27,18 @@ def browsing(cluster, user=None):
         yield http
 
 
-def proof_of(http):
+def csrf_field(http):
+    """Return the form field with the CSRF token of the signed-in user."""
     return {"proof": re.search(r'name="proof" value="(\w+)"', http.get("/").text)[1]}
 
 
 def listed(http, **filters):
+    """Return the ids of the jobs that the jobs page lists under these filters."""
     return list(dict.fromkeys(re.findall(r'"/jobs/(\d+)"', http.get("/jobs", params=filters).text)))
 
 
 @pytest.mark.parametrize("path", PAGES)
-def test_a_page_is_only_for_those_whose_token_stands(cluster, path):
+def test_a_page_is_only_for_those_whose_token_is_valid(cluster, path):
     with browsing(cluster) as stranger, browsing(cluster, "leaver") as http:
         assert stranger.get(path).headers["Location"].startswith("/sign-in")
         assert (
@@ -71,10 +73,10 @@ def test_only_the_owner_reads_a_job_and_cancels_it_from_our_own_form(cluster):
     with browsing(cluster, "ana") as ana, browsing(cluster, "eve") as eve:
         assert not re.search("secret|sleep 600|/cancel", eve.get(page).text)
         assert len(re.findall("secret|sleep 600|/cancel", ana.get(page).text)) == 3
-        for who, form in [(eve, proof_of(eve)), (ana, {}), (ana, proof_of(eve))]:
+        for who, form in [(eve, csrf_field(eve)), (ana, {}), (ana, csrf_field(eve))]:
             assert who.post(f"{page}/cancel", data=form).status_code == 403
         assert cluster.client.status(job).state == "running"
-        ana.post(f"{page}/cancel", data=proof_of(ana))
+        ana.post(f"{page}/cancel", data=csrf_field(ana))
     assert cluster.wait(job).reason == "cancelled by ana"
 
 

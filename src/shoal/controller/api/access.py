@@ -1,4 +1,4 @@
-"""Who is asking, and what they may do."""
+"""Authentication by token, and the checks of what a caller is allowed to do."""
 
 import getpass
 import hashlib
@@ -23,6 +23,8 @@ _USER_NAME = re.compile(r"\w[\w.@+-]{0,63}")
 
 @dataclass(frozen=True)
 class Caller:
+    """The authenticated user who made a request."""
+
     name: str
     groups: tuple[str, ...] = ()
     is_admin: bool = False
@@ -32,13 +34,14 @@ class Caller:
             raise Forbidden(f"only an admin may {action}, and {self.name} is not one.")
 
     def may_manage(self, job: Job, scheduler: Scheduler) -> bool:
+        """Whether this user owns the job, or is an admin of its queue or of the cluster."""
         request = job.request
         is_own = self.is_admin or self.name == request.user
         return is_own or scheduler.may_administer(self.name, self.groups, request.queue)
 
 
 def local_admin() -> Caller:
-    """Whoever runs the controller."""
+    """Return the operating system user who runs the controller, as an admin."""
     try:
         return Caller(getpass.getuser(), is_admin=True)
     except (KeyError, OSError):  # a container's user need not be in /etc/passwd
@@ -46,7 +49,11 @@ def local_admin() -> Caller:
 
 
 class Tokens:
-    """The database has only their hashes. That of the local admin is a file in the home folder."""
+    """The users' access tokens, and the dashboard's sign-in tickets.
+
+    The database stores only hashes of tokens. The local admin's token is not there, but in a file
+    in the controller's home directory.
+    """
 
     def __init__(self, home: Home, store: Store) -> None:
         self.groups: Mapping[str, tuple[str, ...]] = {}
@@ -60,31 +67,40 @@ class Tokens:
         self._load()
 
     def identify(self, token: str | None) -> Caller:
+        """Return the user that a token belongs to, or raise Unauthenticated."""
         if not token:
             raise Unauthenticated(
                 "a token is needed. Set SHOAL_TOKEN to the one that an admin made for you with "
                 "`shoal tokens add USER`."
             )
-        return self._holder(_digest(token))
+        return self._caller_for(_digest(token))
 
     def ticket(self, token: str) -> str:
-        """What a browser keeps in the token's place. It opens the dashboard, and nothing else."""
+        """Return a signed, expiring cookie value that a browser keeps in place of the token.
+
+        A ticket gives access to the dashboard only, and not to the API.
+        """
         self.identify(token)
-        claim = f"{_digest(token)}.{int(time.time()) + TICKET_LIFETIME}"
-        return f"{claim}.{self.sign(f'ticket {claim}')}"
+        payload = f"{_digest(token)}.{int(time.time()) + TICKET_LIFETIME}"
+        return f"{payload}.{self.sign(f'ticket {payload}')}"
 
     def identify_ticket(self, ticket: str) -> Caller:
-        claim, _, signature = ticket.rpartition(".")
-        digest, _, expiry = claim.partition(".")
-        is_ours = hmac.compare_digest(signature.encode(), self.sign(f"ticket {claim}").encode())
-        if not is_ours or int(expiry) < time.time():
+        """Return the user that a dashboard cookie belongs to, or raise Unauthenticated."""
+        payload, _, signature = ticket.rpartition(".")
+        digest, _, expiry = payload.partition(".")
+        is_authentic = hmac.compare_digest(
+            signature.encode(), self.sign(f"ticket {payload}").encode()
+        )
+        if not is_authentic or int(expiry) < time.time():
             raise Unauthenticated("the sign-in has expired. Sign in again.")
-        return self._holder(digest)
+        return self._caller_for(digest)
 
     def sign(self, text: str) -> str:
+        """Return the HMAC of `text` under the cluster's secret, for cookies and forms."""
         return hmac.new(self._secret, f"dashboard {text}".encode(), "sha256").hexdigest()
 
     def add(self, user: str, is_admin: bool) -> str:
+        """Create a token for the user, and return it."""
         if not _USER_NAME.fullmatch(user):
             raise InvalidArgument(
                 f"{user[:80]!r} is not a user name. Use up to 64 letters, digits and . _ @ + -"
@@ -95,6 +111,7 @@ class Tokens:
         return token
 
     def revoke(self, user: str) -> None:
+        """Revoke all of the user's tokens."""
         if not any(name == user for _, name, _ in self._store.tokens()):
             if user == local_admin().name:
                 raise InvalidArgument(
@@ -111,7 +128,7 @@ class Tokens:
             rights.setdefault(name, []).append(is_admin or name in self.admins)
         return [UserStatus(name, len(each), any(each)) for name, each in sorted(rights.items())]
 
-    def _holder(self, digest: str) -> Caller:
+    def _caller_for(self, digest: str) -> Caller:
         if (known := self._known.get(digest)) is None:
             raise Unauthenticated(
                 "the token is wrong or has been revoked. Check SHOAL_TOKEN, or ask an admin for "

@@ -1,4 +1,4 @@
-"""A job as clients are told of it."""
+"""Conversion of a job's internal state into the `JobStatus` that clients receive."""
 
 import os
 import time
@@ -11,7 +11,10 @@ from shoal.scheduler import Scheduler
 
 
 def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
-    """Unless `in_full`, without the command and the output, which may hold secrets."""
+    """Return a job's status for a client.
+
+    Unless `in_full`, the command and the output are left out, since they may contain secrets.
+    """
     spec, request, failure = job.spec, job.request, job.failure
     held_since = [worker.allocation.since for worker in job.holding.values() if worker.allocation]
     return JobStatus(

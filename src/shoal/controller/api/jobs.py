@@ -1,4 +1,4 @@
-"""What clients can do with jobs."""
+"""The operations that clients can call on jobs: submit, cancel, list, query and watch."""
 
 import asyncio
 import re
@@ -28,7 +28,10 @@ MAX_UNFINISHED_JOBS = 100_000
 
 
 class JobService:
-    """Anyone may see a job. Only its owner and admins may cancel it or read its output."""
+    """Answers clients' requests about jobs, and checks their permissions.
+
+    Anyone may see a job. Only its owner and admins may cancel it or read its output.
+    """
 
     def __init__(self, committer: Committer, agents: AgentSessions, bundles: BundleStore) -> None:
         self.bundles = bundles
@@ -41,11 +44,12 @@ class JobService:
         committer.listeners.append(self._wake_watchers)
 
     async def submit(self, caller: Caller, spec: JobSpec) -> str:
+        """Queue a job, and return its id once the job is committed to the database."""
         if len(self._cluster.jobs) >= MAX_UNFINISHED_JOBS:
             raise JobRejected(f"{MAX_UNFINISHED_JOBS} jobs are unfinished. Wait until some end.")
         variables = {k: v for k, v in spec.environment.items() if k != environment.TOKEN}
         spec = replace(spec, environment=variables)
-        # Nodes know of later jobs than a database that was restored from a backup.
+        # After a database is restored from a backup, the nodes may know of higher job numbers.
         number = max(self._last_number, self._agents.last_job_seen) + 1
         with self.bundles.attached(str(number), spec.bundle):
             job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
@@ -59,15 +63,17 @@ class JobService:
         return job.id
 
     async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
-        self._require_own(caller, job_id, "cancel it")
+        self._require_may_manage(caller, job_id, "cancel it")
         self._cluster.cancel(time.time(), job_id, f"cancelled by {caller.name}", grace)
         await self._committer.committed()
 
     async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
-        """First waits up to `wait` seconds for the job to end."""
+        """Return a job's status, after waiting up to `wait` seconds for the job to end."""
         deadline = time.monotonic() + wait
         with self._watching(job_id) as changed:
-            while not (job := self._job(job_id)).state.is_final and (left := self._left(deadline)):
+            while not (job := self._job(job_id)).state.is_final and (
+                left := self._seconds_left(deadline)
+            ):
                 changed.clear()
                 await _wait(changed, left)
         return self._status(caller, job)
@@ -75,10 +81,10 @@ class JobService:
     def unfinished(
         self, caller: Caller, wanted: JobFilter, limit: int | None = None
     ) -> list[JobStatus]:
-        """The oldest first."""
+        """Return the queued and running jobs that match `wanted`, oldest first."""
         jobs = self._cluster.jobs.values()
-        taken = (j for j in jobs if wanted.takes(j.request.user, j.request.queue, j.state))
-        return [self._status(caller, job) for job in islice(taken, limit)]
+        matching = (j for j in jobs if wanted.takes(j.request.user, j.request.queue, j.state))
+        return [self._status(caller, job) for job in islice(matching, limit)]
 
     def finished(
         self,
@@ -89,6 +95,7 @@ class JobService:
         *,
         with_workers: bool = False,
     ) -> list[JobStatus]:
+        """Return up to `limit` ended jobs that match, with ids below `before`, newest first."""
         jobs = self._committer.store.finished_jobs(wanted, before, limit, with_workers=with_workers)
         return [self._status(caller, job) for job in jobs]
 
@@ -96,6 +103,7 @@ class JobService:
         return why(self._job(job_id), self._cluster.scheduler, time.time())
 
     def events(self, job_id: str, after: int) -> list[Event]:
+        """Return one page of a job's events, those with a sequence number above `after`."""
         return self._committer.store.events(self._job(job_id).id, after, PAGE_SIZE)
 
     def latest_events(self, job_id: str) -> list[Event]:
@@ -104,14 +112,18 @@ class JobService:
     async def watch(
         self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
     ) -> News:
-        self._require_own(caller, job_id, "read its logs")
+        """Long-poll a job: return its new events and output, waiting up to `wait` seconds.
+
+        `after` is the last event that the client has seen, and `logs` is how far it has read.
+        """
+        self._require_may_manage(caller, job_id, "read its logs")
         deadline = time.monotonic() + wait
         pause = ExponentialBackoff(initial=0.02, maximum=0.1, jitter=0)
         with self._watching(job_id) as changed:
             while True:
                 changed.clear()
-                news = await self._news(job_id, after, logs)
-                left = self._left(deadline)
+                news = await self._read_updates(job_id, after, logs)
+                left = self._seconds_left(deadline)
                 if news.events or news.output or news.unreadable or not left:
                     return news
                 if news.state.is_final and not logs:
@@ -119,7 +131,7 @@ class JobService:
                 await _wait(changed, min(left, pause.next_delay()) if logs else left)
 
     def close(self) -> None:
-        """Answer all who are waiting, with things as they are."""
+        """End all long polls at shutdown. Each returns the job's current state."""
         self._is_closing = True
         for watchers in self._watchers.values():
             for changed in watchers:
@@ -137,7 +149,7 @@ class JobService:
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
         return job
 
-    def _require_own(self, caller: Caller, job_id: str, action: str) -> None:
+    def _require_may_manage(self, caller: Caller, job_id: str, action: str) -> None:
         job = self._job(job_id)
         if not caller.may_manage(job, self._cluster.scheduler):
             owner = job.request.user
@@ -147,7 +159,7 @@ class JobService:
         scheduler = self._cluster.scheduler
         return status_of(job, scheduler, in_full=caller.may_manage(job, scheduler))
 
-    async def _news(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
+    async def _read_updates(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
         # Events are read first, so that the output covers all that came before them.
         job = self._job(job_id)
         events = self._committer.store.events(job_id, after, PAGE_SIZE)
@@ -168,11 +180,12 @@ class JobService:
             events=events, output=output, unreadable=unreadable, state=state, progress=job.progress
         )
 
-    def _left(self, deadline: float) -> float:
+    def _seconds_left(self, deadline: float) -> float:
         return 0.0 if self._is_closing else max(0.0, deadline - time.monotonic())
 
     @contextmanager
     def _watching(self, job_id: str) -> Iterator[asyncio.Event]:
+        """Yield an event that is set whenever a change to the job is committed."""
         changed = asyncio.Event()
         watchers = self._watchers.setdefault(job_id, set())
         watchers.add(changed)
@@ -190,6 +203,7 @@ class JobService:
 
 
 def _node_of(job: Job, worker: WorkerId) -> str:
+    """Return the node on which this attempt of a worker ran, which is where its log is."""
     record = job.workers.get(worker.slot) if worker.job == job.id else None
     if record is None or not 0 <= worker.attempt < record.starts:
         raise NotFound(f"job {job.id} has not started a worker {worker.slot}.")

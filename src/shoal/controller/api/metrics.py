@@ -1,4 +1,4 @@
-"""What Prometheus is told. Counters begin at zero with each start of the controller."""
+"""The controller's Prometheus metrics. Counters begin at zero each time the controller starts."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -29,8 +29,8 @@ _QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
     "guaranteed_ratio": ("The queue's guarantee, as a share of the nodes", lambda q: q.guaranteed),
     "maximum_ratio": ("How far the queue may borrow", lambda q: q.maximum),
     "used_ratio": ("The largest share that the queue holds of any resource", lambda q: q.used),
-    "running_jobs": ("Jobs that hold room", lambda q: q.running_jobs),
-    "waiting_jobs": ("Jobs that hold none", lambda q: q.waiting_jobs),
+    "running_jobs": ("Jobs that hold resources", lambda q: q.running_jobs),
+    "waiting_jobs": ("Jobs that hold no resources", lambda q: q.waiting_jobs),
 }
 _UNITS: dict[str, Callable[[Resources | Amount], float]] = {
     "cpus": lambda amount: amount.cpus,
@@ -40,33 +40,39 @@ _UNITS: dict[str, Callable[[Resources | Amount], float]] = {
 
 
 @dataclass(slots=True)
-class _Seen:
-    """What has been counted of an unfinished job."""
+class _JobCounts:
+    """What the metrics have already counted for one unfinished job."""
 
     repeated: int
     queued_at: float | None
-    fallen: set[int | None] = field(default_factory=set)  # slots that await a new start
+    failed_slots: set[int | None] = field(default_factory=set)  # failed or lost, not yet restarted
 
 
 class Metrics(Collector):
+    """The Prometheus collector for queues, nodes and jobs.
+
+    Counters are updated after each commit to the database. Gauges are computed at each scrape.
+    """
+
     def __init__(self, committer: Committer, node_tracker: NodeTracker) -> None:
         self._cluster, self._node_tracker = committer.cluster, node_tracker
-        self._seen = {
-            job.id: _first_seen(job, committer.store) for job in committer.cluster.jobs.values()
+        self._counts = {
+            job.id: _restored_counts(job, committer.store)
+            for job in committer.cluster.jobs.values()
         }
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"shoal_{name}", meaning, ["queue", *labels], registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"shoal_{name}", description, ["queue", *labels], registry=registry)
 
-        self._preemptions = counter("preemptions", "Workers that gave way, or left a drained node")
+        self._preemptions = counter("preemptions", "Workers preempted, or evicted by a drain")
         self._recoveries = counter("recoveries", "Workers started again after failure or loss")
-        self._repeated = counter("rounds_repeated", "Rounds of training that were begun again")
+        self._repeated = counter("rounds_repeated", "Training iterations that were repeated")
         self._finished = counter("jobs_finished", "Jobs that have ended", "state")
         self._waits = Histogram(
             "shoal_job_wait_seconds",
-            "From entering the queue to getting room",
+            "From entering the queue to getting resources",
             ["queue"],
             buckets=_WAIT_BUCKETS,
             registry=registry,
@@ -75,7 +81,8 @@ class Metrics(Collector):
         committer.listeners.append(self._count)
 
     def text(self) -> bytes:
-        # A series that first appears at 1 would show no increase.
+        """Return all metrics in the Prometheus text format."""
+        # Create every series at 0: one that first appears at 1 would show no increase.
         for queue in self._leaves():
             for metric in (self._preemptions, self._recoveries, self._repeated, self._waits):
                 metric.labels(queue)
@@ -87,16 +94,18 @@ class Metrics(Collector):
         scheduler = self._cluster.scheduler
         queues = [queue for label in scheduler.labels() for queue in scheduler.queues(label)]
         keys = [{"queue": queue.name, "label": queue.label} for queue in queues]
-        for name, (meaning, read) in _QUEUE_GAUGES.items():
-            yield _gauge(f"queue_{name}", meaning, keys, [read(queue) for queue in queues])
+        for name, (description, read) in _QUEUE_GAUGES.items():
+            yield _gauge(f"queue_{name}", description, keys, [read(queue) for queue in queues])
         nodes = self._node_tracker.statuses()
         names = [{"node": node.name, "label": node.label} for node in nodes]
-        yield _gauge("node_up", "Whether it is connected", names, [n.state == "up" for n in nodes])
+        yield _gauge(
+            "node_up", "Whether the node is connected", names, [n.state == "up" for n in nodes]
+        )
         for unit, measure in _UNITS.items():
             held = [measure(queue.held) for queue in queues]
             yield _gauge(f"queue_held_{unit}", "Held by workers", keys, held)
             wanted = [measure(queue.wanted) for queue in queues]
-            yield _gauge(f"queue_wanted_{unit}", "Waited for", keys, wanted)
+            yield _gauge(f"queue_wanted_{unit}", "Requested but not yet allocated", keys, wanted)
             capacities = [measure(node.capacity) for node in nodes]
             yield _gauge(f"node_{unit}", "What the node has", names, capacities)
         yield self._longest_waits()
@@ -104,56 +113,60 @@ class Metrics(Collector):
     def _longest_waits(self) -> Metric:
         now, longest = time.time(), dict.fromkeys(self._leaves(), 0.0)
         for job in self._cluster.jobs.values():
-            if (seen := self._seen.get(job.id)) and seen.queued_at is not None:
+            if (counts := self._counts.get(job.id)) and counts.queued_at is not None:
                 queue = job.request.queue
-                longest[queue] = max(longest[queue], now - seen.queued_at)
-        meaning = "How long its longest waiting job has waited"
+                longest[queue] = max(longest[queue], now - counts.queued_at)
+        description = "The longest wait so far among the queue's pending jobs"
         keys = [{"queue": queue} for queue in longest]
-        return _gauge("queue_longest_wait_seconds", meaning, keys, list(longest.values()))
+        return _gauge("queue_longest_wait_seconds", description, keys, list(longest.values()))
 
     def _leaves(self) -> list[str]:
         return [queue.path for queue in self._cluster.scheduler.policy.root.walk() if queue.is_leaf]
 
     def _count(self, effects: Effects) -> None:
+        """Update the counters and the histogram of waits from one commit's changes."""
         for job in effects.jobs.values():
-            if job.id not in self._seen:
-                self._seen[job.id] = _Seen(job.recovery_stats.repeated, None)
+            if job.id not in self._counts:
+                self._counts[job.id] = _JobCounts(job.recovery_stats.repeated, None)
         for event in effects.events:
-            self._count_event(event, effects.jobs[event.job].request.queue, self._seen[event.job])
+            self._count_event(event, effects.jobs[event.job].request.queue, self._counts[event.job])
         for job in effects.jobs.values():
-            seen, queue = self._seen[job.id], job.request.queue
-            if seen.queued_at is not None and job.started_at is not None:
-                self._waits.labels(queue).observe(max(0.0, job.started_at - seen.queued_at))
-                seen.queued_at = None
-            if job.recovery_stats.repeated > seen.repeated:
-                self._repeated.labels(queue).inc(job.recovery_stats.repeated - seen.repeated)
-                seen.repeated = job.recovery_stats.repeated
+            counts, queue = self._counts[job.id], job.request.queue
+            if counts.queued_at is not None and job.started_at is not None:
+                self._waits.labels(queue).observe(max(0.0, job.started_at - counts.queued_at))
+                counts.queued_at = None
+            if job.recovery_stats.repeated > counts.repeated:
+                self._repeated.labels(queue).inc(job.recovery_stats.repeated - counts.repeated)
+                counts.repeated = job.recovery_stats.repeated
             if job.state.is_final:
-                del self._seen[job.id]
+                del self._counts[job.id]
 
-    def _count_event(self, event: Event, queue: str, seen: _Seen) -> None:
+    def _count_event(self, event: Event, queue: str, counts: _JobCounts) -> None:
         match event.type:
             case "job_submitted" | "job_requeued":
-                seen.queued_at = event.time
+                counts.queued_at = event.time
             case "job_succeeded" | "job_failed" | "job_cancelled":
                 self._finished.labels(queue, event.type.removeprefix("job_")).inc()
             case "worker_preempted":
                 self._preemptions.labels(queue).inc()
             case "worker_failed" | "worker_lost":
-                seen.fallen.add(event.worker)
-            case "worker_started" if event.worker in seen.fallen:
-                seen.fallen.remove(event.worker)
+                counts.failed_slots.add(event.worker)
+            case "worker_started" if event.worker in counts.failed_slots:
+                counts.failed_slots.remove(event.worker)
                 self._recoveries.labels(queue).inc()
 
 
-def _first_seen(job: Job, store: Store) -> _Seen:
-    """The last that happened to a waiting job is that it entered its queue."""
+def _restored_counts(job: Job, store: Store) -> _JobCounts:
+    """Return the initial counts for a job that was loaded from the database.
+
+    A queued job's last event is its entry into the queue, so that is when its wait began.
+    """
     latest = store.events(job.id, job.events - 1, 1) if job.state is JobState.QUEUED else []
-    return _Seen(job.recovery_stats.repeated, latest[0].time if latest else None)
+    return _JobCounts(job.recovery_stats.repeated, latest[0].time if latest else None)
 
 
-def _gauge(name: str, meaning: str, keys: list[dict[str, str]], values: list[float]) -> Metric:
-    gauge = GaugeMetricFamily(f"shoal_{name}", meaning)
+def _gauge(name: str, description: str, keys: list[dict[str, str]], values: list[float]) -> Metric:
+    gauge = GaugeMetricFamily(f"shoal_{name}", description)
     for labels, value in zip(keys, values, strict=True):
         gauge.add_sample(gauge.name, labels, float(value))
     return gauge

@@ -1,4 +1,4 @@
-"""Why a job is where it is. For one that waits for room, the scheduler has the answer."""
+"""The explanation of a job's current state, as `shoal why` prints it."""
 
 from shoal.lifecycle import Job
 from shoal.records.scheduling import Why
@@ -7,6 +7,7 @@ from shoal.util.units import counted
 
 
 def why(job: Job, scheduler: Scheduler, now: float) -> Why:
+    """Explain a job's state. If the job waits for resources, the scheduler gives the reason."""
     if job.state.is_final:
         cause = f": {job.reason}" if job.reason else ""
         return Why(reason=job.state.value, message=f"it has ended as {job.state}{cause}.")

@@ -1,4 +1,4 @@
-"""The controller's side of the conversation with node agents."""
+"""The controller's side of its connections to node agents."""
 
 import asyncio
 import itertools
@@ -16,10 +16,15 @@ from shoal.protocol.streams import MessageStream
 
 MISSED_HEARTBEATS = 8
 
-_Reads = dict[int, asyncio.Future[list[Output] | None]]
+_PendingReads = dict[int, asyncio.Future[list[Output] | None]]
 
 
 class AgentSessions:
+    """The connections to node agents, which start and stop the workers on each node.
+
+    It sends them commands, receives their reports and logs, and detects missed heartbeats.
+    """
+
     def __init__(self, committer: Committer, node_tracker: NodeTracker, secret: str) -> None:
         self.last_job_seen = 0
         self._committer = committer
@@ -27,10 +32,11 @@ class AgentSessions:
         self._node_tracker = node_tracker
         self._secret = secret
         self._requests = itertools.count()
-        self._reads: dict[MessageStream, _Reads] = {}
-        committer.listeners.append(self._act)
+        self._reads: dict[MessageStream, _PendingReads] = {}
+        committer.listeners.append(self._send_commands)
 
     async def serve(self, name: str, agent: MessageStream) -> None:
+        """Handle the messages of node `name`'s agent, until it disconnects or is replaced."""
         inventory = expect((await agent.receive())[0], messages.Inventory)
         if (node := self._node_tracker.nodes.get(name)) is None:
             agent.send(messages.Refused(f"the cluster has no node named {name!r}"))
@@ -41,32 +47,36 @@ class AgentSessions:
         self._node_tracker.connected(node, agent, inventory)
         reads = self._reads[agent] = {}
         try:
-            self._tell_of_deletions([agent])
+            self._send_deletions([agent])
             while True:
                 message, payload = await agent.receive()
                 if node.agent is not agent:
                     return
-                node.silent_beats = 0
-                self._hear(message, payload, reads)
+                node.missed_heartbeats = 0
+                self._handle_message(message, payload, reads)
         finally:
             if node.agent is agent:
-                self._lose(node, "its agent died or hung up")
+                self._mark_lost(node, "its agent died or disconnected")
             for answer in self._reads.pop(agent).values():
                 if not answer.done():
                     answer.set_result(None)
 
-    async def listen_for_silence(self) -> None:
-        # Beats are counted, not timed, so that a controller which was itself paused loses nobody.
+    async def monitor_heartbeats(self) -> None:
+        """Mark nodes as lost when they miss too many heartbeats. Runs until cancelled."""
+        # Intervals are counted, not timed, so a controller that was itself paused loses no node.
         while True:
             await asyncio.sleep(messages.HEARTBEAT_INTERVAL)
             for node in self._node_tracker.nodes.values():
-                node.silent_beats += 1
-                if node.silent_beats > MISSED_HEARTBEATS and not node.lost:
+                node.missed_heartbeats += 1
+                if node.missed_heartbeats > MISSED_HEARTBEATS and not node.lost:
                     silence = MISSED_HEARTBEATS * messages.HEARTBEAT_INTERVAL
-                    self._lose(node, f"nothing was heard from it for {silence:g}s")
+                    self._mark_lost(node, f"nothing was heard from it for {silence:g}s")
 
     async def read_logs(self, name: str, positions: list[messages.LogPosition]) -> list[Output]:
-        """Waits for an agent that is awaited. Raises Unavailable if its node is lost."""
+        """Read workers' logs from node `name`, starting at the given positions.
+
+        Waits if the node's agent has yet to connect. Raises Unavailable if the node is lost.
+        """
         while (node := self._node_tracker.nodes.get(name)) and not node.lost:
             await node.settled.wait()
             if node.agent is None:
@@ -78,26 +88,30 @@ class AgentSessions:
                 return outputs
         raise Unavailable(f"node {name} is lost, and its logs with it until it returns")
 
-    def forget_deleted_jobs(self) -> None:
-        self._tell_of_deletions(
+    def broadcast_deletions(self) -> None:
+        """Tell every connected agent to remove the files of jobs that have been deleted."""
+        self._send_deletions(
             [node.agent for node in self._node_tracker.nodes.values() if node.agent]
         )
 
     def close(self) -> None:
+        """Disconnect from the agents, telling each to exit once it has no workers."""
         for node in self._node_tracker.nodes.values():
             if agent := node.agent:
                 node.agent = None
                 agent.send(messages.ExitWhenIdle())
                 agent.close()
 
-    def _tell_of_deletions(self, agents: list[MessageStream]) -> None:
+    def _send_deletions(self, agents: list[MessageStream]) -> None:
         store = self._committer.store
         if last := store.last_deleted():
-            order = messages.DeleteJobFiles(last, store.job_numbers(last))
+            command = messages.DeleteJobFiles(last, store.job_numbers(last))
             for agent in agents:
-                agent.send(order)
+                agent.send(command)
 
-    def _hear(self, message: messages.Message, payload: bytes, reads: _Reads) -> None:
+    def _handle_message(
+        self, message: messages.Message, payload: bytes, reads: _PendingReads
+    ) -> None:
         match message:
             case messages.WorkerReport(worker, pid, port, ending):
                 self._cluster.worker_reported(time.time(), worker, pid, port, ending)
@@ -107,13 +121,16 @@ class AgentSessions:
                 if answer is not None and not answer.done():
                     answer.set_result(split_output(extents, payload))
 
-    def _lose(self, node: TrackedNode, why: str) -> None:
+    def _mark_lost(self, node: TrackedNode, why: str) -> None:
         if node.agent is not None:
             node.agent.abort()
-        self._node_tracker.lose(node, why)
+        self._node_tracker.mark_lost(node, why)
 
-    def _act(self, effects: Effects) -> None:
-        """An order for an absent agent is dropped: `node_connected` gives it again."""
+    def _send_commands(self, effects: Effects) -> None:
+        """Send a commit's start, adopt and stop commands to the agents.
+
+        A command for a disconnected agent is dropped, and issued again when that agent reconnects.
+        """
         now = time.time()
         for action in effects.actions:
             node = self._node_tracker.nodes.get(action.node)

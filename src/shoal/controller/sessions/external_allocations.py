@@ -1,4 +1,4 @@
-"""Booking each worker's room with the engine's landlord, before the worker starts."""
+"""Allocation of each worker's resources from an outside resource manager, such as Ray."""
 
 import asyncio
 import logging
@@ -14,10 +14,15 @@ from shoal.scheduler import Allocation
 
 logger = logging.getLogger(__name__)
 
-_LOOK_INTERVAL = 0.5
+_POLL_INTERVAL = 0.5
 
 
 class ExternalAllocations:
+    """Mirrors the scheduler's allocations in an outside resource manager, such as Ray.
+
+    A worker starts only after that manager has also granted its resources.
+    """
+
     def __init__(
         self, committer: Committer, node_tracker: NodeTracker, allocator: ExternalAllocator
     ) -> None:
@@ -25,66 +30,77 @@ class ExternalAllocations:
         self._cluster = committer.cluster
         self._node_tracker = node_tracker
         self._allocator = allocator
-        self._booked: dict[tuple[str, int], tuple[str, asyncio.Task[None]]] = {}
-        self._looked = asyncio.Event()
+        self._requests: dict[tuple[str, int], tuple[str, asyncio.Task[None]]] = {}
+        self._polled = asyncio.Event()
 
     async def start(self) -> None:
-        # An earlier controller's request is withdrawn only if this one has made it too.
+        """Take over the previous controller's allocations that are in use, and release the rest."""
+        # An earlier controller's autoscaling request can be withdrawn only if this one repeats it.
         await self._allocator.want(self._demand())
-        await self._allocator.keep_only(kept := self._held())
-        for key in kept - self._held():  # their workers ended meanwhile
+        await self._allocator.keep_only(kept := self._keys_in_use())
+        for key in kept - self._keys_in_use():  # their workers ended meanwhile
             self._allocator.release(key)
-        self._committer.listeners.append(self._follow)
+        self._committer.listeners.append(self._on_commit)
         for job in self._cluster.jobs.values():
             for worker in job.holding.values():
                 self._update(job, worker)
 
-    async def keep_in_touch(self) -> None:
+    async def poll_allocator(self) -> None:
+        """Poll what other programs use on each node, and report demand for autoscaling."""
         while True:
             try:
                 self._node_tracker.set_taken(await self._allocator.taken())
                 await self._allocator.want(self._demand())
             except Exception as error:
                 logger.warning("cannot learn what is free on the nodes: %s", error)
-            self._looked.set()
-            await asyncio.sleep(_LOOK_INTERVAL)
+            self._polled.set()
+            await asyncio.sleep(_POLL_INTERVAL)
 
-    def _held(self) -> set[str]:
+    def _keys_in_use(self) -> set[str]:
         jobs = self._cluster.jobs.values()
         return {_key(w.allocation) for job in jobs for w in job.holding.values() if w.allocation}
 
-    def _follow(self, effects: Effects) -> None:
+    def _on_commit(self, effects: Effects) -> None:
         for (job, _), worker in effects.workers.items():
             self._update(effects.jobs[job], worker)
 
     def _update(self, job: Job, worker: Worker) -> None:
-        place, allocation = (job.id, worker.slot), worker.allocation
-        if place in self._booked and self._booked[place][0] != (allocation and _key(allocation)):
-            key, booking = self._booked.pop(place)
-            booking.cancel()
+        """Release a worker's outdated external allocation, and request its current one."""
+        slot_id, allocation = (job.id, worker.slot), worker.allocation
+        if slot_id in self._requests and self._requests[slot_id][0] != (
+            allocation and _key(allocation)
+        ):
+            key, task = self._requests.pop(slot_id)
+            task.cancel()
             self._allocator.release(key)
-        if allocation is not None and place not in self._booked:
-            booking = asyncio.create_task(self._book(job, worker, allocation))
-            self._booked[place] = _key(allocation), booking
+        if allocation is not None and slot_id not in self._requests:
+            task = asyncio.create_task(self._allocate(job, worker, allocation))
+            self._requests[slot_id] = _key(allocation), task
 
-    async def _book(self, job: Job, worker: Worker, allocation: Allocation) -> None:
+    async def _allocate(self, job: Job, worker: Worker, allocation: Allocation) -> None:
+        """Ask the external allocator for a worker's resources, and record its grant or refusal."""
         gpus = await self._allocator.allocate(_key(allocation), allocation.node, job.spec.resources)
         if gpus is None:
-            # Or the scheduler would offer the same room again, not knowing who has it.
-            self._looked.clear()
-            await self._looked.wait()
+            # Wait for the next poll, or the scheduler would allocate the same busy resources again.
+            self._polled.clear()
+            await self._polled.wait()
         self._cluster.allocation_confirmed(time.time(), worker.slot, allocation, gpus)
         self._committer.changed()
 
     def _demand(self) -> Demand:
-        """While anything waits: all workers, since the autoscaler counts those that run as well."""
+        """Return the workers to ask the autoscaler for, counted by size and node label.
+
+        It is empty if nothing is pending. Otherwise it includes the running workers, since the
+        autoscaler takes it as the total demand.
+        """
         demand: Counter[tuple[Resources, str]] = Counter()
-        if waiting := self._cluster.scheduler.waiting():
+        if pending := self._cluster.scheduler.waiting():
             running = [(job.request, len(job.holding)) for job in self._cluster.jobs.values()]
-            for request, count in waiting + running:
+            for request, count in pending + running:
                 demand[request.resources, request.label] += count
         return demand
 
 
 def _key(allocation: Allocation) -> str:
+    """Return an allocation's name in the external allocator, which is the same after a restart."""
     return f"{allocation.job}-{allocation.serial}-{allocation.since:.6f}"

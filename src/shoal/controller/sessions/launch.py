@@ -1,4 +1,4 @@
-"""What a worker is started with."""
+"""The message that tells a node agent how to start a worker: command, environment and limits."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,11 @@ from shoal.records.nodes import NodeSpec
 
 
 def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secret: str) -> Launch:
+    """Build the message that starts one worker.
+
+    The job's own variables override the defaults, but not those that identify the worker. A gang's
+    worker sees the GPUs of all its job's workers on that node, as under torchrun.
+    """
     spec = job.spec
     is_gang = spec.mode is Mode.GANG
     defaults = {
@@ -30,17 +35,19 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         environment.NODE_ADDRESS: nodes[worker.node].address,
         "PWD": spec.directory,
     }
-    sharers = [worker]
+    local_workers = [worker]
     if is_gang:
-        sharers = [other for _, other in sorted(job.workers.items()) if other.node == worker.node]
+        local_workers = [
+            other for _, other in sorted(job.workers.items()) if other.node == worker.node
+        ]
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
-        identity |= _torchrun_variables(job, worker, sharers, nodes)
+        identity |= _torchrun_variables(job, worker, local_workers, nodes)
     return Launch(
         worker=job.id_of(worker),
         command=spec.command,
         directory=spec.directory,
         environment=defaults | spec.environment | identity,
-        gpus=tuple(gpu for other in sharers for gpu in other.gpus),
+        gpus=tuple(gpu for other in local_workers for gpu in other.gpus),
         is_shipped=spec.bundle is not None,
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,
@@ -48,16 +55,17 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
 
 
 def _torchrun_variables(
-    job: Job, worker: Worker, neighbours: list[Worker], nodes: Mapping[str, NodeSpec]
+    job: Job, worker: Worker, local_workers: list[Worker], nodes: Mapping[str, NodeSpec]
 ) -> dict[str, str]:
+    """Return the environment variables that torchrun would set for this rank."""
     hosts = list(dict.fromkeys(other.node for _, other in sorted(job.workers.items())))
     values = {
         "RANK": worker.slot,
         "WORLD_SIZE": job.spec.max_workers,
         "MASTER_ADDR": nodes[hosts[0]].address,
         "MASTER_PORT": job.port,
-        "LOCAL_RANK": [other.slot for other in neighbours].index(worker.slot),
-        "LOCAL_WORLD_SIZE": len(neighbours),
+        "LOCAL_RANK": [other.slot for other in local_workers].index(worker.slot),
+        "LOCAL_WORLD_SIZE": len(local_workers),
         "GROUP_RANK": hosts.index(worker.node),
         "GROUP_WORLD_SIZE": len(hosts),
         "ROLE_NAME": "default",
@@ -66,7 +74,7 @@ def _torchrun_variables(
         "TORCHELASTIC_RESTART_COUNT": job.workers[0].attempt,
         "TORCHELASTIC_MAX_RESTARTS": job.spec.max_restarts,
         "TORCHELASTIC_RUN_ID": job.id,
-        # Rank 0 hosts the store, so each attempt has a new one and shoal needs no torch.
+        # Rank 0 hosts the TCPStore, so each attempt has a new one and shoal needs no torch.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
     return {name: str(value) for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""Which nodes there are, and which of them take work."""
+"""The controller's list of nodes, and the state of each: connected, lost or draining."""
 
 import asyncio
 import logging
@@ -24,19 +24,24 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class TrackedNode:
-    """It is neither connected nor lost while its agent is awaited, as after a restart."""
+    """A node, and the connection to its agent.
+
+    When the node is new, or the controller has restarted, it is neither connected nor lost until
+    its agent connects or times out.
+    """
 
     record: NodeRecord
     is_declared: bool = False
     agent: MessageStream | None = None
     pid: int | None = None
-    taken: Resources = field(default_factory=Resources)  # by other programs
+    taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
-    silent_beats: int = 0
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # no longer awaited
+    missed_heartbeats: int = 0
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # set once connected or lost
 
     @property
     def spec(self) -> NodeSpec:
+        """The node as it was declared, but with an admin's label if one was set."""
         declared, label = self.record.declared, self.record.label
         return declared if label is None else replace(declared, label=label)
 
@@ -46,7 +51,11 @@ class TrackedNode:
 
 
 class NodeTracker:
-    """A node that its engine no longer declares is drained, and forgotten once it is empty."""
+    """Tracks the cluster's nodes, and tells the scheduler which of them can take workers.
+
+    The engine (local or Ray) declares which nodes exist. A node that it stops declaring is drained,
+    and removed once it is empty.
+    """
 
     def __init__(self, committer: Committer) -> None:
         self.nodes: dict[str, TrackedNode] = {}
@@ -54,15 +63,16 @@ class NodeTracker:
         self._committer = committer
         self._cluster = committer.cluster
         self._awaited: set[str] = set()
-        self._leaving: set[str] = set()
+        self._undeclared: set[str] = set()
         for record in committer.store.nodes():
             self._publish(self._add(record))
-        committer.listeners.append(self._forget_empty)
+        committer.listeners.append(self._remove_drained)
 
     def declare(self, specs: Sequence[NodeSpec]) -> None:
+        """Set the full list of nodes that should exist. Any other node starts to drain."""
         records = {spec.name: self._redeclared(spec) for spec in specs}
         self._committer.store.put_nodes(records.values())
-        self._leaving = self.nodes.keys() - records.keys()
+        self._undeclared = self.nodes.keys() - records.keys()
         for name, record in records.items():
             (self.nodes.get(name) or self._add(record)).record = record
         for name, node in self.nodes.items():
@@ -73,6 +83,7 @@ class NodeTracker:
         self._committer.changed()
 
     def set_taken(self, taken: Mapping[str, Resources]) -> None:
+        """Record the resources that programs outside shoal are using on each node."""
         for name in self.nodes.keys() & taken.keys():
             if (node := self.nodes[name]).taken != taken[name]:
                 node.taken = taken[name]
@@ -80,33 +91,35 @@ class NodeTracker:
                 self._committer.changed()
 
     def label(self, name: str, label: str) -> None:
-        node = self._named(name)
-        self._amend(node, replace(node.record, label=check_label(label)))
+        node = self._get(name)
+        self._update_record(node, replace(node.record, label=check_label(label)))
 
     def drain(self, name: str, *, force: bool) -> None:
-        node = self._named(name)
-        self._amend(node, replace(node.record, draining=True))
+        """Stop placing workers on a node, and evict elastic jobs' workers, or all with `force`."""
+        node = self._get(name)
+        self._update_record(node, replace(node.record, draining=True))
         self._cluster.evict(time.time(), name, force=force)
 
     def resume(self, name: str) -> None:
-        node = self._named(name)
-        self._amend(node, replace(node.record, draining=False))
+        node = self._get(name)
+        self._update_record(node, replace(node.record, draining=False))
 
     def connected(
         self, node: TrackedNode, agent: MessageStream, inventory: messages.Inventory
     ) -> None:
-        node.agent, node.pid, node.lost, node.silent_beats = agent, inventory.pid, False, 0
+        """Record that a node's agent has connected, and which workers it is running."""
+        node.agent, node.pid, node.lost, node.missed_heartbeats = agent, inventory.pid, False, 0
         self._settle(node)
         self._cluster.node_connected(time.time(), node.spec.name, inventory.running)
 
-    def lose(self, node: TrackedNode, why: str) -> None:
+    def mark_lost(self, node: TrackedNode, why: str) -> None:
         logger.warning("node %s is lost: %s", node.spec.name, why)
         node.agent, node.lost = None, True
         self._settle(node)
         self._cluster.node_lost(time.time(), node.spec.name, why)
 
     async def settled(self) -> None:
-        """Wait until each node's agent has connected or has been given up."""
+        """Wait until every node has either connected or been marked as lost."""
         for node in list(self.nodes.values()):
             await node.settled.wait()
 
@@ -126,7 +139,7 @@ class NodeTracker:
             for name, node in self.nodes.items()
         ]
 
-    def _named(self, name: str) -> TrackedNode:
+    def _get(self, name: str) -> TrackedNode:
         if name not in self.nodes:
             raise NotFound(f"there is no node {name!r}. `shoal nodes` lists those that exist.")
         return self.nodes[name]
@@ -137,45 +150,51 @@ class NodeTracker:
         return node
 
     def _redeclared(self, spec: NodeSpec) -> NodeRecord:
-        """An admin's label stands until the declared one changes: the later word wins."""
+        """Return the record to store for a declared node, keeping what admins have set.
+
+        An admin's label stays until the declared label changes, so the more recent change wins.
+        """
         if spec.name not in self.nodes:
             return NodeRecord(spec)
         record = self.nodes[spec.name].record
         label = record.label if record.declared.label == spec.label else None
         return replace(record, declared=spec, label=label)
 
-    def _amend(self, node: TrackedNode, record: NodeRecord) -> None:
+    def _update_record(self, node: TrackedNode, record: NodeRecord) -> None:
         self._committer.store.put_nodes([record])
         node.record = record
         self._publish(node)
         self._committer.changed()
 
     def _settle(self, node: TrackedNode) -> None:
+        """Stop waiting for a node's agent, because it has connected or is lost."""
         node.settled.set()
         self._awaited.discard(node.spec.name)
         self._publish(node)
         self._committer.changed()
 
     def _publish(self, node: TrackedNode) -> None:
+        """Pass a node's current size, label and availability on to the scheduler."""
         self.specs[node.spec.name] = node.spec
         usable = node.agent is not None and not node.is_draining
         self._cluster.set_node(node.spec, usable, node.taken)
-        # The room that a job waits for may be on a node that is about to connect.
+        # Delay preemption: a pending job may fit on a node that is about to connect.
         self._cluster.may_preempt = not self._awaited
 
-    def _forget_empty(self, _: Effects) -> None:
+    def _remove_drained(self, _: Effects) -> None:
+        """Remove the nodes that are no longer declared and have no workers left."""
         held_on = self._cluster.scheduler.held_on
-        for name in [name for name in self._leaving if held_on(name) == Resources()]:
+        for name in [name for name in self._undeclared if held_on(name) == Resources()]:
             with suppress(Unavailable):  # the next commit tries again
                 self._committer.store.remove_node(name)
-                self._forget(self.nodes.pop(name))
+                self._remove(self.nodes.pop(name))
 
-    def _forget(self, node: TrackedNode) -> None:
+    def _remove(self, node: TrackedNode) -> None:
         name, agent = node.spec.name, node.agent
         node.agent, node.lost = None, True
         self._settle(node)
         self._cluster.remove_node(name)
-        self._leaving.remove(name)
+        self._undeclared.remove(name)
         del self.specs[name]
         if agent is not None:
             agent.send(messages.Refused(f"node {name} has been taken out of the cluster"))

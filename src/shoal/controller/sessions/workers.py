@@ -1,4 +1,4 @@
-"""The controller's side of the conversation with workers that use `iterate` or `world`."""
+"""The controller's side of its connections to workers that use shoal's training or collectives."""
 
 import asyncio
 import time
@@ -14,68 +14,74 @@ from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import WorkerId
 
 _SUPERSEDED = messages.Refused("the controller has given this worker up")
-# A worker that has only lost its connection is back well within this many seconds.
-_RETURN_PATIENCE = 3.0
+# A worker that has only lost its connection reconnects well within this many seconds.
+_RECONNECT_TIMEOUT = 3.0
 
 
 @dataclass
 class _Subscriber:
+    """A worker's open connection, over which it is sent changes to its job's membership."""
+
     stream: MessageStream
-    heard: int = 0
-    told: messages.ViewUpdate | None = None
+    last_serial: int = 0  # the serial number of the worker's latest presence report
+    last_sent: messages.ViewUpdate | None = None
 
 
 class WorkerSessions:
+    """Serves workers' requests: membership updates, checkpoints, shipped code and fatal errors."""
+
     def __init__(
         self,
         committer: Committer,
         checkpoints: CheckpointStore,
         bundles: BundleStore,
-        pulses: LivenessMonitor,
+        liveness_monitor: LivenessMonitor,
     ) -> None:
         self._committer = committer
         self._cluster = committer.cluster
         self._checkpoints = checkpoints
         self._bundles = bundles
-        self._pulses = pulses
-        self._followers: dict[str, dict[WorkerId, _Subscriber]] = {}
-        self._newly_followed: set[str] = set()
-        committer.listeners.append(self._announce)
+        self._liveness_monitor = liveness_monitor
+        self._subscribers: dict[str, dict[WorkerId, _Subscriber]] = {}
+        self._newly_subscribed: set[str] = set()
+        committer.listeners.append(self._send_views)
 
     async def serve(self, worker: WorkerId, stream: MessageStream) -> None:
+        """Serve one connection from a worker. Its first message says what the worker wants."""
         message, _ = await stream.receive()
         if not self._cluster.find(worker):
             stream.send(_SUPERSEDED)
             return
         match message:
             case messages.Subscribe():
-                await self._follow(worker, stream)
+                await self._subscribe(worker, stream)
             case messages.PutCheckpoint():
                 await self._checkpoints.receive(worker, message, stream)
             case messages.GetCheckpoint(call):
                 await self._checkpoints.send(worker, call, stream)
             case messages.GetBundle():
-                await send_file(self._bundles.of(worker.job), stream)
+                await send_file(self._bundles.path_of(worker.job), stream)
             case messages.Fatal(reason, traceback):
                 self._cluster.worker_gave_up(time.time(), worker, reason, traceback)
                 await self._committer.committed()
                 stream.send(messages.Accepted())
 
-    async def _follow(self, worker: WorkerId, stream: MessageStream) -> None:
-        followers = self._followers.setdefault(worker.job, {})
-        if worker in followers:
+    async def _subscribe(self, worker: WorkerId, stream: MessageStream) -> None:
+        """Subscribe a worker to membership updates, and handle its reports until it disconnects."""
+        subscribers = self._subscribers.setdefault(worker.job, {})
+        if worker in subscribers:
             reason = "another process of this worker already uses shoal's training or collectives"
-            followers[worker].stream.send(messages.Refused(reason))
-        follower = followers[worker] = _Subscriber(stream)
-        self._newly_followed.add(worker.job)
+            subscribers[worker].stream.send(messages.Refused(reason))
+        subscriber = subscribers[worker] = _Subscriber(stream)
+        self._newly_subscribed.add(worker.job)
         self._committer.changed()
         try:
             while True:
                 message, _ = await stream.receive()
-                self._pulses.heard(worker)
+                self._liveness_monitor.record_heartbeat(worker)
                 match message:
                     case messages.PresenceReport(serial, presence):
-                        follower.heard = serial
+                        subscriber.last_serial = serial
                         self._cluster.worker_present(time.time(), worker, presence)
                         self._committer.changed()
                     case messages.ProgressReport(progress):
@@ -84,27 +90,37 @@ class WorkerSessions:
                         self._cluster.worker_hung(time.time(), worker, reason)
                         self._committer.changed()
         finally:
-            if followers.get(worker) is follower:
-                del followers[worker]
-                if not followers:
-                    del self._followers[worker.job]
-                asyncio.get_running_loop().call_later(_RETURN_PATIENCE, self._miss, worker)
+            if subscribers.get(worker) is subscriber:
+                del subscribers[worker]
+                if not subscribers:
+                    del self._subscribers[worker.job]
+                asyncio.get_running_loop().call_later(
+                    _RECONNECT_TIMEOUT, self._report_if_gone, worker
+                )
 
-    def _miss(self, worker: WorkerId) -> None:
-        """A script can die under a wrapper that lives on, and then its agent sees nothing."""
-        if worker not in self._followers.get(worker.job, ()):
+    def _report_if_gone(self, worker: WorkerId) -> None:
+        """Report a worker as disconnected, unless it has reconnected.
+
+        A script can die under a wrapper process that lives on, so the node agent sees no exit.
+        """
+        if worker not in self._subscribers.get(worker.job, ()):
             self._cluster.worker_hung_up(time.time(), worker)
             self._committer.changed()
 
-    def _announce(self, effects: Effects) -> None:
-        """Runs just after a commit, so nobody hears of a generation that is not stored."""
-        jobs, self._newly_followed = self._newly_followed | effects.jobs.keys(), set()
-        for job in jobs & self._followers.keys():
+    def _send_views(self, effects: Effects) -> None:
+        """Send each subscribed worker its job's membership view, if the view has changed.
+
+        This runs just after a commit, so no worker learns of a generation that is not stored.
+        """
+        jobs, self._newly_subscribed = self._newly_subscribed | effects.jobs.keys(), set()
+        for job in jobs & self._subscribers.keys():
             view = self._cluster.view(job) if job in self._cluster.jobs else None
-            for worker, follower in self._followers[job].items():
+            for worker, subscriber in self._subscribers[job].items():
                 if view is None or not self._cluster.find(worker):
-                    follower.stream.send(_SUPERSEDED)
-                    follower.stream.close()
-                elif (announcement := messages.ViewUpdate(view, follower.heard)) != follower.told:
-                    follower.told = announcement
-                    follower.stream.send(announcement)
+                    subscriber.stream.send(_SUPERSEDED)
+                    subscriber.stream.close()
+                elif (
+                    update := messages.ViewUpdate(view, subscriber.last_serial)
+                ) != subscriber.last_sent:
+                    subscriber.last_sent = update
+                    subscriber.stream.send(update)

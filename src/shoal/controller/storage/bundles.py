@@ -1,4 +1,7 @@
-"""The folders that jobs ship, as archives. The controller never looks inside them."""
+"""Storage for bundles: tar archives of the directories that users ship with their jobs.
+
+The controller never looks inside them.
+"""
 
 import asyncio
 import hashlib
@@ -20,50 +23,55 @@ _UPLOAD_LIFETIME = 3600.0
 
 
 class BundleStore:
-    """A job's is a link beside its saves, so a sweep that ships one folder often stores it once."""
+    """The uploaded archives of shipped directories, named by their SHA-256.
+
+    A job's bundle is a hard link to the upload, beside the job's checkpoints. So many jobs that
+    ship the same directory store it once.
+    """
 
     def __init__(self, home: Home) -> None:
         self._uploads, self._checkpoints = home.uploads, home.checkpoints
-        self.sweep()
+        self.delete_stale_uploads()
 
-    def of(self, job: str) -> Path:
+    def path_of(self, job: str) -> Path:
         return self._checkpoints / job / "bundle.tar"
 
-    def sweep(self) -> None:
+    def delete_stale_uploads(self) -> None:
         for upload in self._uploads.glob("*"):
             if upload.stat().st_mtime < time.time() - _UPLOAD_LIFETIME:
                 upload.unlink()
 
-    async def receive(self, pieces: AsyncIterator[bytes]) -> str:
+    async def receive(self, chunks: AsyncIterator[bytes]) -> str:
+        """Store an uploaded archive, and return its SHA-256 digest."""
         digest = hashlib.sha256()
-        with _explained():
+        with _translate_errors():
             self._uploads.mkdir(exist_ok=True)
-            self.sweep()
-            with tempfile.NamedTemporaryFile(dir=self._uploads) as draft:
-                async for piece in pieces:
-                    digest.update(piece)
-                    draft.write(piece)
-                    if draft.tell() > _MAX_ARCHIVE_BYTES:
+            self.delete_stale_uploads()
+            with tempfile.NamedTemporaryFile(dir=self._uploads) as temporary:
+                async for chunk in chunks:
+                    digest.update(chunk)
+                    temporary.write(chunk)
+                    if temporary.tell() > _MAX_ARCHIVE_BYTES:
                         limit = format_size(MAX_SHIPPED_BYTES)
-                        raise InvalidArgument(f"a shipped folder may have at most {limit}.")
-                draft.flush()
-                await asyncio.to_thread(sync, Path(draft.name))
+                        raise InvalidArgument(f"a shipped directory may have at most {limit}.")
+                temporary.flush()
+                await asyncio.to_thread(sync, Path(temporary.name))
                 upload = self._uploads / digest.hexdigest()
                 if not upload.exists():
-                    os.link(draft.name, upload)
+                    os.link(temporary.name, upload)
                 upload.touch()
         return upload.name
 
     @contextmanager
     def attached(self, job: str, digest: str | None) -> Iterator[None]:
-        """Give a job its bundle, and take it back if the job is refused."""
+        """Link the upload `digest` to a job, and remove the link if the block raises."""
         if digest is None:
             yield
             return
         if not (self._uploads / digest).exists():
             raise NotFound("the job's bundle was not uploaded within the hour. Submit it again.")
-        path = self.of(job)
-        with _explained():
+        path = self.path_of(job)
+        with _translate_errors():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.unlink(missing_ok=True)
             os.link(self._uploads / digest, path)
@@ -77,8 +85,9 @@ class BundleStore:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
+    """Turn an OSError into an Unavailable error that a user can read."""
     try:
         yield
     except OSError as error:
-        raise Unavailable(f"the controller cannot store the shipped folder: {error}") from None
+        raise Unavailable(f"the controller cannot store the shipped directory: {error}") from None

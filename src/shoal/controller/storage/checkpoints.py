@@ -1,4 +1,7 @@
-"""The saves and results that jobs keep with the controller. It never looks inside them."""
+"""Storage for the checkpoints and final results that training jobs upload to the controller.
+
+The controller never looks inside them.
+"""
 
 import asyncio
 import os
@@ -18,34 +21,44 @@ from shoal.util.durability import sync
 
 
 class CheckpointStore:
+    """The checkpoint files of unfinished jobs, in one directory for each job.
+
+    A job may call `iterate` or `train` several times. Each call has its latest checkpoint, or its
+    result once it has finished.
+    """
+
     def __init__(self, root: Path, committer: Committer, *, durable: bool) -> None:
         self._root = root
         self._committer = committer
         self._cluster = committer.cluster
         self._durable = durable
-        committer.listeners.append(self._forget_ended)
+        committer.listeners.append(self._delete_ended)
 
-    def sweep(self) -> None:
-        """Remove what a controller that was killed left behind."""
-        for draft in self._root.glob("*/draft-*"):
-            draft.unlink()
-        for folder in self._root.glob("*"):
-            if folder.name not in self._cluster.jobs:
-                shutil.rmtree(folder, ignore_errors=True)
+    def delete_leftovers(self) -> None:
+        """Delete the partial uploads and ended jobs' files that a killed controller left behind."""
+        for temporary in self._root.glob("*/draft-*"):
+            temporary.unlink()
+        for directory in self._root.glob("*"):
+            if directory.name not in self._cluster.jobs:
+                shutil.rmtree(directory, ignore_errors=True)
 
     async def receive(
         self, worker: WorkerId, put: messages.PutCheckpoint, stream: MessageStream
     ) -> None:
-        """A stale save is read and dropped. Its sender learns from the view what it missed."""
+        """Receive a checkpoint or a result from a worker, store it atomically, and reply.
+
+        A stale one is read and discarded. Its sender learns what it missed from the next membership
+        update.
+        """
         is_final = put.commit is not None
         target = self._path(worker.job, put.call, is_final)
-        draft = None
+        temporary = None
         try:
             if put.size:
-                draft = await self._receive_draft(target.parent, put.size, stream)
+                temporary = await self._receive_temporary(target.parent, put.size, stream)
             if self._cluster.accepts_checkpoint(worker, put.call, put.rounds, is_final):
-                if draft is not None:
-                    draft.replace(target)
+                if temporary is not None:
+                    temporary.replace(target)
                     self._sync(target.parent)
                 self._cluster.saved(time.time(), worker.job, put.rounds, put.commit)
                 await self._committer.committed()
@@ -58,34 +71,36 @@ class CheckpointStore:
         else:
             stream.send(messages.Accepted())
         finally:
-            if draft is not None:
-                draft.unlink(missing_ok=True)
+            if temporary is not None:
+                temporary.unlink(missing_ok=True)
 
     async def send(self, worker: WorkerId, call: int, stream: MessageStream) -> None:
+        """Send a worker the result of its job's training call `call`, or its latest checkpoint."""
         leaders = self._cluster.jobs[worker.job].group.leaders
         leader = leaders[call] if 0 <= call < len(leaders) else None
         await send_file(self._path(worker.job, call, is_final=leader is not None), stream, leader)
 
-    async def _receive_draft(self, folder: Path, size: int, stream: MessageStream) -> Path:
-        draft = None
+    async def _receive_temporary(self, directory: Path, size: int, stream: MessageStream) -> Path:
+        """Write `size` bytes from the stream to a new temporary file, and return its path."""
+        temporary = None
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            descriptor, name = tempfile.mkstemp(dir=folder, prefix="draft-")
-            draft = Path(name)
+            directory.mkdir(parents=True, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(dir=directory, prefix="draft-")
+            temporary = Path(name)
             with open(descriptor, "wb") as file:
                 while size > 0:
-                    piece = await _next_piece(stream)
-                    size -= len(piece)
-                    file.write(piece)
-            await asyncio.to_thread(self._sync, draft)
+                    chunk = await _next_chunk(stream)
+                    size -= len(chunk)
+                    file.write(chunk)
+            await asyncio.to_thread(self._sync, temporary)
         except BaseException as error:
-            if draft is not None:
-                draft.unlink(missing_ok=True)
-            # The sender listens for the reason only once it has sent everything.
+            if temporary is not None:
+                temporary.unlink(missing_ok=True)
+            # Read the rest: the sender looks for an error reply only once it has sent everything.
             while size > 0 and isinstance(error, OSError):
-                size -= len(await _next_piece(stream))
+                size -= len(await _next_chunk(stream))
             raise
-        return draft
+        return temporary
 
     def _sync(self, path: Path) -> None:
         if self._durable:
@@ -94,13 +109,17 @@ class CheckpointStore:
     def _path(self, job: str, call: int, is_final: bool) -> Path:
         return self._root / job / f"{'result' if is_final else 'state'}-{call}.safetensors"
 
-    def _forget_ended(self, effects: Effects) -> None:
+    def _delete_ended(self, effects: Effects) -> None:
         for job in effects.jobs.values():
             if job.state.is_final and (job.group.generation or job.spec.bundle):
                 shutil.rmtree(self._root / job.id, ignore_errors=True)
 
 
 async def send_file(path: Path, stream: MessageStream, leader: int | None = None) -> None:
+    """Send a file's size and then its chunks. A missing file is sent as size 0.
+
+    For a training result, `leader` is the slot of the worker that led that training call.
+    """
     try:
         file = path.open("rb")
     except FileNotFoundError:
@@ -108,12 +127,12 @@ async def send_file(path: Path, stream: MessageStream, leader: int | None = None
         return
     with file:
         stream.send(messages.Download(os.fstat(file.fileno()).st_size, leader))
-        while piece := file.read(PIECE_BYTES):
-            stream.send(messages.FileChunk(), piece)
+        while chunk := file.read(PIECE_BYTES):
+            stream.send(messages.FileChunk(), chunk)
             await stream.drain()
 
 
-async def _next_piece(stream: MessageStream) -> bytes:
-    message, piece = await stream.receive()
+async def _next_chunk(stream: MessageStream) -> bytes:
+    message, chunk = await stream.receive()
     expect(message, messages.FileChunk)
-    return piece
+    return chunk

@@ -1,4 +1,4 @@
-"""The order of things: change the lifecycle, commit, and only then act and answer."""
+"""Group commit of state changes: nothing is acted on or acknowledged until it is stored."""
 
 import asyncio
 import logging
@@ -15,7 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class Committer:
-    """Facts that arrive together share one commit. `listeners` get the effects of each."""
+    """Commits the cluster's state changes to the database in batches.
+
+    Changes that arrive together share one commit. After each commit, every function in `listeners`
+    is called with what changed, and acts on it.
+    """
 
     def __init__(self, cluster: Cluster, store: Store) -> None:
         self.cluster = cluster
@@ -32,12 +36,12 @@ class Committer:
         self.is_writable = True
 
     def changed(self) -> None:
-        """Call after telling the cluster anything."""
+        """Schedule a commit. Call this after every change to `cluster`."""
         if self._soon is None and not self._closed:
             self._soon = self._loop.call_soon(self._flush)
 
     async def committed(self) -> None:
-        """Wait until all changes so far are stored. Raises Unavailable if they cannot be yet."""
+        """Wait until all changes so far are stored. Raises Unavailable if the write fails."""
         self.check()
         waiter = self._loop.create_future()
         self._waiters.append(waiter)
@@ -45,7 +49,7 @@ class Committer:
         await waiter
 
     def check(self) -> None:
-        """Raise the bug that stopped the ledger, if one has."""
+        """Raise the unexpected exception that stopped this committer, if there was one."""
         if self.failure.done():
             raise self.failure.result()
 
@@ -66,7 +70,7 @@ class Committer:
         try:
             error = self._commit_and_act()
         except Exception as bug:
-            # What is in memory can no longer be trusted. What is stored can, by a new controller.
+            # The state in memory cannot be trusted. A new controller can start from the database.
             self.close()
             self.failure.set_result(error := bug)
         for waiter in waiters:
@@ -76,6 +80,10 @@ class Committer:
                 waiter.set_exception(error)
 
     def _commit_and_act(self) -> Unavailable | None:
+        """Run the scheduler, commit the changes, and then call the listeners.
+
+        If the database cannot be written, this schedules a retry and returns the error.
+        """
         self._uncommitted.extend(self.cluster.advance(time.time()))
         try:
             if self._uncommitted.jobs:

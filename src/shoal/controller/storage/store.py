@@ -1,4 +1,4 @@
-"""What the controller remembers. A change is committed before it is acknowledged or acted on."""
+"""Reads and writes of the controller's SQLite database: jobs, events, nodes, tokens and usage."""
 
 import secrets
 import sqlite3
@@ -9,7 +9,12 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from shoal.controller.storage.database import damaged, last_job_number, note_last_job, open_database
+from shoal.controller.storage.database import (
+    damaged,
+    last_job_number,
+    open_database,
+    record_last_job,
+)
 from shoal.controller.storage.usage import Entry, by_hour
 from shoal.errors import Unavailable
 from shoal.lifecycle import Effects, Job, Reading
@@ -19,7 +24,7 @@ from shoal.protocol.home import Home
 from shoal.records.jobs import Event
 from shoal.records.nodes import NodeSpec
 
-# These have tables of their own, so that a small change to a large job is a small write.
+# These fields have their own tables, so that a small change to a large job is a small write.
 _STORED_APART = ("spec", "workers")
 # The stored name and the attribute of each of a job's other fields.
 _JOB_FIELDS = [
@@ -31,7 +36,7 @@ _JOB_FIELDS = [
 
 # Field names are spelt out so that renaming an attribute cannot change the job database.
 class NodeRecord(Struct, frozen=True):
-    """A node as its engine last declared it, and what admins have said of it since."""
+    """A stored node: its last declared size and label, and an admin's label or drain, if any."""
 
     declared: NodeSpec = field(name="declared")
     label: str | None = field(name="label", default=None)
@@ -39,16 +44,18 @@ class NodeRecord(Struct, frozen=True):
 
 
 class Store:
+    """The job database's queries. Each write is one transaction, and failures raise Unavailable."""
+
     def __init__(self, home: Home, *, durable: bool) -> None:
         self._home = home
-        with self._explained():
+        with self._translate_errors():
             self._db = open_database(home, durable=durable)
 
     def close(self) -> None:
         self._db.close()
 
     def secret(self) -> str:
-        """The cluster's secret, made on first use."""
+        """Return the secret that authenticates agents and workers, creating it on first use."""
         self._write("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [secrets.token_hex(32)])
         return str(self._read("SELECT value FROM settings WHERE name = 'secret'")[0][0])
 
@@ -64,7 +71,7 @@ class Store:
         self._write("DELETE FROM tokens WHERE user = ?", [user])
 
     def nodes(self) -> list[NodeRecord]:
-        with self._explained():
+        with self._translate_errors():
             return [decode(row, NodeRecord) for (row,) in self._read("SELECT record FROM nodes")]
 
     def put_nodes(self, records: Iterable[NodeRecord]) -> None:
@@ -77,16 +84,17 @@ class Store:
     # Jobs
 
     def last_job_number(self) -> int:
-        with self._explained():
+        with self._translate_errors():
             return last_job_number(self._db)
 
     def commit(self, effects: Effects) -> None:
+        """Write a batch of changed jobs, workers, events and usage in one transaction."""
         jobs = effects.jobs.values()
         new = [event.job for event in effects.events if event.seq == 1]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
         specs |= {job.id: replace(job.spec, environment={}) for job in jobs if job.state.is_final}
-        with self._explained(), self._db:
+        with self._translate_errors(), self._db:
             self._db.executemany(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
             )
@@ -112,7 +120,7 @@ class Store:
                 by_hour(effects.charges),
             )
         if new:
-            note_last_job(self._home, int(new[-1]))
+            record_last_job(self._home, int(new[-1]))
 
     def unfinished_jobs(self) -> list[Job]:
         return self._jobs("finished_at IS NULL ORDER BY id")
@@ -120,8 +128,11 @@ class Store:
     def finished_jobs(
         self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
     ) -> list[Job]:
-        """The newest first. `wanted` is asked in SQL what `JobFilter.takes` says in Python."""
-        # The plus keeps SQLite from going by the index of finishing times, and then sorting.
+        """Return up to `limit` ended jobs that match, with ids below `before`, newest first.
+
+        The SQL condition must select the same jobs as `JobFilter.takes` does in Python.
+        """
+        # The unary plus stops SQLite from using the index on finished_at, which would need a sort.
         return self._jobs(
             "id < ?1 AND +finished_at IS NOT NULL AND user = ifnull(?2, user) AND "
             "state = ifnull(?3, state) AND (?4 IS NULL OR instr(queue || '.', ?4 || '.') = 1) "
@@ -136,14 +147,15 @@ class Store:
 
     def events(self, job_id: str, after: int, limit: int) -> list[Event]:
         query = "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?"
-        with self._explained():
+        with self._translate_errors():
             return [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
 
     def delete_jobs(self, ended_before: float, limit: int) -> int:
+        """Delete up to `limit` jobs that ended before the given time, and return how many."""
         rows = self._read("SELECT id FROM jobs WHERE finished_at < ? LIMIT ?", ended_before, limit)
         if rows:
             last = max(self.last_deleted(), *(number for (number,) in rows))
-            with self._explained(), self._db:
+            with self._translate_errors(), self._db:
                 self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
                 self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
                 for table in ("specs", "workers", "events"):
@@ -151,20 +163,23 @@ class Store:
         return len(rows)
 
     def last_deleted(self) -> int:
-        """The highest number of a job that has been deleted, or 0."""
+        """Return the highest number of any job that has been deleted, or 0."""
         rows = self._read("SELECT value FROM settings WHERE name = 'deleted'")
         return int(rows[0][0]) if rows else 0
 
     def job_numbers(self, last: int) -> list[int]:
+        """Return the numbers of the stored jobs, up to and including `last`."""
         return [number for (number,) in self._read("SELECT id FROM jobs WHERE id <= ?", last)]
 
     # Usage
 
     def readings(self) -> list[Reading]:
-        with self._explained():
+        """Return each user's decayed usage in each queue, by which fair share orders users."""
+        with self._translate_errors():
             return [decode(row, Reading) for (row,) in self._read("SELECT record FROM readings")]
 
     def usage(self, hours: range) -> list[Entry]:
+        """Return the total usage of each user in each queue over these clock hours."""
         query = (
             "SELECT min(hour), user, queue, sum(cpu_seconds), sum(gpu_seconds) FROM usage "
             "WHERE hour >= ? AND hour < ? GROUP BY user, queue"
@@ -179,6 +194,7 @@ class Store:
         ]
 
     def _assemble(self, job_id: int, record: bytes, spec: bytes, with_workers: bool) -> Job:
+        """Decode a job from its stored parts: its own record, its spec and its workers."""
         query = "SELECT slot, record FROM workers WHERE job = ?"
         rows = self._read(query, job_id) if with_workers else []
         try:
@@ -188,15 +204,16 @@ class Store:
             raise damaged(self._home, f"job {job_id} cannot be read ({error})") from None
 
     def _read(self, query: str, *values: object) -> list[Any]:
-        with self._explained():
+        with self._translate_errors():
             return self._db.execute(query, values).fetchall()
 
     def _write(self, statement: str, *rows: Any) -> None:
-        with self._explained(), self._db:
+        with self._translate_errors(), self._db:
             self._db.executemany(statement, rows)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn an SQLite or decoding error into an Unavailable error that names the database."""
         try:
             yield
         except (sqlite3.Error, ValueError) as error:

@@ -1,4 +1,7 @@
-"""CPU and GPU hours by user and queue. They are kept hour by hour, and outlast the jobs."""
+"""Accounting of CPU and GPU hours by user and queue.
+
+Usage is stored for each clock hour, and is kept after the jobs are deleted.
+"""
 
 import math
 from collections import defaultdict
@@ -12,6 +15,8 @@ HOUR = 3600
 
 
 class Entry(NamedTuple):
+    """One user's usage in one queue during one clock hour."""
+
     hour: int  # since the Unix epoch
     user: str
     queue: str
@@ -20,6 +25,7 @@ class Entry(NamedTuple):
 
 
 def by_hour(charges: Iterable[Charge]) -> Iterator[Entry]:
+    """Split each period in which a user held resources into one entry for each clock hour."""
     for queue, user, start, end, held in charges:
         for hour in range(math.floor(start / HOUR), math.ceil(end / HOUR)):
             seconds = min(end, (hour + 1) * HOUR) - max(start, hour * HOUR)
@@ -27,12 +33,12 @@ def by_hour(charges: Iterable[Charge]) -> Iterator[Entry]:
 
 
 def hours_between(since: float, until: float) -> range:
-    """Those that overlap the period."""
+    """Return the clock hours, counted from the Unix epoch, that overlap the period."""
     return range(math.floor(since / HOUR), math.ceil(until / HOUR))
 
 
 def add_up(entries: Iterable[Entry], hours: range) -> list[Usage]:
-    """The heaviest use first."""
+    """Sum the entries within `hours` by user and queue, and return them heaviest first."""
     totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for hour, user, queue, cpu_seconds, gpu_seconds in entries:
         if hour in hours:

@@ -1,1 +1,1 @@
-"""The controller over HTTP."""
+"""The controller's HTTP interface: the API, the monitoring routes and the dashboard."""

@@ -1,4 +1,4 @@
-"""The routes, put together, and errors as answers."""
+"""The FastAPI application: its routers, and the conversion of errors into HTTP responses."""
 
 from http import HTTPStatus
 
@@ -10,12 +10,12 @@ from starlette.exceptions import HTTPException
 from shoal.controller.service import Service
 from shoal.controller.web import cluster_routes, job_routes, monitoring, openapi
 from shoal.controller.web.dashboard import authentication, routes
-from shoal.controller.web.dependencies import answer
+from shoal.controller.web.dependencies import json_response
 from shoal.display.pages import STATIC
 from shoal.errors import ShoalError, Unauthenticated
 from shoal.protocol.api import PREFIX, STATUS_CODES, Refusal
 
-_FOR_PROGRAMS = ("/api/", "/health", "/metrics")
+_API_PATHS = ("/api/", "/health", "/metrics")
 
 
 def make_app(service: Service) -> FastAPI:
@@ -28,25 +28,27 @@ def make_app(service: Service) -> FastAPI:
         app.include_router(router, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     for kind in (ShoalError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     return app
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    status, message = _explain(error)
-    if request.url.path.startswith(_FOR_PROGRAMS):
-        response = answer(Refusal(message), status)
+async def _error_response(request: Request, error: Exception) -> Response:
+    """Return the response for an error: JSON on the API's paths, and otherwise a page."""
+    status, message = _status_and_message(error)
+    if request.url.path.startswith(_API_PATHS):
+        response = json_response(Refusal(message), status)
         if isinstance(error, Unauthenticated):
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
     if isinstance(error, Unauthenticated):
-        return authentication.ask_to_sign_in(request)
+        return authentication.redirect_to_sign_in(request)
     heading = HTTPStatus(status).phrase
     detail = "" if message == heading else message
     return authentication.page(request, "refusal.html", status, heading=heading, message=detail)
 
 
-def _explain(error: Exception) -> tuple[int, str]:
+def _status_and_message(error: Exception) -> tuple[int, str]:
+    """Return the HTTP status and the message for an error."""
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
     if isinstance(error, RequestValidationError):

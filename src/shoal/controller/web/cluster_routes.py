@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 
 from shoal.controller.api.queue_shares import queue_shares
-from shoal.controller.web.dependencies import NEEDS_TOKEN, TheCaller, TheService, answer
+from shoal.controller.web.dependencies import NEEDS_TOKEN, CallerDep, ServiceDep, json_response
 from shoal.protocol.api import LATEST_TIME
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
@@ -14,75 +14,75 @@ Time = Annotated[float, Query(ge=0, le=LATEST_TIME)]
 
 
 @router.get("/nodes")
-async def nodes(service: TheService) -> Response:
-    return answer(service.node_tracker.statuses())
+async def nodes(service: ServiceDep) -> Response:
+    return json_response(service.node_tracker.statuses())
 
 
 @router.post("/nodes/{node}/label")
-async def label(service: TheService, caller: TheCaller, node: str, label: str = "") -> Response:
-    """An empty label takes the node's label away. Workers that are there go on."""
+async def label(service: ServiceDep, caller: CallerDep, node: str, label: str = "") -> Response:
+    """Sets a node's label. An empty label removes it. Workers on the node keep running."""
     caller.require_admin("label a node")
     service.node_tracker.label(node, label)
     await service.committer.committed()
-    return answer(None)
+    return json_response(None)
 
 
 @router.post("/nodes/{node}/drain")
-async def drain(service: TheService, caller: TheCaller, node: str, force: bool = False) -> Response:
-    """Place nothing more there, and move elastic jobs away; with `force`, the others too."""
+async def drain(service: ServiceDep, caller: CallerDep, node: str, force: bool = False) -> Response:
+    """Stops placing workers on a node, and evicts elastic jobs from it; with `force`, all jobs."""
     caller.require_admin("drain a node")
     service.node_tracker.drain(node, force=force)
     await service.committer.committed()
-    return answer(None)
+    return json_response(None)
 
 
 @router.post("/nodes/{node}/resume")
-async def resume(service: TheService, caller: TheCaller, node: str) -> Response:
+async def resume(service: ServiceDep, caller: CallerDep, node: str) -> Response:
     caller.require_admin("resume a node")
     service.node_tracker.resume(node)
     await service.committer.committed()
-    return answer(None)
+    return json_response(None)
 
 
 @router.get("/queues")
-async def queues(service: TheService, label: str = "") -> Response:
-    """Every queue's share of the nodes with this label, parents first."""
-    return answer(queue_shares(service.scheduler, label))
+async def queues(service: ServiceDep, label: str = "") -> Response:
+    """Returns every queue's share of the nodes with this label, parents first."""
+    return json_response(queue_shares(service.scheduler, label))
 
 
 @router.get("/usage")
-async def usage(service: TheService, since: Time = 0, until: Time = LATEST_TIME) -> Response:
-    """CPU and GPU hours by user and queue, in the clock hours that overlap the period."""
-    return answer(service.usage(since, until))
+async def usage(service: ServiceDep, since: Time = 0, until: Time = LATEST_TIME) -> Response:
+    """Returns CPU and GPU hours by user and queue, in the clock hours that overlap the period."""
+    return json_response(service.usage(since, until))
 
 
 @router.get("/tokens")
-async def users(service: TheService, caller: TheCaller) -> Response:
+async def users(service: ServiceDep, caller: CallerDep) -> Response:
     caller.require_admin("list tokens")
-    return answer(service.tokens.users())
+    return json_response(service.tokens.users())
 
 
 @router.post("/tokens", status_code=201)
 async def add_token(
-    service: TheService, caller: TheCaller, user: str, admin: bool = False
+    service: ServiceDep, caller: CallerDep, user: str, admin: bool = False
 ) -> Response:
-    """Answers with a new token, which cannot be shown again."""
+    """Creates a token for the user and returns it. It cannot be shown again."""
     caller.require_admin("add a token")
-    return answer(service.tokens.add(user, admin), 201)
+    return json_response(service.tokens.add(user, admin), 201)
 
 
 @router.delete("/tokens")
-async def revoke_tokens(service: TheService, caller: TheCaller, user: str) -> Response:
-    """Revokes all of the user's tokens. Their jobs go on."""
+async def revoke_tokens(service: ServiceDep, caller: CallerDep, user: str) -> Response:
+    """Revokes all of the user's tokens. Their jobs keep running."""
     caller.require_admin("revoke a token")
     service.tokens.revoke(user)
-    return answer(None)
+    return json_response(None)
 
 
 @router.post("/reload")
-async def reload(service: TheService, caller: TheCaller) -> Response:
-    """Applies the config file as it is now, and answers with the keys that have no effect."""
+async def reload(service: ServiceDep, caller: CallerDep) -> Response:
+    """Reads the config file again and applies it. Returns the keys that have no effect."""
     caller.require_admin("reload the config")
     config = service.reload()
     await service.committer.committed()
-    return answer(config.ignored)
+    return json_response(config.ignored)

@@ -1,4 +1,4 @@
-"""What all routes share: who calls, and records in and out."""
+"""What the HTTP routes share: FastAPI dependencies, request bodies and JSON responses."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated, TypeVar
@@ -15,7 +15,7 @@ from shoal.util.units import format_size
 
 T = TypeVar("T")
 
-# Room for the longest command and environment, with every character escaped.
+# Enough for the longest command and environment, with every character escaped.
 MAX_BODY_BYTES = 32 << 20
 
 _bearer = HTTPBearer(auto_error=False)
@@ -33,35 +33,38 @@ async def _caller(
     return (await _service(request)).tokens.identify(given.credentials if given else None)
 
 
-TheService = Annotated[Service, Depends(_service)]
-TheCaller = Annotated[Caller, Depends(_caller)]
+ServiceDep = Annotated[Service, Depends(_service)]
+CallerDep = Annotated[Caller, Depends(_caller)]
 NEEDS_TOKEN = [Depends(_caller)]
 
 
-async def pieces(request: Request) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request) -> AsyncIterator[bytes]:
+    """Yield the request's body in chunks, as it arrives."""
     try:
-        async for piece in request.stream():
-            yield piece
+        async for chunk in request.stream():
+            yield chunk
     except ClientDisconnect:
         raise InvalidArgument("the request ended early") from None
 
 
-async def content(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, limit: int) -> bytearray:
+    """Return the request's whole body, or raise InvalidArgument if it is over `limit` bytes."""
     data = bytearray()
-    async for piece in pieces(request):
-        data += piece
+    async for chunk in body_chunks(request):
+        data += chunk
         if len(data) > limit:
             raise InvalidArgument(f"the request's body is larger than {format_size(limit)}")
     return data
 
 
-async def body(request: Request, kind: type[T]) -> T:
-    data = await content(request, MAX_BODY_BYTES)
+async def decode_body(request: Request, kind: type[T]) -> T:
+    """Decode the request's JSON body as `kind`. An empty body counts as `{}`."""
+    data = await read_body(request, MAX_BODY_BYTES)
     try:
         return decode(data or b"{}", kind)
     except ValueError as error:
         raise InvalidArgument(f"the request's body cannot be used: {error}") from None
 
 
-def answer(record: object, status: int = 200) -> Response:
+def json_response(record: object, status: int = 200) -> Response:
     return Response(encode(record), status, media_type="application/json")

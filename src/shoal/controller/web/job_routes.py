@@ -6,11 +6,11 @@ from fastapi import APIRouter, Query, Request, Response
 
 from shoal.controller.web.dependencies import (
     NEEDS_TOKEN,
-    TheCaller,
-    TheService,
-    answer,
-    body,
-    pieces,
+    CallerDep,
+    ServiceDep,
+    body_chunks,
+    decode_body,
+    json_response,
 )
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Watch
 from shoal.records.jobs import JobSpec, JobState
@@ -20,78 +20,86 @@ uploads = APIRouter(tags=["jobs"], dependencies=NEEDS_TOKEN)
 
 
 @uploads.post("/bundles", status_code=201)
-async def upload(service: TheService, request: Request) -> Response:
-    """Takes a tar archive, and answers with what a job's `bundle` is to be, within the hour."""
-    return answer(await service.jobs.bundles.receive(pieces(request)), 201)
+async def upload(service: ServiceDep, request: Request) -> Response:
+    """Stores a tar archive, and returns the id to give as a job's `bundle` within the hour."""
+    return json_response(await service.jobs.bundles.receive(body_chunks(request)), 201)
 
 
 @router.post("", status_code=201)
-async def submit(service: TheService, caller: TheCaller, request: Request) -> Response:
-    """Answers with the job's id, once the job is on disk."""
-    return answer(await service.jobs.submit(caller, await body(request, JobSpec)), 201)
+async def submit(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
+    """Submits a job, and returns its id once the job is on disk."""
+    return json_response(
+        await service.jobs.submit(caller, await decode_body(request, JobSpec)), 201
+    )
 
 
 @router.get("")
 async def jobs(
-    service: TheService,
-    caller: TheCaller,
+    service: ServiceDep,
+    caller: CallerDep,
     user: str | None = None,
     queue: str | None = None,
     state: JobState | None = None,
     history: Annotated[int, Query(ge=0, le=PAGE_SIZE)] = PAGE_SIZE,
     before: Annotated[int | None, Query(ge=1, le=MAX_COUNT)] = None,
 ) -> Response:
-    """The unfinished jobs and the newest `history` finished ones, oldest first.
+    """Lists the unfinished jobs and the newest `history` finished ones, oldest first.
 
-    With `before`, only finished jobs with a lower id: the next page of the history.
+    With `before`, it lists only finished jobs with a lower id: the next page of the history.
     """
     wanted = JobFilter(user=user, queue=queue and queue.removeprefix("root."), state=state)
     found = service.jobs.finished(caller, wanted, before, history, with_workers=True)
     if before is None:
         found += service.jobs.unfinished(caller, wanted)
-    return answer(sorted(found, key=lambda job: int(job.id)))
+    return json_response(sorted(found, key=lambda job: int(job.id)))
 
 
 @router.get("/{job}")
 async def status(
-    service: TheService,
-    caller: TheCaller,
+    service: ServiceDep,
+    caller: CallerDep,
     job: str,
     wait: Annotated[float, Query(ge=0, le=LONGEST_WAIT)] = 0,
 ) -> Response:
-    """First waits up to `wait` seconds for the job to end."""
-    return answer(await service.jobs.status(caller, job, wait))
+    """Returns the job's status, after waiting up to `wait` seconds for the job to end."""
+    return json_response(await service.jobs.status(caller, job, wait))
 
 
 @router.get("/{job}/why")
-async def why(service: TheService, job: str) -> Response:
-    """Why the job waits."""
-    return answer(service.jobs.why(job))
+async def why(service: ServiceDep, job: str) -> Response:
+    """Explains the job's current state, such as why it is still queued."""
+    return json_response(service.jobs.why(job))
 
 
 @router.get("/{job}/events")
 async def events(
-    service: TheService, job: str, after: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0
+    service: ServiceDep, job: str, after: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0
 ) -> Response:
-    """Up to 1,000 events, those whose `seq` is above `after`."""
-    return answer(service.jobs.events(job, after))
+    """Returns up to 1,000 of the job's events, those whose `seq` is above `after`."""
+    return json_response(service.jobs.events(job, after))
 
 
 @router.post("/{job}/watch")
-async def watch(service: TheService, caller: TheCaller, job: str, request: Request) -> Response:
-    """New events and output, as soon as there are any: a line of JSON, then the output's bytes."""
-    asked = await body(request, Watch)
+async def watch(service: ServiceDep, caller: CallerDep, job: str, request: Request) -> Response:
+    """Returns the job's new events and output, as soon as there are any.
+
+    The response is one line of JSON, followed by the output's bytes.
+    """
+    asked = await decode_body(request, Watch)
     news = await service.jobs.watch(caller, job, asked.after, asked.logs, asked.wait)
     return Response(news.pack(), media_type="application/octet-stream")
 
 
 @router.post("/{job}/cancel")
 async def cancel(
-    service: TheService,
-    caller: TheCaller,
+    service: ServiceDep,
+    caller: CallerDep,
     job: str,
     grace: Annotated[float | None, Query(ge=0, le=3600)] = None,
 ) -> Response:
-    """Workers get SIGTERM, and SIGKILL after `grace` seconds or else the cluster's grace."""
+    """Cancels the job.
+
+    Its workers get SIGTERM, and SIGKILL after `grace` seconds (by default, the cluster's grace).
+    """
     await service.jobs.cancel(caller, job, grace)
-    return answer(None)
+    return json_response(None)

@@ -1,4 +1,4 @@
-"""Where the API listens, and whether it may do so without TLS."""
+"""The HTTP API's listening socket and TLS settings."""
 
 import ipaddress
 import socket
@@ -14,6 +14,11 @@ from shoal.protocol.home import ApiAddress
 
 @dataclass(frozen=True, kw_only=True)
 class Listening:
+    """Where the HTTP API listens, and with which certificate.
+
+    An address other than loopback needs either TLS or `insecure`.
+    """
+
     host: str
     port: int
     cert: Path | None = None
@@ -21,6 +26,7 @@ class Listening:
     insecure: bool = False
 
     def tls(self) -> ssl.SSLContext | None:
+        """Return the server's TLS context, or None if no certificate was given."""
         if self.cert is None and self.key is None:
             return None
         if self.cert is None or self.key is None:
@@ -36,7 +42,10 @@ class Listening:
         return context
 
     def bind(self, previous: ApiAddress | None) -> socket.socket:
-        """For port 0 the previous port is tried first, so that its clients find it again."""
+        """Open the listening socket.
+
+        For port 0 the previous controller's port is tried first, so that its clients can reconnect.
+        """
         try:
             family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
         except (OSError, ValueError) as error:
@@ -59,7 +68,7 @@ class Listening:
             ) from None
 
     def endpoint(self, listener: socket.socket) -> ApiAddress:
-        """How clients on this machine reach the listener."""
+        """Return the URL and certificate with which clients on this machine reach `listener`."""
         host, port, *_ = listener.getsockname()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -70,6 +79,6 @@ class Listening:
 
 def _listen(host: str, port: int, family: socket.AddressFamily) -> socket.socket:
     listener = socket.create_server((host, port), family=family, backlog=1024)
-    # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
+    # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

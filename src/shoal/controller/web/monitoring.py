@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from shoal.controller.web.dependencies import NEEDS_TOKEN, TheService, answer
+from shoal.controller.web.dependencies import NEEDS_TOKEN, ServiceDep, json_response
 from shoal.errors import Unavailable
 
 router = APIRouter(tags=["monitoring"])
@@ -11,14 +11,17 @@ router = APIRouter(tags=["monitoring"])
 
 @router.head("/health", include_in_schema=False)
 @router.get("/health")
-async def health(service: TheService) -> Response:
-    """Needs no token. Answers 503 while the job database cannot be written."""
+async def health(service: ServiceDep) -> Response:
+    """Reports whether the controller is healthy: 503 while the job database cannot be written.
+
+    It needs no token.
+    """
     if not service.committer.is_writable:
         raise Unavailable("the job database cannot be written. The controller's log says why.")
-    return answer({"status": "ok"})
+    return json_response({"status": "ok"})
 
 
 @router.get("/metrics", dependencies=NEEDS_TOKEN)
-async def metrics(service: TheService) -> Response:
-    """In the text format of Prometheus."""
+async def metrics(service: ServiceDep) -> Response:
+    """Returns the metrics in the Prometheus text format."""
     return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)

@@ -1,4 +1,8 @@
-"""The API's description. FastAPI knows the routes' parameters, and this adds their records."""
+"""The API's OpenAPI document, and the page that displays it.
+
+FastAPI supplies the routes and their parameters. The bodies are msgspec types, which FastAPI does
+not know, so their schemas are added here.
+"""
 
 from functools import cache
 from importlib.metadata import version
@@ -9,7 +13,7 @@ from fastapi.openapi.utils import get_openapi
 from msgspec.json import schema_components
 
 from shoal.controller.web.dashboard.authentication import page
-from shoal.controller.web.dependencies import answer
+from shoal.controller.web.dependencies import json_response
 from shoal.protocol import api
 from shoal.records.jobs import Event, JobSpec
 from shoal.records.scheduling import Why
@@ -18,9 +22,9 @@ _INTRODUCTION = (
     "Send a token as `Authorization: Bearer TOKEN`. Times are Unix seconds, and sizes are bytes. "
     "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields."
 )
-_TAKES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch}
-# A route that is not listed gives null.
-_GIVES: dict[str, Any] = {
+_REQUEST_TYPES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch}
+# A route that is not listed returns null.
+_RESPONSE_TYPES: dict[str, Any] = {
     **dict.fromkeys(["upload", "submit", "add_token"], str),
     "watch": bytes,
     "metrics": "text",
@@ -41,7 +45,7 @@ router = APIRouter()
 
 @router.get("/openapi.json")
 async def document(request: Request) -> Response:
-    return answer(describe(request.app))
+    return json_response(describe(request.app))
 
 
 @router.get("/docs")
@@ -51,10 +55,15 @@ async def api_page(request: Request) -> Response:
 
 @cache
 def describe(app: FastAPI) -> dict[str, Any]:
+    """Build the app's OpenAPI document, with the schemas of requests and responses."""
     found = get_openapi(
         title="shoal", version=version("shoal"), description=_INTRODUCTION, routes=app.routes
     )
-    kinds = [k for k in (None, api.Refusal, *_TAKES.values(), *_GIVES.values()) if k != "text"]
+    kinds = [
+        k
+        for k in (None, api.Refusal, *_REQUEST_TYPES.values(), *_RESPONSE_TYPES.values())
+        if k != "text"
+    ]
     schemas, records = schema_components(kinds, ref_template="#/components/schemas/{name}")
     found["components"]["schemas"] = records
 
@@ -68,9 +77,9 @@ def describe(app: FastAPI) -> dict[str, Any]:
     for operation in (each for methods in found["paths"].values() for each in methods.values()):
         name, success = operation["operationId"], min(operation["responses"])
         operation["responses"] = {
-            success: {"description": "Done", "content": content(_GIVES.get(name))},
+            success: {"description": "Done", "content": content(_RESPONSE_TYPES.get(name))},
             "default": {"description": "Refused", "content": content(api.Refusal)},
         }
-        if name in _TAKES:
-            operation["requestBody"] = {"required": True, "content": content(_TAKES[name])}
+        if name in _REQUEST_TYPES:
+            operation["requestBody"] = {"required": True, "content": content(_REQUEST_TYPES[name])}
     return found

@@ -1,4 +1,4 @@
-"""HTML for the dashboard and the simulator's report. Whatever fills a template is escaped."""
+"""HTML templates for the dashboard and the simulator's report. All values in them are escaped."""
 
 from pathlib import Path
 

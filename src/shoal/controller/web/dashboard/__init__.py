@@ -1,1 +1,1 @@
-"""The pages for people."""
+"""The web dashboard: HTML pages that show the queues, jobs, nodes and usage."""

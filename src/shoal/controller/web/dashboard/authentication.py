@@ -1,4 +1,4 @@
-"""Who is looking, how they sign in, and what every page is sent with."""
+"""The dashboard's sign-in, cookies and CSRF check, and the security headers of every page."""
 
 import hmac
 import time
@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from shoal.controller.api.access import TICKET_LIFETIME, Caller, Tokens
-from shoal.controller.web.dependencies import content
+from shoal.controller.web.dependencies import read_body
 from shoal.display.pages import render
 from shoal.errors import Forbidden, Unauthenticated
 
@@ -29,13 +29,14 @@ router = APIRouter()
 
 @dataclass(frozen=True)
 class SignedInUser:
-    """A form that comes back with `proof` was one of ours, and not another site's."""
+    """A user of the dashboard. `proof` is the CSRF token that their forms must send back."""
 
     caller: Caller
     proof: str
 
 
 def visitor_of(request: Request) -> SignedInUser | None:
+    """Return the user that the request's bearer token or cookie identifies, or None."""
     tokens: Tokens = request.app.state.service.tokens
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     ticket = request.cookies.get(_cookie_name(request), "")
@@ -47,7 +48,8 @@ def visitor_of(request: Request) -> SignedInUser | None:
         return None
 
 
-async def _visitor(request: Request) -> SignedInUser:
+async def _require_visitor(request: Request) -> SignedInUser:
+    """Return the signed-in user, or raise. For a POST, also check the form's CSRF token."""
     if (visitor := visitor_of(request)) is None:
         raise Unauthenticated("sign in first")
     if request.method == "POST":
@@ -57,18 +59,20 @@ async def _visitor(request: Request) -> SignedInUser:
     return visitor
 
 
-TheVisitor = Annotated[SignedInUser, Depends(_visitor)]
+VisitorDep = Annotated[SignedInUser, Depends(_require_visitor)]
 
 
 def page(request: Request, template: str, status: int = 200, **values: object) -> Response:
+    """Render a template as an HTML response, with the security headers."""
     common = {"visitor": visitor_of(request), "path": request.url.path, "zone": time.strftime("%Z")}
     return Response(render(template, **common, **values), status, _HEADERS, "text/html")
 
 
-def ask_to_sign_in(request: Request) -> Response:
+def redirect_to_sign_in(request: Request) -> Response:
+    """Redirect to the sign-in page, which afterwards returns to the page that was asked for."""
     wanted = request.url.path + (f"?{request.url.query}" if request.url.query else "")
-    is_worth_keeping = request.method == "GET" and wanted != "/"
-    query = f"?{urlencode({'next': wanted})}" if is_worth_keeping else ""
+    should_return = request.method == "GET" and wanted != "/"
+    query = f"?{urlencode({'next': wanted})}" if should_return else ""
     return RedirectResponse(f"/sign-in{query}", 303)
 
 
@@ -80,7 +84,7 @@ async def sign_in_page(request: Request, next: str = "/") -> Response:
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
     form = await _form(request)
-    # One slash keeps it on this site, wherever the link came from. Browsers read \ as /.
+    # Exactly one leading slash keeps the redirect on this site. Browsers read \ as /.
     target = "/" + form.get("next", "").lstrip("/\\")
     try:
         ticket = request.app.state.service.tokens.ticket(form.get("token", "").strip())
@@ -94,16 +98,19 @@ async def sign_in(request: Request) -> Response:
 
 
 @router.post("/sign-out")
-async def sign_out(request: Request, _: TheVisitor) -> Response:
+async def sign_out(request: Request, _: VisitorDep) -> Response:
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(_cookie_name(request))
     return response
 
 
 def _cookie_name(request: Request) -> str:
-    """Browsers keep one set of cookies for all of a host's ports."""
+    """Return the sign-in cookie's name.
+
+    It includes the port, because browsers share cookies among all of a host's ports.
+    """
     return f"shoal-{request.scope['server'][1]}"
 
 
 async def _form(request: Request) -> dict[str, str]:
-    return dict(parse_qsl((await content(request, _MAX_FORM_BYTES)).decode(errors="replace")))
+    return dict(parse_qsl((await read_body(request, _MAX_FORM_BYTES)).decode(errors="replace")))

@@ -1,4 +1,4 @@
-"""The dashboard's pages. Each shows a bounded part, however large the cluster is."""
+"""The routes of the dashboard's pages. Lists are capped, so a large cluster has small pages too."""
 
 import time
 from typing import Annotated, Literal
@@ -7,22 +7,22 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import RedirectResponse
 
 from shoal.controller.api.queue_shares import queue_shares
-from shoal.controller.web.dashboard.authentication import TheVisitor, page
+from shoal.controller.web.dashboard.authentication import VisitorDep, page
 from shoal.controller.web.dashboard.log_tails import log_tails
 from shoal.controller.web.dashboard.timeline import timeline_of
-from shoal.controller.web.dependencies import TheService
+from shoal.controller.web.dependencies import ServiceDep
 from shoal.protocol.api import LATEST_TIME, MAX_COUNT, JobFilter
 from shoal.records.jobs import JobState
 
-_IN_OVERVIEW = 12
-_IN_A_LIST = 100
+_OVERVIEW_ROWS = 12
+_PAGE_ROWS = 100
 
 router = APIRouter()
 
 
 @router.get("/")
-async def overview(request: Request, service: TheService, visitor: TheVisitor) -> Response:
-    nodes, desk, caller = service.node_tracker.statuses(), service.jobs, visitor.caller
+async def overview(request: Request, service: ServiceDep, visitor: VisitorDep) -> Response:
+    nodes, job_service, caller = service.node_tracker.statuses(), service.jobs, visitor.caller
     queues = {
         label: [q for q in queue_shares(service.scheduler, label) if q.maximum or not label]
         for label in sorted({node.label for node in nodes} or {""})
@@ -30,26 +30,28 @@ async def overview(request: Request, service: TheService, visitor: TheVisitor) -
     jobs = [
         job
         for state in (JobState.RUNNING, JobState.QUEUED)
-        for job in desk.unfinished(caller, JobFilter(state=state), _IN_OVERVIEW)
+        for job in job_service.unfinished(caller, JobFilter(state=state), _OVERVIEW_ROWS)
     ]
-    jobs += desk.finished(caller, JobFilter(), None, max(0, _IN_OVERVIEW - len(jobs)))
-    return page(request, "overview.html", queues=queues, jobs=jobs, nodes=nodes, shown=_IN_OVERVIEW)
+    jobs += job_service.finished(caller, JobFilter(), None, max(0, _OVERVIEW_ROWS - len(jobs)))
+    return page(
+        request, "overview.html", queues=queues, jobs=jobs, nodes=nodes, shown=_OVERVIEW_ROWS
+    )
 
 
 @router.get("/nodes")
 async def node_list(
-    request: Request, service: TheService, _: TheVisitor, skip: Annotated[int, Query(ge=0)] = 0
+    request: Request, service: ServiceDep, _: VisitorDep, skip: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
     nodes = service.node_tracker.statuses()[skip:]
-    next_page = len(nodes) > _IN_A_LIST and f"?skip={skip + _IN_A_LIST}"
-    return page(request, "nodes.html", nodes=nodes[:_IN_A_LIST], next_page=next_page)
+    next_page = len(nodes) > _PAGE_ROWS and f"?skip={skip + _PAGE_ROWS}"
+    return page(request, "nodes.html", nodes=nodes[:_PAGE_ROWS], next_page=next_page)
 
 
 @router.get("/usage")
 async def usage_list(
     request: Request,
-    service: TheService,
-    _: TheVisitor,
+    service: ServiceDep,
+    _: VisitorDep,
     days: Annotated[int, Query(ge=1, le=10_000)] = 30,
 ) -> Response:
     usage = service.usage(time.time() - days * 86400, LATEST_TIME)
@@ -59,25 +61,25 @@ async def usage_list(
 @router.get("/jobs")
 async def job_list(
     request: Request,
-    service: TheService,
-    visitor: TheVisitor,
+    service: ServiceDep,
+    visitor: VisitorDep,
     user: str = "",
     queue: str = "",
     state: JobState | Literal[""] = "",
     before: Annotated[int | None, Query(ge=1, le=MAX_COUNT)] = None,
 ) -> Response:
     wanted = JobFilter(user=user.strip() or None, queue=queue or None, state=state or None)
-    desk, caller, found = service.jobs, visitor.caller, {}
-    for title, its_state in ("Running", JobState.RUNNING), ("Waiting", JobState.QUEUED):
-        if before is None and state in ("", its_state):
-            narrowed = JobFilter(user=wanted.user, queue=wanted.queue, state=its_state)
-            found[title] = desk.unfinished(caller, narrowed, _IN_A_LIST + 1)
-    finished = found["Finished"] = desk.finished(caller, wanted, before, _IN_A_LIST + 1)
-    last_shown = finished[:_IN_A_LIST][-1].id if finished else ""
+    job_service, caller, found = service.jobs, visitor.caller, {}
+    for title, section_state in ("Running", JobState.RUNNING), ("Waiting", JobState.QUEUED):
+        if before is None and state in ("", section_state):
+            narrowed = JobFilter(user=wanted.user, queue=wanted.queue, state=section_state)
+            found[title] = job_service.unfinished(caller, narrowed, _PAGE_ROWS + 1)
+    finished = found["Finished"] = job_service.finished(caller, wanted, before, _PAGE_ROWS + 1)
+    last_shown = finished[:_PAGE_ROWS][-1].id if finished else ""
     return page(
         request,
         "jobs.html",
-        sections=[(title, jobs[:_IN_A_LIST], jobs[_IN_A_LIST:]) for title, jobs in found.items()],
+        sections=[(title, jobs[:_PAGE_ROWS], jobs[_PAGE_ROWS:]) for title, jobs in found.items()],
         older=f"?{request.url.include_query_params(before=last_shown).query}",
         wanted=wanted,
         queues=[each.path for each in service.scheduler.policy.root.walk() if each.path],
@@ -87,11 +89,15 @@ async def job_list(
 
 @router.get("/jobs/{job}")
 async def job_page(
-    request: Request, service: TheService, visitor: TheVisitor, job: str, worker: int | None = None
+    request: Request, service: ServiceDep, visitor: VisitorDep, job: str, worker: int | None = None
 ) -> Response:
-    desk, caller = service.jobs, visitor.caller
-    status = await desk.status(caller, job)
-    why, events, is_own = desk.why(job), desk.latest_events(job), status.command is not None
+    job_service, caller = service.jobs, visitor.caller
+    status = await job_service.status(caller, job)
+    why, events, is_own = (
+        job_service.why(job),
+        job_service.latest_events(job),
+        status.command is not None,
+    )
     return page(
         request,
         "job.html",
@@ -99,14 +105,14 @@ async def job_page(
         is_own=is_own,
         why=why,
         timeline=timeline_of(status, events, time.time()),
-        workers=status.workers[:_IN_A_LIST],
-        events=events[-_IN_A_LIST:],
+        workers=status.workers[:_PAGE_ROWS],
+        events=events[-_PAGE_ROWS:],
         chosen=worker,
-        logs=await log_tails(desk, caller, status, worker) if is_own else [],
+        logs=await log_tails(job_service, caller, status, worker) if is_own else [],
     )
 
 
 @router.post("/jobs/{job}/cancel")
-async def cancel_job(service: TheService, visitor: TheVisitor, job: str) -> Response:
+async def cancel_job(service: ServiceDep, visitor: VisitorDep, job: str) -> Response:
     await service.jobs.cancel(visitor.caller, job, None)
     return RedirectResponse(f"/jobs/{job}", 303)

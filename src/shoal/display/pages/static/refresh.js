@@ -1,13 +1,13 @@
 // Fetches the page again, and replaces those parts marked data-live that have changed.
-const PAUSE_MS = 2000;
-const PATIENCE_MS = 15000;
+const INTERVAL_MS = 2000;
+const TIMEOUT_MS = 15000;
 
 function isBeingSelected(part) {
   const selection = getSelection();
   return !selection.isCollapsed && selection.containsNode(part, true);
 }
 
-// What the reader has scrolled to, opened or focused outlasts the replacement.
+// Replaces a part of the page, keeping its scroll positions, open details and focus.
 function replace(part, fresh) {
   const all = (root, selector) => [...root.querySelectorAll(selector)];
   const scrolls = all(part, ".scroll").map((box) => ({
@@ -28,7 +28,7 @@ function replace(part, fresh) {
 const shown = new Map();
 
 async function refresh() {
-  const answer = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const answer = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (answer.status >= 500) throw new Error(answer.statusText);
   if (!answer.ok || answer.redirected) return location.reload(); // signed out, or the job is gone
   const page = new DOMParser().parseFromString(await answer.text(), "text/html");
@@ -41,14 +41,14 @@ async function refresh() {
   }
 }
 
-async function keepFresh() {
+async function refreshLoop() {
   if (!document.hidden) {
-    const isAway = await refresh().then(() => false, () => true);
-    document.getElementById("away").hidden = !isAway;
+    const isUnreachable = await refresh().then(() => false, () => true);
+    document.getElementById("away").hidden = !isUnreachable;
   }
-  setTimeout(keepFresh, PAUSE_MS);
+  setTimeout(refreshLoop, INTERVAL_MS);
 }
 
 for (const part of document.querySelectorAll("[data-live]")) shown.set(part.id, part.outerHTML);
 for (const log of document.querySelectorAll("pre.scroll")) log.scrollTop = log.scrollHeight;
-if (shown.size) setTimeout(keepFresh, PAUSE_MS);
+if (shown.size) setTimeout(refreshLoop, INTERVAL_MS);
