@@ -21,6 +21,7 @@ from shoal.protocol.api import (
 )
 from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
+from shoal.submit.options import JOB_OPTIONS
 from shoal.submit.submission import describe_job, submit_job
 
 
@@ -65,8 +66,9 @@ class Client:
         ship: str | os.PathLike[str] | None = None,
     ) -> str:
         """Queue a job and return its id. The arguments are the flags of `shoal submit`."""
-        flags = {flag: value for flag, value in locals().items() if flag not in ("self", "ship")}
-        return submit_job(self._jobs, describe_job(**flags), ship)
+        arguments = locals()
+        options = {option.name: arguments[option.name] for option in JOB_OPTIONS}
+        return submit_job(self._jobs, describe_job(command, **options), ship)
 
     def status(self, job: str | int) -> JobStatus:
         return self._jobs.status(str(job), patient=False)
