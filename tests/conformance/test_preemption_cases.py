@@ -1,7 +1,7 @@
 """YARN's own preemption cases, through the quotas, picking and marks that `Scheduler.preempt` uses.
 
 The cases give demand as amounts, with no waiting job whose start could end the picking early, so
-here a quota is always used up. `tests/scheduler/test_preemption.py` covers the rest of a round.
+here a quota is always used up. `tests/scheduler/preemption/` covers the rest of a round.
 """
 
 import json
@@ -15,8 +15,8 @@ from shoal.resources import Resources
 from shoal.scheduler.policy import Preemption, Queue
 from shoal.scheduler.preemption.marks import Marks
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, QueueSnapshot, WorkerSnapshot
-from shoal.scheduler.preemption.targets import Selector, grace_of, quota, selectors
-from shoal.scheduler.preemption.victims import VictimSelection, clear_nodes, pick
+from shoal.scheduler.preemption.targets import Selector, compute_targets, grace_of, selectors
+from shoal.scheduler.preemption.victims import VictimSelection, clear_nodes, select_victims
 
 CASES = Path(__file__).parents[3] / "shared/cases/preemption/cases.json"
 UPSTREAM_SLIPS = {
@@ -55,17 +55,17 @@ class Case:
             balance=policy["balance_after_satisfied"],
             balance_grace=policy["balance_max_wait_before_kill_ms"] / 1000,
         )
-        self.roots = {label: self._usage({"path": ""}, label) for label in case["partitions"]}
+        self.roots = {label: self._snapshot({"path": ""}, label) for label in case["partitions"]}
         self.candidates, self.reservations = [], set()
         for age, app in enumerate(case["apps"]):
             # An app's reservations are tried before its running containers.
             for group in sorted(app["containers"], key=lambda g: g.get("kind") == "reserved"):
                 for _ in range(group["count"]):
                     self._add(app, age, group)
-        self.candidates.sort(key=lambda candidate: candidate.turn)
+        self.candidates.sort(key=lambda candidate: candidate.sort_key)
         self.marks = Marks()
 
-    def _usage(self, entry, label):
+    def _snapshot(self, entry, label):
         path, partition = entry["path"], self.case["partitions"][label]
         below = [q for q in self.case["queues"] if q["path"].rpartition(".")[0] == path]
         protected = self.case["policy"]["disable_preemption"]
@@ -84,14 +84,14 @@ class Case:
             amount(on.get("guaranteed", 0)),
             amount(maximum),
             *(amount(on.get(key, 0)) for key in keys),
-            children=[self._usage(child, label) for child in below],
+            children=[self._snapshot(child, label) for child in below],
         )
 
     def _add(self, app, age, group):
         leaf = app["queue"], self.case["nodes"][group["node"]]["partition"]
         candidate = Candidate(
             job=app["id"],
-            slots=(
+            workers=(
                 WorkerSnapshot(len(self.candidates), leaf, group["node"], amount(group["size"])),
             ),
             cost=Cost.JOB if group.get("kind") == "am" else Cost.WORKER,
@@ -103,56 +103,58 @@ class Case:
             self.reservations.add(candidate)
 
     def run_round(self, now):
-        tally, graces = VictimSelection(amount(self.case["cluster_total"]), self.settings), {}
+        selection, graces = VictimSelection(amount(self.case["cluster_total"]), self.settings), {}
         for selector in selectors(self.settings):
-            found = quota(self.roots, self.settings, selector, tally.budget)
+            targets = compute_targets(self.roots, self.settings, selector, selection.budget)
             choose = self._for_reservations if selector is Selector.RESERVED else self._in_order
-            graces |= dict.fromkeys(choose(tally, found), grace_of(selector, self.settings))
-        serials = {candidate.slots[0].serial: candidate for candidate in graces}
+            graces |= dict.fromkeys(choose(selection, targets), grace_of(selector, self.settings))
+        serials = {candidate.workers[0].serial: candidate for candidate in graces}
         killed = [c for serial, c in serials.items() if self.marks.due.get(serial, math.inf) <= now]
-        picks = [(serial, graces[candidate]) for serial, candidate in serials.items()]
-        marked = [serials[serial] for serial in self.marks.warn(picks, now, self.settings)]
+        victims = [(serial, graces[candidate]) for serial, candidate in serials.items()]
+        marked = [serials[serial] for serial in self.marks.mark_new(victims, now, self.settings)]
         for candidate in killed:
-            self.marks.forget(candidate.slots[0].serial)
+            self.marks.forget(candidate.workers[0].serial)
         self.marks.expire(now)
-        ideal = {path: got[0] for (path, label), got in found.ideals.items() if not label}
+        ideal = {path: got[0] for (path, label), got in targets.ideals.items() if not label}
         return {"marked": by_app(marked), "killed": by_app(killed), "ideal": ideal}
 
-    def _in_order(self, tally, found):
-        is_owed = tally.within(found)
+    def _in_order(self, selection, targets):
+        is_owed = selection.target_rule(targets)
 
         def rule(candidate):
-            is_spared = candidate.cost is Cost.JOB and self._masters_are_few(tally, candidate)
+            is_spared = candidate.cost is Cost.JOB and self._masters_are_few(selection, candidate)
             return is_owed(candidate) and not is_spared
 
-        return pick(tally, self.candidates, rule, lambda: False)
+        return select_victims(selection, self.candidates, rule, lambda: False)
 
-    def _masters_are_few(self, tally, master):
+    def _masters_are_few(self, selection, master):
         """YARN keeps a share of each leaf for application masters, of which shoal has none."""
         path = master.leaf[0]
         (queue,) = [queue for queue in self.case["queues"] if queue["path"] == path]
         guaranteed = amount(queue["on"].get("", {}).get("guaranteed", 0))[0]
         masters = [c for c in self.candidates if c.cost is Cost.JOB and c.leaf[0] == path]
         kept = math.floor(guaranteed * self.case["policy"]["maximum_am_resource_percent"])
-        return sum(tally.size_of(candidate)[0] for candidate in masters) <= kept
+        return sum(selection.size_of(candidate)[0] for candidate in masters) <= kept
 
-    def _for_reservations(self, tally, found):
-        wanted = {c.slots[0].node: c.slots[0].size[0] for c in self.reservations}
+    def _for_reservations(self, selection, targets):
+        wanted = {c.workers[0].node: c.workers[0].size[0] for c in self.reservations}
         running = {node: [] for node in sorted(wanted)}
         for candidate in self.candidates:
-            if candidate.slots[0].node in wanted and candidate not in self.reservations:
-                running[candidate.slots[0].node].append(candidate)
+            if candidate.workers[0].node in wanted and candidate not in self.reservations:
+                running[candidate.workers[0].node].append(candidate)
 
         def goal(node):
-            room = self.case["nodes"][node]["total"] - wanted[node]
-            return lambda: sum(tally.size_of(candidate)[0] for candidate in running[node]) <= room
+            limit = self.case["nodes"][node]["total"] - wanted[node]
+            return lambda: (
+                sum(selection.size_of(candidate)[0] for candidate in running[node]) <= limit
+            )
 
-        fits = tally.within(found, entirely=True)
-        return clear_nodes(tally, running, lambda c: c.cost < Cost.JOB and fits(c), goal, bool)
+        fits = selection.target_rule(targets, entirely=True)
+        return clear_nodes(selection, running, lambda c: c.cost < Cost.JOB and fits(c), goal, bool)
 
 
 def by_app(candidates):
-    return Counter(key for c in candidates for key in (c.job, f"{c.job}@{c.slots[0].node}"))
+    return Counter(key for c in candidates for key in (c.job, f"{c.job}@{c.workers[0].node}"))
 
 
 def check(case):

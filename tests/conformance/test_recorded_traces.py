@@ -1,4 +1,8 @@
-"""Production traces. Their work is added up here, apart from shoal's readers."""
+"""Replays of production traces with `shoal simulate`.
+
+The tests add up each trace's work themselves, without shoal's trace readers, and compare it with
+the simulated usage.
+"""
 
 import csv
 import json
@@ -23,7 +27,8 @@ def rows(name):
     return list(csv.DictReader((TRACES / name).read_text().splitlines()))
 
 
-def held(found, capacity):
+def resource_seconds(found, capacity):
+    """Return the CPU- or GPU-seconds that a replay reports as used, for approximate comparison."""
     return pytest.approx(found["utilization"] * capacity * found["span_s"])
 
 
@@ -33,7 +38,7 @@ def test_seth(tmp_path):
     assert (found["jobs"], found["completed"], found["skipped"]) == (3145, 3145, 25)
     lines = map(str.split, (TRACES / "hpc2n-seth.swf").read_text().splitlines())
     jobs = [fields for fields in lines if fields and fields[0].isdigit()]
-    assert sum(max(0, int(job[3])) * int(job[4]) for job in jobs) == held(found, 240)
+    assert sum(max(0, int(job[3])) * int(job[4]) for job in jobs) == resource_seconds(found, 240)
 
 
 def test_microsofts_under_borrowing_with_kills():
@@ -41,7 +46,7 @@ def test_microsofts_under_borrowing_with_kills():
     assert (found["jobs"], found["completed"], found["skipped"]) == (5778, 5778, 0)
     assert found["lost_gpu_hours"] > 0
     work = sum(int(job["duration"]) * int(job["num_gpu"]) for job in rows("itp-cluster02.csv"))
-    assert work + found["lost_gpu_hours"] * 3600 == held(found, 128)
+    assert work + found["lost_gpu_hours"] * 3600 == resource_seconds(found, 128)
 
 
 def test_alibabas_on_its_own_nodes(tmp_path):
@@ -52,4 +57,4 @@ def test_alibabas_on_its_own_nodes(tmp_path):
     pods = [pod for pod in rows("alibaba-2023-pods.csv") if pod["scheduled_time"]]
     times = [int(pod["deletion_time"]) - int(pod["scheduled_time"]) for pod in pods]
     work = sum(time * int(pod["num_gpu"]) for time, pod in zip(times, pods, strict=True))
-    assert work == held(found, 6212)
+    assert work == resource_seconds(found, 6212)

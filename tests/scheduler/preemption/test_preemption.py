@@ -1,3 +1,5 @@
+"""Preemption between and within queues: the choice of victims, the settings, and nominations."""
+
 import math
 
 import pytest
@@ -19,7 +21,7 @@ HALVES = queue("a", 50), queue("b", 50)
         pytest.param({"i": [4], "g": 4}, 1, {"i": 1}, id="one worker before a whole job"),
         pytest.param({"e": (6, 8)}, 3, {"e": 8}, id="below its minimum a job goes whole"),
         pytest.param({"e": (1, 2), "g": 6}, 5, {"g": 6}, id="no shrinking that does not help"),
-        pytest.param({"i": [6]}, 5, {"i": 3}, id="free room counts"),
+        pytest.param({"i": [6]}, 5, {"i": 3}, id="free resources count"),
     ],
 )
 def test_choice_of_victims(borrowers, needed, lost):
@@ -53,6 +55,7 @@ def test_settings(settings, borrower, lost):
 
 
 def crowded(*nodes, **settings):
+    """Return a full cluster in which queue a borrows all, and a job of queue b is pending."""
     bench = Bench(policy(*HALVES, **settings), *nodes)
     bench.submit("borrower", "a", [sum(nodes)])
     bench.submit("owner", "b", 2)
@@ -77,7 +80,7 @@ def test_rounds_run_only_when_something_could_come_of_them():
     assert bench.scheduler.next_round_at() == math.inf
 
 
-def test_freed_room_is_kept_for_its_job_and_nobody_is_chosen_twice():
+def test_freed_resources_are_kept_for_its_job_and_nobody_is_chosen_twice():
     bench = crowded(4)
     first, second = bench.preempt()
     assert bench.why("owner").reason == "preempting"
@@ -87,7 +90,7 @@ def test_freed_room_is_kept_for_its_job_and_nobody_is_chosen_twice():
     assert bench.leave([second]) == {"borrower": 2, "owner": 2}
 
 
-def test_a_restarted_scheduler_keeps_the_promise():
+def test_a_restarted_scheduler_keeps_freed_resources_for_their_job():
     bench = crowded(4)
     first, second = bench.preempt()
     bench.scheduler = scheduler = Scheduler(bench.scheduler.policy)
@@ -113,7 +116,7 @@ def test_a_worker_that_will_not_die_is_given_up_on():
     assert bench.why("owner").reason == "preempting"
 
 
-def test_scattered_room_does_not_keep_an_owner_waiting():
+def test_scattered_free_resources_do_not_keep_an_owner_waiting():
     bench = Bench(policy(queue("a", 25), queue("b", 75)), 4, 4)
     bench.submit("left", "a", cpus=3)
     bench.submit("right", "a", cpus=3)
@@ -152,8 +155,8 @@ def test_a_fair_leaf_gives_up_its_largest_job_first():
         pytest.param({}, 8, {"priority": 1}, 8, id="a higher priority"),
         pytest.param({}, 8, {}, 0, id="not an equal one"),
         pytest.param({"protected_within": True}, 8, {"priority": 1}, 0, id="nor if protected"),
-        pytest.param({}, (1, 8), {"n": 3}, 3, id="spare workers go to a job that waits"),
-        pytest.param({}, (1, 8), {"n": 5}, 0, id="but not below a fair part"),
+        pytest.param({}, (1, 8), {"n": 3}, 3, id="spare workers go to a pending job"),
+        pytest.param({}, (1, 8), {"n": 5}, 0, id="but not below a fair share"),
         pytest.param({}, (1, 8), {"n": (1, 8)}, 4, id="elastic jobs end level"),
     ],
 )
@@ -166,7 +169,7 @@ def test_within_a_queue(settings, first, second, lost):
     assert not bench.round()
 
 
-def test_a_labels_borrowers_give_way():
+def test_a_labels_borrowers_are_preempted():
     bench = Bench(policy(lent=["x"]), 1, (2, 0, "x"))
     bench.submit("plain", n=[3])
     bench.submit("labelled", n=2, node_label="x")
@@ -188,7 +191,7 @@ def test_each_request_settles_in_one_round():
     assert bench.schedule() == {"a0": 1, "a1": 1, "urgent": 1, "gang": 3}
 
 
-def test_a_victim_that_now_waits_does_not_undo_the_claim_through_the_user_limit():
+def test_a_requeued_victim_does_not_undo_the_nomination_through_the_user_limit():
     bench = Bench(policy(queue("a", min_user_percent=25)), 4)
     bench.submit("low", user="bo")
     bench.submit("high", n=[4], priority=1)

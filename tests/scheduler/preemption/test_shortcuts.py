@@ -1,4 +1,4 @@
-"""What the scheduler keeps or skips to save time must agree with working it out anew."""
+"""The scheduler's caches and early exits must give the same results as computing afresh."""
 
 import dataclasses
 from collections import Counter
@@ -19,7 +19,7 @@ from shoal.scheduler.preemption.round import PreemptionRound
 SEEDS = range(12)
 
 
-def simulate(seed, after_step=lambda books: None):
+def simulate(seed, after_step=lambda state: None):
     sim = Simulation(seed)
     sim.jobs_end = seed % 3 > 0
     try:
@@ -32,13 +32,16 @@ def simulate(seed, after_step=lambda books: None):
 
 
 @pytest.fixture
-def looks(monkeypatch):
-    """Of each round. They decide where a long round is cut short, so no shortcut may alter them."""
+def efforts(monkeypatch):
+    """The effort counted by each preemption round, as a list that grows.
+
+    Effort decides where a long round is cut short, so no shortcut may alter it.
+    """
     counted, run = [], PreemptionRound.run
 
     def run_and_count(self, done):
         is_finished = run(self, done)
-        counted.append(self._tally.looks)
+        counted.append(self._selection.effort)
         return is_finished
 
     monkeypatch.setattr(PreemptionRound, "run", run_and_count)
@@ -46,25 +49,25 @@ def looks(monkeypatch):
 
 
 def take_no_early_exit(monkeypatch):
-    monkeypatch.setattr(InterQueuePreemption, "are_any", lambda self, leaf: True)
-    monkeypatch.setattr(IntraQueuePreemption, "are_any", lambda self: True)
-    monkeypatch.setattr(ElasticFairShare, "may_favour", lambda self, job: True)
+    monkeypatch.setattr(InterQueuePreemption, "may_have_options", lambda self, leaf: True)
+    monkeypatch.setattr(IntraQueuePreemption, "may_have_options", lambda self: True)
+    monkeypatch.setattr(ElasticFairShare, "may_give_to", lambda self, job: True)
     monkeypatch.setattr(
         IntraQueuePreemption,
-        "_present_spread",
-        lambda self: ElasticFairShare(self._leaf, self._stock.offers(self._partition, self._leaf)),
+        "_current_fair_share",
+        lambda self: ElasticFairShare(self._leaf, self._cache.by_job(self._partition, self._leaf)),
     )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_early_exits_change_no_event(seed, monkeypatch, looks):
-    quick = simulate(seed), looks.copy()
-    looks.clear()
+def test_early_exits_change_no_event(seed, monkeypatch, efforts):
+    quick = simulate(seed), efforts.copy()
+    efforts.clear()
     take_no_early_exit(monkeypatch)
-    assert (simulate(seed), looks) == quick
+    assert (simulate(seed), efforts) == quick
 
 
-def test_early_exits_change_nothing_among_elastic_jobs(monkeypatch, looks):
+def test_early_exits_change_nothing_among_elastic_jobs(monkeypatch, efforts):
     def share_out():
         bench = Bench(policy(queue("a")), 12, 12)
         for number in range(8):
@@ -73,11 +76,11 @@ def test_early_exits_change_nothing_among_elastic_jobs(monkeypatch, looks):
                 bench.end("e1")
             yield [bench.round() for _ in range(3)]
 
-    quick = list(share_out()), looks.copy()
+    quick = list(share_out()), efforts.copy()
     assert any(map(any, quick[0]))
-    looks.clear()
+    efforts.clear()
     take_no_early_exit(monkeypatch)
-    assert (list(share_out()), looks) == quick
+    assert (list(share_out()), efforts) == quick
 
 
 def test_a_leaf_at_its_guarantee_is_not_skipped_while_its_parent_is_owed():
@@ -95,42 +98,48 @@ def test_a_reservation_follows_a_node_that_has_grown():
     bench.submit("big", cpus=4)
     assert "filler" not in bench.submit("filler", cpus=1, time_limit=2000)
     bench.scheduler.set_node(replace(bench.nodes[0], resources=Resources.of(6)), usable=True)
-    # The big job is now due when the short one ends, and no longer after the long one.
+    # The big job can start on the larger node when the short one ends, before the long one.
     assert "middling" not in bench.submit("middling", cpus=1, time_limit=500)
 
 
-def test_nothing_that_is_kept_goes_stale(monkeypatch):
-    seen, offers = Counter(), CandidateCache.offers
+def test_no_cache_goes_stale(monkeypatch):
+    seen, by_job = Counter(), CandidateCache.by_job
 
     def described(found):
-        return {job: repr(offer) for job, offer in found.items()}
+        return {job: repr(entry) for job, entry in found.items()}
 
-    def checked_offers(self, pool, leaf):
-        if leaf not in self._offers:
-            fresh = offers(CandidateCache(self._state, self._going, self._now, {}), pool, leaf)
-            assert described(offers(self, pool, leaf)) == described(fresh)
-            seen["offers"] += len(fresh)
-        return offers(self, pool, leaf)
+    def checked_by_job(self, partition, leaf):
+        if leaf not in self._by_leaf:
+            fresh = by_job(
+                CandidateCache(self._state, self._leaving, self._now, {}), partition, leaf
+            )
+            assert described(by_job(self, partition, leaf)) == described(fresh)
+            seen["candidates"] += len(fresh)
+        return by_job(self, partition, leaf)
 
-    def check(books):
-        for node in books.nodes.values():
+    def check(state):
+        for node in state.nodes.values():
             assert node.outlook in (None, backfill_planning._look_ahead(dataclasses.replace(node)))
             seen["ends"] += len(node.outlook or backfill_planning._look_ahead(node)) > 1
         for leaf in (
-            leaf for pool in books.partitions.values() for leaf in pool.queue_states.values()
+            leaf
+            for partition in state.partitions.values()
+            for leaf in partition.queue_states.values()
         ):
-            line, wanted = list(leaf.pending_jobs), NOTHING
-            assert line == sorted(
+            pending, wanted = list(leaf.pending_jobs), NOTHING
+            assert pending == sorted(
                 leaf.pending_jobs._places, key=lambda job: leaf.pending_jobs._places[job][0]
             )
-            for job in line:
+            for job in pending:
                 wanted = wanted.plus(job.request.resources, job.at_most)
             assert leaf.wanted == wanted
-            seen["lines"] += len(line) > 2
-            if line and leaf.queue.ordering == "fifo":
-                assert leaf.pending_jobs.top_priority == max(job.request.priority for job in line)
+            seen["pending"] += len(pending) > 2
+            if pending and leaf.queue.ordering == "fifo":
+                assert leaf.pending_jobs.top_priority == max(
+                    job.request.priority for job in pending
+                )
 
-    monkeypatch.setattr(CandidateCache, "offers", checked_offers)
+    monkeypatch.setattr(CandidateCache, "by_job", checked_by_job)
     for seed in SEEDS:
         simulate(seed, check)
-    assert min(seen[kind] for kind in ("offers", "ends", "lines")) > 50
+    assert min(seen[kind] for kind in ("candidates", "ends", "pending")) > 50

@@ -1,4 +1,4 @@
-"""Guarantees that are not whole workers, or not the leaf's own."""
+"""Preemption when a guarantee is not a whole number of workers, or belongs to a parent queue."""
 
 import random
 from contextlib import suppress
@@ -40,8 +40,8 @@ def test_an_owner_gets_whole_workers_in_one_round(node, gpus, percent, borrowed,
 
 @pytest.mark.parametrize(("asked", "given"), [([8], 4), (4, 4), (5, 0)])
 def test_a_leaf_reclaims_its_parents_guarantee_from_outsiders(asked, given):
-    team = queue("t", 50, queue("t.x", 50), queue("t.y", 50))
-    bench = Bench(policy(team, queue("a", 50)), 8)
+    parent = queue("t", 50, queue("t.x", 50), queue("t.y", 50))
+    bench = Bench(policy(parent, queue("a", 50)), 8)
     bench.submit("borrower", "a", [8])
     bench.submit("owner", "t.x", asked)
     assert bench.round()["borrower"] == len(bench.held["owner"]) == given

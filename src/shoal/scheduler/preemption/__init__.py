@@ -1,4 +1,4 @@
-"""Taking room back from those who borrowed it."""
+"""Preemption: choosing the running workers to stop so that pending jobs can start."""
 
 from shoal.scheduler.preemption.preemptor import Preemptor
 

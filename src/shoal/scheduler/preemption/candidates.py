@@ -1,4 +1,4 @@
-"""The live cluster, put in the terms of a snapshot."""
+"""Builds the inputs of a preemption round from live state: queue snapshots and candidates."""
 
 import math
 from collections.abc import Container
@@ -19,25 +19,26 @@ from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
-_BY_TURN = attrgetter("turn")
+_BY_SORT_KEY = attrgetter("sort_key")
 
 
 class JobCandidates(NamedTuple):
-    """The ways in which one job could give up room. It holds for as long as its `terms` do."""
+    """One job's preemption candidates. They stay valid while `cache_key` is unchanged."""
 
-    terms: tuple[int, bool, float]  # the job's count of changes, `lossless`, and its standing
+    cache_key: tuple[int, bool, float]  # the job's change counter, `lossless` and precedence
     candidates: list[Candidate]
-    spare: list[Candidate]  # those of them that it can do without
+    spare: list[Candidate]  # those that only shrink an elastic job
 
 
 CandidatesByLeaf = dict[LeafKey, dict[SchedulerJob, JobCandidates]]
 
 
-def usage_of(
+def snapshot_of(
     state: SchedulerState, partition: NodePartition, queue_state: QueueState
 ) -> QueueSnapshot:
+    """Return the guarantee, maximum, usage and demand of a queue and of all queues below it."""
     if queue_state is partition.root:
-        children = [usage_of(state, partition, child) for child in queue_state.children]
+        children = [snapshot_of(state, partition, child) for child in queue_state.children]
         return QueueSnapshot(queue_state.queue, partition.total, partition.total, children=children)
     maximum = (
         partition.total
@@ -45,7 +46,7 @@ def usage_of(
         else queue_state.maximum
     )
     if queue_state.children:
-        children = [usage_of(state, partition, child) for child in queue_state.children]
+        children = [snapshot_of(state, partition, child) for child in queue_state.children]
         return QueueSnapshot(queue_state.queue, queue_state.guaranteed, maximum, children=children)
     pending = _pending(state, partition, queue_state, maximum)
     return QueueSnapshot(
@@ -56,9 +57,12 @@ def usage_of(
 def _pending(
     state: SchedulerState, partition: NodePartition, leaf: QueueState, maximum: Resources
 ) -> Resources:
-    """What the leaf's jobs could use, counted until it passes the CPUs of the maximum."""
-    all_count = not (leaf.limits_users or state.limits_jobs or partition.nominees)
-    if all_count and leaf.wanted.millicpus < maximum.millicpus:
+    """Return the resources that a leaf queue's pending jobs ask for, within user and job limits.
+
+    Counting stops once the sum reaches the CPUs of `maximum`.
+    """
+    is_unlimited = not (leaf.limits_users or state.limits_jobs or partition.nominees)
+    if is_unlimited and leaf.wanted.millicpus < maximum.millicpus:
         return leaf.wanted
     pending = NOTHING
     for job in leaf.pending_jobs:
@@ -71,84 +75,93 @@ def _pending(
 
 
 class CandidateCache:
-    """The ways in which each job could give up room, worked out when they are first needed.
+    """The preemption candidates of running jobs, computed on first use in a round.
 
-    Few jobs change from one round to the next, so it reuses and updates the `earlier` offers.
+    Few jobs change between rounds, so the previous rounds' entries in `earlier` are reused and
+    updated in place. Workers whose serials are in `leaving` are never candidates.
     """
 
     def __init__(
-        self, state: SchedulerState, going: Container[int], now: float, earlier: CandidatesByLeaf
+        self, state: SchedulerState, leaving: Container[int], now: float, earlier: CandidatesByLeaf
     ) -> None:
-        self.ripe_at = math.inf  # when a worker that was too young to take is old enough
-        self._state, self._going, self._now, self._earlier = state, going, now, earlier
-        self._offers: dict[QueueState, dict[SchedulerJob, JobCandidates]] = {}
-        self._of_leaves: dict[tuple[QueueState, ...], list[Candidate]] = {}
+        self.eligible_at = math.inf  # when the next worker reaches the minimum run time
+        self._state, self._leaving, self._now, self._earlier = state, leaving, now, earlier
+        self._by_leaf: dict[QueueState, dict[SchedulerJob, JobCandidates]] = {}
+        self._sorted: dict[tuple[QueueState, ...], list[Candidate]] = {}
 
     def of_leaves(
         self, partition: NodePartition, leaves: tuple[QueueState, ...]
     ) -> list[Candidate]:
-        if leaves not in self._of_leaves:
-            offers = [offer for leaf in leaves for offer in self.offers(partition, leaf).values()]
-            found = [candidate for offer in offers for candidate in offer.candidates]
-            self._of_leaves[leaves] = sorted(found, key=_BY_TURN)
-        return self._of_leaves[leaves]
+        """Return the candidates in these leaf queues, in the order in which to preempt them."""
+        if leaves not in self._sorted:
+            entries = [entry for leaf in leaves for entry in self.by_job(partition, leaf).values()]
+            found = [candidate for entry in entries for candidate in entry.candidates]
+            self._sorted[leaves] = sorted(found, key=_BY_SORT_KEY)
+        return self._sorted[leaves]
 
-    def offers(
+    def by_job(
         self, partition: NodePartition, leaf: QueueState
     ) -> dict[SchedulerJob, JobCandidates]:
-        if leaf in self._offers:
-            return self._offers[leaf]
+        """Return the candidates of each job that runs in a leaf queue."""
+        if leaf in self._by_leaf:
+            return self._by_leaf[leaf]
         key, is_fair = (leaf.queue.path, partition.label), leaf.queue.ordering == "fair"
-        # Under a minimum run time, time alone changes an offer.
+        # Under a minimum run time, candidates change with time alone, so none are reused.
         earlier = {} if self._state.policy.preemption.min_run_time else self._earlier.get(key, {})
-        offers = self._offers[leaf] = self._earlier[key] = {}
+        entries = self._by_leaf[leaf] = self._earlier[key] = {}
         for job in leaf.jobs:
-            standing = -leaf.share_of(job) if is_fair else job.request.priority
-            terms, offer = (job.changes, job.lossless, standing), earlier.get(job)
-            if offer is None or offer.terms != terms:
-                found = self._of_job(partition, job, standing)
-                offer = JobCandidates(terms, found, [c for c in found if c.cost is Cost.SHRINK])
-            offers[job] = offer
-        return offers
+            precedence = -leaf.share_of(job) if is_fair else job.request.priority
+            cache_key, entry = (job.changes, job.lossless, precedence), earlier.get(job)
+            if entry is None or entry.cache_key != cache_key:
+                found = self._of_job(partition, job, precedence)
+                entry = JobCandidates(cache_key, found, [c for c in found if c.cost is Cost.SHRINK])
+            entries[job] = entry
+        return entries
 
     def _of_job(
-        self, partition: NodePartition, job: SchedulerJob, standing: float
+        self, partition: NodePartition, job: SchedulerJob, precedence: float
     ) -> list[Candidate]:
+        """Return a job's candidates: single workers where its mode allows, and the whole job."""
         request, staying = job.request, self._staying(job)
-        here = [slot for slot in staying if slot.leaf[1] == partition.label]
+        here = [worker for worker in staying if worker.leaf[1] == partition.label]
         if not here:
             return []
         spare, borrowed = len(staying) - request.min_workers, partition.lends and not request.label
-        seniority = standing, -request.order
+        seniority = precedence, -request.order
 
-        def each(cost: Cost, groups: list[tuple[WorkerSnapshot, ...]]) -> list[Candidate]:
+        def candidates_of(cost: Cost, groups: list[tuple[WorkerSnapshot, ...]]) -> list[Candidate]:
             return [Candidate(request.job, g, cost, seniority, borrowed, spare) for g in groups]
 
-        ripe: list[tuple[WorkerSnapshot, ...]] = [
-            (slot,) for slot in here if self._is_ripe(job, slot)
+        eligible: list[tuple[WorkerSnapshot, ...]] = [
+            (worker,) for worker in here if self._has_run_long_enough(job, worker)
         ]
         if request.mode is Mode.INDEPENDENT:
-            return each(Cost.WORKER, ripe)
+            return candidates_of(Cost.WORKER, eligible)
         is_elastic = request.mode is Mode.ELASTIC
-        found = each(Cost.SHRINK, ripe) if is_elastic and spare > 0 else []
-        if self._is_ripe(job, staying[-1]):
-            elsewhere = [slot for slot in staying if slot.leaf[1] != partition.label]
+        found = candidates_of(Cost.SHRINK, eligible) if is_elastic and spare > 0 else []
+        if self._has_run_long_enough(job, staying[-1]):
+            elsewhere = [worker for worker in staying if worker.leaf[1] != partition.label]
             cost = Cost.SUSPEND if is_elastic and job.lossless else Cost.JOB
-            found += each(cost, [(*here, *elsewhere)])
+            found += candidates_of(cost, [(*here, *elsewhere)])
         return found
 
     def _staying(self, job: SchedulerJob) -> list[WorkerSnapshot]:
-        """Newest first."""
+        """Return the job's workers that have not been told to stop, newest first."""
         queue, size = job.request.queue, job.request.resources
         return [
             WorkerSnapshot(serial, (queue, worker.node.spec.label), worker.node.spec.name, size)
             for serial, worker in sorted(job.workers.items(), reverse=True)
-            if serial not in self._going
+            if serial not in self._leaving
         ]
 
-    def _is_ripe(self, job: SchedulerJob, slot: WorkerSnapshot) -> bool:
-        least = self._state.policy.preemption.min_run_time
-        if least and (ripe_at := job.workers[slot.serial].allocation.since + least) > self._now:
-            self.ripe_at = min(self.ripe_at, ripe_at)
+    def _has_run_long_enough(self, job: SchedulerJob, worker: WorkerSnapshot) -> bool:
+        """Return whether a worker has passed the minimum run time, and if not note when it will."""
+        min_run_time = self._state.policy.preemption.min_run_time
+        if (
+            min_run_time
+            and (eligible_at := job.workers[worker.serial].allocation.since + min_run_time)
+            > self._now
+        ):
+            self.eligible_at = min(self.eligible_at, eligible_at)
             return False
         return True

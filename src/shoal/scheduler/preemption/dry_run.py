@@ -1,4 +1,4 @@
-"""The cluster as it will be once some workers have gone, for as long as a decision takes."""
+"""The dry run of a preemption: what would fit if some workers were gone."""
 
 from collections.abc import Iterable
 from typing import Self
@@ -11,6 +11,11 @@ from shoal.scheduler.state.scheduler_state import SchedulerState
 
 
 class DryRun:
+    """A context that frees workers' resources in the live state, and restores them on exit.
+
+    `gone` holds the serials of the workers to free from the start.
+    """
+
     def __init__(self, state: SchedulerState, gone: Iterable[int]) -> None:
         self._state = state
         self.gone: dict[SchedulerWorker, None] = {}
@@ -25,7 +30,7 @@ class DryRun:
             self.vacate(worker, -1)
 
     def vacate(self, worker: SchedulerWorker, sign: int) -> None:
-        """Take a worker out (1), or put it back (-1)."""
+        """Free a worker's resources on its node and queue (`sign` 1), or restore them (-1)."""
         node, partition = worker.node, self._state.partitions[worker.node.spec.label]
         node.free = node.free.plus(worker.size, sign)
         partition.refile(node)
@@ -37,20 +42,22 @@ class DryRun:
 
 
 class FitCounter:
-    """How many workers of one job would fit, as picks are made and put back on paper."""
+    """A running count of how many workers of one pending job would fit during a dry run."""
 
-    def __init__(self, state: SchedulerState, paper: DryRun) -> None:
+    def __init__(self, state: SchedulerState, dry_run: DryRun) -> None:
         self.count = 0
-        self._state, self._paper = state, paper
+        self._state, self._dry_run = state, dry_run
         self._request: Request
 
     def measure(self, job: SchedulerJob) -> None:
+        """Start counting for this job, from the resources that are available."""
         by_available, self._request = self._state.home(job).by_available, job.request
         self.count = sum(place(by_available, job.request.resources, job.at_most).values())
 
-    def vacate(self, slot: WorkerSnapshot, sign: int) -> None:
-        worker, request = self._state.workers[slot.serial], self._request
+    def vacate(self, victim: WorkerSnapshot, sign: int) -> None:
+        """Free (`sign` 1) or restore (-1) a victim's resources, and update the count."""
+        worker, request = self._state.workers[victim.serial], self._request
         before = count_in(request.resources, worker.node.available)
-        self._paper.vacate(worker, sign)
+        self._dry_run.vacate(worker, sign)
         if worker.node.spec.label == request.label:
             self.count += count_in(request.resources, worker.node.available) - before

@@ -1,4 +1,4 @@
-"""What each queue should have of one resource, by the rules of YARN's proportional policy."""
+"""Each queue's ideal allocation of one resource, by YARN's proportional preemption policy."""
 
 import heapq
 from collections.abc import Callable
@@ -7,10 +7,11 @@ from shoal.scheduler.preemption.snapshot import QueueSnapshot
 
 
 class IdealAllocation:
-    """Shares out `resource`, an index into Resources, from the root down.
+    """The amount of one resource that each queue should have, divided from the root down.
 
-    `reserved` counts reserved requests as demand. Unless `balance`, a leaf is offered no more than
-    its guarantee, or what it has.
+    The result is in `by_queue`. `resource` is an index into Resources. With `reserved`, reserved
+    requests count as demand. Without `balance`, a leaf gets no more than the larger of its
+    guarantee and its usage.
     """
 
     def __init__(
@@ -25,70 +26,86 @@ class IdealAllocation:
         self._at, self._round = resource, rounding
         self._reserved, self._balance = reserved, balance
         self._untouchable: dict[QueueSnapshot, int] = {}
-        self.of: dict[QueueSnapshot, int] = {root: root.guaranteed[resource]}
+        self.by_queue: dict[QueueSnapshot, int] = {root: root.guaranteed[resource]}
         self._find_protected(root)
-        self._share_out(root)
+        self._divide(root)
 
-    def _find_protected(self, usage: QueueSnapshot) -> int:
-        """Note the part of its excess that cannot be taken, and return the part that can."""
-        extra = max(0, usage.used[self._at] - usage.guaranteed[self._at])
-        if usage.children:
-            exposed = min(extra, sum(self._find_protected(child) for child in usage.children))
+    def _find_protected(self, snapshot: QueueSnapshot) -> int:
+        """Return how much of a queue's usage above its guarantee can be preempted.
+
+        The rest, which protected queues use, is recorded as untouchable.
+        """
+        extra = max(0, snapshot.used[self._at] - snapshot.guaranteed[self._at])
+        if snapshot.children:
+            preemptable = min(
+                extra, sum(self._find_protected(child) for child in snapshot.children)
+            )
         else:
-            exposed = 0 if usage.queue.protected else extra
-        self._untouchable[usage] = extra - exposed
-        return exposed
+            preemptable = 0 if snapshot.queue.protected else extra
+        self._untouchable[snapshot] = extra - preemptable
+        return preemptable
 
-    def _share_out(self, parent: QueueSnapshot) -> None:
-        self.of.update(dict.fromkeys(parent.children, 0))
+    def _divide(self, parent: QueueSnapshot) -> None:
+        """Divide a queue's ideal among its descendants. Those with a guarantee are served first."""
+        self.by_queue.update(dict.fromkeys(parent.children, 0))
         owners = [child for child in parent.children if child.guaranteed[self._at]]
         others = [child for child in parent.children if not child.guaranteed[self._at]]
-        partition = self._deal(parent, owners, self.of[parent])
-        if partition > 0:
-            self._deal(parent, others, partition)
+        unassigned = self._distribute(parent, owners, self.by_queue[parent])
+        if unassigned > 0:
+            self._distribute(parent, others, unassigned)
         for child in parent.children:
-            self._share_out(child)
+            self._divide(child)
 
-    def _deal(self, parent: QueueSnapshot, group: list[QueueSnapshot], partition: int) -> int:
-        at, ideal = self._at, self.of
-        for usage in group:
-            floor = usage.guaranteed[at] + self._untouchable[usage]
-            ideal[usage] = floor if usage.used[at] > usage.guaranteed[at] else usage.used[at]
-            partition -= ideal[usage]
-        hungry = [
-            (self._rank(parent, usage), index, usage)
-            for index, usage in enumerate(group)
-            if ideal[usage] < usage.used[at] + usage.pending[at]
+    def _distribute(
+        self, parent: QueueSnapshot, group: list[QueueSnapshot], unassigned: int
+    ) -> int:
+        """Hand out `unassigned` among sibling queues, and return what none of them wants.
+
+        The least satisfied queues go first, each in proportion to its guarantee.
+        """
+        at, ideal = self._at, self.by_queue
+        for snapshot in group:
+            floor = snapshot.guaranteed[at] + self._untouchable[snapshot]
+            ideal[snapshot] = (
+                floor if snapshot.used[at] > snapshot.guaranteed[at] else snapshot.used[at]
+            )
+            unassigned -= ideal[snapshot]
+        unsatisfied = [
+            (self._rank(parent, snapshot), index, snapshot)
+            for index, snapshot in enumerate(group)
+            if ideal[snapshot] < snapshot.used[at] + snapshot.pending[at]
         ]
-        heapq.heapify(hungry)
-        weights = sum(usage.guaranteed[at] or 1 for *_, usage in hungry)
-        while hungry and partition > 0:
-            served = [heapq.heappop(hungry)]
-            while hungry and hungry[0][0] == served[0][0]:
-                served.append(heapq.heappop(hungry))
-            pool_before, weights_before = partition, weights
-            for _, index, usage in served:
-                weight = usage.guaranteed[at] or 1
-                offer = min(self._round(pool_before * weight / weights_before), partition)
-                if accepted := max(0, min(offer, self._ceiling(usage) - ideal[usage])):
-                    ideal[usage] += accepted
-                    partition -= accepted
-                    heapq.heappush(hungry, (self._rank(parent, usage), index, usage))
+        heapq.heapify(unsatisfied)
+        weights = sum(snapshot.guaranteed[at] or 1 for *_, snapshot in unsatisfied)
+        while unsatisfied and unassigned > 0:
+            served = [heapq.heappop(unsatisfied)]
+            while unsatisfied and unsatisfied[0][0] == served[0][0]:
+                served.append(heapq.heappop(unsatisfied))
+            unassigned_before, weights_before = unassigned, weights
+            for _, index, snapshot in served:
+                weight = snapshot.guaranteed[at] or 1
+                offer = min(self._round(unassigned_before * weight / weights_before), unassigned)
+                if accepted := max(0, min(offer, self._ceiling(snapshot) - ideal[snapshot])):
+                    ideal[snapshot] += accepted
+                    unassigned -= accepted
+                    heapq.heappush(unsatisfied, (self._rank(parent, snapshot), index, snapshot))
                 else:
                     weights -= weight
-        return partition
+        return unassigned
 
-    def _ceiling(self, usage: QueueSnapshot) -> int:
+    def _ceiling(self, snapshot: QueueSnapshot) -> int:
+        """Return the most that a queue's ideal may be, given its maximum and its demand."""
         at = self._at
-        demand = usage.pending if self._reserved else usage.unreserved
-        ceiling = min(usage.maximum[at], usage.used[at] + demand[at])
-        if usage.children or self._balance:
+        demand = snapshot.pending if self._reserved else snapshot.unreserved
+        ceiling = min(snapshot.maximum[at], snapshot.used[at] + demand[at])
+        if snapshot.children or self._balance:
             return ceiling
-        return min(ceiling, max(usage.used[at], usage.guaranteed[at]))
+        return min(ceiling, max(snapshot.used[at], snapshot.guaranteed[at]))
 
-    def _rank(self, parent: QueueSnapshot, usage: QueueSnapshot) -> tuple[float, ...]:
-        guaranteed = usage.guaranteed[self._at]
-        ratio = self.of[usage] / guaranteed if guaranteed else 0.0
+    def _rank(self, parent: QueueSnapshot, snapshot: QueueSnapshot) -> tuple[float, ...]:
+        """Return a queue's sort key among its siblings. The lowest is served first."""
+        guaranteed = snapshot.guaranteed[self._at]
+        ratio = self.by_queue[snapshot] / guaranteed if guaranteed else 0.0
         if parent.queue.children_by_priority:
-            return ratio >= 1, -usage.queue.priority, ratio
+            return ratio >= 1, -snapshot.queue.priority, ratio
         return (ratio,)

@@ -1,7 +1,7 @@
-"""Which of two queues should be above its guarantee, where jobs do not divide to fit.
+"""Ranks queues by how far they exceed their guarantees, for jobs that do not divide to fit.
 
-Room moves only to a queue that ends with a better standing than the giver had. So the giver
-cannot take it back on the same ground.
+A queue may preempt beyond its guarantee only if it ends with a better rank than the queue that
+loses the resources had. So that queue cannot take them back by the same rule.
 """
 
 import math
@@ -18,8 +18,8 @@ OveruseRank = tuple[int, float]  # lower is better
 _ONE_WORKER, _ONE_JOB, _MORE = range(3)
 
 
-def is_below(queue_state: QueueState, size: Resources) -> bool:
-    """Whether it has less than its guarantee of all that a worker of this size asks for."""
+def is_below_guarantee(queue_state: QueueState, size: Resources) -> bool:
+    """Return whether a queue is below its guarantee in every resource that `size` asks for."""
     used, owed = queue_state.used, queue_state.unrounded
     return (
         (not size[2] or used[2] < owed[2])
@@ -28,25 +28,32 @@ def is_below(queue_state: QueueState, size: Resources) -> bool:
     )
 
 
-def rounded_up(queue_state: QueueState, size: Resources) -> int:
-    """How many more workers of this size can each start while it is below its guarantee."""
-    if not is_below(queue_state, size):
+def owed_rounded_up(queue_state: QueueState, size: Resources) -> int:
+    """Return how many workers of `size` use up a queue's guarantee. The last may exceed it."""
+    if not is_below_guarantee(queue_state, size):
         return 0
     amounts = zip(size, queue_state.used, queue_state.unrounded, strict=True)
     return min([math.ceil((owed - held) / asked) for asked, held, owed in amounts if asked])
 
 
-def standing(leaf: QueueState) -> OveruseRank:
-    return _standing(leaf, leaf.jobs, leaf.used)
+def overuse_rank(leaf: QueueState) -> OveruseRank:
+    """Return how badly a leaf queue exceeds its guarantee. Lower is better."""
+    return _rank(leaf, leaf.jobs, leaf.used)
 
 
-def standing_with(leaf: QueueState, job: SchedulerJob, more: int) -> OveruseRank:
+def overuse_rank_with(leaf: QueueState, job: SchedulerJob, more: int) -> OveruseRank:
+    """Return the overuse rank that a leaf queue would have with `more` workers of `job`."""
     jobs = leaf.jobs | {job: leaf.jobs.get(job, 0) + more}
-    return _standing(leaf, jobs, leaf.used.plus(job.request.resources, more))
+    return _rank(leaf, jobs, leaf.used.plus(job.request.resources, more))
 
 
-def _standing(leaf: QueueState, jobs: Mapping[SchedulerJob, int], used: Resources) -> OveruseRank:
-    """A queue that holds the least that is of any use comes first, and then the least excess."""
+def _rank(leaf: QueueState, jobs: Mapping[SchedulerJob, int], used: Resources) -> OveruseRank:
+    """Return a leaf queue's overuse rank for this usage: a class, and then the excess.
+
+    The best classes are for a queue that runs one job at its minimum size and goes past its
+    guarantee only with the last worker: it could not use less. The excess is the largest fraction
+    of the node partition that the queue uses above its guarantee.
+    """
     amounts = zip(leaf.total, used, leaf.unrounded, strict=True)
     excess = round(max((held - owed) / total for total, held, owed in amounts if total), 9)
     if len(jobs) == 1:
@@ -55,6 +62,6 @@ def _standing(leaf: QueueState, jobs: Mapping[SchedulerJob, int], used: Resource
         least = 1 if request.mode is Mode.INDEPENDENT else request.min_workers
         before_last = zip(size, used.minus(size), leaf.unrounded, strict=True)
         if count <= least and all(held < owed for asked, held, owed in before_last if asked):
-            is_modest = count == 1 and dominant(size, leaf.total) <= 0.5
-            return _ONE_WORKER if is_modest else _ONE_JOB, excess
+            is_small = count == 1 and dominant(size, leaf.total) <= 0.5
+            return _ONE_WORKER if is_small else _ONE_JOB, excess
     return _MORE, excess

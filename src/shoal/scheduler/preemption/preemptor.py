@@ -1,4 +1,4 @@
-"""When a round runs, and what is remembered between rounds."""
+"""The entry point of preemption: when rounds run, and the state kept between them."""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -13,99 +13,118 @@ from shoal.scheduler.preemption.round import PreemptionRound
 from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker, count_in
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
-# Even SIGKILL takes a while to be reported.
-_LEAST_PATIENCE = 10.0
+# Seconds to wait for a worker past its deadline: even SIGKILL takes a while to be reported.
+_MIN_OVERDUE_TIME = 10.0
 
 
 class Preemptor:
+    """Runs preemption rounds when they are due, and tracks the workers told to stop.
+
+    With `observe_only`, `observed` holds the victims that the last round would have stopped.
+    """
+
     def __init__(self, state: SchedulerState) -> None:
         self.observed: list[Victim] = []
         self._state = state
-        self._marks = Marks(_LEAST_PATIENCE)
-        self._going: set[int] = set()  # the marked, and those whose room nobody counts on any more
-        self._promised: dict[str, list[SchedulerWorker]] = {}  # who leaves for each job
+        self._marks = Marks(_MIN_OVERDUE_TIME)
+        self._leaving: set[int] = set()  # serials of the marked workers, and of the overdue
+        self._victims_by_job: dict[str, list[SchedulerWorker]] = {}  # by the job they leave for
         self._last_round = -math.inf
-        self._seen = -1  # the count of changes at the last round
+        self._changes_seen = -1  # the state's change counter at the last round
         self._retry_at = math.inf
-        self._done: set[Hashable] = set()  # by rounds that did not get to every leaf
-        self._offers: CandidatesByLeaf = {}
+        self._done: set[Hashable] = set()  # the leaves already served, if a round was cut short
+        self._candidates: CandidatesByLeaf = {}
 
     def set_leaving(self, worker: SchedulerWorker, for_job: str | None, by: float) -> None:
+        """Record that a worker must be gone by the time `by`, to free resources for `for_job`."""
         serial = worker.allocation.serial
-        if serial in self._going and (serial not in self._marks.due or by == worker.leaves_by):
+        if serial in self._leaving and (serial not in self._marks.due or by == worker.leaves_by):
             return
-        if serial not in self._going and for_job is not None:
-            self._promised.setdefault(for_job, []).append(worker)
+        if serial not in self._leaving and for_job is not None:
+            self._victims_by_job.setdefault(for_job, []).append(worker)
             worker.job.may_go_beyond = not worker.job.went_beyond
-        self._going.add(serial)
+        self._leaving.add(serial)
         self._marks.set(serial, by, self._state.policy.preemption)
         worker.expect_gone(by)
         self._state.last_end = max(self._state.last_end, by)
         self._state.changes += 1
 
     def forget(self, allocations: Iterable[Allocation]) -> None:
+        """Drop the marks of workers whose allocations have been released."""
         for allocation in allocations:
-            if allocation.serial in self._going:
-                self._going.remove(allocation.serial)
+            if allocation.serial in self._leaving:
+                self._leaving.remove(allocation.serial)
                 self._marks.forget(allocation.serial)
 
     def review_nominations(self) -> None:
-        """Renew the claims that a restart or a change to a node has wiped out."""
-        for name, leavers in list(self._promised.items()):
+        """Nominate freed resources again for jobs that preempted others and have yet to start.
+
+        A controller restart or a change to a node wipes out such nominations.
+        """
+        for name, leaving_workers in list(self._victims_by_job.items()):
             job = self._state.jobs.get(name)
             if job and job.at_most and not job.nomination and not job.workers:
-                self._renew(job, leavers)
-            if not any(worker.leaves_by < math.inf for worker in leavers):
-                del self._promised[name]
+                self._renew(job, leaving_workers)
+            if not any(worker.leaves_by < math.inf for worker in leaving_workers):
+                del self._victims_by_job[name]
 
     def next_round_at(self) -> float:
+        """Return when the next round is due, or infinity if a round could achieve nothing."""
         state, settings = self._state, self._state.policy.preemption
-        if not (settings.enabled and state.workers and self._is_anyone_waiting()):
+        if not (settings.enabled and state.workers and self._has_pending_jobs()):
             return math.inf
         earliest = max(0.0, self._last_round + settings.interval)
-        return earliest if self._seen != state.changes else max(earliest, self._retry_at)
+        return earliest if self._changes_seen != state.changes else max(earliest, self._retry_at)
 
     def run(self, now: float) -> list[Victim]:
+        """Run a preemption round if one is due, and return the newly marked victims."""
         state, settings = self._state, self._state.policy.preemption
         self._last_round = min(self._last_round, now)  # the clock may have been set back
         if now < (due := self.next_round_at()):
-            if due == math.inf and self._seen != state.changes:
+            if due == math.inf and self._changes_seen != state.changes:
                 self.observed = []
             return []
         state.refresh()
-        self._give_up_on_the_overdue(now)
+        self._abandon_overdue(now)
         is_resumed = bool(self._done)
-        stock = CandidateCache(state, self._going, now, self._offers)
-        with DryRun(state, self._marks.due) as paper:
-            decision = PreemptionRound(state, paper, stock)
-            is_finished = decision.run(self._done)
-            leavers = list(paper.gone)
-        victims = {victim.allocation.serial: victim for victim in decision.victims}
-        warned = self._marks.warn(((s, v.grace) for s, v in victims.items()), now, settings)
-        for serial in warned:
+        cache = CandidateCache(state, self._leaving, now, self._candidates)
+        with DryRun(state, self._marks.due) as dry_run:
+            this_round = PreemptionRound(state, dry_run, cache)
+            is_finished = this_round.run(self._done)
+            leaving_workers = list(dry_run.gone)
+        victims = {victim.allocation.serial: victim for victim in this_round.victims}
+        marked = self._marks.mark_new(((s, v.grace) for s, v in victims.items()), now, settings)
+        for serial in marked:
             victim = victims[serial]
             self.set_leaving(state.workers[serial], victim.for_job, now + victim.grace)
-        self.observed = decision.victims if settings.observe_only else []
-        for job in decision.served:
-            job.awaited = leavers
+        self.observed = this_round.victims if settings.observe_only else []
+        for job in this_round.served:
+            job.awaited = leaving_workers
             if settings.observe_only:
                 state.home(job).nominate(job, {})
         # Leaves that an earlier round looked at have seen only the changes before that.
-        self._last_round, self._seen = now, self._seen if is_resumed else state.changes
-        self._retry_at = min(stock.ripe_at, self._marks.next_expiry() + 1)
+        self._last_round, self._changes_seen = (
+            now,
+            self._changes_seen if is_resumed else state.changes,
+        )
+        self._retry_at = min(cache.eligible_at, self._marks.next_expiry() + 1)
         if is_finished:
             self._done.clear()
         else:
             self._retry_at = now
-        if decision.served and not settings.observe_only:
+        if this_round.served and not settings.observe_only:
             state.changes += 1
-        return [victims[serial] for serial in warned]
+        return [victims[serial] for serial in marked]
 
-    def _is_anyone_waiting(self) -> bool:
+    def _has_pending_jobs(self) -> bool:
         return any(partition.sizes.items for partition in self._state.partitions.values())
 
-    def _give_up_on_the_overdue(self, now: float) -> None:
-        """A process that will not die must not keep a job waiting for its room."""
+    def _abandon_overdue(self, now: float) -> None:
+        """Stop counting on the resources of victims that are long past their deadline.
+
+        A process that will not die must not keep a job pending, so nominations on its node are
+        dropped and other victims can be chosen.
+        """
         for serial in self._marks.expire(now):
             worker = self._state.workers[serial]
             worker.expect_gone(math.inf)
@@ -114,15 +133,16 @@ class Preemptor:
                 partition.nominate(job, {})
             self._state.changes += 1
 
-    def _renew(self, job: SchedulerJob, leavers: list[SchedulerWorker]) -> None:
+    def _renew(self, job: SchedulerJob, leaving_workers: list[SchedulerWorker]) -> None:
+        """Nominate for a job the resources that its victims free, if the job fits in them."""
         partition, size, freed = self._state.home(job), job.request.resources, NOTHING
-        for worker in leavers:
+        for worker in leaving_workers:
             freed = freed.plus(worker.size)
-        with DryRun(self._state, self._marks.due) as paper:
+        with DryRun(self._state, self._marks.due) as dry_run:
             count = min(job.at_most, max(job.at_least, count_in(size, freed)))
             places = place(
                 partition.by_available, size, min(count, partition.leaf(job).headroom(job))
             )
             if sum(places.values()) >= job.at_least:
                 partition.nominate(job, places)
-                job.awaited = list(paper.gone)
+                job.awaited = list(dry_run.gone)

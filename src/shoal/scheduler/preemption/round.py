@@ -1,4 +1,4 @@
-"""One round: find, for each waiting job in turn, the cheapest victims that let it start."""
+"""One preemption round: for each pending job in turn, the cheapest victims that let it start."""
 
 from bisect import insort
 from collections import defaultdict
@@ -11,129 +11,155 @@ from shoal.scheduler.preemption.candidates import CandidateCache
 from shoal.scheduler.preemption.dry_run import DryRun, FitCounter
 from shoal.scheduler.preemption.inter_queue import InterQueuePreemption, PreemptionOption
 from shoal.scheduler.preemption.intra_queue import IntraQueuePreemption
-from shoal.scheduler.preemption.overuse import rounded_up
+from shoal.scheduler.preemption.overuse import owed_rounded_up
 from shoal.scheduler.preemption.snapshot import Candidate, Cost
-from shoal.scheduler.preemption.victims import VictimSelection, clear_nodes, pick, put_back
+from shoal.scheduler.preemption.victims import (
+    VictimSelection,
+    clear_nodes,
+    deselect_all,
+    select_victims,
+)
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import SchedulerJob, count_in
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
-# A round holds up the controller, so in a very large cluster the next one carries on from here.
-_MOST_LOOKS = 30_000
+# A round blocks the controller, so it stops at this effort and the next round carries on.
+_MAX_EFFORT = 30_000
 
 
 class PreemptionRound:
-    """Each job that it serves gets a claim on the room that will be free."""
+    """One round of choosing victims, made inside a dry run.
 
-    def __init__(self, state: SchedulerState, paper: DryRun, stock: CandidateCache) -> None:
+    Each job in `served` gets a nomination: the resources that `victims` free are kept for it.
+    """
+
+    def __init__(self, state: SchedulerState, dry_run: DryRun, cache: CandidateCache) -> None:
         self.victims: list[Victim] = []
         self.served: list[SchedulerJob] = []
-        self._state, self._stock, self._room = state, stock, FitCounter(state, paper)
+        self._state, self._cache, self._fit = state, cache, FitCounter(state, dry_run)
         cluster = NOTHING
         for partition in state.partitions.values():
             cluster = cluster.plus(partition.total)
-        self._tally = VictimSelection(cluster, state.policy.preemption, self._room.vacate)
+        self._selection = VictimSelection(cluster, state.policy.preemption, self._fit.vacate)
 
     def run(self, done: set[Hashable]) -> bool:
-        """Serve the leaves that are not `done`. False if it stopped for the work that it took."""
+        """Find victims for the pending jobs of all leaf queues, and return whether it finished.
+
+        On each node partition, preemption between queues comes before preemption within them. Steps
+        in `done` are skipped and new ones are added, so a round that reaches the effort limit can
+        be resumed.
+        """
         for partition in list(self._state.partitions.values()):
             if leaves := list(partition.root.waiting_leaves()):
-                grounds = InterQueuePreemption(self._state, partition, self._stock, self._tally)
-                for is_within in (False, True):
+                inter_queue = InterQueuePreemption(
+                    self._state, partition, self._cache, self._selection
+                )
+                for is_intra_queue in (False, True):
                     for leaf in leaves:
-                        if self._tally.looks > _MOST_LOOKS:
+                        if self._selection.effort > _MAX_EFFORT:
                             return False
-                        if (turn := (partition.label, is_within, leaf.queue.path)) not in done:
-                            done.add(turn)
-                            self._serve_leaf(partition, leaf, grounds, is_within)
+                        if (step := (partition.label, is_intra_queue, leaf.queue.path)) not in done:
+                            done.add(step)
+                            self._serve_leaf(partition, leaf, inter_queue, is_intra_queue)
         return True
 
     def _serve_leaf(
         self,
         partition: NodePartition,
         leaf: QueueState,
-        grounds: InterQueuePreemption,
-        is_within: bool,
+        inter_queue: InterQueuePreemption,
+        is_intra_queue: bool,
     ) -> None:
-        if is_within:
-            rivals = IntraQueuePreemption(
-                self._state, partition, leaf, self._stock, self._tally, grounds
+        """Find victims for a leaf queue's pending jobs, in other queues or in the leaf itself.
+
+        Of jobs that ask for the same, the next is tried only if the one before it has a nomination.
+        """
+        if is_intra_queue:
+            intra_queue = IntraQueuePreemption(
+                self._state, partition, leaf, self._cache, self._selection, inter_queue
             )
-            find, has_grounds = rivals.against_own, rivals.are_any()
+            find, has_options = intra_queue.options_for, intra_queue.may_have_options()
         else:
-            find, has_grounds = grounds.against_others, grounds.are_any(leaf)
-        heads = list(leaf.pending_jobs.heads) if has_grounds else []
-        last_look = self._tally.looks + _MOST_LOOKS
+            find, has_options = inter_queue.options_for, inter_queue.may_have_options(leaf)
+        heads = list(leaf.pending_jobs.heads) if has_options else []
+        effort_limit = self._selection.effort + _MAX_EFFORT
         for _, job in heads:
-            if self._tally.looks > last_look:
+            if self._selection.effort > effort_limit:
                 break
             if not (job.nomination or self._state.full_queue(job)):
-                self._serve(partition, grounds, job, find(job))
+                self._serve(partition, inter_queue, job, find(job))
             if job.nomination and (behind := leaf.pending_jobs.behind(job)):
                 insort(heads, behind)  # further on, so the loop will come to it
 
     def _serve(
         self,
         partition: NodePartition,
-        grounds: InterQueuePreemption,
+        inter_queue: InterQueuePreemption,
         job: SchedulerJob,
-        ways: Iterator[PreemptionOption],
+        options: Iterator[PreemptionOption],
     ) -> None:
-        """Settle on the first ground that gives the most."""
+        """Choose a job's victims by the first option that starts the most workers, and nominate."""
         best: tuple[int, PreemptionOption] | None = None
-        for ground in ways:
-            grounds.take_snapshot()
+        for option in options:
+            inter_queue.take_snapshot()
             leaf, size = partition.leaf(job), job.request.resources
             owed = min(
-                job.at_most, max(rounded_up(leaf, size), *[a.owed(size) for a in leaf.chain])
+                job.at_most, max(owed_rounded_up(leaf, size), *[a.owed(size) for a in leaf.chain])
             )
-            picked, count, is_all = self._try(partition, job, ground)
+            chosen, count, is_satisfied = self._try(partition, job, option)
             if count >= job.at_least and (best is None or count > best[0]):
-                best = count, ground
-                if is_all and count >= owed:
+                best = count, option
+                if is_satisfied and count >= owed:
                     break
-            put_back(self._tally, picked)
+            deselect_all(self._selection, chosen)
         else:
             if best is None:
                 return
-            picked, count, _ = self._try(partition, job, best[1])
-        for candidate in self._spare_the_needless(partition, job, best[1], picked, count):
-            reason = grounds.reason(job, candidate)
-            for slot in self._tally.picks[candidate]:
-                held = self._state.workers[slot.serial].allocation
+            chosen, count, _ = self._try(partition, job, best[1])
+        for candidate in self._reprieve(partition, job, best[1], chosen, count):
+            reason = inter_queue.reason(job, candidate)
+            for worker in self._selection.selected[candidate]:
+                allocation = self._state.workers[worker.serial].allocation
                 self.victims.append(
                     Victim(
-                        allocation=held, for_job=job.request.job, reason=reason, grace=best[1].grace
+                        allocation=allocation,
+                        for_job=job.request.job,
+                        reason=reason,
+                        grace=best[1].grace,
                     )
                 )
         partition.nominate(job, place(partition.by_available, job.request.resources, count))
-        job.went_beyond |= best[1].is_beyond
+        job.went_beyond |= best[1].exceeds_guarantee
         self.served.append(job)
 
     def _try(
-        self, partition: NodePartition, job: SchedulerJob, ground: PreemptionOption
+        self, partition: NodePartition, job: SchedulerJob, option: PreemptionOption
     ) -> tuple[list[Candidate], int, bool]:
-        """The picks, how many workers could then start, and whether that is all it may have."""
-        size, tally = job.request.resources, self._tally
-        self._room.measure(job)
+        """Select victims by one option, and leave them selected.
+
+        Returns the victims, how many of the job's workers could then start, and whether that is all
+        that the option entitles the job to.
+        """
+        size, selection = job.request.resources, self._selection
+        self._fit.measure(job)
 
         def is_enough() -> bool:
-            count = self._count(partition, job, ground)
-            return count >= job.at_least and count >= min(job.at_most, ground.limit())
+            count = self._count(partition, job, option)
+            return count >= job.at_least and count >= min(job.at_most, option.limit())
 
-        picked: list[Candidate] = []
-        if not ground.by_node_only:
-            picked = pick(tally, ground.candidates, ground.rule, is_enough)
-            if (count := self._count(partition, job, ground)) >= job.at_least or not picked:
-                return picked, count, is_enough()
-            # The quota went on workers that are too scattered to make room.
-            put_back(tally, picked)
-            picked = []
+        chosen: list[Candidate] = []
+        if not option.by_node_only:
+            chosen = select_victims(selection, option.candidates, option.rule, is_enough)
+            if (count := self._count(partition, job, option)) >= job.at_least or not chosen:
+                return chosen, count, is_enough()
+            # The targets were spent on workers too scattered for the job to fit: go node by node.
+            deselect_all(selection, chosen)
+            chosen = []
         by_node: dict[str, list[Candidate]] = defaultdict(list)
-        tally.looks += len(ground.candidates)
-        for candidate in filter(ground.rule, ground.candidates):
-            for name in dict.fromkeys(slot.node for slot in candidate.slots):
+        selection.effort += len(option.candidates)
+        for candidate in filter(option.rule, option.candidates):
+            for name in dict.fromkeys(worker.node for worker in candidate.workers):
                 if name in partition.nodes and size.fits_in(partition.nodes[name].spec.resources):
                     by_node[name].append(candidate)
 
@@ -143,34 +169,38 @@ class PreemptionRound:
             return lambda: count_in(size, node.available) > before
 
         while not is_enough():
-            if not (cleared := clear_nodes(tally, by_node, ground.rule, one_more, is_enough)):
+            if not (cleared := clear_nodes(selection, by_node, option.rule, one_more, is_enough)):
                 break
-            picked += cleared
-        return picked, self._count(partition, job, ground), is_enough()
+            chosen += cleared
+        return chosen, self._count(partition, job, option), is_enough()
 
-    def _spare_the_needless(
+    def _reprieve(
         self,
         partition: NodePartition,
         job: SchedulerJob,
-        ground: PreemptionOption,
-        picked: list[Candidate],
+        option: PreemptionOption,
+        chosen: list[Candidate],
         count: int,
     ) -> list[Candidate]:
-        """Put back, the dearest and oldest first, all that the job can start without."""
+        """Deselect the victims that `count` workers can start without, and return the rest.
+
+        The costliest and oldest victims are reprieved first.
+        """
         kept: list[Candidate] = []
-        going_whole = {c.job for c in self._tally.picks if c.cost is not Cost.SHRINK}
-        for candidate in sorted(picked, key=lambda candidate: candidate.turn, reverse=True):
-            if candidate.cost is not Cost.SHRINK or candidate.job not in going_whole:
-                self._tally.put_back(candidate)
-                if self._count(partition, job, ground) >= count:
-                    going_whole.discard(candidate.job)
+        stopped_whole = {c.job for c in self._selection.selected if c.cost is not Cost.SHRINK}
+        for candidate in sorted(chosen, key=lambda candidate: candidate.sort_key, reverse=True):
+            if candidate.cost is not Cost.SHRINK or candidate.job not in stopped_whole:
+                self._selection.deselect(candidate)
+                if self._count(partition, job, option) >= count:
+                    stopped_whole.discard(candidate.job)
                     continue
-                self._tally.take(candidate)
+                self._selection.select(candidate)
             kept.append(candidate)
         return kept[::-1]
 
-    def _count(self, partition: NodePartition, job: SchedulerJob, ground: PreemptionOption) -> int:
-        available = self._room.count
+    def _count(self, partition: NodePartition, job: SchedulerJob, option: PreemptionOption) -> int:
+        """Return how many of the job's workers fit in the dry run and are within its limits."""
+        available = self._fit.count
         return available and min(
-            available, job.at_most, ground.limit(), partition.leaf(job).allowance(job)
+            available, job.at_most, option.limit(), partition.leaf(job).allowance(job)
         )

@@ -1,4 +1,4 @@
-"""What a round of preemption decides on: the queues' amounts, and the workers that could go."""
+"""The inputs of a preemption round: the queues' amounts, and the workers that could be stopped."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -8,12 +8,15 @@ from msgspec import Struct
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.policy import Queue
 
-LeafKey = tuple[str, str]  # a queue's path, and a label
+LeafKey = tuple[str, str]  # a leaf queue's path, and a node label
 
 
 @dataclass(eq=False)
 class QueueSnapshot:
-    """A queue on the nodes with one label. `used` and `pending` both include `reserved`."""
+    """A queue's guarantee, maximum, usage and demand on one node partition.
+
+    `used` and `pending` both include `reserved`. A parent's amounts are summed from its children.
+    """
 
     queue: Queue
     guaranteed: Resources
@@ -32,14 +35,16 @@ class QueueSnapshot:
 
 
 class Cost(IntEnum):
+    """What a job loses if a candidate is preempted. The cheapest candidates go first."""
+
     SHRINK = 1  # an elastic job goes on with one worker fewer
-    SUSPEND = 2  # an elastic job saves its state and waits
+    SUSPEND = 2  # an elastic job checkpoints and waits
     WORKER = 3  # one independent worker loses its work
-    JOB = 4  # a whole job does
+    JOB = 4  # a whole job loses its work
 
 
 class WorkerSnapshot(Struct, eq=False):
-    """The room of one worker."""
+    """One running worker: its allocation's serial, its leaf queue, its node and its resources."""
 
     serial: int
     leaf: LeafKey
@@ -48,20 +53,20 @@ class WorkerSnapshot(Struct, eq=False):
 
 
 class Candidate(Struct, eq=False):
-    """Workers that can only go together."""
+    """A possible victim: one worker, or all the workers of a job that can only stop together."""
 
     job: str
-    slots: tuple[WorkerSnapshot, ...]  # the first is the newest on the nodes in question
+    workers: tuple[WorkerSnapshot, ...]  # the first is the newest in the node partition
     cost: Cost
-    seniority: tuple[float, ...]  # of its job; lower goes first
+    seniority: tuple[float, ...]  # of its job; lower is preempted first
     borrowed: bool = False  # it runs on labelled nodes that it did not ask for
     spare: int = 0  # for SHRINK, how many of its job's workers may go
-    leaf: LeafKey = ("", "")  # this and the next follow from the rest
-    turn: tuple[float, ...] = ()  # lower goes first
+    leaf: LeafKey = ("", "")  # derived from the fields above, as is `sort_key`
+    sort_key: tuple[float, ...] = ()  # lower is preempted first
 
     def __post_init__(self) -> None:
-        self.leaf = self.slots[0].leaf
-        self.turn = self.cost, not self.borrowed, *self.seniority, -self.slots[0].serial
+        self.leaf = self.workers[0].leaf
+        self.sort_key = self.cost, not self.borrowed, *self.seniority, -self.workers[0].serial
 
 
 def at_least_zero(amount: Resources) -> Resources:

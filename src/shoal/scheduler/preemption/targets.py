@@ -1,4 +1,4 @@
-"""How much a round may take from each leaf."""
+"""Preemption targets: how much one round may take from each leaf queue."""
 
 import math
 from collections import defaultdict
@@ -13,16 +13,18 @@ from shoal.scheduler.preemption.snapshot import LeafKey, QueueSnapshot
 
 
 class Selector(Enum):
+    """A rule for computing preemption targets. All but SURPLUS are YARN's candidate selectors."""
+
     RESERVED = auto()  # clears one node for a large worker, with no termination factor
-    MAIN = auto()
+    MAIN = auto()  # YARN's FIFO selector: takes queues down to their ideal allocations
     BALANCE = auto()  # evens out queues that all have their guarantees
-    # YARN counts free room that is too scattered to use, and so can leave an owner waiting for
-    # ever. This takes what the job really needs, from those above their guarantees.
+    # YARN counts free resources that are too scattered to use, and so can leave a job pending for
+    # ever. This selector takes what the job really needs, from queues above their guarantees.
     SURPLUS = auto()
 
 
 def selectors(settings: Preemption) -> list[Selector]:
-    """YARN's, in the order in which they run."""
+    """Return the YARN selectors that the settings enable, in the order in which they run."""
     first = [Selector.RESERVED] if settings.select_for_reservations else []
     return [*first, Selector.MAIN, *([Selector.BALANCE] if settings.balance else [])]
 
@@ -33,21 +35,27 @@ def grace_of(selector: Selector, settings: Preemption) -> float:
 
 @dataclass
 class PreemptionTargets:
+    """Each leaf queue's ideal allocation, and the amount to preempt from it (its target)."""
+
     ideals: dict[LeafKey, Resources]
     targets: dict[LeafKey, Resources]
 
 
-def quota(
+def compute_targets(
     roots: Mapping[str, QueueSnapshot], settings: Preemption, selector: Selector, budget: Resources
 ) -> PreemptionTargets:
-    """`roots` is keyed by label. Each resource is shared out by itself."""
+    """Return each leaf queue's ideal allocation and preemption target under one selector.
+
+    `roots` maps a node label to its root queue. Each resource is divided separately. `budget` is
+    the most that the round may still preempt.
+    """
     ideals: dict[LeafKey, list[int]] = defaultdict(lambda: [0, 0, 0])
     targets: dict[LeafKey, list[int]] = defaultdict(lambda: [0, 0, 0])
     factor = 1.0 if selector is Selector.RESERVED else settings.natural_termination_factor
     for label, root in roots.items():
         resources = [at for at in range(3) if root.guaranteed[at]]
         # Rounded to nearest, the last GPU that is owed would never be taken.
-        rounding: Callable[[float], int] = _up if len(resources) > 1 else _nearest
+        rounding: Callable[[float], int] = _round_up if len(resources) > 1 else _round_nearest
         for at in resources:
             ideal = _ideals(root, at, rounding, selector)
             for leaf, excess in _excesses(root, at, ideal, budget[at]):
@@ -65,15 +73,18 @@ def _ideals(
     root: QueueSnapshot, at: int, rounding: Callable[[float], int], selector: Selector
 ) -> dict[QueueSnapshot, int]:
     if selector is Selector.SURPLUS:
-        return {usage: usage.guaranteed[at] for usage in _below(root)}
+        return {snapshot: snapshot.guaranteed[at] for snapshot in _descendants(root)}
     reserved, balance = selector is Selector.RESERVED, selector is Selector.BALANCE
-    return IdealAllocation(root, at, rounding, reserved=reserved, balance=balance).of
+    return IdealAllocation(root, at, rounding, reserved=reserved, balance=balance).by_queue
 
 
 def _excesses(
     parent: QueueSnapshot, at: int, ideal: dict[QueueSnapshot, int], budget: int
 ) -> Iterator[tuple[QueueSnapshot, int]]:
-    """Each leaf, with what it has too much. Siblings are scaled down together to the budget."""
+    """Yield each leaf queue with the amount of one resource that it uses above what it may keep.
+
+    If siblings together exceed the budget, their amounts are scaled down in proportion.
+    """
     need = sum(max(0, child.used[at] - ideal[child]) for child in parent.children)
     for child in parent.children:
         if child.children:
@@ -85,15 +96,15 @@ def _excesses(
             yield child, excess * budget // need if need > budget else excess
 
 
-def _below(usage: QueueSnapshot) -> Iterator[QueueSnapshot]:
-    for child in usage.children:
+def _descendants(snapshot: QueueSnapshot) -> Iterator[QueueSnapshot]:
+    for child in snapshot.children:
         yield child
-        yield from _below(child)
+        yield from _descendants(child)
 
 
-def _nearest(amount: float) -> int:
+def _round_nearest(amount: float) -> int:
     return math.floor(amount + 0.5)
 
 
-def _up(amount: float) -> int:
+def _round_up(amount: float) -> int:
     return math.ceil(amount - 1e-9)

@@ -1,4 +1,4 @@
-"""Choosing victims within a quota and the round's budget."""
+"""Choosing victims, within each queue's preemption target and the round's budget."""
 
 import math
 from collections import defaultdict
@@ -9,61 +9,70 @@ from shoal.scheduler.policy import Preemption
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, LeafKey, WorkerSnapshot
 from shoal.scheduler.preemption.targets import PreemptionTargets
 
-Rule = Callable[[Candidate], bool]
+Rule = Callable[[Candidate], bool]  # whether a candidate may be preempted
 
-_LOOKS_PER_MOVE = 5
+_EFFORT_PER_WORKER = 5  # selecting or deselecting one costs about as much as examining 5 candidates
 
 
 class VictimSelection:
-    """What a round has picked so far. Any pick can be put back.
+    """The victims that a round has selected so far, and the budget that is left.
 
-    `on_change` hears of each slot that is picked (1) or put back (-1).
+    Any selection can be undone. `on_change` is called for each worker that is selected (with 1) or
+    deselected (with -1).
     """
 
     def __init__(
         self,
         cluster: Resources,
         settings: Preemption,
-        on_change: Callable[[WorkerSnapshot, int], None] = lambda slot, sign: None,
+        on_change: Callable[[WorkerSnapshot, int], None] = lambda worker, sign: None,
     ) -> None:
         part = settings.total_per_round
         self.budget = Resources._make([math.floor(n * part + 1e-9) for n in cluster])
-        self.picks: dict[Candidate, list[WorkerSnapshot]] = {}
-        self.looks = 0  # the work done, in candidates looked at
+        self.selected: dict[Candidate, list[WorkerSnapshot]] = {}
+        self.effort = 0  # the round's work so far, in candidates examined
         self._serials: set[int] = set()
         self._taken: dict[LeafKey, Resources] = defaultdict(Resources)
-        self._picks_of: dict[str, int] = defaultdict(int)
+        self._selected_per_job: dict[str, int] = defaultdict(int)
         self._on_change = on_change
 
-    def rest_of(self, candidate: Candidate) -> list[WorkerSnapshot]:
-        return [slot for slot in candidate.slots if slot.serial not in self._serials]
+    def unselected_workers(self, candidate: Candidate) -> list[WorkerSnapshot]:
+        return [worker for worker in candidate.workers if worker.serial not in self._serials]
 
     def size_of(self, candidate: Candidate) -> Resources:
-        return candidate.slots[0].size.times(len(self.rest_of(candidate)))
+        """Return the resources of the candidate's workers that are not selected yet."""
+        return candidate.workers[0].size.times(len(self.unselected_workers(candidate)))
 
-    def is_open(self, candidate: Candidate) -> bool:
-        if candidate.cost is Cost.SHRINK and self._picks_of[candidate.job] >= candidate.spare:
+    def can_select(self, candidate: Candidate) -> bool:
+        """Return whether a candidate fits the budget, and shrinks no job below its minimum."""
+        if (
+            candidate.cost is Cost.SHRINK
+            and self._selected_per_job[candidate.job] >= candidate.spare
+        ):
             return False
         size = self.size_of(candidate)
         return any(size) and size.fits_in(self.budget)
 
-    def take(self, candidate: Candidate) -> None:
-        self.picks[candidate] = slots = self.rest_of(candidate)
-        self._serials.update([slot.serial for slot in slots])
-        self._count(candidate, slots, 1)
+    def select(self, candidate: Candidate) -> None:
+        self.selected[candidate] = workers = self.unselected_workers(candidate)
+        self._serials.update([worker.serial for worker in workers])
+        self._count(candidate, workers, 1)
 
-    def put_back(self, candidate: Candidate) -> None:
-        slots = self.picks.pop(candidate)
-        self._serials.difference_update([slot.serial for slot in slots])
-        self._count(candidate, slots, -1)
+    def deselect(self, candidate: Candidate) -> None:
+        workers = self.selected.pop(candidate)
+        self._serials.difference_update([worker.serial for worker in workers])
+        self._count(candidate, workers, -1)
 
-    def within(self, quota: PreemptionTargets, entirely: bool = False) -> Rule:
-        """A pick must lower a resource that is still owed. Unless `entirely`, it may overshoot."""
+    def target_rule(self, targets: PreemptionTargets, entirely: bool = False) -> Rule:
+        """Return a rule that allows a candidate if it frees a resource that its queue still owes.
+
+        A candidate may overshoot its queue's preemption target, unless `entirely` is set.
+        """
 
         def allows(candidate: Candidate) -> bool:
-            if (target := quota.targets.get(candidate.leaf)) is None:
+            if (target := targets.targets.get(candidate.leaf)) is None:
                 return False
-            taken, size = self._taken[candidate.leaf], candidate.slots[0].size
+            taken, size = self._taken[candidate.leaf], candidate.workers[0].size
             if not (
                 (size[0] and taken[0] < target[0])
                 or (size[1] and taken[1] < target[1])
@@ -77,62 +86,65 @@ class VictimSelection:
 
         return allows
 
-    def _count(self, candidate: Candidate, slots: list[WorkerSnapshot], sign: int) -> None:
-        self._picks_of[candidate.job] += sign
-        self.looks += _LOOKS_PER_MOVE * len(slots)
-        for slot in slots:
-            self.budget = self.budget.plus(slot.size, -sign)
-            self._taken[slot.leaf] = self._taken[slot.leaf].plus(slot.size, sign)
-            self._on_change(slot, sign)
+    def _count(self, candidate: Candidate, workers: list[WorkerSnapshot], sign: int) -> None:
+        self._selected_per_job[candidate.job] += sign
+        self.effort += _EFFORT_PER_WORKER * len(workers)
+        for worker in workers:
+            self.budget = self.budget.plus(worker.size, -sign)
+            self._taken[worker.leaf] = self._taken[worker.leaf].plus(worker.size, sign)
+            self._on_change(worker, sign)
 
 
-def pick(
-    tally: VictimSelection,
+def select_victims(
+    selection: VictimSelection,
     candidates: Iterable[Candidate],
     rule: Rule,
     is_enough: Callable[[], bool],
 ) -> list[Candidate]:
-    """Take, in order, those that the rule allows, until it is enough."""
-    picked: list[Candidate] = []
+    """Select, in order, the candidates that `rule` allows until `is_enough()`, and return them."""
+    chosen: list[Candidate] = []
     if not is_enough():
         for candidate in candidates:
-            tally.looks += 1
-            if rule(candidate) and tally.is_open(candidate):
-                tally.take(candidate)
-                picked.append(candidate)
+            selection.effort += 1
+            if rule(candidate) and selection.can_select(candidate):
+                selection.select(candidate)
+                chosen.append(candidate)
                 if is_enough():
                     break
-    return picked
+    return chosen
 
 
 def clear_nodes(
-    tally: VictimSelection,
+    selection: VictimSelection,
     candidates: Mapping[str, list[Candidate]],
     rule: Rule,
     goal: Callable[[str], Callable[[], bool]],
     is_enough: Callable[[], bool],
 ) -> list[Candidate]:
-    """Reach each node's goal or take nothing there, beginning where that costs least.
+    """Select victims node by node, the cheapest node first, until `is_enough()`, and return them.
 
-    `candidates` is keyed by node. `goal(node)` sets a goal from the node's present state.
+    `candidates` is keyed by node. `goal(node)` returns a test of whether enough has been freed on
+    the node since that call. Nothing is selected on a node whose goal cannot be reached.
     """
 
     def clear(node: str) -> list[Candidate]:
         is_reached = goal(node)
-        picked = pick(tally, candidates[node], rule, is_reached)
+        chosen = select_victims(selection, candidates[node], rule, is_reached)
         if is_reached():
-            return picked
-        put_back(tally, picked)
+            return chosen
+        deselect_all(selection, chosen)
         return []
 
     costs: dict[str, tuple[Cost, Resources]] = {}
     for node in candidates:
-        if picked := clear(node):
+        if chosen := clear(node):
             size = NOTHING
-            for slot in (slot for candidate in picked for slot in tally.picks[candidate]):
-                size = size.plus(slot.size)
-            costs[node] = max(candidate.cost for candidate in picked), size
-            put_back(tally, picked)
+            for worker in (
+                worker for candidate in chosen for worker in selection.selected[candidate]
+            ):
+                size = size.plus(worker.size)
+            costs[node] = max(candidate.cost for candidate in chosen), size
+            deselect_all(selection, chosen)
     cleared: list[Candidate] = []
     for node in sorted(costs, key=costs.__getitem__):
         if is_enough():
@@ -141,6 +153,6 @@ def clear_nodes(
     return cleared
 
 
-def put_back(tally: VictimSelection, picked: list[Candidate]) -> None:
-    for candidate in reversed(picked):
-        tally.put_back(candidate)
+def deselect_all(selection: VictimSelection, chosen: list[Candidate]) -> None:
+    for candidate in reversed(chosen):
+        selection.deselect(candidate)
