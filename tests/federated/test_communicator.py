@@ -264,8 +264,8 @@ def test_closing_from_another_thread_ends_the_open_call(round_opened):
 
 SERVER = """
 import logging, sys, time
-from shoal.federated import FederatedServer, exchange
-exchange._FIRST_NOTICE = 0.01
+from shoal.federated import FederatedServer, coordinator
+coordinator._FIRST_NOTICE = 0.01
 server = FederatedServer(2, insecure=True)
 print(server.address, flush=True)
 logging.basicConfig(stream=sys.stdout, level="INFO")
