@@ -1,26 +1,33 @@
 """The collectives that users call with GPU arrays."""
 
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from shoal.collective.arguments import Checker, whole_number
+from shoal.collective.base_communicator import BaseCommunicator
 from shoal.device.chunks import Chunks
 from shoal.device.consistency_check import agree
 from shoal.device.libraries import Library, library_for
 from shoal.device.on_host import HostDevice
 from shoal.device.pipeline import Pipeline
-from shoal.errors import InvalidArgument, Mismatch, PeerLost
-
-_A = TypeVar("_A")
+from shoal.errors import InvalidArgument, Mismatch
 
 _LARGEST_ITEM = np.dtype(np.clongdouble).itemsize
+# The method that runs each collective in chunks, and the options that the host's method takes.
+_COLLECTIVES: dict[str, tuple[Callable[[Chunks], Any], tuple[str, ...]]] = {
+    "allreduce": (Chunks.in_place, ("op",)),
+    "reduce": (Chunks.in_place, ("op", "root")),
+    "broadcast": (Chunks.in_place, ("root",)),
+    "allgather": (Chunks.allgather, ()),
+    "allgatherv": (Chunks.allgatherv, ()),
+    "reduce_scatter": (Chunks.reduce_scatter, ("op",)),
+}
 
 
-class DeviceCommunicator:
+class DeviceCommunicator(BaseCommunicator[Any]):
     """The methods of `communicator`, for CuPy arrays and torch tensors on one GPU.
 
     A call follows the work queued on the library's current stream, and later work on that stream
@@ -35,83 +42,38 @@ class DeviceCommunicator:
                 "communicator must be shoal.world() or a FederatedCommunicator, "
                 f"not {communicator!r}"
             )
-        self.rank: int = communicator.rank
-        self.size: int = communicator.size
+        super().__init__(communicator.rank, communicator.size)
         self._host = communicator
         self._chunk_bytes = whole_number("chunk_bytes", chunk_bytes, _LARGEST_ITEM * self.size)
         self._checker = Checker(self.rank, self.size)
         self._pipelines: dict[Library, Pipeline] = {}
-        self._busy = threading.Lock()
-        self._failure: str | None = None
 
     def __repr__(self) -> str:
         return f"<DeviceCommunicator: GPU {self.device_ordinal}, rank {self.rank} of {self.size}>"
 
-    def allreduce(self, a: _A, op: str = "sum") -> _A:
-        """Replace `a` with the reduction of every rank's, and return it."""
-        self._call(Chunks.in_place, "allreduce", a, op=op)
-        return a
-
-    def reduce(self, a: _A, op: str = "sum", root: int = 0) -> _A:
-        """Like `allreduce` on `root`; the other ranks' arrays stay as they are."""
-        self._call(Chunks.in_place, "reduce", a, op=op, root=root)
-        return a
-
-    def broadcast(self, a: _A, root: int = 0) -> _A:
-        """Replace `a` with the root's, and return it."""
-        self._call(Chunks.in_place, "broadcast", a, root=root)
-        return a
-
-    def allgather(self, a: Any) -> Any:
-        """Return a new array of shape (size, *a.shape) with every rank's `a`."""
-        return self._call(Chunks.allgather, "allgather", a)
-
-    def allgatherv(self, a: Any) -> tuple[Any, list[int]]:
-        """Return every rank's `a` joined along axis 0, where they may differ, and each length."""
-        joined, lengths = self._call(Chunks.allgatherv, "allgatherv", a)
-        return joined, lengths
-
-    def reduce_scatter(self, a: Any, op: str = "sum") -> Any:
-        """Return this rank's part of the reduction, cut along axis 0 as by `np.array_split`."""
-        return self._call(Chunks.reduce_scatter, "reduce_scatter", a, op=op)
-
-    def barrier(self) -> None:
-        """Return once every rank has called it. It does not wait for the GPU."""
-        with self._turn():
-            self._host.barrier()
-
     def close(self) -> None:
-        """Close the host communicator, and let go of the pinned buffers."""
+        """Close the host communicator, which then refuses calls, and free the pinned buffers."""
+        self._release()
+
+    def _run(self, name: str, a: Any, op: Any, root: Any) -> Any:
+        if name == "barrier":
+            return self._host.barrier()
+        operation, taken = _COLLECTIVES[name]
+        options = {key: value for key, value in (("op", op), ("root", root)) if key in taken}
+        with ExitStack() as turn:
+            chunks = self._check(turn, name, a, options)
+            if chunks.fits_one and isinstance(chunks.pipeline.device, HostDevice):
+                return getattr(self._host, name)(a, **options)
+            return operation(chunks)
+
+    def _is_fatal(self, name: str, error: BaseException) -> bool:
+        # The others may be waiting for a chunk, and would take our next call for it. A barrier has
+        # no chunks, so its errors are left to the host communicator.
+        return name != "barrier" and not isinstance(error, InvalidArgument | Mismatch)
+
+    def _release(self) -> None:
         self._host.close()
         self._pipelines.clear()
-
-    def _turn(self) -> ExitStack:
-        if self._failure:
-            raise PeerLost(self._failure)
-        if not self._busy.acquire(False):
-            raise InvalidArgument(
-                "another thread is inside a call on this communicator. Make one call at a time."
-            )
-        turn = ExitStack()
-        turn.callback(self._busy.release)
-        return turn
-
-    def _call(self, operation: Callable[[Chunks], Any], name: str, a: Any, **options: Any) -> Any:
-        with self._turn() as turn:
-            try:
-                chunks = self._check(turn, name, a, options)
-                if chunks.fits_one and isinstance(chunks.pipeline.device, HostDevice):
-                    return getattr(self._host, name)(a, **options)
-                return operation(chunks)
-            except (InvalidArgument, Mismatch):
-                raise
-            except BaseException as error:
-                # The others may be waiting for a chunk, and would take our next call for it.
-                self._failure = (
-                    f"this communicator cannot be used since {name} failed with {error!r}"
-                )
-                self.close()
-                raise
 
     def _check(self, turn: ExitStack, name: str, a: Any, options: dict[str, Any]) -> Chunks:
         """Select the device for the rest of the turn. The other ranks learn of any refusal."""

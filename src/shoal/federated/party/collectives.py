@@ -51,6 +51,8 @@ class FederatedCollectives:
         if call.writes:
             a[...] = total
 
+    allreduce = reduce  # `call.writes` is then true on every rank
+
     def reduce_scatter(self, call: CallSignature, a: Array, op: str) -> Array:
         start, stop = (split_point(len(a), self._size, self._rank + i) for i in (0, 1))
         return self._total(call, a, op)[start:stop].astype(a.dtype)
