@@ -1,3 +1,5 @@
+"""Fixtures that write a config file and load it."""
+
 from xml.sax.saxutils import escape
 
 import pytest
@@ -8,7 +10,10 @@ from shoal.errors import ConfigError
 
 @pytest.fixture
 def write(tmp_path):
-    """Write text or bytes as TOML, or a dict as YARN's XML. Its keys may omit their prefix."""
+    """A function that writes a config file: text or bytes as they are, or a dict as YARN's XML.
+
+    The dict's keys may omit the prefix `yarn.scheduler.capacity.`.
+    """
 
     def write(content, name=None):
         is_xml = isinstance(content, dict)
@@ -33,12 +38,16 @@ def load(write):
 
 @pytest.fixture
 def queues(load):
+    """A function that loads a config and returns its queues by path."""
     return lambda content: {queue.path: queue for queue in load(content).policy.root.walk()}
 
 
 @pytest.fixture
 def refusal(write):
-    """The error for a file, which must be one short line that starts with its path."""
+    """A function that loads an invalid config and returns the error message.
+
+    It also checks that the message is one short line that starts with the file's path.
+    """
 
     def refusal(content, name=None):
         path = write(content, name)

@@ -1,3 +1,5 @@
+"""Fixtures that write traces and configs, and run `shoal simulate` on them."""
+
 import json
 from textwrap import dedent
 
@@ -18,7 +20,10 @@ def write(tmp_path):
 
 @pytest.fixture
 def simulate(write):
-    """The command's JSON, or with `as_json=False` its text. A trace or a config may be text."""
+    """A function that runs `shoal simulate` and returns its JSON, or text if not `as_json`.
+
+    The trace and the config may each be a path or the file's content.
+    """
 
     def simulate(trace, config, *flags, as_json=True):
         trace = write("trace", trace) if isinstance(trace, str) else trace

@@ -1,4 +1,4 @@
-"""Small traces whose every figure was worked out beforehand."""
+"""Tests of `shoal simulate` on small traces whose results were worked out by hand."""
 
 import random
 import re
@@ -22,9 +22,10 @@ BORROWING = """
 
 
 def test_waits_in_one_queue(simulate):
-    """The second job reserves the idle CPU. The third ends in time to use it, and the fourth not.
+    """Waits follow from backfill: the second job reserves the one idle CPU.
 
-    They run from 0 to 100, from 100 to 150, from 20 to 50, and from 100 to 140.
+    The third job ends in time to use that CPU, and the fourth does not. The four run from 0 to 100,
+    from 100 to 150, from 20 to 50, and from 100 to 140.
     """
     trace = """
         submit,duration,workers,time_limit
@@ -45,7 +46,7 @@ def test_waits_in_one_queue(simulate):
 @pytest.mark.parametrize(
     ("config", "flags", "wait", "span", "preemptions", "lost"),
     [
-        pytest.param(FIXED, [], 100 / 3, 200, 0, 0, id="fixed shares leave room idle"),
+        pytest.param(FIXED, [], 100 / 3, 200, 0, 0, id="fixed shares leave resources idle"),
         pytest.param(HALVES, [], 0, 150, 1, 30, id="a killed gang begins again"),
         pytest.param(
             HALVES, ["--checkpoint-every", "25s"], 0, 125, 1, 5, id="or at its last checkpoint"
@@ -64,7 +65,7 @@ def test_what_an_owner_costs_a_borrower(simulate, config, flags, wait, span, pre
     assert found["lost_cpu_hours"] == approx(2 * lost / 3600)
 
 
-def test_independent_workers_run_as_room_appears(simulate):
+def test_independent_workers_start_as_resources_become_free(simulate):
     found = simulate("submit,duration,workers,mode\n0,10,6,independent", FOUR_CPUS)
     assert (found["span_s"], found["utilization"]) == (20, 0.75)
 
@@ -90,7 +91,7 @@ def test_a_job_that_cannot_run_is_counted_with_its_reason(simulate):
 
 @pytest.mark.parametrize(("half_life", "waits"), [("none", [0, 80, 70]), ("1d", [0, 115, 50])])
 def test_past_use_lets_a_newcomer_go_first(simulate, half_life, waits):
-    """ana has had the cluster for 100 s. With a memory, bo's job passes her second one."""
+    """With a usage half-life, bo's job overtakes ana's second, as she has had 100 s already."""
     trace = "submit,duration,workers,user\n0,100,4,ana\n20,20,4,ana\n50,35,4,bo"
     found = simulate(trace, f'{FOUR_CPUS}[queues.default]\nusage_half_life = "{half_life}"')
     assert (found["mean_wait_s"], found["max_wait_s"]) == (sum(waits) / 3, max(waits))
@@ -98,7 +99,7 @@ def test_past_use_lets_a_newcomer_go_first(simulate, half_life, waits):
 
 @pytest.mark.parametrize("mode", ["gang", "elastic", "independent"])
 @pytest.mark.parametrize("seed", range(3))
-def test_all_time_that_was_held_is_either_work_or_lost(simulate, mode, seed):
+def test_all_allocated_time_is_either_work_or_lost(simulate, mode, seed):
     rng = random.Random(seed)
     jobs = [(rng.randrange(2000), rng.randint(1, 200), rng.randint(1, 4)) for _ in range(60)]
     rows = [f"{at},{seconds},{workers},{rng.choice('ab')}" for at, seconds, workers in jobs]
@@ -106,8 +107,8 @@ def test_all_time_that_was_held_is_either_work_or_lost(simulate, mode, seed):
     assert found["completed"] == 60
     assert found["preemptions"]
     work = sum(seconds * workers for _, seconds, workers in jobs)
-    held = found["utilization"] * 4 * found["span_s"]
-    assert held == approx(work + found["lost_cpu_hours"] * 3600)
+    allocated = found["utilization"] * 4 * found["span_s"]
+    assert allocated == approx(work + found["lost_cpu_hours"] * 3600)
     assert (found["lost_work_s"] == 0) == (mode == "elastic")
 
 
@@ -163,8 +164,10 @@ def test_compared_configs_get_one_workload(simulate, write):
 
 
 def test_the_manuals_example(simulate):
-    folder = Path(__file__).parents[2] / "examples" / "simulate"
-    found = simulate(folder / "jobs.csv", folder / "borrowing.toml", "--compare-mode", "elastic")
+    directory = Path(__file__).parents[2] / "examples" / "simulate"
+    found = simulate(
+        directory / "jobs.csv", directory / "borrowing.toml", "--compare-mode", "elastic"
+    )
     assert (found["completed"], found["skipped"], found["compared"]["completed"]) == (5, 0, 5)
     assert found["lost_work_s"] > found["compared"]["lost_work_s"] == 0
 

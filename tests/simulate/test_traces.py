@@ -1,4 +1,4 @@
-"""Each format, clean and as people save it."""
+"""Tests of reading each trace format, both clean and as editors and spreadsheets save it."""
 
 import gzip
 

@@ -1,4 +1,4 @@
-"""A queue tree as a file states it: before inheritance, and not yet checked as a whole."""
+"""The queue tree as a config file states it, before inheritance and validation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,11 +14,15 @@ MAX_LABELS = 200
 
 
 @dataclass
-class Draft:
-    """`settings` holds those fields of `Queue` that were given."""
+class QueueDraft:
+    """One queue as the config file states it, with its children.
+
+    `shares` has its capacity for each node label ("" for unlabelled nodes). `settings` has only the
+    fields of the scheduler's `Queue` that the file sets.
+    """
 
     path: str
-    children: list["Draft"] = field(default_factory=list)
+    children: list["QueueDraft"] = field(default_factory=list)
     shares: dict[str, Share] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
     allows_zero_sum: bool = False
@@ -27,7 +31,7 @@ class Draft:
     def name(self) -> str:
         return self.path or "root"
 
-    def walk(self) -> Iterator["Draft"]:
+    def walk(self) -> Iterator["QueueDraft"]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -37,12 +41,15 @@ class Draft:
 
 
 class Dialect(Protocol):
-    """Where TOML and YARN's XML differ, once they have been read."""
+    """The differences between TOML and YARN's XML that remain after a file is parsed."""
 
     is_yarn: bool
 
     def key(self, path: str, setting: str, label: str = "") -> str:
-        """The key in the file for a field of `Queue`, or for capacity or max_capacity."""
+        """Return the file's key for a queue's setting, for use in an error message.
+
+        `setting` is a field of the scheduler's `Queue`, or capacity or max_capacity.
+        """
 
 
 def child_path(parent: str, name: str) -> str:
@@ -57,8 +64,11 @@ def check_count(count: int, limit: int, things: str) -> None:
         raise ConfigError(f"a config may have at most {limit} {things}. Use fewer.")
 
 
-def kind_of(share: Share) -> str | None:
-    """How a guarantee is given. None if there is none, which goes with siblings of any kind."""
+def capacity_kind(share: Share) -> str | None:
+    """Return how a capacity is stated: "an amount", "a weight" or "a percent".
+
+    The result is None for no capacity or 0%, which may have siblings of any kind.
+    """
     if share.amount is not None:
         return "an amount"
     if share.weight is not None:
@@ -66,7 +76,7 @@ def kind_of(share: Share) -> str | None:
     return "a percent" if share.percent else None
 
 
-def either(first: Acl, second: Acl) -> Acl:
+def acl_union(first: Acl, second: Acl) -> Acl:
     if first.everyone or second == Acl():
         return first
     if second.everyone:
@@ -74,15 +84,15 @@ def either(first: Acl, second: Acl) -> Acl:
     return Acl(users=first.users | second.users, groups=first.groups | second.groups)
 
 
-def filled(amount: Resources | None, fallback: Resources | None) -> Resources | None:
-    """`amount`, with the resources that it leaves at 0 taken from `fallback`."""
+def with_defaults(amount: Resources | None, fallback: Resources | None) -> Resources | None:
+    """Return `amount`, with each resource that it leaves at 0 taken from `fallback`."""
     if amount is None or fallback is None:
         return amount or fallback
     return Resources(*(own or other for own, other in zip(amount, fallback, strict=True)))
 
 
 def exceeds(amount: Resources | None, limit: Resources | None) -> bool:
-    """A resource that `limit` leaves at 0 is not limited."""
+    """Return whether any resource in `amount` is above `limit`, where 0 means no limit."""
     if amount is None or limit is None:
         return False
     return any(0 < most < asked for asked, most in zip(amount, limit, strict=True))

@@ -1,4 +1,4 @@
-"""Reading a config's bytes, within limits."""
+"""Reading a config file and parsing it as TOML or Hadoop XML, with limits on size and depth."""
 
 import re
 import tomllib
@@ -12,8 +12,8 @@ from shoal.errors import ConfigError
 from shoal.util.units import format_size
 
 MAX_BYTES = 8 << 20
-# tomllib takes quadratic time over a dotted key.
-_ENDLESS_KEY = re.compile(
+# A key with very many dotted parts is refused, because tomllib takes quadratic time to parse it.
+_OVERLONG_KEY = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}"""
 )
 _TOO_DEEP = "its tables or lists are nested too deeply. Flatten them."
@@ -36,7 +36,7 @@ def parse_toml(data: bytes) -> dict[str, Any]:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ConfigError("this is not UTF-8 text. Save it as UTF-8.") from None
-    if _ENDLESS_KEY.search(text):
+    if _OVERLONG_KEY.search(text):
         raise ConfigError(_TOO_DEEP)
     try:
         return tomllib.loads(text)
@@ -52,7 +52,10 @@ def parse_toml(data: bytes) -> dict[str, Any]:
 
 
 def parse_properties(data: bytes) -> dict[str, str]:
-    """The names and values of a Hadoop XML file. Values keep their spaces, as ACLs need."""
+    """Return the properties of a Hadoop XML file by name.
+
+    Values keep their spaces, because in an ACL a space separates users from groups.
+    """
     try:
         root = ElementTree.fromstring(data.lstrip())
     except DefusedXmlException:

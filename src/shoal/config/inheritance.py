@@ -1,16 +1,16 @@
-"""From what each queue states to all that holds for it."""
+"""Inheritance of queue settings: each queue's own keys combined with its ancestors'."""
 
 from typing import Any
 
-from shoal.config.draft import Dialect, Draft, either, exceeds, filled
+from shoal.config.draft import Dialect, QueueDraft, acl_union, exceeds, with_defaults
 from shoal.config.error_messages import listed
-from shoal.config.shares import settle_shares
+from shoal.config.shares import validate_shares
 from shoal.errors import ConfigError
 from shoal.resources import Resources
 from shoal.scheduler.policy import Acl, Queue
 from shoal.util.units import format_duration
 
-_PASSED_DOWN = (
+_INHERITED = (
     "labels",
     "stopped",
     "submitters",
@@ -27,51 +27,57 @@ _PASSED_DOWN = (
 )
 
 
-def resolve(root: Draft, dialect: Dialect) -> Queue:
-    settle_shares(root, dialect)
+def resolve(root: QueueDraft, dialect: Dialect) -> Queue:
+    """Validate a queue tree as a file states it, and return it with inherited settings."""
+    validate_shares(root, dialect)
     return _Resolver(root, dialect).queue(root, {})
 
 
 class _Resolver:
-    """Works on dicts of the fields of `Queue`. One that is absent keeps its default."""
+    """Builds the scheduler's queues from the root down, applying inheritance.
 
-    def __init__(self, root: Draft, dialect: Dialect) -> None:
+    Settings are passed as dicts of the fields of `Queue`. A field that is absent keeps its default.
+    """
+
+    def __init__(self, root: QueueDraft, dialect: Dialect) -> None:
         self._dialect = dialect
-        self._largest_worker: Resources | None = root.settings.get("max_allocation")
+        self._cluster_max: Resources | None = root.settings.get("max_allocation")
         self._restricted_labels = {label for draft in root.walk() for label in draft.shares}
 
-    def queue(self, draft: Draft, parent: dict[str, Any]) -> Queue:
+    def queue(self, draft: QueueDraft, parent: dict[str, Any]) -> Queue:
         own = draft.settings
-        fields = {name: parent[name] for name in _PASSED_DOWN if name in parent} | own
+        fields = {name: parent[name] for name in _INHERITED if name in parent} | own
         if parent.get("stopped") and not fields["stopped"]:
             raise self._error(
                 draft, "stopped", "a queue cannot run under a stopped parent. Remove this key."
             )
-        fields["admins"] = either(parent.get("admins", Acl()), own.get("admins", Acl()))
+        fields["admins"] = acl_union(parent.get("admins", Acl()), own.get("admins", Acl()))
         if self._dialect.is_yarn and draft.path:
-            # YARN lets in whom any ancestor lets in, and its root lets in everyone by default.
+            # In YARN, a user may submit if any ancestor allows it. Root allows all by default.
             above = parent.get("submitters", Acl(everyone=True))
-            fields["submitters"] = either(above, own.get("submitters", Acl()))
+            fields["submitters"] = acl_union(above, own.get("submitters", Acl()))
         if "user_weights" in own:
             fields["user_weights"] = parent.get("user_weights", {}) | own["user_weights"]
-        self._limit_workers(draft, parent, fields)
+        self._resolve_max_allocation(draft, parent, fields)
         self._check_labels(draft, parent)
         self._choose_default_label(draft, parent, fields)
         children = tuple(self.queue(child, fields) for child in draft.children)
-        self._limit_time(draft, fields)
+        self._resolve_time_limits(draft, fields)
         return Queue(path=draft.path, children=children, shares=draft.shares, **fields)
 
-    def _limit_workers(self, draft: Draft, parent: dict[str, Any], fields: dict[str, Any]) -> None:
+    def _resolve_max_allocation(
+        self, draft: QueueDraft, parent: dict[str, Any], fields: dict[str, Any]
+    ) -> None:
         own = draft.settings.get("max_allocation")
-        if exceeds(own, self._largest_worker):
+        if exceeds(own, self._cluster_max):
             raise self._error(
                 draft,
                 "max_allocation",
-                f"{own} is above the whole cluster's limit, {self._largest_worker}. Lower it.",
+                f"{own} is above the whole cluster's limit, {self._cluster_max}. Lower it.",
             )
-        fields["max_allocation"] = filled(own, parent.get("max_allocation"))
+        fields["max_allocation"] = with_defaults(own, parent.get("max_allocation"))
 
-    def _check_labels(self, draft: Draft, parent: dict[str, Any]) -> None:
+    def _check_labels(self, draft: QueueDraft, parent: dict[str, Any]) -> None:
         allowed = parent.get("labels")
         if allowed is None or "labels" not in draft.settings:
             return
@@ -83,7 +89,7 @@ class _Resolver:
             )
 
     def _choose_default_label(
-        self, draft: Draft, parent: dict[str, Any], fields: dict[str, Any]
+        self, draft: QueueDraft, parent: dict[str, Any], fields: dict[str, Any]
     ) -> None:
         labels, above = fields.get("labels"), parent.get("labels")
         if "default_label" not in fields:
@@ -104,7 +110,7 @@ class _Resolver:
         is_open = not self._dialect.is_yarn and label not in self._restricted_labels
         return not label or labels is None or label in labels or is_open
 
-    def _limit_time(self, draft: Draft, fields: dict[str, Any]) -> None:
+    def _resolve_time_limits(self, draft: QueueDraft, fields: dict[str, Any]) -> None:
         default, most = fields.get("default_time_limit"), fields.get("max_time_limit")
         if most is None:
             return
@@ -117,5 +123,5 @@ class _Resolver:
             )
         fields["default_time_limit"] = min(default or most, most)
 
-    def _error(self, draft: Draft, setting: str, message: str) -> ConfigError:
+    def _error(self, draft: QueueDraft, setting: str, message: str) -> ConfigError:
         return ConfigError(f"{self._dialect.key(draft.path, setting)}: {message}")

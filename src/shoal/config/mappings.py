@@ -1,4 +1,4 @@
-"""Rules that choose a user's queue, checked against the queues that there are."""
+"""Queue mappings (rules that choose a queue by user or group), checked against the queue tree."""
 
 from typing import Literal
 
@@ -12,7 +12,9 @@ MAX_MAPPINGS = 10_000
 _PLACEHOLDERS = ("%user", "%primary_group", "%secondary_group")
 
 
-class MappingMaker:
+class MappingBuilder:
+    """Builds queue mappings, checking that each targets a queue that can run jobs."""
+
     def __init__(self, root: Queue) -> None:
         self._made = 0
         self._by_path = {queue.path: queue for queue in root.walk() if queue.path}
@@ -21,7 +23,11 @@ class MappingMaker:
             self._by_name.setdefault(path.rpartition(".")[2], []).append(queue)
 
     def make(self, kind: Literal["user", "group"], name: str, target: str) -> QueueMapping:
-        """The fixed part of the target becomes a full path."""
+        """Return a mapping from the user or group `name` to the queue `target`.
+
+        The part of `target` before any placeholder, such as %user, is expanded to a full queue
+        path.
+        """
         self._made += 1
         check_count(self._made, MAX_MAPPINGS, "mappings")
         if "%" in values.person(name) and (kind, name) != ("user", "%user"):

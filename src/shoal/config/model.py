@@ -1,4 +1,4 @@
-"""What a config file comes to."""
+"""The `Config` record, which is the result of loading a config file."""
 
 from msgspec import Struct
 
@@ -7,10 +7,12 @@ from shoal.scheduler.policy import Policy
 
 
 class Config(Struct, frozen=True, kw_only=True):
+    """A cluster's validated settings: scheduling policy, nodes, groups and job retention."""
+
     policy: Policy = Policy()
-    nodes: tuple[NodeSpec, ...] = ()  # none stands for this machine
+    nodes: tuple[NodeSpec, ...] = ()  # if empty, this machine is the only node
     groups: dict[str, tuple[str, ...]] = {}  # each user's groups, the primary one first
     admins: frozenset[str] = frozenset()
     keep_jobs: float = 90 * 86400.0  # seconds from a job's end to its deletion
-    unstated: frozenset[str] = frozenset()  # cpus or memory, if some node has this machine's
+    unstated: frozenset[str] = frozenset()  # "cpus" or "memory", if some node omits that key
     ignored: tuple[str, ...] = ()  # YARN keys that have no effect

@@ -1,4 +1,7 @@
-"""Single values, as TOML types them or as text. Both formats read theirs with these."""
+"""Readers that convert and validate one config value, for both TOML and YARN's XML.
+
+A reader takes a typed TOML value or a string, and raises ConfigError if it is invalid.
+"""
 
 import re
 from collections.abc import Callable
@@ -20,7 +23,7 @@ _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})
 
 
 def number(low: float, high: float, *, unit: str = "") -> Reader[float]:
-    """`unit` may follow the digits, as in 30%."""
+    """Return a reader of numbers from `low` to `high`. `unit` is an optional suffix, as in 30%."""
 
     def read(value: object) -> float:
         given = value
@@ -39,6 +42,8 @@ def number(low: float, high: float, *, unit: str = "") -> Reader[float]:
 
 
 def whole(low: int, high: int = LARGEST) -> Reader[int]:
+    """Return a reader of integers from `low` to `high`."""
+
     def read(value: object) -> int:
         amount = number(low, high)(value)
         if not amount.is_integer():
@@ -126,15 +131,16 @@ def host(value: object) -> str:
 
 
 def label(value: object) -> str:
-    """A label, or "" for the unlabelled nodes."""
+    """Read a node label. The empty string stands for the unlabelled nodes."""
     return text(value) and label_name(value)
 
 
 def items(value: object) -> list[str]:
-    """A list, or one text with commas."""
+    """Read a list of strings, given as a list or as one comma-separated string."""
     entries = value if isinstance(value, list) else [value]
     return [part.strip() for entry in entries for part in text(entry).split(",") if part.strip()]
 
 
 def people(value: object) -> list[str]:
+    """Read a list of user or group names."""
     return [person(name) for name in items(value)]

@@ -1,4 +1,4 @@
-"""Which of a config's queues each job of a trace goes to."""
+"""Assignment of a trace's jobs to the leaf queues of the simulated config."""
 
 import re
 from bisect import bisect
@@ -19,7 +19,12 @@ Choices = tuple[str, ...]
 
 
 class Assignment:
-    """`queues` has each job's leaf, or None if the config chooses it. Jobs go by their number."""
+    """The leaf queue of each job in a trace, guessed for the jobs that name none.
+
+    Jobs are identified by their index in the trace. `queues` has each job's leaf, or None if the
+    config's queue mappings or default queue choose it. `guessed` has only the guesses, which follow
+    `split` if it is given, and otherwise the queues' guarantees.
+    """
 
     def __init__(self, config: Config, split: str | None) -> None:
         self.queues: list[str | None] = []
@@ -31,7 +36,11 @@ class Assignment:
         self._keeps_users_together = False
 
     def assign(self, jobs: Sequence[TraceJob], earlier: Mapping[int, str]) -> None:
-        """An `earlier` replay's guesses stand where they can, so that both have one workload."""
+        """Choose a queue for every job.
+
+        `earlier` has the guesses made for another config. They are kept where possible, so that two
+        compared replays have the same workload.
+        """
         choices_for = cache(self._choices)
         undecided: dict[int, Choices] = {}
         for number, job in enumerate(jobs):
@@ -51,6 +60,7 @@ class Assignment:
             self.queues[number] = queue
 
     def assumptions(self) -> list[str]:
+        """Return sentences that tell the user of unknown queues and of the guesses made."""
         counts = sorted(Counter(self.guessed.values()).items())
         split = listed(f"{count:,} to {queue}" for queue, count in counts)
         together = ", each user's together" if self._keeps_users_together else ""
@@ -61,9 +71,12 @@ class Assignment:
         return [line for line in lines if isinstance(line, str)]
 
     def _choices(self, names: Choices, user: str, label: str | None) -> tuple[str | None, Choices]:
-        """The leaf that the job names, or else those among which to guess."""
+        """Return the leaf queue that a job names, or else None and the leaves to guess among.
+
+        There are no leaves to guess among if the config chooses this user's queue.
+        """
         groups = self._config.groups.get(user, ())
-        named = next(filter(None, map(self._called, names)), None)
+        named = next(filter(None, map(self._find_queue, names)), None)
         if named is not None and named.is_leaf:
             return named.path, ()
         if named is not None:
@@ -79,24 +92,32 @@ class Assignment:
         return None, tuple(queue.path for queue in found)
 
     def _by_number(self, number: int, choices: Choices) -> str:
-        """Multiples of the golden ratio spread evenly over any stretch of the trace."""
+        """Pick one of `choices` for the job with index `number`, in proportion to weight.
+
+        Multiples of the golden ratio spread the picks evenly over any stretch of the trace.
+        """
         bounds = list(accumulate(self._weights.get(queue, 1.0) for queue in choices))
         return choices[bisect(bounds, number * 0.6180339887 % 1 * bounds[-1])]
 
     def _by_user(self, jobs: Sequence[TraceJob], undecided: dict[int, Choices]) -> dict[int, str]:
-        """Each to the least loaded queue: first those with little choice, and the heaviest."""
+        """Return a queue for each undecided job, keeping each user's jobs together.
+
+        Each user goes to the queue that is least loaded for its weight. Users with the fewest
+        choices go first, and among those the ones with the most work.
+        """
         work: dict[tuple[str, Choices], float] = defaultdict(float)
         for number, choices in undecided.items():
             job, each = jobs[number], jobs[number].resources
             work[job.user, choices] += job.duration * job.workers * (each.gpus or each.cpus)
         load: dict[str, float] = defaultdict(float)
-        homes = {}
+        chosen = {}
         for key, amount in sorted(work.items(), key=lambda item: (len(item[0][1]), -item[1])):
-            homes[key] = min(key[1], key=lambda q: (load[q] + amount) / self._weights.get(q, 1.0))
-            load[homes[key]] += amount
-        return {number: homes[jobs[number].user, choices] for number, choices in undecided.items()}
+            chosen[key] = min(key[1], key=lambda q: (load[q] + amount) / self._weights.get(q, 1.0))
+            load[chosen[key]] += amount
+        return {number: chosen[jobs[number].user, choices] for number, choices in undecided.items()}
 
-    def _called(self, name: str) -> Queue | None:
+    def _find_queue(self, name: str) -> Queue | None:
+        """Return the queue with this name or path suffix, or None unless there is just one."""
         policy, ending = self._config.policy, f".{name}".lower()
         found = find_queues(policy, name) or [
             queue for queue in policy.root.walk() if f".{queue.path}".lower().endswith(ending)
@@ -115,7 +136,7 @@ class Assignment:
             match = re.fullmatch(r"\s*([^=\s]+)\s*(?:=\s*(\d{1,9}(?:\.\d+)?)%?\s*)?", part)
             if match is None or not float(match[2] or 1):
                 raise InvalidArgument(f"write --split like vision=70,speech=30, not {text!r}.")
-            if (leaf := self._called(match[1])) is None or leaf.path not in self._leaves:
+            if (leaf := self._find_queue(match[1])) is None or leaf.path not in self._leaves:
                 advice = suggestion(match[1], self._leaves)
                 raise InvalidArgument(f"--split: no leaf is called {match[1]!r}. {advice}")
             split[leaf.path] = float(match[2] or 1)

@@ -1,4 +1,4 @@
-"""What happened in a replay. Times are seconds since the trace's first submission."""
+"""The record of what happened in a replay. Times are seconds since the first submission."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from shoal.simulate.traces import Reasons
 
 @dataclass(slots=True)
 class JobHistory:
-    """Of one job that was taken."""
+    """The times, preemptions and lost work of one job that the simulated cluster accepted."""
 
     queue: str
     line: int
@@ -27,33 +27,40 @@ class JobHistory:
 
 
 class Journal:
+    """The record of one replay: job histories, resource usage, and why jobs did not complete."""
+
     def __init__(self, capacity: Resources) -> None:
         self.capacity = capacity
-        self.stories: dict[str, JobHistory] = {}
+        self.histories: dict[str, JobHistory] = {}
         self.charges: list[Charge] = []
         self.not_completed = Reasons()
 
     def submitted(self, job: Job, line: int) -> None:
-        self.stories[job.id] = JobHistory(
+        self.histories[job.id] = JobHistory(
             job.request.queue, line, job.spec.resources, job.submitted_at
         )
 
     def preempted(self, job: Job, now: float, lost: float, workers: int) -> int:
-        """Workers that leave at one moment count once. Returns the job's count."""
-        story = self.stories[job.id]
-        story.preemptions += story.preempted_at != now
-        story.preempted_at = now
-        story.lost_seconds += lost * workers / job.spec.max_workers
-        story.lost_worker_seconds += lost * workers
-        return story.preemptions
+        """Record that `workers` workers were preempted, each losing `lost` seconds of work.
+
+        Workers that are preempted at the same moment count as one preemption. Returns the job's
+        number of preemptions so far.
+        """
+        history = self.histories[job.id]
+        history.preemptions += history.preempted_at != now
+        history.preempted_at = now
+        history.lost_seconds += lost * workers / job.spec.max_workers
+        history.lost_worker_seconds += lost * workers
+        return history.preemptions
 
     def record(self, effects: Effects, now: float) -> None:
+        """Record the resource usage, job starts and job ends in one update of the cluster."""
         self.charges += effects.charges
         for job in effects.jobs.values():
-            story = self.stories[job.id]
-            if story.started is None and job.workers:
-                story.started = now
+            history = self.histories[job.id]
+            if history.started is None and job.workers:
+                history.started = now
             if job.state.is_final:
-                story.ended, story.is_complete = now, job.state is JobState.SUCCEEDED
-                if not story.is_complete:
-                    self.not_completed.add(job.reason, story.line)
+                history.ended, history.is_complete = now, job.state is JobState.SUCCEEDED
+                if not history.is_complete:
+                    self.not_completed.add(job.reason, history.line)

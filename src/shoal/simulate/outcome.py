@@ -1,4 +1,4 @@
-"""A replay in figures."""
+"""Statistics of a replay: waits, utilization and lost work, overall and by queue."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,11 @@ from shoal.simulate.traces.model import ReasonCount
 
 
 class Figures(Struct, kw_only=True):
-    """A wait ends at the first start. `utilization` is a part of the whole cluster's capacity."""
+    """Statistics for a set of simulated jobs: one queue's, or all of them.
+
+    A job's wait ends at its first start. `utilization` is a fraction of the whole cluster's
+    capacity, even for one queue.
+    """
 
     jobs: int
     completed: int
@@ -33,6 +37,8 @@ class Figures(Struct, kw_only=True):
 
 
 class Outcome(Figures, kw_only=True):
+    """The result of one replay, as `shoal simulate --json` prints it."""
+
     name: str
     format: str
     span_s: float  # from the first submission to the last finish
@@ -47,20 +53,20 @@ class Outcome(Figures, kw_only=True):
 
 
 def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) -> Outcome:
-    stories = list(journal.stories.values())
+    histories = list(journal.histories.values())
     start, end = period(journal)
-    resource = "gpus" if any(story.resources.gpus for story in stories) else "cpus"
+    resource = "gpus" if any(history.resources.gpus for history in histories) else "cpus"
 
     def used(charges: Sequence[Charge]) -> dict[str, float]:
         return _utilization(charges, journal.capacity, end - start)
 
     of_queue: dict[str, tuple[list[JobHistory], list[Charge]]] = defaultdict(lambda: ([], []))
-    for story in stories:
-        of_queue[story.queue][0].append(story)
+    for history in histories:
+        of_queue[history.queue][0].append(history)
     for charge in journal.charges:
         of_queue[charge.queue][1].append(charge)
     overall, skipped = used(journal.charges), trace.skipped.listed()
-    whole = _figures(stories, overall.get(resource, 0.0))
+    whole = _figures(histories, overall.get(resource, 0.0))
     whole.jobs = len(trace.jobs)
     return Outcome(
         **{field: getattr(whole, field) for field in Figures.__struct_fields__},
@@ -70,10 +76,10 @@ def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) ->
         utilization_of=resource,
         utilization_by_resource=overall,
         queues={
-            queue: _figures(its_stories, used(charges).get(resource, 0.0))
-            for queue, (its_stories, charges) in sorted(of_queue.items())
+            queue: _figures(its_histories, used(charges).get(resource, 0.0))
+            for queue, (its_histories, charges) in sorted(of_queue.items())
         },
-        skipped=sum(tallied.count for tallied in skipped),
+        skipped=sum(entry.count for entry in skipped),
         skipped_rows=skipped,
         not_completed=journal.not_completed.listed(),
         assumptions=[*trace.assumptions, *scenario.assumptions()],
@@ -81,25 +87,27 @@ def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) ->
 
 
 def period(journal: Journal) -> tuple[float, float]:
-    stories = journal.stories.values()
-    start = min((story.submitted for story in stories), default=0.0)
-    return start, max((story.ended or start for story in stories), default=start)
+    """Return the times of a replay's first submission and last job end."""
+    histories = journal.histories.values()
+    start = min((history.submitted for history in histories), default=0.0)
+    return start, max((history.ended or start for history in histories), default=start)
 
 
-def waits_of(stories: Sequence[JobHistory]) -> list[float]:
-    return sorted(s.started - s.submitted for s in stories if s.started is not None)
+def waits_of(histories: Sequence[JobHistory]) -> list[float]:
+    """Return the sorted waits, from submission to first start, of the jobs that started."""
+    return sorted(s.started - s.submitted for s in histories if s.started is not None)
 
 
 def percentile(ordered: Sequence[float], share: float) -> float:
-    """By nearest rank, so that it is a wait which some job had."""
+    """Return a percentile of sorted values by nearest rank, so it is always one of them."""
     return ordered[max(0, math.ceil(share * len(ordered)) - 1)]
 
 
-def _figures(stories: Sequence[JobHistory], utilization: float) -> Figures:
-    waits = waits_of(stories) or [0.0]
-    times = [s.ended - s.submitted for s in stories if s.is_complete and s.ended is not None]
+def _figures(histories: Sequence[JobHistory], utilization: float) -> Figures:
+    waits = waits_of(histories) or [0.0]
+    times = [s.ended - s.submitted for s in histories if s.is_complete and s.ended is not None]
     return Figures(
-        jobs=len(stories),
+        jobs=len(histories),
         completed=len(times),
         mean_wait_s=fmean(waits),
         median_wait_s=percentile(waits, 0.5),
@@ -107,10 +115,12 @@ def _figures(stories: Sequence[JobHistory], utilization: float) -> Figures:
         max_wait_s=waits[-1],
         mean_completion_s=fmean(times or [0.0]),
         utilization=utilization,
-        preemptions=sum(story.preemptions for story in stories),
-        lost_work_s=math.fsum(story.lost_seconds for story in stories),
-        lost_cpu_hours=math.fsum(s.lost_worker_seconds * s.resources.cpus for s in stories) / 3600,
-        lost_gpu_hours=math.fsum(s.lost_worker_seconds * s.resources.gpus for s in stories) / 3600,
+        preemptions=sum(history.preemptions for history in histories),
+        lost_work_s=math.fsum(history.lost_seconds for history in histories),
+        lost_cpu_hours=math.fsum(s.lost_worker_seconds * s.resources.cpus for s in histories)
+        / 3600,
+        lost_gpu_hours=math.fsum(s.lost_worker_seconds * s.resources.gpus for s in histories)
+        / 3600,
     )
 
 

@@ -1,4 +1,4 @@
-"""The controller's part and the nodes' in one loop, which jumps from each event to the next."""
+"""The discrete-event loop that replays a trace, standing in for the controller and the nodes."""
 
 import heapq
 import itertools
@@ -18,16 +18,23 @@ from shoal.simulate.work import SimulatedWork
 _SUCCESS = Exit(code=0)
 _TERMINATED = Exit(signal=15, signalled=True)
 _IN_A_CALL = Presence(call=0)
-# Under a config that lets jobs undo each other's work for ever, the replay must still end.
-_MOST_PREEMPTIONS = 10_000
+# A job is cancelled beyond this, so that the replay ends even if jobs keep preempting each other.
+_MAX_PREEMPTIONS = 10_000
 
 
-def replay(jobs: Sequence[TraceJob], scenario: Scenario, tell: Callable[[int], None]) -> Journal:
-    """`tell` hears how many jobs are out of the way."""
-    return _Replay(scenario, jobs).run(tell)
+def replay(
+    jobs: Sequence[TraceJob], scenario: Scenario, on_progress: Callable[[int], None]
+) -> Journal:
+    """Run a trace's jobs through the scheduler on a virtual clock, and return what happened.
+
+    `on_progress` is called with the number of jobs that have ended or been refused.
+    """
+    return _Replay(scenario, jobs).run(on_progress)
 
 
 class _Replay:
+    """The state of one replay: the simulated cluster, its clock, and the running jobs' work."""
+
     def __init__(self, scenario: Scenario, jobs: Sequence[TraceJob]) -> None:
         self._scenario, self._jobs = scenario, jobs
         self._cluster = Cluster(Scheduler(), Settings())
@@ -40,7 +47,7 @@ class _Replay:
         self._endings: list[tuple[float, int, SimulatedWork]] = []
         self._serials = itertools.count()
 
-    def run(self, tell: Callable[[int], None]) -> Journal:
+    def run(self, on_progress: Callable[[int], None]) -> Journal:
         submitted, origin = 0, self._jobs[0].submit
         arrivals = [job.submit - origin for job in self._jobs] + [math.inf]
         while (now := min(arrivals[submitted], self._next_event())) < math.inf:
@@ -50,8 +57,8 @@ class _Replay:
             while arrivals[submitted] <= now:
                 self._submit(submitted)
                 submitted += 1
-            self._settle()
-            tell(submitted - len(self._cluster.jobs))
+            self._advance_until_stable()
+            on_progress(submitted - len(self._cluster.jobs))
         for job in self._cluster.jobs.values():
             reason = f"it could not start: {self._cluster.scheduler.explain(job.id, now).message}"
             self._journal.not_completed.add(reason, self._jobs[int(job.id)].line)
@@ -61,6 +68,7 @@ class _Replay:
         return min(self._next_ending(), self._cluster.next_deadline())
 
     def _next_ending(self) -> float:
+        """Return when the next running work ends, dropping heap entries that are stale."""
         while self._endings and self._endings[0][0] != self._endings[0][2].ends_at:
             heapq.heappop(self._endings)
         return self._endings[0][0] if self._endings else math.inf
@@ -76,36 +84,40 @@ class _Replay:
             self._work[job.id] = {}
             self._journal.submitted(job, traced.line)
 
-    def _settle(self) -> None:
-        """Carry out all that follows at this moment."""
+    def _advance_until_stable(self) -> None:
+        """Schedule, start and stop workers until nothing more happens at the current time."""
         changed: dict[SimulatedWork, None] = {}
-        needs_another_look = True
-        while needs_another_look:
+        needs_advance = True
+        while needs_advance:
             effects = self._cluster.advance(self._now)
-            needs_another_look = self._obey(effects, changed)
+            needs_advance = self._apply_actions(effects, changed)
             self._journal.record(effects, self._now)
             for job in effects.jobs.values():
                 if job.state.is_final:
                     del self._work[job.id]
         for work in changed:
-            work.go_on(self._now, self._scenario.options.restart_cost)
+            work.reschedule(self._now, self._scenario.options.restart_cost)
             if work.workers:
                 heapq.heappush(self._endings, (work.ends_at, next(self._serials), work))
 
-    def _obey(self, effects: Effects, changed: dict[SimulatedWork, None]) -> bool:
-        """True if the cluster was told anything."""
-        has_told = False
+    def _apply_actions(self, effects: Effects, changed: dict[SimulatedWork, None]) -> bool:
+        """Start and stop workers as the cluster orders, adding the affected work to `changed`.
+
+        Returns whether anything was reported back to the cluster, which must then be advanced
+        again.
+        """
+        has_reported = False
         for action in effects.actions:
             if found := self._cluster.find(action.worker):
                 work = self._work_of(found[0], action.worker.slot)
-                work.catch_up(self._now)
+                work.advance_to(self._now)
                 changed[work] = None
                 if isinstance(action, StartWorker):
-                    has_told |= self._start(found[0], work, action.worker)
+                    has_reported |= self._start(found[0], work, action.worker)
                 elif isinstance(action, StopWorker) and (order := found[1].stopping):
                     self._stop(found[0], work, action.worker, order.outcome)
-                    has_told = True
-        return has_told
+                    has_reported = True
+        return has_reported
 
     def _work_of(self, job: Job, slot: int) -> SimulatedWork:
         key, size = (slot, 1) if job.spec.mode is Mode.INDEPENDENT else (0, job.spec.max_workers)
@@ -115,7 +127,11 @@ class _Replay:
         return works[key]
 
     def _start(self, job: Job, work: SimulatedWork, worker: WorkerId) -> bool:
-        """Only those starts are reported on which a decision hangs, since each costs time."""
+        """Start a simulated worker, and return whether its start was reported to the cluster.
+
+        Reports slow the replay, so only two kinds are made: the port of a gang's rank 0, and the
+        arrival of a worker whose elastic job has not begun training.
+        """
         work.workers[worker.slot] = worker
         if worker.slot == 0 and work.size > 1 and job.spec.mode is Mode.GANG:
             self._cluster.worker_reported(self._now, worker, pid=1, port=1, end=None)
@@ -128,8 +144,8 @@ class _Replay:
     def _stop(self, job: Job, work: SimulatedWork, worker: WorkerId, outcome: WorkerState) -> None:
         if outcome is WorkerState.PREEMPTED:
             is_lossless = job.spec.mode is Mode.ELASTIC
-            lost = 0.0 if is_lossless else work.lose(self._scenario.options.checkpoint_every)
-            if self._journal.preempted(job, self._now, lost, work.size) > _MOST_PREEMPTIONS:
+            lost = 0.0 if is_lossless else work.roll_back(self._scenario.options.checkpoint_every)
+            if self._journal.preempted(job, self._now, lost, work.size) > _MAX_PREEMPTIONS:
                 self._cluster.cancel(self._now, job.id, "it was preempted again and again")
         work.workers.pop(worker.slot, None)
         self._cluster.worker_reported(self._now, worker, None, None, _TERMINATED)

@@ -1,4 +1,4 @@
-"""One HTML file with plots of use and waits by queue. Points are percents of a plot's box."""
+"""The HTML report of `shoal simulate`, with plots of utilization and waits by queue."""
 
 import math
 from collections import defaultdict
@@ -19,6 +19,8 @@ _WAIT_TICKS = [0, 10, 60, 600, 3600, 6 * 3600, 86400, 7 * 86400, 30 * 86400, 365
 
 
 class Plot(NamedTuple):
+    """One SVG plot of the report. Coordinates are percents of the plot's width and height."""
+
     title: str
     is_filled: bool
     series: list[tuple[str, str, str]]  # a name, a colour and the points
@@ -27,7 +29,10 @@ class Plot(NamedTuple):
 
 
 def report(trace: str, runs: Sequence[tuple[Outcome, Journal]]) -> bytes:
-    """Plots of one kind have the same axes and colours, so that the runs can be compared."""
+    """Render one or more replays of the trace named `trace` as a self-contained HTML page.
+
+    Plots of one kind share their axes and colours, so that the replays can be compared.
+    """
     outcomes = [outcome for outcome, _ in runs]
     busiest = sorted(
         (
@@ -49,7 +54,10 @@ def report(trace: str, runs: Sequence[tuple[Outcome, Journal]]) -> bytes:
         figures=summary.side_by_side(outcomes),
         queues=[summary.by_queue(outcome) for outcome in outcomes],
         plots=[
-            [_use(outcome, journal, span, colours), _waits(journal, longest, colours)]
+            [
+                _utilization_plot(outcome, journal, span, colours),
+                _wait_plot(journal, longest, colours),
+            ]
             for outcome, journal in runs
         ],
         left_out=summary.left_out(outcomes),
@@ -57,7 +65,9 @@ def report(trace: str, runs: Sequence[tuple[Outcome, Journal]]) -> bytes:
     )
 
 
-def _use(outcome: Outcome, journal: Journal, span: float, colours: dict[str, str]) -> Plot:
+def _utilization_plot(
+    outcome: Outcome, journal: Journal, span: float, colours: dict[str, str]
+) -> Plot:
     resource = 2 if outcome.utilization_of == "gpus" else 0
     origin, width = period(journal)[0], span / _STEPS
     shares: dict[str, list[float]] = defaultdict(lambda: [0.0] * _STEPS)
@@ -72,21 +82,21 @@ def _use(outcome: Outcome, journal: Journal, span: float, colours: dict[str, str
         top = [below + share for below, share in zip(floor, shares[queue], strict=True)]
         series.append((queue, colours[queue], _points([*_stairs(top), *_stairs(floor)[::-1]])))
         floor = top
-    ticks = [(100 * at / span, format_duration(at)) for at in _round_times(span)]
+    ticks = [(100 * at / span, format_duration(at)) for at in _tick_times(span)]
     title = f"{outcome.utilization_of[:3].upper()}s in use, since the first submission"
     return Plot(title, True, series, ticks, _percent_ticks())
 
 
-def _waits(journal: Journal, longest: float, colours: dict[str, str]) -> Plot:
+def _wait_plot(journal: Journal, longest: float, colours: dict[str, str]) -> Plot:
     def across(seconds: float) -> float:
         return math.log1p(seconds) / math.log1p(longest)
 
-    stories: dict[str, list[JobHistory]] = defaultdict(list)
-    for story in journal.stories.values():
-        stories[story.queue if story.queue in colours else _OTHERS].append(story)
+    histories: dict[str, list[JobHistory]] = defaultdict(list)
+    for history in journal.histories.values():
+        histories[history.queue if history.queue in colours else _OTHERS].append(history)
     series = []
     for queue in colours:
-        if waits := waits_of(stories[queue]):
+        if waits := waits_of(histories[queue]):
             shares = (step / _STEPS for step in range(_STEPS + 1))
             curve = [(across(percentile(waits, share)), share) for share in shares]
             series.append((queue, colours[queue], _points([*curve, (1, 1)])))
@@ -94,7 +104,7 @@ def _waits(journal: Journal, longest: float, colours: dict[str, str]) -> Plot:
     return Plot("Jobs that waited at most this long", False, series, ticks, _percent_ticks())
 
 
-def _round_times(span: float) -> range:
+def _tick_times(span: float) -> range:
     unit = next(unit for unit in (86400, 3600, 60, 1) if 2 * unit <= span or unit == 1)
     lengths = (unit * digit * 10**power for power in count() for digit in (1, 2, 5))
     return range(0, int(span) + 1, next(length for length in lengths if span < 6 * length))

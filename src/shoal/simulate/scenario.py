@@ -1,4 +1,4 @@
-"""A trace's jobs as they are submitted to one config, and all that is assumed on the way."""
+"""Conversion of a trace's jobs into submissions to one config, and the assumptions it makes."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from shoal.util.units import counted, format_duration
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The flags of `shoal simulate` that change how a trace's jobs are submitted and run."""
+
     mode: Mode | None = None  # for every job, in place of the trace's
     split: str | None = None  # as in "vision=70,speech=30"
     restart_cost: float = 0.0
@@ -22,28 +24,33 @@ class Options:
 
 
 class Scenario:
+    """A config and options under which a trace is replayed. Any user may submit to any queue."""
+
     def __init__(self, config: Config, options: Options) -> None:
         self.policy = replace(config.policy, root=_open_to_all(config.policy.root))
         self.nodes, self.options, self.groups = config.nodes, options, config.groups
         self.assignment = Assignment(config, options.split)
         self._unstated = config.unstated
-        self._noted: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
 
     def spec_of(self, job: TraceJob, number: int) -> JobSpec:
-        """`number` counts the trace's jobs. Raises InvalidArgument for what cannot be submitted."""
+        """Return the job spec to submit for `job`, whose index in the trace is `number`.
+
+        Raises InvalidArgument if the job cannot be submitted.
+        """
         mode, limit, resources = self.options.mode or job.mode, job.time_limit, job.resources
-        self._noted["elastic" if mode is Mode.ELASTIC else "rigid"] += 1
+        self._counts["elastic" if mode is Mode.ELASTIC else "rigid"] += 1
         was_elastic = job.mode is Mode.ELASTIC
         fewest = (was_elastic and job.min_workers) or 1 if mode is Mode.ELASTIC else job.workers
         if limit is not None and mode is not Mode.GANG:
             limit = None
-            self._noted["unlimited"] += 1
+            self._counts["unlimited"] += 1
         elif limit is not None and limit < job.duration:
             limit = job.duration
-            self._noted["overran"] += 1
+            self._counts["overran"] += 1
         if resources.memory and "memory" in self._unstated:
             resources = resources._replace(memory=0)
-            self._noted["memory"] += 1
+            self._counts["memory"] += 1
         return JobSpec(
             command=("job",),
             mode=mode,
@@ -57,25 +64,25 @@ class Scenario:
         )
 
     def assumptions(self) -> list[str]:
-        """Those that applied to the jobs so far."""
-        options, noted = self.options, self._noted
-        saved = options.checkpoint_every and format_duration(options.checkpoint_every)
-        kept = f"its last checkpoint, made every {saved}" if saved else "the beginning"
+        """Return, as sentences for the user, the assumptions applied to the jobs so far."""
+        options, counts = self.options, self._counts
+        interval = options.checkpoint_every and format_duration(options.checkpoint_every)
+        kept = f"its last checkpoint, made every {interval}" if interval else "the beginning"
         cost = format_duration(options.restart_cost)
         conditional = {
-            f"A preempted job that is not elastic starts again from {kept}.": noted["rigid"],
+            f"A preempted job that is not elastic starts again from {kept}.": counts["rigid"],
             "An elastic job's speed is in proportion to its workers, and it loses no work.": (
-                noted["elastic"]
+                counts["elastic"]
             ),
             "Every job is elastic: down to its min_workers, or else to one.": options.mode
             is Mode.ELASTIC,
             "Every job is a gang.": options.mode is Mode.GANG,
             "Every job's workers are independent.": options.mode is Mode.INDEPENDENT,
             f"A restart or a change of size costs {cost} without progress.": options.restart_cost,
-            f"{counted(noted['overran'], 'job')} ran past the time limit, which is raised to "
-            "the run time.": noted["overran"],
-            "Only gangs keep the trace's time limits.": noted["unlimited"],
-            "Memory is ignored, since not all nodes state theirs.": noted["memory"],
+            f"{counted(counts['overran'], 'job')} ran past the time limit, which is raised to "
+            "the run time.": counts["overran"],
+            "Only gangs keep the trace's time limits.": counts["unlimited"],
+            "Memory is ignored, since not all nodes state theirs.": counts["memory"],
             "Nodes that state no cpus have as many as this machine.": "cpus" in self._unstated,
         }
         return [

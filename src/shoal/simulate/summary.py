@@ -1,4 +1,4 @@
-"""Outcomes in words, for a terminal and for the report."""
+"""Replay results as tables and sentences, for the terminal and the HTML report."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,20 @@ from shoal.util.units import counted, format_duration
 
 
 def side_by_side(outcomes: Sequence[Outcome]) -> list[list[str]]:
-    """A row for each figure, with its name first."""
+    """Return a table with a row for each statistic: its name, then its value in each replay."""
     columns = [_described(each, each.utilization_of) for each in outcomes]
     return [[name, *(column.get(name, "") for column in columns)] for name in columns[0]]
 
 
 def by_queue(outcome: Outcome) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row for each queue."""
+    """Return the header and the rows of a table with each queue's statistics."""
     rows = {name: _described(each, outcome.utilization_of) for name, each in outcome.queues.items()}
     header = list(_described(outcome, outcome.utilization_of))
     return ["queue", *header], [[name, *row.values()] for name, row in rows.items()]
 
 
 def left_out(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return a line for each reason that trace rows were skipped or jobs did not complete."""
     lines = [
         f"{counted(each.count, 'row')} skipped, as on line {each.first_line}: {each.reason}"
         for each in outcomes[0].skipped_rows
@@ -36,6 +37,7 @@ def left_out(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def assumed(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return the replays' assumptions: first the shared ones, then those of only one replay."""
     shared = [line for line in outcomes[0].assumptions if line in outcomes[-1].assumptions]
     return shared + [
         f"Under {outcome.name}: {line}"

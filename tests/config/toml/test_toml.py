@@ -1,4 +1,4 @@
-"""What a TOML config means."""
+"""Tests of valid TOML configs: every key, the defaults, inheritance and tolerated spellings."""
 
 import math
 import re
@@ -171,7 +171,7 @@ def test_children_inherit_until_they_say_otherwise(queues):
     assert same.max_jobs is None
 
 
-def test_a_label_is_for_the_queues_that_name_it_and_their_silent_children(queues):
+def test_a_label_is_for_the_queues_that_name_it_and_children_that_inherit_it(queues):
     found = queues("""
         [queues.a]
         labels.x.capacity = 100

@@ -1,4 +1,4 @@
-"""Each error names the file, the key and the fix."""
+"""Tests of invalid TOML configs: each error names the file, the key and the fix."""
 
 import pytest
 from hypothesis import HealthCheck, given, settings

@@ -1,4 +1,4 @@
-"""YARN's XML: what its keys mean, and what YARN refuses."""
+"""Tests of reading YARN's XML: what each key means, and that what YARN refuses is refused."""
 
 import pytest
 
@@ -118,7 +118,7 @@ def test_the_keys_of_yarn_site(load):
         ({"yarn.mine": 5, "root.a.c.priority": "${yarn.mine}"}, "priority", 5),
     ],
 )
-def test_what_holds_for_a_leaf(queues, keys, field, value):
+def test_a_leafs_effective_settings(queues, keys, field, value):
     assert getattr(queues(TREE | keys)["a.c"], field) == value
 
 

@@ -1,4 +1,4 @@
-"""The [nodes] tables."""
+"""Reading the [nodes] tables of a TOML config."""
 
 import os
 from typing import Any
@@ -7,7 +7,7 @@ import psutil
 
 from shoal.config import values
 from shoal.config.draft import check_count
-from shoal.config.error_messages import at
+from shoal.config.error_messages import error_context
 from shoal.config.toml.table import entries, read_table
 from shoal.errors import ConfigError
 from shoal.records.nodes import NodeSpec
@@ -25,7 +25,11 @@ _KEYS: dict[str, values.Reader[Any]] = {
 
 
 def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], frozenset[str]]:
-    """The nodes, and what some leave to this machine. The rest of the config names `labels`."""
+    """Return the configured nodes, and which of "cpus" and "memory" some node omits.
+
+    An omitted value is taken from this machine. `labels` are the node labels that the rest of the
+    config names, and serve to catch a label in the wrong letter case.
+    """
     unstated: set[str] = set()
     nodes: dict[str, NodeSpec] = {}
     machine = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
@@ -43,7 +47,7 @@ def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], f
         if label not in labels and (meant := spellings.get(label.lower())):
             raise ConfigError(f"{place}.label: letter case matters. Did you mean {meant}?")
         count = given.pop("count", None)
-        with at(place):
+        with error_context(place):
             name = values.node_name(key)
             check_count(len(nodes) + (count or 1), MAX_NODES, "nodes")
             for each in [f"{name}-{index}" for index in range(count)] if count else [name]:

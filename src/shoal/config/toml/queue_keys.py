@@ -1,4 +1,4 @@
-"""The keys of a queue's table, and how each is read."""
+"""The keys of a queue's TOML table, each with the function that reads its value."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from shoal.config import values
 from shoal.config.error_messages import shown
-from shoal.config.toml.table import as_it_is, canonical, read_table
+from shoal.config.toml.table import canonical, read_table, unchanged
 from shoal.errors import ConfigError
 from shoal.resources import Resources
 from shoal.scheduler.policy import Share
@@ -41,7 +41,7 @@ def _user_weights(value: object) -> dict[str, float]:
 
 
 def _or_none(read: values.Reader[Any]) -> values.Reader[Any]:
-    """TOML has no null with which a queue could lift its parent's limit."""
+    """Wrap a reader to accept "none", which lifts an inherited limit. TOML has no null."""
     return lambda value: (
         None if isinstance(value, str) and canonical(value) == "none" else read(value)
     )
@@ -54,7 +54,7 @@ SHARE_KEYS: dict[str, values.Reader[Any]] = {
 }
 QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     **SHARE_KEYS,
-    "labels": as_it_is,
+    "labels": unchanged,
     "default_label": values.label,
     "users": _users,
     "groups": values.people,
@@ -78,11 +78,12 @@ QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     "protected": values.flag,
     "protected_within": values.flag,
 }
-# Any other table within a queue is a child of it.
+# The keys whose values may be tables. Any other table within a queue is a child queue.
 TABLE_KEYS = ("labels", "capacity", "max_capacity", "max_allocation", "user_weights")
 
 
 def share_from(place: str, given: dict[str, Any]) -> Share:
+    """Return the share that a table's capacity, weight and max_capacity keys describe."""
     if "capacity" in given and "weight" in given:
         raise ConfigError(f"{place}.weight: the queue has a capacity too. Remove one of them.")
     share: Share = given.get("capacity") or given.get("weight") or Share()

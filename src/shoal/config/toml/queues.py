@@ -1,4 +1,4 @@
-"""The [queues] tables."""
+"""Reading the [queues] tables of a TOML config into a queue tree."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,8 +6,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.config import values
-from shoal.config.draft import MAX_LABELS, MAX_QUEUES, Draft, check_count, child_path, kind_of
-from shoal.config.error_messages import at, near_miss, shown, suggestion
+from shoal.config.draft import (
+    MAX_LABELS,
+    MAX_QUEUES,
+    QueueDraft,
+    capacity_kind,
+    check_count,
+    child_path,
+)
+from shoal.config.error_messages import error_context, near_miss, shown, suggestion
 from shoal.config.inheritance import resolve
 from shoal.config.toml.queue_keys import QUEUE_KEYS, SHARE_KEYS, TABLE_KEYS, share_from
 from shoal.config.toml.table import canonical, entries, read_table
@@ -16,11 +23,13 @@ from shoal.scheduler.policy import Acl, Queue, Share
 
 
 class TomlQueues:
+    """Reads the [queues] tables, and spells a setting's TOML key for error messages."""
+
     is_yarn = False
 
     def __init__(self, groups: Collection[str]) -> None:
         self._groups = groups
-        self._drafts = {"": Draft("")}
+        self._drafts = {"": QueueDraft("")}
         self._given: set[str] = set()
 
     def key(self, path: str, setting: str, label: str = "") -> str:
@@ -42,19 +51,21 @@ class TomlQueues:
             self._child(root, "default").shares[""] = Share(percent=100.0)
         for parent in root.walk():
             self._complete_capacities(parent)
-            self._hand_down_labels(parent)
+            self._inherit_labels(parent)
         return resolve(root, self)
 
-    def _child(self, parent: Draft, name: str) -> Draft:
+    def _child(self, parent: QueueDraft, name: str) -> QueueDraft:
         path = child_path(parent.path, values.queue_name(name))
         if path not in self._drafts:
             check_count(len(self._drafts), MAX_QUEUES, "queues")
-            self._drafts[path] = Draft(path)
+            self._drafts[path] = QueueDraft(path)
             parent.children.append(self._drafts[path])
         return self._drafts[path]
 
-    def _read_queue(self, place: str, draft: Draft, steps: list[str], body: dict[str, Any]) -> None:
-        with at(place):
+    def _read_queue(
+        self, place: str, draft: QueueDraft, steps: list[str], body: dict[str, Any]
+    ) -> None:
+        with error_context(place):
             for step in steps:
                 draft = self._child(draft, step)
         own = {}
@@ -74,15 +85,15 @@ class TomlQueues:
             self._given.add(draft.path)
             self._read_settings(place, draft, read_table(place, own, QUEUE_KEYS))
 
-    def _read_settings(self, place: str, draft: Draft, given: dict[str, Any]) -> None:
+    def _read_settings(self, place: str, draft: QueueDraft, given: dict[str, Any]) -> None:
         if share := {key: given.pop(key) for key in SHARE_KEYS if key in given}:
             draft.shares[""] = share_from(place, share)
         labels = given.pop("labels", {})
         if not isinstance(labels, dict):
-            with at(f"{place}.labels"):
+            with error_context(f"{place}.labels"):
                 labels = {name: {} for name in values.items(labels)}
         for inner, name, body in entries(f"{place}.labels", labels):
-            with at(inner):
+            with error_context(inner):
                 label = values.label_name(name)
                 check_count(len(labels), MAX_LABELS, "labels")
             draft.shares[label] = share_from(inner, read_table(inner, body, SHARE_KEYS))
@@ -91,7 +102,7 @@ class TomlQueues:
             ("admins", "admins", "admin_groups"),
         ]:
             if users in given or groups in given:
-                with at(f"{place}.{groups}"):
+                with error_context(f"{place}.{groups}"):
                     given[setting] = self._acl(given.pop(users, []), given.pop(groups, []))
         draft.settings = given
 
@@ -102,9 +113,13 @@ class TomlQueues:
             return Acl(everyone=True)
         return Acl(users=frozenset(users), groups=frozenset(groups))
 
-    def _complete_capacities(self, parent: Draft) -> None:
+    def _complete_capacities(self, parent: QueueDraft) -> None:
+        """Give equal weights to children that all omit their capacity.
+
+        Otherwise only a leaf whose siblings use percents may omit it.
+        """
         missing = [child for child in parent.children if not _is_given(child.share(""))]
-        kinds = {kind_of(child.share("")) for child in parent.children} - {None}
+        kinds = {capacity_kind(child.share("")) for child in parent.children} - {None}
         for child in missing:
             if len(missing) == len(parent.children) and parent.share("").amount is None:
                 child.shares[""] = replace(child.share(""), weight=1.0)
@@ -115,14 +130,17 @@ class TomlQueues:
                     "and give it a capacity like its siblings', or 0 for one that only borrows."
                 )
 
-    def _hand_down_labels(self, parent: Draft) -> None:
-        """Children that are all silent on a label divide it as they do the unlabelled nodes."""
+    def _inherit_labels(self, parent: QueueDraft) -> None:
+        """Pass `parent`'s node labels on to its children, and set which each may use.
+
+        If no child names a label, they divide it in the same proportions as the unlabelled nodes.
+        """
         named = {label for child in parent.children for label in child.shares}
         for child in parent.children:
             plain = child.share("")
             for label in parent.shares:
                 if label and label not in named:
-                    child.shares[label] = _same_part(plain, parent.shares[label])
+                    child.shares[label] = _label_share(plain, parent.shares[label])
             if named - {""} or parent.settings.get("labels") is not None:
                 child.settings["labels"] = frozenset(child.shares) - {""}
         if not parent.path and any(set(draft.shares) - {""} for draft in parent.walk()):
@@ -140,7 +158,11 @@ def _is_given(share: Share) -> bool:
     return (share.percent, share.weight, share.amount) != (None, None, None)
 
 
-def _same_part(plain: Share, above: Share) -> Share:
+def _label_share(plain: Share, above: Share) -> Share:
+    """Return a child's share of a label, copied from `plain`, its share of unlabelled nodes.
+
+    `above` is the parent's share of that label.
+    """
     if plain.amount is not None or above.amount is not None:
         return Share(max_percent=plain.max_percent)  # amounts do not carry over to other nodes
     return replace(plain, max_amount=None)

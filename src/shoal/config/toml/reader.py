@@ -1,4 +1,4 @@
-"""shoal's own format."""
+"""Reading a parsed TOML document, shoal's own config format, into a `Config`."""
 
 import math
 from collections.abc import Collection
@@ -8,25 +8,25 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.config import values
-from shoal.config.error_messages import at, shown
-from shoal.config.mappings import MappingMaker
+from shoal.config.error_messages import error_context, shown
+from shoal.config.mappings import MappingBuilder
 from shoal.config.model import Config
 from shoal.config.toml.nodes import read_nodes
 from shoal.config.toml.queues import TomlQueues, check_group
-from shoal.config.toml.table import as_it_is, canonical, entries, read_table
+from shoal.config.toml.table import canonical, entries, read_table, unchanged
 from shoal.config.yarn.reader import read_yarn_files
 from shoal.errors import ConfigError, InvalidArgument
 from shoal.scheduler.policy import Policy, Queue, QueueMapping
 from shoal.util.units import parse_age
 
 VERSION = 1
-_MOST_YARN_FILES = 16
+_MAX_YARN_FILES = 16
 
 
 def _file_names(value: object) -> list[str]:
     names = [values.text(name) for name in (value if isinstance(value, list) else [value])]
-    if not 0 < len(names) <= _MOST_YARN_FILES:
-        raise ConfigError(f"name from 1 to {_MOST_YARN_FILES} XML files.")
+    if not 0 < len(names) <= _MAX_YARN_FILES:
+        raise ConfigError(f"name from 1 to {_MAX_YARN_FILES} XML files.")
     return names
 
 
@@ -41,12 +41,12 @@ def _lifetime(value: object) -> float:
 
 
 _TOP_KEYS: dict[str, values.Reader[Any]] = {
-    "version": as_it_is,
+    "version": unchanged,
     "admins": values.people,
     "yarn": _file_names,
     "mappings_override": values.flag,
-    **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], as_it_is),
-    **dict.fromkeys(["preemption", "retention"], as_it_is),
+    **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], unchanged),
+    **dict.fromkeys(["preemption", "retention"], unchanged),
 }
 _PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
     "enabled": values.flag,
@@ -65,7 +65,11 @@ _PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
 _MAPPING_KEYS = dict.fromkeys(["user", "group", "queue"], values.text)
 
 
-def read_toml(document: dict[str, Any], folder: Path) -> Config:
+def read_toml(document: dict[str, Any], directory: Path) -> Config:
+    """Return the config that a TOML document describes.
+
+    The XML files named by its `yarn` key are relative to `directory`.
+    """
     _check_version(document)  # first, since a newer format would have keys that are unknown here
     top = read_table("", document, _TOP_KEYS)
     members = _read_groups(top.get("groups", {}))
@@ -74,8 +78,8 @@ def read_toml(document: dict[str, Any], folder: Path) -> Config:
     elif "queues" in top:
         raise ConfigError("yarn: the queues come from the XML. Remove this key, or [queues].")
     else:
-        with at("yarn"):
-            base = read_yarn_files([folder / name for name in top["yarn"]])
+        with error_context("yarn"):
+            base = read_yarn_files([directory / name for name in top["yarn"]])
     policy = base.policy
     preemption = read_table("preemption", top.get("preemption", {}), _PREEMPTION_KEYS)
     exclusive = _read_labels(top.get("labels", {}))
@@ -102,7 +106,7 @@ def read_toml(document: dict[str, Any], folder: Path) -> Config:
 
 def _check_version(document: dict[str, Any]) -> None:
     given = next((value for key, value in document.items() if canonical(key) == "version"), VERSION)
-    with at("version"):
+    with error_context("version"):
         if values.whole(1)(given) > VERSION:
             raise ConfigError(
                 f"the file has version {given}, and this shoal reads up to {VERSION}. "
@@ -113,7 +117,7 @@ def _check_version(document: dict[str, Any]) -> None:
 def _read_groups(table: object) -> dict[str, list[str]]:
     members = {}
     for place, group, users in entries("groups", table):
-        with at(place):
+        with error_context(place):
             if isinstance(users, dict):
                 raise ConfigError(f'list its users under [groups], as in {group} = ["ana", "bo"].')
             members[values.person(group)] = values.people(users)
@@ -129,11 +133,11 @@ def _groups_by_user(members: dict[str, list[str]]) -> dict[str, tuple[str, ...]]
 
 
 def _read_labels(table: object) -> dict[str, bool]:
-    """Whether each label is exclusive."""
+    """Read the [labels] table, and return whether each node label is exclusive."""
     exclusive = {}
     for place, name, body in entries("labels", table):
         given = read_table(place, body, {"exclusive": values.flag})
-        with at(place):
+        with error_context(place):
             exclusive[values.label_name(name)] = given.get("exclusive", True)
     return exclusive
 
@@ -143,17 +147,17 @@ def _read_mappings(
 ) -> tuple[QueueMapping, ...]:
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise ConfigError(f"mappings: this is {shown(tables)}. Start each rule with [[mappings]].")
-    maker, mappings = MappingMaker(root), []
+    builder, mappings = MappingBuilder(root), []
     for position, table in enumerate(tables, 1):
         place = f"mappings[{position}]"
         given = read_table(place, table, _MAPPING_KEYS)
-        with at(place):
+        with error_context(place):
             if "queue" not in given or len(given) != 2:
                 raise ConfigError("give a queue, and either a user or a group.")
             if "group" in given:
                 check_group(given["group"], groups)
-                mappings.append(maker.make("group", given["group"], given["queue"]))
+                mappings.append(builder.make("group", given["group"], given["queue"]))
             else:
                 user = "%user" if given["user"] == "*" else given["user"]
-                mappings.append(maker.make("user", user, given["queue"]))
+                mappings.append(builder.make("user", user, given["queue"]))
     return tuple(mappings)

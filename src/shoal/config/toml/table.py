@@ -1,16 +1,16 @@
-"""A TOML table that knows its own name, and the keys that it may have."""
+"""Reading a TOML table against its allowed keys, with advice on keys that are unknown."""
 
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from shoal.config.error_messages import at, near_miss, shown
+from shoal.config.error_messages import error_context, near_miss, shown
 from shoal.config.values import Reader
 from shoal.errors import ConfigError
 
 TOP_LEVEL_VALUES = ("version", "admins", "yarn", "mappings_override")
-# What other schedulers call a key, where the spelling is too far off to guess from.
+# Other schedulers' names for keys, where they differ too much to be matched as misspellings.
 _SYNONYMS = {
     "cores": "cpus",
     "vcores": "cpus",
@@ -30,6 +30,7 @@ _SYNONYMS = {
 
 
 def canonical(key: str) -> str:
+    """Return a key in its standard spelling: lower case, with _ for -."""
     return key.strip().lower().replace("-", "_")
 
 
@@ -39,7 +40,7 @@ def subkey(table: str, key: str) -> str:
 
 
 def entries(name: str, table: object) -> Iterator[tuple[str, str, Any]]:
-    """The full key, the key and the value of each entry."""
+    """Yield the full dotted key, the key and the value of each entry of the table `name`."""
     if not isinstance(table, dict):
         raise ConfigError(f"{name}: this is {shown(table)}. Write it as a table, [{name}].")
     for key, value in table.items():
@@ -47,10 +48,13 @@ def entries(name: str, table: object) -> Iterator[tuple[str, str, Any]]:
 
 
 def read_table(name: str, table: object, readers: Mapping[str, Reader[Any]]) -> dict[str, Any]:
-    """The values that were given, by canonical key. Letter case and - for _ do not matter."""
+    """Read each entry of a table with its key's reader, and return the values by key.
+
+    Keys match in any letter case and with - for _. An unknown or repeated key is an error.
+    """
     found = {}
     for place, key, value in entries(name, table):
-        with at(place):
+        with error_context(place):
             known = canonical(key)
             if known not in readers:
                 raise ConfigError(f"unknown key. {_advice(known, readers)}")
@@ -60,8 +64,8 @@ def read_table(name: str, table: object, readers: Mapping[str, Reader[Any]]) -> 
     return found
 
 
-def as_it_is(value: object) -> object:
-    """For a table within a table, which is read later under its own name."""
+def unchanged(value: object) -> object:
+    """Return a value unchanged. This is the reader for values that are validated later."""
     return value
 
 

@@ -1,11 +1,11 @@
-"""Hadoop's properties, and the ways in which YARN writes their values."""
+"""Access to Hadoop XML properties, and readers for YARN's value syntax (ACLs, resources, -1)."""
 
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from shoal.config import values
-from shoal.config.error_messages import at, near_miss, shown
+from shoal.config.error_messages import error_context, near_miss, shown
 from shoal.errors import ConfigError
 from shoal.resources import Resources
 from shoal.scheduler.policy import Acl
@@ -13,30 +13,40 @@ from shoal.scheduler.policy import Acl
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$\{([^${}\s]+)\}")
-_MOST_SUBSTITUTIONS = 20  # as in Hadoop
+_MAX_SUBSTITUTIONS = 20  # as in Hadoop
 _LONGEST_EXPANSION = 1 << 16
 _RESOURCES = {"memory": "memory", "memory-mb": "memory", "vcores": "cpus", "yarn.io/gpu": "gpus"}
 
 
 class Properties:
-    """Remembers which keys were read, so that the rest can be reported as ignored."""
+    """The properties of a Hadoop config, with ${...} references expanded on reading.
+
+    Keys that are never read are tracked, so that they can be reported as ignored.
+    """
 
     def __init__(self, given: dict[str, str]) -> None:
         self.given = given
         self._unread = dict.fromkeys(given)
 
-    def get(self, key: str, read: values.Reader[T], *, blank_counts: bool = False) -> T | None:
+    def get(self, key: str, read: values.Reader[T], *, keep_blank: bool = False) -> T | None:
+        """Return the value of `key` as converted by `read`, or None if it is not set.
+
+        A blank value counts as not set, unless `keep_blank` is true.
+        """
         if key not in self.given:
             return None
         self._unread.pop(key, None)
-        with at(key):
+        with error_context(key):
             value = self._expanded(self.given[key])
-            return read(value) if blank_counts or value.strip() else None
+            return read(value) if keep_blank or value.strip() else None
 
     def collect(
         self, prefix: str, keys: Mapping[str, tuple[str, values.Reader[Any]]]
     ) -> dict[str, Any]:
-        """`keys` gives each key's field and reader. The result has the fields that were set."""
+        """Read several properties under `prefix`, and return those that are set, by field.
+
+        `keys` maps each property's name to its field in the result and its reader.
+        """
         found = {field: self.get(prefix + key, read) for key, (field, read) in keys.items()}
         return {field: value for field, value in found.items() if value is not None}
 
@@ -47,7 +57,10 @@ class Properties:
         return tuple(self._unread)
 
     def amount(self, key: str) -> Resources | None:
-        """`[memory=4096,vcores=4,yarn.io/gpu=1]`. Other resources are reported as ignored."""
+        """Read a property that lists resources, such as `[memory=4096,vcores=4]`.
+
+        Resources other than memory, vcores and yarn.io/gpu are reported as ignored.
+        """
 
         def read(value: object) -> Resources:
             given: dict[str, Any] = {}
@@ -66,7 +79,7 @@ class Properties:
         return self.get(key, read)
 
     def _expanded(self, value: str) -> str:
-        for _ in range(_MOST_SUBSTITUTIONS):
+        for _ in range(_MAX_SUBSTITUTIONS):
             if (match := _VARIABLE.search(value)) is None:
                 return value
             if match[1] not in self.given:
@@ -79,6 +92,7 @@ class Properties:
 
 
 def mebibytes(value: object) -> int:
+    """Read a memory size as bytes. A number without a unit is in MiB, as in YARN."""
     digits = values.text(value)
     return values.size(digits if digits[-1:].isalpha() else f"{digits}MiB")
 
@@ -87,22 +101,29 @@ _QUANTITIES = {"memory": mebibytes, "cpus": values.cpus, "gpus": values.gpus}
 
 
 def milliseconds(shortest: int) -> values.Reader[float]:
+    """Return a reader that converts at least `shortest` milliseconds to seconds."""
     return lambda value: values.whole(shortest, 10**12)(value) / 1000
 
 
 def unless_unset(read: values.Reader[T]) -> values.Reader[T | None]:
-    """YARN writes -1 for a setting that is left open."""
+    """Wrap a reader to return None for -1, which is how YARN writes an unset value."""
     return lambda value: None if re.fullmatch(r"-1(\.0*)?", values.text(value)) else read(value)
 
 
 def user_limit_factor(value: object) -> float:
-    """-1, for no limit, is kept: on a leaf it overrides the default of all leaves."""
+    """Read YARN's user-limit-factor.
+
+    -1 (no limit) is returned as it is, because on a leaf queue it overrides the cluster's default.
+    """
     factor = unless_unset(values.factor)(value)
     return -1 if factor is None else factor
 
 
 def acl(value: object) -> Acl:
-    """`ana,bo ops,ml`: the first space ends the users, so one space alone is nobody."""
+    """Read a Hadoop ACL, such as `ana,bo ops,ml`: users, then a space, then groups.
+
+    A single space therefore allows nobody, and * allows everyone.
+    """
     text = str(value)
     if text.strip() and text.lstrip(" \t").startswith("\n"):
         if text.strip() == "*":

@@ -1,4 +1,4 @@
-"""The queues of a capacity-scheduler.xml."""
+"""Reading the queue tree of YARN's capacity-scheduler.xml."""
 
 import bisect
 import itertools
@@ -8,8 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.config import values
-from shoal.config.draft import MAX_QUEUES, Draft, check_count, child_path, either, exceeds, filled
-from shoal.config.error_messages import at, near_miss
+from shoal.config.draft import (
+    MAX_QUEUES,
+    QueueDraft,
+    acl_union,
+    check_count,
+    child_path,
+    exceeds,
+    with_defaults,
+)
+from shoal.config.error_messages import error_context, near_miss
 from shoal.config.inheritance import resolve
 from shoal.config.yarn import hadoop_properties
 from shoal.config.yarn.hadoop_properties import Properties, mebibytes, unless_unset
@@ -54,6 +62,8 @@ _SPELLINGS = {
 
 
 class YarnQueues:
+    """Reads queues from YARN's properties, and spells a setting's key for error messages."""
+
     is_yarn = True
 
     def __init__(self, properties: Properties) -> None:
@@ -84,36 +94,34 @@ class YarnQueues:
                 + (f"Is {near} meant to be it?" if near else "List the top queues in it.")
             )
         own = root.settings
-        own["admins"] = either(admins, own.get("admins", Acl()))
+        own["admins"] = acl_union(admins, own.get("admins", Acl()))
         own["max_jobs"] = self._properties.get(
             PREFIX + "maximum-applications", unless_unset(values.whole(0))
         )
-        largest = self._largest_worker("yarn.scheduler.")
+        largest = self._max_allocation("yarn.scheduler.")
         if exceeds(own.get("max_allocation"), largest):
             raise ConfigError(
                 f"{self.key('', 'max_allocation')}: this is above the whole cluster's limit, "
                 f"{largest}. Lower it."
             )
-        own["max_allocation"] = filled(own.get("max_allocation"), largest)
+        own["max_allocation"] = with_defaults(own.get("max_allocation"), largest)
         return resolve(root, self)
 
-    def _queue(self, path: str) -> Draft:
+    def _queue(self, path: str) -> QueueDraft:
         get, prefix = self._properties.get, self.key(path, "")
         check_count(next(self._count), MAX_QUEUES, "queues")
         paths = get(prefix + "queues", lambda value: _child_paths(path, value)) or []
         creates = any(get(prefix + key, values.flag) for key in _AUTO_CREATION)
-        draft = Draft(path, [self._queue(child) for child in paths])
+        draft = QueueDraft(path, [self._queue(child) for child in paths])
         draft.allows_zero_sum = bool(get(self.key(path, "allow_zero_sum"), values.flag))
         draft.settings = self._settings(prefix, is_leaf=not (paths or creates))
         if creates:
             draft.settings["is_parent"] = True
         for label in ["", *self._names_under(prefix + "accessible-node-labels.")]:
-            with at(self.key(path, "*", label)):
+            with error_context(self.key(path, "*", label)):
                 values.label(label)
-            draft.shares[label] = self._share(path, label) if path else self._whole(label)
-        labels = get(
-            self.key(path, "labels"), hadoop_properties.accessible_labels, blank_counts=True
-        )
+            draft.shares[label] = self._share(path, label) if path else self._root_share(label)
+        labels = get(self.key(path, "labels"), hadoop_properties.accessible_labels, keep_blank=True)
         if labels is not None and path:
             draft.settings["labels"] = None if "*" in labels else labels
         return draft
@@ -123,9 +131,9 @@ class YarnQueues:
         given: dict[str, Any] = {
             "max_running_jobs": self._parallel,
             "default_label": get(
-                prefix + "default-node-label-expression", values.label, blank_counts=True
+                prefix + "default-node-label-expression", values.label, keep_blank=True
             ),
-            "max_allocation": self._largest_worker(prefix),
+            "max_allocation": self._max_allocation(prefix),
             "user_weights": self._user_weights(prefix + "user-settings.") or None,
         }
         if self._has_acls:
@@ -142,13 +150,13 @@ class YarnQueues:
         if settings.get("user_limit_factor") == -1:
             del settings["user_limit_factor"]
         for field in ("max_time_limit", "default_time_limit"):
-            # Below 0 stands for the parent's lifetime, and 0 for none.
+            # A negative lifetime inherits the parent's, and 0 means no limit.
             if (seconds := settings.pop(field, -1)) >= 0:
                 settings[field] = seconds or None
         return settings
 
     def _acl(self, key: str) -> Acl | None:
-        return self._properties.get(key, hadoop_properties.acl, blank_counts=True)
+        return self._properties.get(key, hadoop_properties.acl, keep_blank=True)
 
     def _share(self, path: str, label: str) -> Share:
         get, given = self._properties.get, self._properties.given
@@ -165,23 +173,26 @@ class YarnQueues:
         most = get(max_key, unless_unset(values.percent))
         return replace(share, max_percent=100.0 if most is None else most)
 
-    def _whole(self, label: str) -> Share:
-        """Root has everything, whatever it says. Only a key that says otherwise is reported."""
+    def _root_share(self, label: str) -> Share:
+        """Return the root queue's share of a node label, which is always 100%.
+
+        A key that sets another capacity for root is reported as ignored.
+        """
         for name in ("capacity", "max_capacity"):
             key = self.key("", name, label)
             if self._properties.get(key, values.text) not in (None, "100", "100.0", "-1"):
                 self._properties.ignore(key)
         return Share(percent=100.0)
 
-    def _largest_worker(self, prefix: str) -> Resources | None:
+    def _max_allocation(self, prefix: str) -> Resources | None:
         get, key = self._properties.get, prefix + "maximum-allocation"
         cpus = get(f"{key}-vcores", unless_unset(values.cpus))
         memory = get(f"{key}-mb", unless_unset(mebibytes))
         single = Resources.of(cpus or 0, memory or 0)
-        return filled(self._properties.amount(key), single if any(single) else None)
+        return with_defaults(self._properties.amount(key), single if any(single) else None)
 
     def _user_weights(self, prefix: str) -> dict[str, float]:
-        keys = {rest.removesuffix(".weight"): prefix + rest for rest in self._under(prefix)}
+        keys = {rest.removesuffix(".weight"): prefix + rest for rest in self._keys_under(prefix)}
         return {
             user: weight
             for user, key in keys.items()
@@ -190,10 +201,12 @@ class YarnQueues:
         }
 
     def _names_under(self, prefix: str) -> list[str]:
-        rests = (rest.partition(".") for rest in self._under(prefix))
+        """Return each distinct NAME among the keys of the form `prefix` + NAME.REST."""
+        rests = (rest.partition(".") for rest in self._keys_under(prefix))
         return list(dict.fromkeys(name for name, dot, _ in rests if name and dot))
 
-    def _under(self, prefix: str) -> Iterator[str]:
+    def _keys_under(self, prefix: str) -> Iterator[str]:
+        """Yield the rest of each property key that starts with `prefix`."""
         keys = self._sorted_keys
         for index in range(bisect.bisect_left(keys, prefix), len(keys)):
             if not keys[index].startswith(prefix):

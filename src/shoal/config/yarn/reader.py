@@ -1,11 +1,11 @@
-"""YARN's capacity-scheduler.xml, and the keys of yarn-site.xml that bear on scheduling."""
+"""Reading YARN's capacity-scheduler.xml, and the scheduling keys of yarn-site.xml."""
 
 from pathlib import Path
 
 from shoal.config import values
-from shoal.config.error_messages import at, shown
+from shoal.config.error_messages import error_context, shown
 from shoal.config.files import parse_properties, read_bytes
-from shoal.config.mappings import MappingMaker
+from shoal.config.mappings import MappingBuilder
 from shoal.config.model import Config
 from shoal.config.yarn import hadoop_properties
 from shoal.config.yarn.hadoop_properties import Properties, milliseconds
@@ -30,19 +30,22 @@ _PREEMPTION_KEYS: Keys = {
 
 
 def read_yarn_files(paths: list[Path]) -> Config:
-    """Where files set the same key, the last one wins."""
+    """Return the config that several YARN XML files describe together.
+
+    Where files set the same key, the last one wins.
+    """
     given: dict[str, str] = {}
     for path in paths:
-        with at(path):
+        with error_context(path):
             given |= parse_properties(read_bytes(path))
-    with at(" and ".join(map(str, paths))):
+    with error_context(" and ".join(map(str, paths))):
         return read_yarn(given)
 
 
 def read_yarn(given: dict[str, str]) -> Config:
     properties = Properties(given)
     get = properties.get
-    admins = get("yarn.admin.acl", hadoop_properties.acl, blank_counts=True) or Acl()
+    admins = get("yarn.admin.acl", hadoop_properties.acl, keep_blank=True) or Acl()
     if admins.everyone:  # YARN's default, which would let every user add and revoke tokens
         properties.ignore("yarn.admin.acl")
         admins = Acl()
@@ -60,14 +63,14 @@ def read_yarn(given: dict[str, str]) -> Config:
 
 
 def _mappings(value: object, root: Queue) -> tuple[QueueMapping, ...]:
-    maker, mappings = MappingMaker(root), []
+    builder, mappings = MappingBuilder(root), []
     for rule in values.items(value):
-        with at(shown(rule)):
+        with error_context(shown(rule)):
             match [part.strip() for part in rule.split(":")]:
                 case ["u", user, queue]:
-                    mappings.append(maker.make("user", user, queue))
+                    mappings.append(builder.make("user", user, queue))
                 case ["g", group, queue]:
-                    mappings.append(maker.make("group", group, queue))
+                    mappings.append(builder.make("group", group, queue))
                 case _:
                     raise ConfigError("write each rule as u:USER:QUEUE or g:GROUP:QUEUE.")
     return tuple(mappings)

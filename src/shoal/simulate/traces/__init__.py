@@ -1,4 +1,4 @@
-"""Reading the jobs of a trace, in any of its formats."""
+"""Reading a workload trace (a log of submitted jobs) in any of the supported formats."""
 
 from shoal.simulate.traces.model import Reasons, Trace, TraceJob
 from shoal.simulate.traces.reading import read_nodes, read_trace

@@ -1,7 +1,7 @@
-"""Numbers as people and spreadsheets write them.
+"""Parsing the numbers and sizes in a trace's cells, as people and spreadsheets write them.
 
-A cell that makes no sense costs its row. One that could mean two things stops the reading, since
-the rest of its column is then in doubt too.
+An invalid cell raises `Unusable`, which skips its row. An ambiguous one, such as 1,500, raises
+InvalidArgument and stops the reading, since the rest of its column is then in doubt too.
 """
 
 import math
@@ -24,7 +24,10 @@ _GROUPED = re.compile(r"[+-]?\d{1,3}([,.'\s])\d{3}(?:\1\d{3})*(?:(?!\1)[,.]\d+)?
 
 
 def cell(row: Row, column: str, read: Callable[[str], T], default: T | None = None) -> T:
-    """Without a `default`, the row needs it."""
+    """Return the cell of `row` in `column`, as converted by `read`.
+
+    An empty cell gives `default`. If there is no default, the row is skipped as unusable.
+    """
     text = row.get(column) or row.get(column.replace("_", ""))
     if text is None:
         if default is None:
@@ -39,10 +42,11 @@ def cell(row: Row, column: str, read: Callable[[str], T], default: T | None = No
 
 
 def is_ambiguous(text: str) -> bool:
+    """Return whether a number's separator could mark thousands or decimals, as in 1,500."""
     return bool(_THOUSANDS_OR_FRACTION.fullmatch(text))
 
 
-def refuse_ambiguous(text: str) -> InvalidArgument:
+def ambiguity_error(text: str) -> InvalidArgument:
     whole, fraction = re.split("[,.]", text)
     return InvalidArgument(
         f"{text} could be {whole}{fraction} or a fraction. Save the file without separators "
@@ -51,12 +55,12 @@ def refuse_ambiguous(text: str) -> InvalidArgument:
 
 
 def number(text: str) -> float:
-    """Of any sign."""
+    """Parse a number of either sign, which may have thousands separators or a decimal comma."""
     try:
         value = float(text)
     except ValueError:
         if is_ambiguous(text):
-            raise refuse_ambiguous(text) from None
+            raise ambiguity_error(text) from None
         if (grouped := _GROUPED.fullmatch(text)) and not text.startswith("0"):
             text = text.replace(grouped[1], "")
         try:
@@ -69,6 +73,7 @@ def number(text: str) -> float:
 
 
 def amount(text: str) -> float:
+    """Parse a number that is not negative."""
     if (value := number(text)) < 0:
         raise Unusable("is negative")
     return value
@@ -81,6 +86,7 @@ def whole(text: str) -> int:
 
 
 def count(text: str) -> int:
+    """Parse an integer that is not negative."""
     amount(text)
     return whole(text)
 
@@ -89,7 +95,7 @@ def size(text: str) -> int:
     if re.fullmatch(r"[\d.,]*[1-9][\d.,]*", text):
         raise InvalidArgument(f"the size {text} needs a unit, as in {text}MiB.")
     if is_ambiguous(digits := text.rstrip("BbiKkMmGgTtPp ")) and "," in digits:
-        raise refuse_ambiguous(digits)
+        raise ambiguity_error(digits)
     try:
         return parse_size(text.replace(",", "."))
     except InvalidArgument:

@@ -1,4 +1,4 @@
-"""A file's lines, and the table in them: its header, its separator and its rows."""
+"""Reading a trace file's lines, and finding the header, separator and rows of its table."""
 
 import csv
 import gzip
@@ -21,6 +21,8 @@ TOTALS = Unusable("it is a row of totals")
 
 
 class Header(NamedTuple):
+    """A table's header row: its line number, its separator and its normalized column names."""
+
     line: int
     separator: str
     columns: list[str]
@@ -44,7 +46,7 @@ def lines_of(path: Path) -> Iterator[str]:
 
 
 def headers_in(lines: Sequence[str], rename: Callable[[str], str]) -> Iterator[Header]:
-    """Every way in which one of the lines could be the header."""
+    """Yield every candidate header: each line, split by each separator that it contains."""
     for number, line in enumerate(lines, 1):
         for separator in filter(line.__contains__, _SEPARATORS):
             names = (re.sub(r"[\W_]", "", name).lower() for name in line.split(separator))
@@ -52,7 +54,10 @@ def headers_in(lines: Sequence[str], rename: Callable[[str], str]) -> Iterator[H
 
 
 def rows_below(header: Header, lines: Iterable[str]) -> Iterator[tuple[int, Row | Unusable]]:
-    """Each row that is not empty, with its line. `lines` begin at the header."""
+    """Yield each row's line number with its cells, or with the reason that it is unusable.
+
+    `lines` must begin at the header. Empty rows, comments and repeats of the header are left out.
+    """
     twice = [name for name, count in Counter(header.columns).items() if name and count > 1]
     if twice:
         raise InvalidArgument(f"line {header.line}: two columns give the {twice[0]}. Remove one.")
@@ -67,20 +72,20 @@ def rows_below(header: Header, lines: Iterable[str]) -> Iterator[tuple[int, Row 
     )
     number = header.line
     try:
-        titles = [_bare(title) for title in next(reader)]
+        titles = [_unquote(title) for title in next(reader)]
         for raw in reader:
-            number, values = header.line + reader.line_num - 1, list(map(_bare, raw))
-            if any(values) and values != titles and not _is_remark(values):
+            number, values = header.line + reader.line_num - 1, list(map(_unquote, raw))
+            if any(values) and values != titles and not _is_comment(values):
                 yield number, _row(header, values, number)
     except csv.Error as error:
         raise InvalidArgument(f"below line {number}: {error}. Check its quotes.") from None
 
 
-def _bare(value: str) -> str:
+def _unquote(value: str) -> str:
     return value.strip().strip('"').strip()
 
 
-def _is_remark(values: list[str]) -> bool:
+def _is_comment(values: list[str]) -> bool:
     return values[0].startswith(("#", "```")) and not any(values[1:])
 
 
@@ -91,7 +96,7 @@ def _row(header: Header, values: list[str], number: int) -> Row | Unusable:
         return TOTALS
     if any(values[len(header.columns) :]):
         return Unusable("it has more cells than the header")
-    # Where cells are separated so, a point often stands between thousands.
+    # In locales that separate cells with semicolons, a point often separates thousands.
     if header.separator == ";" and (doubtful := list(filter(cells.is_ambiguous, values))):
-        raise InvalidArgument(f"line {number}: {cells.refuse_ambiguous(doubtful[0])}")
+        raise InvalidArgument(f"line {number}: {cells.ambiguity_error(doubtful[0])}")
     return {column: value for column, value in zip(header.columns, values, strict=False) if value}

@@ -1,4 +1,4 @@
-"""What every format is read into."""
+"""The records that every trace format is read into, and the description of a tabular format."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -13,11 +13,14 @@ Row = Mapping[str, str]  # the cells that are not empty, by column
 
 
 class Unusable(Exception):
-    """The row is skipped, for this reason."""
+    """Raised for a trace row that must be skipped. The message is the reason."""
 
 
 class TraceJob(Struct, frozen=True, kw_only=True):
-    """`duration` is its run time with all its `workers`. `resources` is for each of them."""
+    """One job of a workload trace.
+
+    `duration` is its run time in seconds on all its `workers`. `resources` is per worker.
+    """
 
     submit: float
     duration: float
@@ -34,13 +37,18 @@ class TraceJob(Struct, frozen=True, kw_only=True):
 
 
 class ReasonCount(Struct):
+    """A reason for leaving rows or jobs out, with their count and the first one's line."""
+
     reason: str
     count: int
     first_line: int
 
 
 class Reasons:
-    """Counts rows by reason. Reasons that differ only in their values count as one."""
+    """A counter of skipped rows or uncompleted jobs, by reason.
+
+    Reasons that differ only in their numbers or quoted values count as one.
+    """
 
     def __init__(self) -> None:
         self._found: dict[str, ReasonCount] = {}
@@ -50,10 +58,12 @@ class Reasons:
         self._found.setdefault(kind, ReasonCount(reason, 0, line)).count += 1
 
     def listed(self) -> list[ReasonCount]:
-        return sorted(self._found.values(), key=lambda tallied: -tallied.count)
+        return sorted(self._found.values(), key=lambda entry: -entry.count)
 
 
 class Trace(Struct):
+    """A parsed workload trace: its jobs, the rows skipped, and the assumptions made in reading."""
+
     format: str
     jobs: list[TraceJob] = []  # in the order of their submission
     skipped: Reasons = field(default_factory=Reasons)
@@ -61,11 +71,15 @@ class Trace(Struct):
 
 
 class TableFormat(NamedTuple):
-    """A format with a header row. Columns are named in lower case, without _ or spaces."""
+    """A trace format that has a header row: how to recognize it, and how to read a row.
+
+    Column names are in lower case, without _ or spaces. `check` takes the header's columns, and
+    raises an error or returns remarks for the user.
+    """
 
     name: str
-    marks: Collection[str]  # a header with all of these is this format's
+    required: Collection[str]  # a header must have all of these columns
     read: Callable[[Row], TraceJob]
     assumption: str = ""
-    check: Callable[[Collection[str]], list[str]] = lambda columns: []  # refuses, or gives remarks
-    unless: Collection[str] = ()  # a header with any of these is not
+    check: Callable[[Collection[str]], list[str]] = lambda columns: []
+    excluded: Collection[str] = ()  # a header must have none of these columns

@@ -1,4 +1,4 @@
-"""shoal's own CSV: what people write by hand, and what `shoal export` writes."""
+"""shoal's own CSV trace format, which people write by hand and `shoal export` writes."""
 
 import csv
 import re
@@ -30,9 +30,9 @@ _OTHER_NAMES = {
     "user": "owner username",
 }
 SYNONYMS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
-# To pass over such a column would give a plausible answer to another question.
-_MATTERS = re.compile("gpu|cpu|core|node|mem|worker|proc|task|prio|partition")
-# A spreadsheet takes a cell that starts so for a formula, unless it has a ' in front.
+# An unknown column with such a name is an error: ignoring it would silently change the workload.
+_SIGNIFICANT_COLUMN = re.compile("gpu|cpu|core|node|mem|worker|proc|task|prio|partition")
+# A spreadsheet treats a cell that starts with one of these specially, unless a ' precedes it.
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
@@ -64,13 +64,18 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO) -> None:
 
 
 def _run_time(job: JobStatus) -> float | None:
-    """What a gang did before it was queued again was lost work. Other jobs' workers add up."""
+    """Return a job's run time in seconds on all its workers, or None if it never ran.
+
+    A finished gang counts only its last attempt, since earlier attempts were lost work. For other
+    jobs, the workers' total time is divided by the maximum number of workers.
+    """
     if job.mode is Mode.GANG and job.started_at and job.finished_at:
         return job.finished_at - job.started_at
     return job.worker_seconds / job.max_workers if job.workers else None
 
 
 def _as_text(text: str) -> str:
+    """Return `text` as a printable cell that a spreadsheet will not take for a formula."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text).strip()
     return f"'{printable}" if printable.startswith(_FORMULA_STARTS) else printable
 
@@ -81,7 +86,7 @@ def _check(columns: Collection[str]) -> list[str]:
     for column in unknown:
         if meant := near_miss(column, known.keys() - set(columns) - {"id", "name", "state"}, 0.7):
             raise InvalidArgument(f"no column is called {column}. Did you mean {known[meant]}?")
-        if _MATTERS.search(column):
+        if _SIGNIFICANT_COLUMN.search(column):
             raise InvalidArgument(
                 f"the column {column} would not be used. Remove it, or rename it to workers, "
                 "queue, priority or node_label, or for each worker to cpus, gpus or memory."
@@ -96,7 +101,7 @@ def _read(row: Row) -> TraceJob:
     fewest = cell(row, "min_workers", cells.count, 0)
     queue = row.get("queue", "").removeprefix("'")
     return TraceJob(
-        submit=cell(row, "submit", times.moment),
+        submit=cell(row, "submit", times.timestamp),
         duration=cell(row, "duration", times.seconds),
         workers=workers,
         min_workers=fewest or None,

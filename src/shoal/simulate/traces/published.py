@@ -3,14 +3,14 @@
 from shoal.resources import Resources
 from shoal.simulate.traces.cells import amount, cell, count
 from shoal.simulate.traces.model import Row, TableFormat, TraceJob, Unusable
-from shoal.simulate.traces.times import moment, seconds
+from shoal.simulate.traces.times import seconds, timestamp
 
 
 def _training_job(row: Row) -> TraceJob:
     if not (gpus := cell(row, "num_gpu", count)):
         raise Unusable("it has no GPU")
     return TraceJob(
-        submit=cell(row, "submit", moment),
+        submit=cell(row, "submit", timestamp),
         duration=cell(row, "duration", seconds),
         workers=gpus,
         resources=Resources(millicpus=1, gpus=1),
@@ -22,11 +22,11 @@ def _training_job(row: Row) -> TraceJob:
 def _pod(row: Row) -> TraceJob:
     if "scheduledtime" not in row:
         raise Unusable("it never started")
-    duration = cell(row, "deletion_time", moment) - cell(row, "scheduled_time", moment)
+    duration = cell(row, "deletion_time", timestamp) - cell(row, "scheduled_time", timestamp)
     if duration < 0:
         raise Unusable("it ended before it started")
     return TraceJob(
-        submit=cell(row, "creation_time", moment),
+        submit=cell(row, "creation_time", timestamp),
         duration=duration,
         workers=1,
         resources=Resources(
@@ -44,7 +44,7 @@ ITP = TableFormat(
     {"submit", "duration", "numgpu"},
     _training_job,
     "Each GPU of a job is one worker, which needs no memory and next to no CPU.",
-    unless={
+    excluded={
         "workers",
         "minworkers",
         "cpus",

@@ -1,4 +1,4 @@
-"""From a path to a trace. The content tells the format, not the file's name."""
+"""Reading a trace or a node list from a file. The format is detected from the content."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,13 +18,13 @@ from shoal.simulate.traces.model import Row, Trace, TraceJob, Unusable
 
 _FORMATS = [published.ALIBABA, published.ITP, own.FORMAT, *slurm.FORMATS]
 _NODE_COLUMNS = {"cpumilli", "memorymib", "gpu"}
-_MOST_LINES_ABOVE = 1000
+_HEADER_SEARCH_LINES = 1000
 
 
 def read_trace(path: Path) -> Trace:
-    with _at(path):
+    with _error_context(path):
         lines = lines_of(path)
-        top = list(islice(lines, _MOST_LINES_ABOVE))
+        top = list(islice(lines, _HEADER_SEARCH_LINES))
         trace = _read_table(top, lines) or _read_swf(top, lines)
         if not trace.jobs:
             found = trace.skipped.listed()
@@ -35,14 +35,17 @@ def read_trace(path: Path) -> Trace:
 
 
 def read_nodes(path: Path) -> list[NodeSpec]:
-    """A list such as Alibaba's. The GPUs' models are not made labels, as no pod asks for one."""
-    with _at(path):
-        lines = list(islice(lines_of(path), MAX_NODES + _MOST_LINES_ABOVE + 1))
-        if (header := _node_header(lines[:_MOST_LINES_ABOVE])) is None:
+    """Read a CSV list of nodes, such as the one published with Alibaba's trace.
+
+    GPU models do not become node labels, because no replayed job asks for a model.
+    """
+    with _error_context(path):
+        lines = list(islice(lines_of(path), MAX_NODES + _HEADER_SEARCH_LINES + 1))
+        if (header := _node_header(lines[:_HEADER_SEARCH_LINES])) is None:
             raise InvalidArgument("a list of nodes has the columns cpu_milli, memory_mib and gpu.")
         nodes: list[NodeSpec] = []
         for line, row in rows_below(header, lines[header.line - 1 :]):
-            with _at(f"line {line}"):
+            with _error_context(f"line {line}"):
                 if row is TOTALS:
                     continue
                 if isinstance(row, Unusable):
@@ -61,18 +64,18 @@ def _read_table(top: list[str], rest: Iterator[str]) -> Trace | None:
     for header in headers_in(top, lambda name: own.SYNONYMS.get(name, name)):
         columns = set(header.columns)
         for kind in _FORMATS:
-            if columns.issuperset(kind.marks) and columns.isdisjoint(kind.unless):
+            if columns.issuperset(kind.required) and columns.isdisjoint(kind.excluded):
                 remarks = [kind.assumption, *kind.check(header.columns)]
                 trace = Trace(kind.name, assumptions=list(filter(None, remarks)))
                 rows = rows_below(header, chain(top[header.line - 1 :], rest))
-                return _fill(trace, rows, kind.read)
+                return _add_jobs(trace, rows, kind.read)
     return None
 
 
 def _read_swf(top: list[str], rest: Iterator[str]) -> Trace:
     if any(map(swf.is_job, top)):
         trace = Trace(swf.NAME, assumptions=[swf.ASSUMPTION])
-        return _fill(trace, swf.rows(chain(top, rest)), swf.read)
+        return _add_jobs(trace, swf.rows(chain(top, rest)), swf.read)
     if _node_header(top):
         raise InvalidArgument("this lists nodes. Give it as --nodes, and the pods as the trace.")
     raise InvalidArgument(
@@ -81,9 +84,10 @@ def _read_swf(top: list[str], rest: Iterator[str]) -> Trace:
     )
 
 
-def _fill(
+def _add_jobs(
     trace: Trace, rows: Iterable[tuple[int, Row | Unusable]], read: Callable[[Row], TraceJob]
 ) -> Trace:
+    """Add a job to `trace` for each usable row, and refuse submit times that are ambiguous."""
     first_of_kind: dict[bool, int] = {}  # the lines with the first date, and the first number
     for line, row in rows:
         if isinstance(row, Unusable):
@@ -101,9 +105,9 @@ def _fill(
             f"line {first_of_kind[True]} was submitted on a date, and line {first_of_kind[False]} "
             "at a number of seconds. Use one of the two throughout."
         )
-    if trace.jobs and (disguise := times.disguise_of([job.submit for job in trace.jobs])):
+    if trace.jobs and (meaning := times.other_meaning([job.submit for job in trace.jobs])):
         raise InvalidArgument(
-            f"line {trace.jobs[0].line}: {trace.jobs[0].submit} could be seconds, or {disguise}. "
+            f"line {trace.jobs[0].line}: {trace.jobs[0].submit} could be seconds, or {meaning}. "
             "Write dates like 2026-03-31 14:05:00, or count the seconds from 0."
         )
     return trace
@@ -115,7 +119,7 @@ def _node_header(lines: list[str]) -> Header | None:
 
 
 @contextmanager
-def _at(place: object) -> Iterator[None]:
+def _error_context(place: object) -> Iterator[None]:
     try:
         yield
     except (InvalidArgument, Unusable) as error:

@@ -1,4 +1,4 @@
-"""The output of Slurm's `sacct -P`, whose columns each site chooses."""
+"""Reading the output of Slurm's `sacct -P` as a trace. Its columns vary from site to site."""
 
 import math
 import re
@@ -64,7 +64,10 @@ def _duration(row: Row) -> float:
 
 
 def _size(row: Row) -> tuple[int, Resources]:
-    """A worker for each of its nodes, or for each CPU if the nodes are not given."""
+    """Return a Slurm job's number of workers and the resources of each.
+
+    There is one worker per node. If the nodes are not given, there is one per GPU, or else per CPU.
+    """
     listed = (row.get("alloctres") or row.get("reqtres", "")).lower()
     tres = {k.strip(): v.strip() for k, _, v in (pair.partition("=") for pair in listed.split(","))}
     cpus = cell(tres, "cpu", cells.count, 0) or _first_count(row, _CPUS)
@@ -72,7 +75,7 @@ def _size(row: Row) -> tuple[int, Resources]:
         raise Unusable("it has no CPUs")
     kinds = (cell(tres, key, cells.count) for key in tres if key.startswith("gres/gpu:"))
     nodes = cell(tres, "node", cells.count, 0) or _first_count(row, _NODES)
-    gpus = cell(tres, "gres/gpu", cells.count, 0) or sum(kinds) or _older_gpus(row, nodes or 1)
+    gpus = cell(tres, "gres/gpu", cells.count, 0) or sum(kinds) or _gres_gpus(row, nodes or 1)
     memory = cell(tres, "mem", _memory, 0) or _requested_memory(row, cpus, nodes or 1)
     workers = nodes or gpus or cpus
     return workers, Resources.of(cpus / workers, memory // workers, math.ceil(gpus / workers))
@@ -82,15 +85,21 @@ def _first_count(row: Row, columns: Collection[str]) -> int:
     return next((cell(row, column, _count) for column in columns if column in row), 0)
 
 
-def _older_gpus(row: Row, nodes: int) -> int:
-    """In older releases, AllocGRES is for the whole job, and ReqGRES for each node."""
+def _gres_gpus(row: Row, nodes: int) -> int:
+    """Return a job's total GPUs from the GRES columns of older Slurm releases.
+
+    AllocGRES counts the whole job, and ReqGRES counts each node unless it says PER_JOB.
+    """
     allocated, asked = (row.get(column, "").lower() for column in ("allocgres", "reqgres"))
     counts = [sum(map(int, _GRES.findall(text))) for text in (allocated, asked)]
     return counts[0] or counts[1] * (1 if "per_job" in asked else nodes)
 
 
 def _requested_memory(row: Row, cpus: int, nodes: int) -> int:
-    """Older releases say whether it is for each CPU or each node."""
+    """Return a job's total memory in bytes, from sacct's ReqMem column.
+
+    Older Slurm releases add the suffix c (per CPU) or n (per node).
+    """
     factor = {"c": cpus, "n": nodes}.get(row.get("reqmem", "")[-1:].lower(), 1)
     return cell(row, "reqmem", lambda text: _memory(text.rstrip("cnCN?")), 0) * factor
 
@@ -100,7 +109,7 @@ def _memory(text: str) -> int:
 
 
 def _count(text: str) -> int:
-    """sacct writes 2048 as 2K."""
+    """Parse a count of CPUs or nodes. sacct abbreviates 2048 as 2K."""
     return cells.size(text) if text[-1] in "Kk" else cells.count(text)
 
 
@@ -111,7 +120,7 @@ def _span(text: str) -> float:
 def _date(text: str) -> float:
     if not times.is_date(text) and cells.number(text) < 1e8:
         raise InvalidArgument(f"{text} is neither a date nor a Unix time. Use sacct's own output.")
-    return times.moment(text)
+    return times.timestamp(text)
 
 
 _ASSUMPTION = (

@@ -1,4 +1,4 @@
-"""The Standard Workload Format: 18 numbers for each job, where -1 is unknown."""
+"""Reading the Standard Workload Format (SWF): 18 numbers per job, where -1 means unknown."""
 
 import re
 from collections.abc import Iterable, Iterator
