@@ -11,18 +11,18 @@ NAMES = [
     *("collectives", "between_hosts", "rounds", "growth", "recovery", "torch_steps", "federated"),
     *("jobs", "scheduler", "simulate", "cluster", "preemption", "on_ray", "queue_peers", "device"),
 ]
-FOLDER = Path(__file__).parents[1] / "build" / "bench"
+DIRECTORY = Path(__file__).parents[1] / "build" / "bench"
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"no benchmark is named {min(unknown)!r}. There are: {', '.join(NAMES)}")
-FOLDER.mkdir(parents=True, exist_ok=True)
+DIRECTORY.mkdir(parents=True, exist_ok=True)
 failed = []
 for name in sys.argv[1:] or NAMES:
     print(f"\n== {name}", flush=True)
-    record = FOLDER / f"{name}.jsonl"
+    record = DIRECTORY / f"{name}.jsonl"
     record.write_text("")
     command = [sys.executable, "-m", f"benchmarks.{name}"]
     if subprocess.call(command, env=os.environ | {figures.RECORD: str(record)}):
         failed.append(name)
-report.write(FOLDER, NAMES)
+report.write(DIRECTORY, NAMES)
 sys.exit(f"these did not run to their end: {', '.join(failed)}" if failed else 0)

@@ -1,4 +1,4 @@
-"""See whether the algorithms between hosts pay: `python -m benchmarks.between_hosts`.
+"""Compare the collective algorithms between hosts: `python -m benchmarks.between_hosts`.
 
 Four hosts are network namespaces, 1 ms apart at 1 Gbit/s. At each size, the algorithm that shoal
 chooses takes turns with each of those that it could have used, and every result is checked.
@@ -21,8 +21,10 @@ from shoal.collective import Communicator, Endpoint, Interrupt, Listener, connec
 
 SIZES = [16 << 10, 96 << 10, 256 << 10, 1 << 20, 4 << 20]
 NEVER = 1 << 40
-_RING, _CHAIN = "bulk._RING_BYTES_PER_HOST", "mesh.CHAIN_BYTES"
-_SMALL, _PIECE = "operations.SMALL_BYTES", "mesh.PIPELINE_BYTES"
+# Thresholds under `shoal.collective`, which are patched to force each algorithm.
+_RING = "algorithms.large_messages._RING_BYTES_PER_HOST"
+_SMALL = "algorithms.mesh_collectives.SMALL_BYTES"
+_CHAIN, _PIECE = "transport.mesh.CHAIN_BYTES", "transport.mesh.PIPELINE_BYTES"
 VARIANTS = {
     "allreduce": {
         "chosen": {},
@@ -48,22 +50,22 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     if options.rank is not None:
-        _be_rank(options)
+        _run_rank(options)
         return
     loopback.enter()
-    network = wires.Wires(options.hosts, options.delay, options.gbits * 1e9 / 8)
+    network = wires.SimulatedNetwork(options.hosts, options.delay, options.gbits * 1e9 / 8)
     command = [sys.executable, "-m", "benchmarks.between_hosts", *argv, "--rank"]
     ranks = [
         subprocess.Popen(
-            [*there, *command, str(rank)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [*prefix, *command, str(rank)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
-        for rank, there in enumerate(network.entrances)
+        for rank, prefix in enumerate(network.command_prefixes)
     ]
     ports = [int(rank.stdout.readline()) for rank in ranks]
     for rank in ranks:
         rank.stdin.write(json.dumps(ports).encode())
         rank.stdin.close()
-    network.carry_for(ranks)
+    network.forward_packets(ranks)
     if any(rank.returncode for rank in ranks):
         sys.exit("a rank failed")
     for operation, size, seconds in json.load(ranks[0].stdout):
@@ -73,7 +75,7 @@ def main(argv: Sequence[str] = ()) -> None:
         print_figure(name, [chosen / min(seconds.values())])
 
 
-def _be_rank(options: argparse.Namespace) -> None:
+def _run_rank(options: argparse.Namespace) -> None:
     listener = Listener(wires.address(options.rank), b"between hosts", shared_memory=False)
     print(listener.endpoint.port, flush=True)
     peers = [Endpoint(wires.address(n), port, "") for n, port in enumerate(json.load(sys.stdin))]
@@ -92,7 +94,10 @@ def _be_rank(options: argparse.Namespace) -> None:
 
 
 def _time(world: Communicator, operation: str, size: int, changes: dict[str, int]) -> float:
-    """From the last rank's start to the last one's end. The hosts share one clock."""
+    """Return the seconds that one collective takes with the constants in `changes` patched.
+
+    The time runs from the last rank's start to the last rank's end. The hosts share one clock.
+    """
     ramp = np.arange(size // 4, dtype=np.int32)
     a, expected = ramp * (world.rank + 1), ramp
     if operation == "allreduce":

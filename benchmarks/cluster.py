@@ -58,7 +58,7 @@ def run_jobs(client: shoal.Client, count: int) -> None:
 
 
 def _idle_share(controller: int, duration: float) -> float:
-    """Of the controller, its agents and their helpers together."""
+    """Return the percent of a core that the controller and its descendants use while idle."""
     root = psutil.Process(controller)
     processes = [root, *root.children(recursive=True)]
 

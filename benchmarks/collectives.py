@@ -1,8 +1,9 @@
 """Time shoal's collectives beside MPICH's and Gloo's: `python -m benchmarks.collectives`.
 
-One set of processes holds all four sides, and they take turns, so that a change in the machine's
-load falls on all alike. A turn is a run of back-to-back calls, timed on the slowest rank; the table
-has the median turn. Every side's result is checked before each turn.
+The four sides are shoal over shared memory, shoal over TCP, MPICH and Gloo. They take turns in one
+set of processes, so that a change in the machine's load affects all alike. A turn is a run of
+back-to-back calls, timed on the slowest rank; the table has the median turn. Every side's result is
+checked before each turn.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from shoal.util.units import format_size
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 SIZES = [4, 4 << 10, 1 << 20, 64 << 20]
 SIDES = ["shm", "tcp", "mpich", "gloo"]
-USUAL_RUNS = [(2, False), (3, False), (4, False), (2, True)]  # ranks, and whether beside a busy one
+USUAL_RUNS = [(2, False), (3, False), (4, False), (2, True)]  # (ranks, with a busy process)
 
 
 def main(argv: Sequence[str] = ()) -> None:
@@ -36,25 +37,25 @@ def main(argv: Sequence[str] = ()) -> None:
     loopback.enter()
     runs = [(options.ranks, options.busy)] if options.ranks else USUAL_RUNS
     for ranks, busy in runs:
-        is_crowded = busy or ranks > len(os.sched_getaffinity(0))
+        is_oversubscribed = busy or ranks > len(os.sched_getaffinity(0))
         plan = vars(options) | {"sides": SIDES}
-        if is_crowded:  # MPICH spins, and would take minutes
+        if is_oversubscribed:  # MPICH spins, and would take minutes
             plan |= {"operations": ["allreduce"], "sides": ["shm", "tcp", "gloo"]}
         with _busy_process() if busy else nullcontext():
             rows = _measure(ranks, plan)
         for row in rows:
-            _print_row(row, f"{ranks} ranks{' and a busy process' * busy}", is_crowded)
-            if (ranks, busy) == USUAL_RUNS[0] and not is_crowded:
+            _print_row(row, f"{ranks} ranks{' and a busy process' * busy}", is_oversubscribed)
+            if (ranks, busy) == USUAL_RUNS[0] and not is_oversubscribed:
                 record(point=row)
 
 
 def _measure(ranks: int, plan: dict) -> list[dict]:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         script = str(Path(__file__).with_name("collectives_rank.py"))
-        worker = [sys.executable, script, json.dumps(plan | {"folder": folder})]
+        worker = [sys.executable, script, json.dumps(plan | {"directory": directory})]
         settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         subprocess.run(loopback.mpiexec(ranks) + worker, env=os.environ | settings, check=True)
-        return json.loads(Path(folder, "rows.json").read_text())
+        return json.loads(Path(directory, "rows.json").read_text())
 
 
 @contextmanager
@@ -66,8 +67,8 @@ def _busy_process():
             process.kill()
 
 
-def _print_row(row: dict, setting: str, is_crowded: bool) -> None:
-    if is_crowded:
+def _print_row(row: dict, setting: str, is_oversubscribed: bool) -> None:
+    if is_oversubscribed:
         targets = {("shm", "gloo"): 0.5, ("tcp", "gloo"): 0.5}
     elif row["operation"] == "allreduce":
         targets = {("shm", "mpich"): 1.5 if row["bytes"] <= 4 else 1.0, ("tcp", "gloo"): 0.7}

@@ -1,7 +1,7 @@
-"""One rank of `collectives.py`, started by mpiexec.
+"""One rank of the collectives benchmark, started by mpiexec.
 
-Each side maps an array to its calls. All do the same job, so allgather and reduce_scatter return
-a new array on every side.
+A side is one library under test: a function that takes an array and returns the collectives on it,
+by name. To keep the work equal, allgather and reduce_scatter return a new array on every side.
 """
 
 import json
@@ -123,8 +123,8 @@ def measure(sides, operation, nbytes, turns):
 
 
 def main(plan):
-    folder = Path(plan["folder"])
-    store = dist.FileStore(str(folder / "store"), size)
+    directory = Path(plan["directory"])
+    store = dist.FileStore(str(directory / "store"), size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     sides = {
         "shm": shoal_side(shared_memory=True),
@@ -140,7 +140,7 @@ def main(plan):
     ]
     dist.destroy_process_group()
     if rank == 0:
-        (folder / "rows.json").write_text(json.dumps(rows))
+        (directory / "rows.json").write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":

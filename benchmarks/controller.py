@@ -1,4 +1,4 @@
-"""A `shoal up` of a benchmark's own."""
+"""Starting a private `shoal up` cluster for a benchmark, and stopping it afterwards."""
 
 import os
 import signal
@@ -14,16 +14,18 @@ import shoal
 
 
 @dataclass
-class Running:
+class RunningCluster:
+    """A running cluster: a client for it, the controller's pid, and its SHOAL_HOME."""
+
     client: shoal.Client
     pid: int
     home: Path
 
 
 @contextmanager
-def shoal_up(config: str = "", *flags: str, home: Path | None = None) -> Iterator[Running]:
-    with tempfile.TemporaryDirectory() as folder:
-        home, config_file = home or Path(folder, "home"), Path(folder, "cluster.toml")
+def shoal_up(config: str = "", *flags: str, home: Path | None = None) -> Iterator[RunningCluster]:
+    with tempfile.TemporaryDirectory() as directory:
+        home, config_file = home or Path(directory, "home"), Path(directory, "cluster.toml")
         config_file.write_text(config)
         command = [sys.executable, "-m", "shoal", "up", "--port", "0", "--config", config_file]
         with subprocess.Popen(
@@ -35,7 +37,7 @@ def shoal_up(config: str = "", *flags: str, home: Path | None = None) -> Iterato
             try:
                 address = process.stdout.readline().split()[-1]
                 with shoal.Client(address, (home / "token").read_text()) as client:
-                    yield Running(client, process.pid, home)
+                    yield RunningCluster(client, process.pid, home)
                     for job in client.jobs(history=0):
                         client.cancel(job.id)
                         client.wait(job.id)

@@ -1,4 +1,4 @@
-"""`DeviceCommunicator.allreduce` against plain copy, reduce, copy. It needs a GPU.
+"""Time `DeviceCommunicator.allreduce` beside a plain copy to the host and back. It needs a GPU.
 
 python -m benchmarks.device [--ranks N] [--sizes BYTES ...] [--trials N] [--chunk-bytes N]
 
@@ -21,6 +21,8 @@ from shoal.device import DeviceCommunicator
 
 
 class Torch:
+    """The GPU operations that the benchmark needs, in PyTorch."""
+
     module = "torch"
 
     def __init__(self, torch):
@@ -33,6 +35,8 @@ class Torch:
 
 
 class Cupy:
+    """The GPU operations that the benchmark needs, in CuPy."""
+
     module = "cupy"
 
     def __init__(self, cupy):
@@ -52,7 +56,7 @@ def libraries():
 
 
 def seconds(host, library, nbytes, allreduce):
-    """The slowest rank's time, until the result is on the GPU."""
+    """Return the slowest rank's seconds for one allreduce, until the result is on the GPU."""
     a = library.full(nbytes // 4, host.rank + 1)
     library.wait()
     host.barrier()

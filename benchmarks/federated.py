@@ -31,9 +31,9 @@ def main():
     print(f"{'mutual TLS' if options.tls else 'plain'}, {len(os.sched_getaffinity(0))} cores")
     for size in options.parties:
         with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            data = save_breast_cancer(folder / "data.npz")
-            certs = _make_certs(folder / "certs", size) if options.tls else None
+            directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            data = save_breast_cancer(directory / "data.npz")
+            certs = _make_certs(directory / "certs", size) if options.tls else None
             parties = [stack.enter_context(closing(Party())) for _ in range(size)]
             ours = stack.enter_context(_shoal_server(size, certs and certs / "server"))
             for split in ["rows", "columns"]:
@@ -62,9 +62,9 @@ def _compare(parties, ours, data, split, certs, pairs):
     print_figure(f"{case}: shoal / XGBoost", ratios, below=1.1)
 
 
-def _make_certs(folder, parties):
-    subprocess.check_output([*_SHOAL, "certs", folder, "--parties", str(parties)])
-    return folder
+def _make_certs(directory, parties):
+    subprocess.check_output([*_SHOAL, "certs", directory, "--parties", str(parties)])
+    return directory
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Stock XGBoost in processes of its own: parties that do as they are told, and its server.
+"""Unmodified XGBoost in subprocesses: remote-controlled federated parties, and its own server.
 
-A party reads one order a line, as JSON, and answers each with one line. It outlives its jobs, so
+A party reads one JSON command per line, and answers each with one line. It outlives its jobs, so
 that no measurement or test pays for its start more than once.
 """
 
@@ -23,20 +23,25 @@ _ROOT = Path(__file__).parents[1]
 
 
 class Party:
-    """An answer is `{"result": ...}`, or `{"error": text}` if XGBoost raised."""
+    """A subprocess that runs XGBoost as one federated party, on command.
+
+    Each answer is `{"result": ...}`, or `{"error": text}` if XGBoost raised.
+    """
 
     def __init__(self):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([*_COMMAND, "party"], cwd=_ROOT, text=True, **pipes)
 
-    def tell(self, order, **arguments):
-        print(json.dumps([order, arguments], default=str), file=self.process.stdin, flush=True)
+    def tell(self, command, **arguments):
+        """Send the party a command (join, train or allreduce) without waiting for its answer."""
+        print(json.dumps([command, arguments], default=str), file=self.process.stdin, flush=True)
 
     def hear(self):
+        """Wait for the party's next answer, and return it."""
         return json.loads(self.process.stdout.readline())
 
     def join(self, address, size, rank, bundle=None):
-        """Leave the last job, if any, and count calls from 0 again."""
+        """Join a federated job as `rank`, leaving any earlier job. Calls count from 0 again."""
         self.tell("join", address=address, size=size, rank=rank, bundle=bundle)
         if "error" in (answer := self.hear()):
             raise RuntimeError(answer["error"])
@@ -87,7 +92,9 @@ def _is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-class _Orders:
+class _Commands:
+    """The commands that a party's subprocess runs, one method each."""
+
     def __init__(self, xgboost):
         self._xgboost = xgboost
         self._job = ExitStack()
@@ -134,12 +141,12 @@ class _Orders:
         return total.astype(float).tolist()
 
 
-def _obey(xgboost):
-    orders = _Orders(xgboost)
+def _run_party(xgboost):
+    commands = _Commands(xgboost)
     for line in sys.stdin:
-        order, arguments = json.loads(line)
+        command, arguments = json.loads(line)
         try:
-            answer = {"result": getattr(orders, order)(**arguments)}
+            answer = {"result": getattr(commands, command)(**arguments)}
         except xgboost.core.XGBoostError as error:
             answer = {"error": str(error).partition("Stack trace")[0]}
         print(json.dumps(answer), flush=True)
@@ -157,4 +164,4 @@ if __name__ == "__main__":
     import xgboost.federated
 
     xgboost.set_config(verbosity=0, nthread=1)
-    {"party": _obey, "server": _serve}[sys.argv[1]](xgboost, *sys.argv[2:])
+    {"party": _run_party, "server": _serve}[sys.argv[1]](xgboost, *sys.argv[2:])

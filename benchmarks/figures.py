@@ -1,18 +1,18 @@
-"""Printing a figure beside its target, and keeping it for the table that `make bench` writes."""
+"""Printing a benchmark's result beside its target, and recording it for `make bench`'s table."""
 
 import json
 import os
 import statistics
 from collections.abc import Sequence
 
-# Names the file of JSON Lines to which figures are added.
+# The environment variable that names the JSON Lines file to which results are appended.
 RECORD = "BENCHMARK_RECORD"
 
 
 def print_figure(
     name: str, trials: Sequence[float], *, below: float | None = None, above: float | None = None
 ) -> None:
-    """The median, and the least and the most if there are several."""
+    """Print and record the median of `trials`, their range, and whether the target is met."""
     median = statistics.median(trials)
     figure, target = _rounded(median), ""
     if len(trials) > 1:
@@ -26,7 +26,7 @@ def print_figure(
 
 
 def print_ratio(name: str, ours: Sequence[float], theirs: Sequence[float], **target) -> None:
-    """Each trial over the peer's trial of the same turn."""
+    """Print and record the ratios of our trials to a peer's, paired in order."""
     print_figure(name, [a / b for a, b in zip(ours, theirs, strict=True)], **target)
 
 

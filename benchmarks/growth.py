@@ -38,7 +38,7 @@ def main(argv: Sequence[str] = ()) -> None:
 
 def state() -> None:
     small, large = (_run(2, floats=size * MIB // 4, rounds=8) for size in (100, 1024))
-    _print_growth("a round, by state: 100 MiB to 1 GiB", small, large, 10.24)
+    _print_growth("an iteration, by state: 100 MiB to 1 GiB", small, large, 10.24)
     many = _run(2, floats=100 * MIB // 4, rounds=4, partitions=64)
     for name, run, size in (
         ("1 GiB, 2 partitions", large, 1024),
@@ -50,25 +50,25 @@ def state() -> None:
 
 def partitions() -> None:
     small, large = (_run(2, partitions=count, rounds=20) for count in (1000, 10_000))
-    _print_growth("a round, by partitions: 1,000 to 10,000", small, large, 10)
+    _print_growth("an iteration, by partitions: 1,000 to 10,000", small, large, 10)
     _print_growth("the call's start, likewise", small, large, 10, "start")
 
 
 def workers() -> None:
     small, large = (_run(count, partitions=count, rounds=200) for count in (4, 32))
-    _print_growth("a round, by workers: 4 to 32", small, large, 8)
+    _print_growth("an iteration, by workers: 4 to 32", small, large, 8)
     _print_growth("the whole job, likewise", small, large, 8, "job")
 
 
 def rounds() -> None:
     small, large = (_run(2, rounds=count) for count in (100_000, 1_000_000))
-    _print_growth("a round, by rounds: 100,000 to a million", small, large, 1)
+    _print_growth("an iteration, by iterations: 100,000 to a million", small, large, 1)
     grown = (max(large["peaks"]) - max(small["peaks"])) / MIB
-    print_figure("  more peak memory after a million rounds, MiB", [grown], below=1)
+    print_figure("  more peak memory after a million iterations, MiB", [grown], below=1)
 
 
 def history() -> None:
-    """The history is one real job's rows, copied."""
+    """Compare job calls on a history of 100,000 jobs and of 20, made by copying one job's rows."""
     with tempfile.TemporaryDirectory() as empty, tempfile.TemporaryDirectory() as full:
         for home, count in (Path(empty), 20), (Path(full), 100_000):
             with shoal_up(home=home) as cluster:
@@ -124,7 +124,7 @@ def _work(rounds: int, floats: int = 100, partitions: int = 2) -> None:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def update(state, total):
-        # Memory is first touched in the early rounds, so the later half is timed.
+        # Memory is first touched in the early iterations, so the later half is timed.
         if state[0] in (0, rounds // 2, rounds - 1):
             marks.append(perf_counter())
         if total[-1] != partitions:

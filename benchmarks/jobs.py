@@ -31,7 +31,7 @@ def main(argv: Sequence[str] = ()) -> None:
     options = parser.parse_args(argv)
     loopback.enter()  # torchrun's store listens on every interface
     stalls = _time_stalls(options.kills)
-    print_figure("the demo, SIGKILL to the next finished round, s", stalls, below=STALL_TARGET)
+    print_figure("the demo, SIGKILL to the next finished iteration, s", stalls, below=STALL_TARGET)
     launches = _time_launches(list(LAUNCHERS), options.launches)
     print_figure("shoal run -- true, s", launches["shoal"], below=LAUNCH_TARGET)
     print_figure("torchrun --standalone --no-python true, s", launches["torchrun"])
@@ -48,8 +48,8 @@ def _time_stalls(kills: int) -> list[float]:
 
 def _time_launches(sides: list[str], turns: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {side: [] for side in sides}
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"SHOAL_HOME": folder, "TMPDIR": folder}
+    with tempfile.TemporaryDirectory() as directory:
+        environment = os.environ | {"SHOAL_HOME": directory, "TMPDIR": directory}
         environment.pop("SHOAL_ADDRESS", None)
         # Otherwise torchrun would be charged for looking up a hostname with no DNS in reach.
         environment["PET_LOCAL_ADDR"] = "127.0.0.1"

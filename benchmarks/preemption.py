@@ -1,8 +1,8 @@
-"""Time how soon an owner gets its room back from a training job: `python -m benchmarks.preemption`.
+"""Time how soon preemption frees a training job's resources: `python -m benchmarks.preemption`.
 
-The grace is 20 s and all else is default. The borrower is `-n 2:4`, in rounds of 0.1 s. The owner's
-first job shrinks it and the second suspends it. The peer is a borrower that ignores SIGTERM, as a
-training script does that cannot leave in good order.
+The grace is 20 s and all else is default. The borrower is an elastic job (`-n 2:4`) with iterations
+of 0.1 s. The first job of the queue that owns the resources shrinks it, and the second suspends it.
+The baseline is a borrower that ignores SIGTERM, like a training script that cannot stop cleanly.
 """
 
 import argparse
@@ -45,25 +45,26 @@ def main(argv: Sequence[str] = ()) -> None:
         for _ in range(options.trials):
             owners = []
             for workers, seconds in zip((4, 2), waits.values(), strict=True):
-                _await_rounds(client, job, workers)
-                owners.append(_claim(client, seconds))
+                _await_iterations(client, job, workers)
+                owners.append(_start_owner_job(client, seconds))
             for owner in owners:
                 client.cancel(owner)
-        _await_rounds(client, job, 4)
+        _await_iterations(client, job, 4)
         repeated = client.status(job).rounds_repeated
         client.cancel(job)
         client.wait(job)
         stubborn = ["sh", "-c", "trap '' TERM; echo up; sleep 600"]
         job = client.submit(stubborn, cpus=4, queue="borrower")
         _until(lambda: client.logs(job))
-        _claim(client, killing := [])
+        _start_owner_job(client, killing := [])
     for how, seconds in waits.items():
         print_figure(f"seconds to the owner's start, by {how}", seconds, below=2)
         print_figure("  over waiting out the grace", [statistics.median(seconds) / killing[0]])
-    print_figure("rounds repeated", [repeated], below=0)
+    print_figure("iterations repeated", [repeated], below=0)
 
 
-def _claim(client: shoal.Client, waits: list[float]) -> str:
+def _start_owner_job(client: shoal.Client, waits: list[float]) -> str:
+    """Submit a job to the owner's queue, append its wait to `waits`, and return its id."""
     job = client.submit(["sleep", "600"], workers=2, queue="owner")
     _until(lambda: len(client.events(job)) == 3)
     submitted, _, both_started = client.events(job)
@@ -71,7 +72,7 @@ def _claim(client: shoal.Client, waits: list[float]) -> str:
     return job
 
 
-def _await_rounds(client: shoal.Client, job: str, workers: int) -> None:
+def _await_iterations(client: shoal.Client, job: str, workers: int) -> None:
     _until(lambda: [s.workers for s in client.status(job).workers_over_time[-1:]] == [workers])
     before = _until(lambda: client.status(job).progress).rounds
     _until(lambda: client.status(job).progress.rounds > before + 2)

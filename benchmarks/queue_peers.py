@@ -28,11 +28,11 @@ SLURM_CONF = """
 ClusterName=bench
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
-StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
-SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+AuthInfo=socket={directory}/munge.socket
+StateSaveLocation={directory}/state
+SlurmdSpoolDir={directory}/spool
+SlurmctldPidFile={directory}/slurmctld.pid
+SlurmdPidFile={directory}/slurmd.pid
 CommunicationParameters=NoAddrCache
 ProctrackType=proctrack/pgid
 TaskPlugin=task/none
@@ -82,7 +82,7 @@ def _hyperqueue() -> Iterator[Callable[[int], None]]:
         for _ in range(count):
             job.program(["true"], stdout=None, stderr=None)
         submitted = client.submit(job)
-        # Its own wait looks once a second. A job can be forgotten only once it has ended.
+        # HyperQueue's wait polls once a second, so poll `forget`, which fails until the job ends.
         while not is_checked:
             with suppress(Exception):
                 client.forget(submitted)
@@ -91,7 +91,7 @@ def _hyperqueue() -> Iterator[Callable[[int], None]]:
         client.wait_for_jobs([submitted])  # it raises if a task fails
 
     node = WorkerConfig(cores=CORES)
-    with tempfile.TemporaryDirectory() as folder, LocalCluster(folder, node) as cluster:
+    with tempfile.TemporaryDirectory() as directory, LocalCluster(directory, node) as cluster:
         client = cluster.client()
         run(10, is_checked=True)
         yield run
@@ -114,9 +114,11 @@ def _slurm() -> Iterator[Callable[[int], None]]:
         if (states := set(listed("squeue", "--states=all", "--format=%T"))) != {"COMPLETED"}:
             sys.exit(f"Slurm's jobs ended as {states}")
 
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as daemons:
-        conf, key = Path(folder, "slurm.conf"), Path(folder, "munge.key")
-        conf.write_text(SLURM_CONF.format(host=socket.gethostname(), folder=folder, cores=CORES))
+    with tempfile.TemporaryDirectory() as directory, ExitStack() as daemons:
+        conf, key = Path(directory, "slurm.conf"), Path(directory, "munge.key")
+        conf.write_text(
+            SLURM_CONF.format(host=socket.gethostname(), directory=directory, cores=CORES)
+        )
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         os.environ["SLURM_CONF"] = str(conf)
@@ -132,16 +134,16 @@ def _slurm() -> Iterator[Callable[[int], None]]:
             "munged",
             "--foreground",
             "--force",
-            *(f"--{k}={folder}/{v}" for k, v in files.items()),
+            *(f"--{k}={directory}/{v}" for k, v in files.items()),
         ]
-        log = daemons.enter_context(Path(folder, "log").open("w"))
+        log = daemons.enter_context(Path(directory, "log").open("w"))
         for command in munge, ["slurmctld", "-D"], ["slurmd", "-D"]:
             daemons.callback(subprocess.Popen(command, stdout=log, stderr=log).kill)
             time.sleep(1)
         deadline = time.monotonic() + 30
         while listed("sinfo", "--format=%T") != ["idle"]:
             if time.monotonic() > deadline:
-                sys.exit(f"Slurm did not start:\n{Path(folder, 'log').read_text()[-3000:]}")
+                sys.exit(f"Slurm did not start:\n{Path(directory, 'log').read_text()[-3000:]}")
             time.sleep(0.2)
         yield run
 

@@ -41,11 +41,11 @@ def main(argv: Sequence[str] = ()) -> None:
     loopback.enter()
     for workers in options.workers:
         _compare(workers, options.turns)
-    calm, stormy = (_run_sleepers(killing) for killing in (False, True))
-    if calm[1] != stormy[1]:
+    undisturbed, disturbed = (_run_sleepers(killing) for killing in (False, True))
+    if undisturbed[1] != disturbed[1]:
         sys.exit("the kills changed the result")
-    name = f"throughput kept under {stormy[2]} kills, percent"
-    print_figure(name, [100 * calm[0] / stormy[0]], above=85)
+    name = f"throughput kept under {disturbed[2]} kills, percent"
+    print_figure(name, [100 * undisturbed[0] / disturbed[0]], above=85)
 
 
 def _compare(workers: int, turns: int) -> None:
@@ -54,15 +54,15 @@ def _compare(workers: int, turns: int) -> None:
     torchrun += [f"--nproc-per-node={workers}", "--monitor-interval=0.01", "--local-addr=127.0.0.1"]
     shoal_run = [python, "-m", "shoal", "run", "-n", f"{workers - 1}:{workers}", "--"]
     sides = {
-        "shoal": lambda folder: [*shoal_run, python, *MODEL, "under_shoal", folder],
-        "torchrun": lambda folder: [*torchrun, *MODEL, "under_torchrun", folder],
-        "Ray Train": lambda folder: [python, *MODEL, "under_ray_train", folder, str(workers)],
+        "shoal": lambda directory: [*shoal_run, python, *MODEL, "under_shoal", directory],
+        "torchrun": lambda directory: [*torchrun, *MODEL, "under_torchrun", directory],
+        "Ray Train": lambda directory: [python, *MODEL, "under_ray_train", directory, str(workers)],
     }
     stalls: dict[str, list[float]] = {side: [] for side in sides}
     losses = []
     for victim in itertools.islice(itertools.cycle([0, workers - 1]), turns):
         for side, command in sides.items():
-            stall, loss = _disturb(command, victim)
+            stall, loss = _run_and_kill(command, victim)
             stalls[side].append(stall)
             losses.append(loss)
     if not all(math.isclose(loss, losses[0], rel_tol=1e-3) for loss in losses):
@@ -74,59 +74,64 @@ def _compare(workers: int, turns: int) -> None:
         print_ratio(name, stalls["shoal"], stalls[peer], below=target)
 
 
-def _disturb(command: Callable[[str], list[str]], victim: int) -> tuple[float, float]:
-    """The stall, and the final loss."""
+def _run_and_kill(command: Callable[[str], list[str]], victim: int) -> tuple[float, float]:
+    """Run a job and kill one worker. Return the seconds to the next step, and the final loss."""
     settings = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
     settings |= {"OMP_NUM_THREADS": "1", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1"}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        run = subprocess.Popen(command(folder), env=os.environ | settings, stdout=log, stderr=log)
-        while len(_steps(Path(folder))) < KILL_AFTER_STEPS and run.poll() is None:
+    with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile("w+") as log:
+        run = subprocess.Popen(
+            command(directory), env=os.environ | settings, stdout=log, stderr=log
+        )
+        while len(_steps(Path(directory))) < KILL_AFTER_STEPS and run.poll() is None:
             time.sleep(0.005)
         if run.poll() is None:
-            os.kill(int(Path(folder, f"pid-{victim}").read_text()), signal.SIGKILL)
+            os.kill(int(Path(directory, f"pid-{victim}").read_text()), signal.SIGKILL)
         killed_at = time.time()
         if run.wait():
             log.seek(0)
-            sys.exit(f"{command(folder)} failed:\n{log.read()[-3000:]}")
-        steps = _steps(Path(folder))
+            sys.exit(f"{command(directory)} failed:\n{log.read()[-3000:]}")
+        steps = _steps(Path(directory))
         # A step that was all but done may still end after the kill, and proves no recovery.
         last = max(step for step, end in steps if end <= killed_at)
         ends = [end for step, end in steps if step > last][:2]
         was_in_flight = ends[1] - ends[0] > ends[0] - killed_at
-        return ends[was_in_flight] - killed_at, float(Path(folder, "result").read_text())
+        return ends[was_in_flight] - killed_at, float(Path(directory, "result").read_text())
 
 
-def _steps(folder: Path) -> list[tuple[int, float]]:
-    path = folder / "steps"
+def _steps(directory: Path) -> list[tuple[int, float]]:
+    path = directory / "steps"
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [(int(step), float(end)) for step, end in map(str.split, lines)]
 
 
 def _run_sleepers(killing: bool) -> tuple[float, str, int]:
-    """Seconds from the first step to the last, the digest, and how many were killed."""
+    """Run a job whose steps only sleep, killing workers at intervals if `killing`.
+
+    Returns the seconds from the first step to the last, the result's digest, and the kill count.
+    """
     with tempfile.TemporaryDirectory() as name:
-        folder, kills = Path(name), 0
+        directory, kills = Path(name), 0
         launcher = [sys.executable, "-m", "shoal", "run", "-n", "3:4", "--max-restarts", "100"]
         worker = [sys.executable, "-m", "benchmarks.recovery", "--sleeper", name]
         run = subprocess.Popen([*launcher, "--", *worker], stderr=subprocess.DEVNULL)
-        while not _steps(folder) and run.poll() is None:
+        while not _steps(directory) and run.poll() is None:
             time.sleep(0.005)
         start = time.time()
         while killing and run.poll() is None:
             time.sleep(
                 max(0, start + (kills + 1) * STEPS_BETWEEN_KILLS * STEP_SECONDS - time.time())
             )
-            if _steps(folder)[-1][0] == STEPS:
+            if _steps(directory)[-1][0] == STEPS:
                 break
-            os.kill(int((folder / f"pid-{kills % 4}").read_text()), signal.SIGKILL)
+            os.kill(int((directory / f"pid-{kills % 4}").read_text()), signal.SIGKILL)
             kills += 1
         if run.wait():
             sys.exit("the job failed")
-        steps = _steps(folder)
-        return steps[-1][1] - steps[0][1], (folder / "result").read_text(), kills
+        steps = _steps(directory)
+        return steps[-1][1] - steps[0][1], (directory / "result").read_text(), kills
 
 
-def _sleep_through_steps(folder: Path) -> None:
+def _sleep_through_steps(directory: Path) -> None:
     import numpy as np
 
     import shoal
@@ -136,15 +141,15 @@ def _sleep_through_steps(folder: Path) -> None:
         return np.cos(state + partition)
 
     def update(state, total):
-        with (folder / "steps").open("a") as steps:
+        with (directory / "steps").open("a") as steps:
             steps.write(f"{shoal.current().iteration} {time.time()}\n")
         return state + total
 
-    (folder / f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
+    (directory / f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
     options = {"partitions": PARTITIONS, "iterations": STEPS + 1}
     result = shoal.iterate(np.zeros(100_000), load=int, map=work, update=update, **options)
     if result.is_leader:
-        (folder / "result").write_text(hashlib.sha256(result.state).hexdigest())
+        (directory / "result").write_text(hashlib.sha256(result.state).hexdigest())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""One small network, trained under shoal, torchrun or Ray Train, for `recovery.py`.
+"""A small network that the recovery benchmark trains under shoal, torchrun or Ray Train.
 
-Every side notes each finished step, and each worker its pid, in the folder that is given.
-torchrun's and Ray Train's save after every step, which is their best case: they redo none.
+Each run logs its finished steps and its workers' pids in the given directory. Under torchrun and
+Ray Train it checkpoints after every step, which is their best case: they repeat no step.
 """
 
 import os
@@ -33,20 +33,20 @@ def loss(model, data, step):
     return torch.nn.functional.mse_loss(model(data[0]), data[1])
 
 
-def note_step(folder, step):
-    with Path(folder, "steps").open("a") as steps:
+def log_step(directory, step):
+    with Path(directory, "steps").open("a") as steps:
         steps.write(f"{step} {time.time()}\n")
     time.sleep(STEP_SECONDS)
 
 
-def note_result(folder, model):
-    Path(folder, "result").write_text(str(loss(model, load(0), 0).item()))
+def write_result(directory, model):
+    Path(directory, "result").write_text(str(loss(model, load(0), 0).item()))
 
 
-def under_shoal(folder):
+def under_shoal(directory):
     import shoal.torch
 
-    Path(folder, f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
+    Path(directory, f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
     model, optimizer = build()
     result = shoal.torch.train(
         model,
@@ -55,18 +55,18 @@ def under_shoal(folder):
         steps=STEPS,
         load=load,
         loss=loss,
-        on_step=lambda report: note_step(folder, report.step),
+        on_step=lambda report: log_step(directory, report.step),
     )
     if result.is_leader:
-        note_result(folder, model)
+        write_result(directory, model)
 
 
-def with_ddp(folder):
-    rank, size, save = dist.get_rank(), dist.get_world_size(), Path(folder, "save.pt")
-    Path(folder, f"pid-{rank}").write_text(str(os.getpid()))
+def with_ddp(directory):
+    rank, size, checkpoint = dist.get_rank(), dist.get_world_size(), Path(directory, "save.pt")
+    Path(directory, f"pid-{rank}").write_text(str(os.getpid()))
     (model, optimizer), first = build(), 0
-    if save.exists():
-        first, *states = torch.load(save, weights_only=True)
+    if checkpoint.exists():
+        first, *states = torch.load(checkpoint, weights_only=True)
         model.load_state_dict(states[0])
         optimizer.load_state_dict(states[1])
     replica = torch.nn.parallel.DistributedDataParallel(model)
@@ -77,21 +77,21 @@ def with_ddp(folder):
         loss(replica, data, step).backward()
         optimizer.step()
         if rank == 0:
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:
-                torch.save([step + 1, model.state_dict(), optimizer.state_dict()], draft)
-            os.replace(draft.name, save)
-            note_step(folder, step)
+            with tempfile.NamedTemporaryFile(dir=directory, delete=False) as temporary:
+                torch.save([step + 1, model.state_dict(), optimizer.state_dict()], temporary)
+            os.replace(temporary.name, checkpoint)
+            log_step(directory, step)
     if rank == 0:
-        note_result(folder, model)
+        write_result(directory, model)
 
 
-def under_torchrun(folder):
+def under_torchrun(directory):
     dist.init_process_group("gloo")
-    with_ddp(folder)
+    with_ddp(directory)
     dist.destroy_process_group()
 
 
-def under_ray_train(folder, workers):
+def under_ray_train(directory, workers):
     import ray
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
@@ -102,9 +102,9 @@ def under_ray_train(folder, workers):
     # Spare CPUs make Ray keep spare processes ready, which helps it.
     ray.init("local", num_cpus=int(workers) + 1, include_dashboard=False, log_to_driver=False)
     TorchTrainer(
-        lambda: recovery_model.with_ddp(folder),
+        lambda: recovery_model.with_ddp(directory),
         scaling_config=ScalingConfig(num_workers=int(workers)),
-        run_config=RunConfig(storage_path=folder, failure_config=FailureConfig(max_failures=1)),
+        run_config=RunConfig(storage_path=directory, failure_config=FailureConfig(max_failures=1)),
     ).fit()
 
 

@@ -1,4 +1,4 @@
-"""The table and the plot, from the figures that each benchmark recorded when it last ran."""
+"""Writing the results table and plot, from what each benchmark recorded when it last ran."""
 
 import json
 import os
@@ -14,21 +14,21 @@ SIDES = {
 }
 
 
-def write(folder: Path, names: Sequence[str]) -> None:
+def write(directory: Path, names: Sequence[str]) -> None:
     cores = len(os.sched_getaffinity(0))
     lines = [
         f"# Benchmarks\n\n{cores} cores, {platform.machine()}, Python {platform.python_version()}"
     ]
     for name in names:
-        if (path := folder / f"{name}.jsonl").exists():
+        if (path := directory / f"{name}.jsonl").exists():
             entries = [json.loads(line) for line in path.read_text().splitlines()]
             lines += [f"\n## {name}\n", "| | median (least to most) | target |", "|---|---|---|"]
             lines += [f"| {' | '.join(entry['row'])} |" for entry in entries if "row" in entry]
             if points := [entry["point"] for entry in entries if "point" in entry]:
-                _plot(points, folder / f"{name}.png")
+                _plot(points, directory / f"{name}.png")
                 lines.append(f"\n![Time against message size]({name}.png)")
-    (folder / "results.md").write_text("\n".join(lines) + "\n")
-    print(f"\nThe table is in {folder / 'results.md'}")
+    (directory / "results.md").write_text("\n".join(lines) + "\n")
+    print(f"\nThe table is in {directory / 'results.md'}")
 
 
 def _plot(points: list[dict], path: Path) -> None:

@@ -1,8 +1,8 @@
-"""Time one round of `shoal.iterate` beside its peers: `python -m benchmarks.rounds`.
+"""Time one iteration of `shoal.iterate` beside its peers: `python -m benchmarks.rounds`.
 
-All sides run the same two functions on two workers: as `iterate`, as two Ray actors, and as a
-broadcast and a reduce written by hand with mpi4py. They take turns, each of many rounds, and must
-end with the same bits. A compute-bound `iterate` on two workers takes turns with itself on one.
+The same two functions run on two workers in three ways: as `iterate`, as two Ray actors, and as a
+broadcast and a reduce written by hand with mpi4py. These take turns of many iterations each, and
+must end bitwise identical. A compute-bound `iterate` is also timed on two workers against one.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks import loopback
 from benchmarks.figures import print_figure, print_ratio
 
-ROUNDS = {100: 500, 1_000_000: 100}  # by floats in the state
+ITERATIONS = {100: 500, 1_000_000: 100}  # by floats in the state
 TARGETS = {"Ray actors": {100: 0.05, 1_000_000: 0.25}, "mpi4py": {}}
 WARM_UP = 20
 
@@ -35,7 +35,7 @@ def gradient(state: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 
 class Updater:
-    """The update, which also notes when each round ends."""
+    """The update function of the training loop, which also records when each iteration ends."""
 
     def __init__(self) -> None:
         self.ends: list[float] = []
@@ -46,6 +46,7 @@ class Updater:
         return state
 
     def outcome(self, state: np.ndarray) -> tuple[float, str]:
+        """Return the median seconds per iteration after warm-up, and the state's digest."""
         return float(np.median(np.diff(self.ends[WARM_UP:]))), hashlib.sha256(state).hexdigest()
 
 
@@ -59,7 +60,7 @@ def with_shoal(floats: int) -> tuple[float, str] | None:
         load=lambda partition: load(partition, floats),
         map=gradient,
         update=update,
-        iterations=ROUNDS[floats],
+        iterations=ITERATIONS[floats],
     )
     return update.outcome(result.state) if result.is_leader else None
 
@@ -70,7 +71,7 @@ def with_mpi(floats: int) -> tuple[float, str] | None:
     comm, update = MPI.COMM_WORLD, Updater()
     state, total = np.ones(floats, np.float32), np.empty(floats, np.float32)
     data = load(comm.rank, floats)
-    for _ in range(ROUNDS[floats]):
+    for _ in range(ITERATIONS[floats]):
         comm.Bcast(state)
         comm.Reduce(gradient(state, data), total)
         if comm.rank == 0:
@@ -83,6 +84,8 @@ def with_ray(floats: int) -> tuple[float, str]:
 
     @ray.remote(num_cpus=1)
     class Worker:
+        """A Ray actor that holds one partition of the data."""
+
         def __init__(self, data):
             self.data = data
 
@@ -91,7 +94,7 @@ def with_ray(floats: int) -> tuple[float, str]:
 
     workers = [Worker.remote(load(partition, floats)) for partition in range(2)]
     state, update = np.ones(floats, np.float32), Updater()
-    for _ in range(ROUNDS[floats]):
+    for _ in range(ITERATIONS[floats]):
         # A large state is stored once for both actors. A small one is quicker inside the call.
         shared = ray.put(state) if floats > 10_000 else state
         left, right = ray.get([worker.map.remote(shared) for worker in workers])
@@ -133,11 +136,11 @@ def main(argv: Sequence[str] = ()) -> None:
 def _compare_with_peers(turns: int) -> None:
     import ray
 
-    # Or the peers would fault in their large temporaries' pages anew in every round.
+    # Else the peers would fault in their large temporaries' pages anew in every iteration.
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
     np.empty(31 << 20, np.uint8)  # which does the same for this process
     ray.init("local", num_cpus=2, include_dashboard=False, logging_level="ERROR")
-    for floats in ROUNDS:
+    for floats in ITERATIONS:
         sides = {
             "shoal": lambda n=floats: _launch(_shoal_run(2), with_shoal, n),
             "mpi4py": lambda n=floats: _launch(loopback.mpiexec(2), with_mpi, n),
@@ -145,9 +148,11 @@ def _compare_with_peers(turns: int) -> None:
         }
         seconds = _take_turns(sides, turns)
         for side, trials in seconds.items():
-            print_figure(f"a round of {floats:,} floats, µs: {side}", [1e6 * s for s in trials])
+            print_figure(
+                f"an iteration of {floats:,} floats, µs: {side}", [1e6 * s for s in trials]
+            )
         for peer, targets in TARGETS.items():
-            name = f"a round of {floats:,} floats: shoal / {peer}"
+            name = f"an iteration of {floats:,} floats: shoal / {peer}"
             print_ratio(name, seconds["shoal"], seconds[peer], below=targets.get(floats))
     ray.shutdown()
 
@@ -156,7 +161,7 @@ def _compare_with_one_worker(turns: int) -> None:
     sides = {n: lambda n=n: _launch(_shoal_run(n), compute_bound, 0) for n in (1, 2)}
     sides["twice"] = _two_jobs_at_once
     seconds = _take_turns(sides, turns)
-    print_figure("a compute-bound round on 1 worker, ms", [1e3 * statistics.median(seconds[1])])
+    print_figure("a compute-bound iteration on 1 worker, ms", [1e3 * statistics.median(seconds[1])])
     print_ratio("its speed-up on 2 workers", seconds[1], seconds[2], above=1.85)
     ceiling = [2 * alone for alone in seconds[1]], seconds["twice"]
     print_ratio("  what this machine gives two jobs that never talk", *ceiling)
@@ -170,7 +175,7 @@ def _two_jobs_at_once() -> tuple[float, str]:
 def _take_turns(sides: dict, turns: int) -> dict:
     outcomes = [{side: run() for side, run in sides.items()} for _ in range(turns)]
     if len({digest for turn in outcomes for _, digest in turn.values()}) != 1:
-        sys.exit(f"the sides ended with different bits: {outcomes}")
+        sys.exit(f"the sides ended with different results: {outcomes}")
     return {side: [turn[side][0] for turn in outcomes] for side in sides}
 
 

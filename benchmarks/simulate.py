@@ -2,7 +2,7 @@
 
 The recorded traces are read from `../shared/cases/traces`, and left out if that is absent. The
 generated trace asks for twice what its 64 CPUs can do, so that thousands of jobs wait. Its first
-half is replayed too, to show whether a longer queue makes each job dearer.
+half is replayed too, to show whether a longer queue makes each job cost more.
 """
 
 import argparse
@@ -40,43 +40,46 @@ def main(argv: Sequence[str] = ()) -> None:
         parser.error("give at least 1 trial")
     print(f"processor time of the whole command, in seconds for each {JOBS:,} jobs")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        directory = Path(name)
         for config, text in CONFIGS.items():
-            (folder / config).with_suffix(".toml").write_text(text)
+            (directory / config).with_suffix(".toml").write_text(text)
         if TRACES.is_dir():
-            for replay, arguments in _recorded(folder).items():
+            for replay, arguments in _recorded(directory).items():
                 print_figure(replay, _time(options.trials, *arguments), below=TARGET)
         else:
             print(f"{TRACES} is absent, so the recorded traces are left out")
         whole, half = (
-            _time(options.trials, _generate(folder, jobs), folder / "small.toml")
+            _time(options.trials, _generate(directory, jobs), directory / "small.toml")
             for jobs in (JOBS, JOBS // 2)
         )
         print_figure(f"{JOBS:,} generated jobs, of which thousands wait", whole, below=TARGET)
         print_ratio("  for each job, over that of the first half", whole, half)
 
 
-def _recorded(folder: Path) -> dict[str, list[Path | str]]:
-    """The trace, the config, and further arguments."""
+def _recorded(directory: Path) -> dict[str, list[Path | str]]:
+    """Return the arguments of each replay of a recorded trace: trace, config and other flags."""
     itp, pods = TRACES / "itp-cluster02.csv", TRACES / "alibaba-2023-pods.csv"
-    borrowing, alibaba = EXAMPLES / "borrowing.toml", folder / "alibaba.toml"
+    borrowing, alibaba = EXAMPLES / "borrowing.toml", directory / "alibaba.toml"
     return {
         "ITP, fixed halves": [itp, EXAMPLES / "fixed.toml"],
         "ITP, borrowing": [itp, borrowing],
         "ITP, borrowing and elastic": [itp, borrowing, "--mode", "elastic"],
-        "HPC2N Seth, 20 workers in the mean job": [TRACES / "hpc2n-seth.swf", folder / "seth.toml"],
+        "HPC2N Seth, 20 workers in the mean job": [
+            TRACES / "hpc2n-seth.swf",
+            directory / "seth.toml",
+        ],
         "Alibaba, on 6 nodes": [pods, alibaba],
         "Alibaba, on its own nodes": [pods, alibaba, "--nodes", TRACES / "alibaba-2023-nodes.csv"],
     }
 
 
-def _generate(folder: Path, jobs: int) -> Path:
+def _generate(directory: Path, jobs: int) -> Path:
     rng, now, lines = random.Random(0), 0.0, ["submit,duration,workers"]
     for _ in range(jobs):
         now += rng.expovariate(1 / 20)
         duration, workers = 1 + rng.expovariate(1 / 600), rng.choice([1, 1, 1, 2, 2, 4, 8, 16])
         lines.append(f"{now:.0f},{duration:.0f},{workers}")
-    path = folder / f"{jobs}.csv"
+    path = directory / f"{jobs}.csv"
     path.write_text("\n".join(lines))
     return path
 

@@ -2,7 +2,7 @@
 
 The sides are `shoal.torch.train`, DDP on Gloo, and DDP on the shoal backend. All train the same
 model on the same micro-batches, and DDP accumulates them under `no_sync`, in its buckets. One gang
-holds all three, and they take turns. For peak memory, each side then gets a gang of its own.
+runs all three, and they take turns. For peak memory, each side then gets a gang of its own.
 """
 
 import argparse
@@ -66,24 +66,24 @@ def _print_memory(options: argparse.Namespace, side: str, name: str, partitions:
     stepping, whole = ([f"{rank[key] / 1024:.0f}" for rank in ranks] for key in ("steps", "all"))
     print(
         f"{name + ': peak MiB by worker':56} {' '.join(stepping)} in the steps, "
-        f"{' '.join(whole)} with the last save",
+        f"{' '.join(whole)} with the last checkpoint",
         flush=True,
     )
 
 
 def _run_gang(options: argparse.Namespace, **changes: object) -> list[dict]:
-    with tempfile.TemporaryDirectory() as folder:
-        plan = json.dumps(vars(options) | changes | {"folder": folder})
+    with tempfile.TemporaryDirectory() as directory:
+        plan = json.dumps(vars(options) | changes | {"directory": directory})
         launch = [sys.executable, "-m", "shoal", "run", "-n", str(options.workers), "--"]
         worker = [sys.executable, str(Path(__file__).with_name("torch_steps_rank.py")), plan]
         settings = {name: value for name, value in os.environ.items() if "SHOAL_" not in name}
-        settings |= {"SHOAL_HOME": folder, "GLOO_SOCKET_IFNAME": "lo"}
+        settings |= {"SHOAL_HOME": directory, "GLOO_SOCKET_IFNAME": "lo"}
         settings |= {"SHOAL_TRANSPORT": "tcp"} if options.tcp else {}
         command = loopback.confined(launch + worker)
         done = subprocess.run(command, env=settings, stderr=subprocess.PIPE, text=True)
         if done.returncode:
             raise SystemExit(done.stderr)
-        paths = (Path(folder, f"rank-{rank}.json") for rank in range(options.workers))
+        paths = (Path(directory, f"rank-{rank}.json") for rank in range(options.workers))
         return [json.loads(path.read_text()) for path in paths]
 
 

@@ -1,4 +1,4 @@
-"""One worker of `torch_steps.py`. A step's time runs from one optimizer step's end to the next."""
+"""One worker of the training step benchmark. Steps are timed between optimizer steps' ends."""
 
 import json
 import os
@@ -24,6 +24,8 @@ rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
 class Network(nn.Module):
+    """A stack of residual linear layers, with 10.5 million parameters."""
+
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
@@ -62,7 +64,7 @@ def peak_kib():
 
 
 def take_turn(side, group, partitions):
-    """The seconds of each step, the peak memory by their end, and the final loss."""
+    """Train once with `side`, and return the steps' seconds, peak KiB and the final loss."""
     torch.manual_seed(0)
     model, rows = Network(), torch.randn(plan["batch"], WIDTH)
     # The quickest optimizer, so that what differs between the sides weighs the most.
@@ -91,7 +93,7 @@ def main():
     if not max(losses) < 1.001 * min(losses):
         raise RuntimeError(f"the sides did not train to the same loss: {losses}")
     figures = {"seconds": seconds, "steps": peak, "all": peak_kib()}
-    Path(plan["folder"], f"rank-{rank}.json").write_text(json.dumps(figures))
+    Path(plan["directory"], f"rank-{rank}.json").write_text(json.dumps(figures))
     if backends:
         dist.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, joined by wires that have a delay and a speed.
+"""A simulated network with a set latency and bandwidth, between hosts in network namespaces.
 
 Each host has a TUN device, and this process is the switch between them. That needs no netem, which
 some kernels lack.
@@ -15,25 +15,30 @@ from collections.abc import Sequence
 
 _TUNSETIFF = 0x400454CA
 _TUN_WITHOUT_PREFIX = 0x0001 | 0x1000
-_MTU = 32_000  # large, or a switch written in Python would be slower than its wires
+_MTU = 32_000  # large, or a switch written in Python would be slower than the simulated links
 
 
 def address(host: int) -> str:
     return f"10.98.0.{host + 1}"
 
 
-class Wires:
+class SimulatedNetwork:
+    """A set of hosts, each a network namespace, and the switch that joins them."""
+
     def __init__(self, hosts: int, delay: float, bytes_per_second: float) -> None:
         self._delay, self._speed = delay, bytes_per_second
-        self.entrances: list[list[str]] = []  # for each host, the words that run a command there
+        self.command_prefixes: list[list[str]] = []  # each runs a command on one host
         self._devices = [self._add_host(host) for host in range(hosts)]
 
-    def carry_for(self, processes: Sequence[subprocess.Popen]) -> None:
-        """Until they have all ended, or one has failed. A host sends and receives at full speed."""
+    def forward_packets(self, processes: Sequence[subprocess.Popen]) -> None:
+        """Forward packets between the hosts until all `processes` end, or one fails.
+
+        Links are full duplex: a host can send and receive at full speed at once.
+        """
         sending, receiving = [0.0] * len(self._devices), [0.0] * len(self._devices)
-        travelling: list[tuple[float, int, bytes]] = []
+        in_flight: list[tuple[float, int, bytes]] = []
         while None in (codes := [process.poll() for process in processes]) and not any(codes):
-            wait = max(0, travelling[0][0] - time.perf_counter()) if travelling else 0.1
+            wait = max(0, in_flight[0][0] - time.perf_counter()) if in_flight else 0.1
             for device in select.select(self._devices, [], [], wait)[0]:
                 packet, source = os.read(device, _MTU), self._devices.index(device)
                 if packet[0] >> 4 == 4 and 0 <= (target := packet[19] - 1) < len(self._devices):
@@ -41,9 +46,9 @@ class Wires:
                     start = max(time.perf_counter(), sending[source])
                     sending[source] = start + length
                     receiving[target] = max(start + self._delay, receiving[target]) + length
-                    heapq.heappush(travelling, (receiving[target], target, packet))
-            while travelling and travelling[0][0] <= time.perf_counter():
-                _, target, packet = heapq.heappop(travelling)
+                    heapq.heappush(in_flight, (receiving[target], target, packet))
+            while in_flight and in_flight[0][0] <= time.perf_counter():
+                _, target, packet = heapq.heappop(in_flight)
                 os.write(self._devices[target], packet)
 
     def _add_host(self, host: int) -> int:
@@ -52,13 +57,13 @@ class Wires:
         holding = ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"]
         holder = subprocess.Popen(holding, stdout=subprocess.PIPE)
         holder.stdout.readline()
-        there = f"nsenter --target {holder.pid} --net"
-        self.entrances.append(there.split())
+        prefix = f"nsenter --target {holder.pid} --net"
+        self.command_prefixes.append(prefix.split())
         for line in [
             f"ip link set {name} netns {holder.pid}",
-            f"{there} ip address add {address(host)}/24 dev {name}",
-            f"{there} ip link set {name} mtu {_MTU} txqueuelen 10000 up",
-            f"{there} ip link set lo up",
+            f"{prefix} ip address add {address(host)}/24 dev {name}",
+            f"{prefix} ip link set {name} mtu {_MTU} txqueuelen 10000 up",
+            f"{prefix} ip link set lo up",
         ]:
             subprocess.run(line.split(), check=True)
         return device

@@ -1,7 +1,7 @@
 """A small convolutional network on scikit-learn's handwritten digits.
 
 python examples/convnet.py                       one process
-shoal run -n 2:4 -- python examples/convnet.py   up to four, and the same bits
+shoal run -n 2:4 -- python examples/convnet.py   up to four, with bitwise identical results
 """
 
 import hashlib

@@ -1,9 +1,9 @@
 """Train digits.py on 4 workers, SIGKILL one half way, and compare with an undisturbed process.
 
-Training takes a fraction of a second, so the victim waits in the middle of a round until this
-script has killed it. Every worker notes when it maps in each round. The stall runs from just before
-the SIGKILL until the last survivor maps in the following round: by then the broken round has been
-redone, the victim's partitions included, and its result has reached them all.
+Training takes a fraction of a second, so the victim waits in the middle of an iteration until this
+script has killed it. Every worker records when it first calls `map` in each iteration. The stall
+runs from just before the SIGKILL until the last survivor calls `map` in the next iteration. By then
+the interrupted one has been redone, the victim's partitions included, and all have its result.
 """
 
 import argparse
@@ -20,18 +20,20 @@ from pathlib import Path
 import shoal
 
 WORKERS = 4
-FATAL_ROUND = 150
+FATAL_ITERATION = 150
 TIMEOUT = 300
 
 
 @dataclass
 class Outcome:
+    """The result of a run with a kill: the values that it printed, and its stall in seconds."""
+
     printed: dict[str, str]
     stall: float
 
 
-def work(folder: Path, victim: int) -> None:
-    """What each worker runs: digits.py, with a `map` that takes notes."""
+def work(directory: Path, victim: int) -> None:
+    """Run digits.py as one worker, with a `map` that records its times and pauses the victim."""
     import digits
 
     slot, is_replacement = int(os.environ["SHOAL_WORKER"]), os.environ["SHOAL_RESTARTS"] != "0"
@@ -40,50 +42,50 @@ def work(folder: Path, victim: int) -> None:
     def gradient(state, data):
         iteration = shoal.current().iteration
         first_mapped.setdefault(iteration, time.monotonic())
-        if slot == victim and iteration == FATAL_ROUND and not is_replacement:
-            (folder / f"victim-{os.getpid()}").touch()
+        if slot == victim and iteration == FATAL_ITERATION and not is_replacement:
+            (directory / f"victim-{os.getpid()}").touch()
             time.sleep(TIMEOUT)
         return digits.gradient(state, data)
 
     digits.main(gradient)
     if not is_replacement:
-        (folder / f"survivor-{slot}").write_text(str(first_mapped[FATAL_ROUND + 1]))
+        (directory / f"survivor-{slot}").write_text(str(first_mapped[FATAL_ITERATION + 1]))
 
 
 def train_and_kill(victim: int = 0) -> Outcome:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        # Its own home and no address, so that the workers are on this machine, within reach.
+        directory = Path(name)
+        # A private SHOAL_HOME and no address keep the workers local, so that one can be killed.
         environment = os.environ | {"SHOAL_HOME": name}
         environment.pop("SHOAL_ADDRESS", None)
         run = [sys.executable, "-m", "shoal", "run", "-n", f"2:{WORKERS}"]
-        run += ["--events", folder / "events", "--time-limit", str(TIMEOUT)]
-        worker = [sys.executable, __file__, "--victim", str(victim), "--work-in", folder]
+        run += ["--events", directory / "events", "--time-limit", str(TIMEOUT)]
+        worker = [sys.executable, __file__, "--victim", str(victim), "--work-in", directory]
         with subprocess.Popen(
             [*run, "--", *worker], env=environment, stdout=subprocess.PIPE, text=True
         ) as job:
-            while not (mark := next(folder.glob("victim-*"), None)):
+            while not (marker := next(directory.glob("victim-*"), None)):
                 if job.poll() is not None:
                     sys.exit("the job ended before a worker could be killed")
                 time.sleep(0.001)
             killed_at = time.monotonic()
-            os.kill(int(mark.name.removeprefix("victim-")), signal.SIGKILL)
+            os.kill(int(marker.name.removeprefix("victim-")), signal.SIGKILL)
             output, _ = job.communicate()
-        events = map(json.loads, (folder / "events").read_text().splitlines())
+        events = map(json.loads, (directory / "events").read_text().splitlines())
         deaths = [(e["worker"], e.get("signal")) for e in events if e["type"] == "worker_failed"]
         if job.returncode or deaths != [(victim, signal.SIGKILL)]:
             sys.exit(f"the job exited {job.returncode} after these deaths: {deaths}")
-        resumed_at = max(float(note.read_text()) for note in folder.glob("survivor-*"))
-    return Outcome(_facts(output), resumed_at - killed_at)
+        resumed_at = max(float(path.read_text()) for path in directory.glob("survivor-*"))
+    return Outcome(_printed_values(output), resumed_at - killed_at)
 
 
 def train_alone() -> dict[str, str]:
     command = [sys.executable, Path(__file__).with_name("digits.py")]
-    return _facts(subprocess.check_output(command, text=True))
+    return _printed_values(subprocess.check_output(command, text=True))
 
 
-def _facts(output: str) -> dict[str, str]:
-    """The last two words of each line, which leaves out the mark of the worker."""
+def _printed_values(output: str) -> dict[str, str]:
+    """Return the name and the value that end each output line, without the worker's prefix."""
     return dict(line.split()[-2:] for line in output.splitlines())
 
 
@@ -98,13 +100,14 @@ def main() -> None:
         work(options.work_in, options.victim)
         return
 
-    plan = f"worker {options.victim} gets SIGKILL in round {FATAL_ROUND}"
+    plan = f"worker {options.victim} gets SIGKILL in iteration {FATAL_ITERATION}"
     print(f"Training on {WORKERS} workers; {plan}.", flush=True)
     disturbed = train_and_kill(options.victim)
     print("Training again in one undisturbed process.", flush=True)
     alone = train_alone()
     print(f"\ntest accuracy        {disturbed.printed['accuracy']}")
-    print(f"stall                {disturbed.stall:.3f} s, from SIGKILL to the next finished round")
+    stall = disturbed.stall
+    print(f"stall                {stall:.3f} s, from SIGKILL to the next finished iteration")
     print(f"digest, one killed   {disturbed.printed['digest']}")
     print(f"digest, undisturbed  {alone['digest']}")
     if disturbed.printed["digest"] != alone["digest"]:

@@ -1,7 +1,7 @@
 """Softmax regression on scikit-learn's handwritten digits.
 
 python examples/digits.py                       one process
-shoal run -n 2:4 -- python examples/digits.py   up to four, and the same bits
+shoal run -n 2:4 -- python examples/digits.py   up to four, with bitwise identical results
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 import shoal
 
 PARTITIONS = 8
-ROUNDS = 300
+ITERATIONS = 300
 LEARNING_RATE = 1.0
 MOMENTUM = 0.9
 
@@ -47,7 +47,7 @@ def main(gradient=gradient):
         load=load,
         map=gradient,
         update=step,
-        iterations=ROUNDS,
+        iterations=ITERATIONS,
     )
     if result.is_leader:
         weights, velocity = result.state["weights"], result.state["velocity"]

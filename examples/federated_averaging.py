@@ -19,7 +19,7 @@ ROUNDS, LOCAL_STEPS, LEARNING_RATE = 30, 5, 0.5
 
 
 def load(rank):
-    """Each clinic sees a different kind of patient."""
+    """Return one clinic's features and labels. Each clinic sees a different kind of patient."""
     rng = np.random.default_rng(rank)
     features = rng.normal(rng.normal(0, 0.5, len(TRUE_WEIGHTS)), 1, (ROWS[rank], len(TRUE_WEIGHTS)))
     return features, rng.random(ROWS[rank]) < predict(TRUE_WEIGHTS, features)

@@ -1,6 +1,6 @@
 """Three parties train one XGBoost model without sharing their data: by rows, then by columns.
 
-    pip install ".[examples,federated]" xgboost==3.2.0    # in shoal's folder
+    pip install ".[examples,federated]" xgboost==3.2.0    # in shoal's directory
     python examples/federated_xgboost.py
 
 Everything runs on this machine, so there is no TLS. Among organisations, one runs
@@ -20,7 +20,10 @@ SETTINGS = {"objective": "binary:logistic", "max_depth": 4, "nthread": 1, "verbo
 
 
 def party(address, rank, mode, x, y, x_test):
-    """Plain XGBoost, which sees only this party's share. Returns the model and its predictions."""
+    """Train as one party with plain XGBoost, and return the model and its predictions.
+
+    A party sees only its own share of the data.
+    """
     with xgboost.collective.CommunicatorContext(
         dmlc_communicator="federated",
         federated_server_address=address,
@@ -33,12 +36,15 @@ def party(address, rank, mode, x, y, x_test):
 
 
 def by_rows(rank, x, y, x_test):
-    """Hospitals with different patients, and the same measurements."""
+    """Return one party's rows, as for hospitals that measure different patients."""
     return DataSplitMode.ROW, x[rank::PARTIES], y[rank::PARTIES], x_test
 
 
 def by_columns(rank, x, y, x_test):
-    """Laboratories with different measurements of the same patients. Rank 0 has the diagnoses."""
+    """Return one party's columns, as for laboratories that measure the same patients.
+
+    Only rank 0 has the labels (the diagnoses).
+    """
     mine = np.array_split(np.arange(x.shape[1]), PARTIES)[rank]
     return DataSplitMode.COL, x[:, mine], y if rank == 0 else None, x_test[:, mine]
 

@@ -1,7 +1,7 @@
 """Fine-tune a Hugging Face language model on a text file. It needs `pip install transformers`.
 
 python examples/finetune.py --text notes.txt --output tuned
-shoal run -n 2:4 --memory 4GiB -- python examples/finetune.py --text notes.txt --checkpoint saves
+shoal run -n 2:4 --memory 4GiB -- python examples/finetune.py --text notes.txt --checkpoint ckpt
 """
 
 import argparse
@@ -17,7 +17,7 @@ import shoal.torch
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument(
-    "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
+    "--model", default="distilbert/distilgpt2", help="a name on the hub, or a directory"
 )
 parser.add_argument("--text", type=Path, help="a UTF-8 file; by default, Python's own help topics")
 parser.add_argument("--steps", type=int, default=20)
@@ -26,8 +26,8 @@ parser.add_argument("--batch", type=int, default=1, help="passages for each part
 parser.add_argument("--length", type=int, default=64, help="tokens in a passage")
 parser.add_argument("--rate", type=float, default=1e-4, help="the highest learning rate")
 parser.add_argument("--device", default="cpu")
-parser.add_argument("--checkpoint", help="a folder to save to and resume from")
-parser.add_argument("--output", help="a folder for the tuned model")
+parser.add_argument("--checkpoint", help="a directory for checkpoints, to resume from")
+parser.add_argument("--output", help="a directory for the tuned model")
 options = parser.parse_args()
 
 try:

@@ -1,7 +1,7 @@
 """k-means on points that each partition draws for itself, until the centres stop moving.
 
 python examples/kmeans.py                       one process
-shoal run -n 2:4 -- python examples/kmeans.py   up to four, and the same bits
+shoal run -n 2:4 -- python examples/kmeans.py   up to four, with bitwise identical results
 """
 
 import numpy as np
@@ -33,6 +33,6 @@ if __name__ == "__main__":
     start = np.array([[-1.0, 0.0], [0.0, 0.0], [1.0, 0.0]])
     result = shoal.iterate(start, partitions=12, load=load, map=assign, update=move, iterations=100)
     if result.is_leader:
-        print(f"stopped after {result.iterations} rounds")
+        print(f"stopped after {result.iterations} iterations")
         for x, y in result.state:
             print(f"centre {x} {y}")

@@ -1,4 +1,7 @@
-"""Each page's examples, in order. They listen on fixed ports, and so need a namespace."""
+"""Runs the code blocks of each page of the manual, in order.
+
+The examples listen on fixed ports, so this file runs in a network namespace of its own.
+"""
 
 import os
 import re
@@ -21,32 +24,37 @@ YOUR_XML = """<configuration>
 </configuration>"""
 
 
-class Reader:
-    def __init__(self, folder, cleanup):
-        self.folder, self.cleanup = folder, cleanup
-        self.env = cleanup.enter_context(closing(Cluster(folder))).env
+class ManualUser:
+    """A user who follows the manual: runs its shell lines, and saves or runs its Python."""
+
+    def __init__(self, directory, cleanup):
+        self.directory, self.cleanup = directory, cleanup
+        self.env = cleanup.enter_context(closing(Cluster(directory))).env
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
 
-    def type(self, line):
+    def run(self, line):
         if line.startswith("cd "):
-            self.folder /= line.removeprefix("cd ")
+            self.directory /= line.removeprefix("cd ")
             return
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        shell = subprocess.Popen(f"exec {line}", shell=True, cwd=self.folder, env=self.env, **pipes)
+        shell = subprocess.Popen(
+            f"exec {line}", shell=True, cwd=self.directory, env=self.env, **pipes
+        )
         self.cleanup.enter_context(shell)
         self.cleanup.callback(shell.kill)
         if line.startswith(("shoal up", "shoal federated serve")):
-            assert any("is up at" in said for said in shell.stdout), line
+            assert any("is up at" in output for output in shell.stdout), line
         else:
-            said = shell.communicate(timeout=TIMEOUT)[0]
-            assert shell.returncode == 0, f"{line}\n{said}"
-            assert "Traceback" not in said
+            output = shell.communicate(timeout=TIMEOUT)[0]
+            assert shell.returncode == 0, f"{line}\n{output}"
+            assert "Traceback" not in output
 
     def save(self, code):
+        """Save a Python block under the file name in its first comment, or run it if unnamed."""
         named = re.match(r"# (\w+\.py)\n", code)
-        (self.folder / (named[1] if named else "example.py")).write_text(code)
+        (self.directory / (named[1] if named else "example.py")).write_text(code)
         if not named:
-            self.type("python example.py")
+            self.run("python example.py")
 
 
 @pytest.mark.parametrize(
@@ -57,10 +65,10 @@ def test_the_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "capacity-scheduler.xml").write_text(YOUR_XML)
     with ExitStack() as cleanup:
-        reader = Reader(tmp_path, cleanup)
+        user = ManualUser(tmp_path, cleanup)
         for language, text in blocks(page, exempt=False):
             if language == "python":
-                reader.save(text)
+                user.save(text)
             else:
                 for line in text.replace("\\\n", "").splitlines():
-                    reader.type(line)
+                    user.run(line)

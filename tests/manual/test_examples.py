@@ -1,3 +1,5 @@
+"""Tests that run the demo and the k-means script in examples/, and check their results."""
+
 import re
 import subprocess
 import sys
@@ -14,7 +16,7 @@ def python(script, cwd):
     return subprocess.check_output(command, cwd=cwd, env=clean_environment(cwd), text=True)
 
 
-def test_the_demo_learns_digits_and_a_killed_worker_changes_no_bit(tmp_path):
+def test_the_demo_learns_digits_and_is_bitwise_identical_after_a_kill(tmp_path):
     output = python("demo.py", tmp_path)
     assert float(re.search(r"accuracy +([\d.]+)%", output)[1]) >= 95
     assert float(re.search(r"stall +(\S+) s", output)[1]) > 0
@@ -24,7 +26,7 @@ def test_the_demo_learns_digits_and_a_killed_worker_changes_no_bit(tmp_path):
 
 def test_kmeans_converges_to_the_same_centres_alone_and_on_workers(tmp_path):
     alone = python("kmeans.py", tmp_path)
-    assert 1 < int(re.search(r"after (\d+) rounds", alone)[1]) < 100
+    assert 1 < int(re.search(r"after (\d+) iterations", alone)[1]) < 100
     centres = np.array(re.findall(r"centre (\S+) (\S+)", alone), float)
     np.testing.assert_allclose(centres, [[-4, 0], [0, 5], [4, 0]], atol=0.05)
     run = shoal_run("-n", "2:3", "--", sys.executable, EXAMPLES / "kmeans.py", cwd=tmp_path)

@@ -1,3 +1,5 @@
+"""Tests of the manual: its examples run, its links resolve, and it covers every command."""
+
 import ast
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The pages of the manual, and the examples in them."""
+"""The pages of the manual, and the code blocks in them."""
 
 import re
 from pathlib import Path
@@ -9,10 +9,13 @@ _BLOCK = re.compile(r"^(<!-- not run: .+? -->\n)?```(\w*)\n((?s:.*?))^```", re.M
 
 
 def blocks(page, *, exempt):
-    """Each as its language and its text."""
+    """Return the language and the text of a page's shell and Python code blocks.
+
+    With `exempt`, these are the blocks marked "not run". Otherwise they are the rest.
+    """
     found = _BLOCK.findall(page.read_text())
     return [
         (kind, text)
-        for note, kind, text in found
-        if kind in ("sh", "python") and exempt == bool(note)
+        for marker, kind, text in found
+        if kind in ("sh", "python") and exempt == bool(marker)
     ]
