@@ -1,4 +1,4 @@
-"""What an install gives."""
+"""The installed package: the wheel's contents, `shoal --version` and shell completion."""
 
 import os
 import subprocess

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the `shoal` command."""
+
 import sys
 import textwrap
 
@@ -6,7 +8,10 @@ import pytest
 
 @pytest.fixture
 def script(tmp_path):
-    """Turns Python source into a command. `slot`, `attempt` and `await_file` are given."""
+    """Return a function that turns Python source into the command of a job.
+
+    The source can use `slot`, `attempt`, `touch(name)` and `await_file(name)`.
+    """
     prelude = """
         import json, os, signal, sys, time
         slot, attempt = int(os.environ["SHOAL_WORKER"]), int(os.environ["SHOAL_RESTARTS"])

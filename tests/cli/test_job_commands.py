@@ -1,4 +1,4 @@
-"""The commands for jobs, on one cluster that these tests share."""
+"""The subcommands and `Client` methods for jobs, run against one cluster that the tests share."""
 
 import json
 import signal
@@ -124,7 +124,7 @@ def test_logs_and_tails_span_restarts(cluster):
         assert cluster.client.logs(job, tail=count).split() == lines[max(0, 6 - count) :]
 
 
-def test_f8_jobs_that_can_never_fit_are_refused_and_hold_nothing_back(cluster):
+def test_f8_jobs_that_can_never_fit_are_refused_and_block_no_others(cluster):
     assert "5 CPUs" in (said := cluster.refused("submit", "--cpus", 5, "--", "true"))
     assert "4 CPUs" in said
     said = cluster.refused("submit", "-n", 2, "--queue", "capped", "--", "true")
@@ -146,8 +146,8 @@ def test_why_gives_the_jobs_ahead_and_a_start_from_time_limits(cluster):
     assert cluster.client.why(behind).jobs_ahead == [ahead]
     assert f"Jobs ahead of it: {ahead}" in cluster.ok("why", behind)
     assert cluster.json("status", ahead)["reservations"] == [{"node": "n", "workers": 4}]
-    assert "room for 4 workers on n" in cluster.ok("status", ahead)
-    # The reserved CPU is for those who will have left it in time.
+    assert "resources for 4 workers on n" in cluster.ok("status", ahead)
+    # Only a job that will end before the reservation starts may backfill the reserved CPU.
     kept_out, let_in = cluster.submit("true"), cluster.submit("true", time_limit="30m")
     assert cluster.wait(let_in).state == "succeeded"
     assert cluster.client.status(kept_out).state == "queued"
@@ -184,7 +184,7 @@ def test_jobs_are_filtered_and_paged(cluster, monkeypatch):
     assert cluster.client.jobs(queue="cap") == []
 
 
-def test_a_name_cannot_steer_the_terminal(cluster):
+def test_a_name_cannot_control_the_terminal(cluster):
     job = cluster.submit("true", name="\x1b[2J[red]x\n")
     for shown in cluster.ok("jobs"), cluster.ok("status", job):
         assert r"\x1b[2J[red]x\n" in shown

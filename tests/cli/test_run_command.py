@@ -1,4 +1,4 @@
-"""What reaches a worker, and what is refused."""
+"""The arguments and environment that `shoal run` gives a worker, and the input that it refuses."""
 
 import json
 import os
@@ -73,7 +73,7 @@ def test_f5_inside_iterate_its_threads_argument_decides(tmp_path, script, env, o
         (["--memory", "lots", "true"], 2, "'lots' is not a size"),
         (["--cpus", "many", "true"], 2, "--cpus"),
         (["--env", "NAME", "true"], 2, "NAME=VALUE"),
-        (["--events", "no/such/folder", "true"], 2, "cannot write --events"),
+        (["--events", "no/such/directory", "true"], 2, "cannot write --events"),
         (["--bogus", "true"], 2, "--bogus"),
         (["-n", "2:3", "--", "no-such-program"], 127, "command not found"),
         (["--", "echo hi > out.txt"], 127, "sh -c"),

@@ -1,4 +1,4 @@
-"""Field faults of collectives, as they show through `shoal run` and `shoal.world()`."""
+"""Known failures of collective libraries, tried through `shoal run` and `shoal.world()`."""
 
 import os
 import re
@@ -22,13 +22,13 @@ TCP = {"SHOAL_TRANSPORT": "tcp"}
 both_transports = pytest.mark.parametrize("env", [{}, TCP], ids=["shm", "tcp"])
 
 
-def finish(jobs, job):
+def await_success(jobs, job):
     wait_until(lambda: jobs.status(job).state.is_final)
     assert jobs.status(job).state is JobState.SUCCEEDED, jobs.status(job)
 
 
-def test_f12_gangs_that_start_together_keep_to_themselves(tmp_path, script):
-    """Each attempt is a new rendezvous, and the two jobs begin theirs at the same moment."""
+def test_f12_gangs_that_start_together_do_not_mix(tmp_path, script):
+    """Two gangs that rendezvous at the same moment, on every attempt, never join each other."""
     worker = script("""
         import socket, numpy as np, shoal
         value, start = int(sys.argv[1]), f"{sys.argv[2]}-{attempt}"
@@ -44,10 +44,10 @@ def test_f12_gangs_that_start_together_keep_to_themselves(tmp_path, script):
     """)
     with ExitStack() as stack:
         for port in (29400, 29500):
-            with suppress(OSError):  # then somebody else holds it, which is as good
+            with suppress(OSError):  # another process has the port, which serves as well
                 stack.enter_context(socket.create_server(("127.0.0.1", port)))
         gang = partial(shoal_running, "-n", 2, "--max-restarts", 3, *worker, cwd=tmp_path, env=TCP)
-        # Five pairs of four attempts, since more restarts of one job would wait ever longer.
+        # Five pairs of four attempts, since the backoff grows with each restart of one job.
         for pair in range(5):
             with gang(1, pair) as ones, gang(10, pair) as tens:
                 for run, total in [(ones, "2"), (tens, "20")]:
@@ -87,7 +87,7 @@ def test_f13_ranks_use_their_nodes_addresses(tmp_path, script, monkeypatch, reso
     spec = describe_job([*script(BAD_HOSTNAME)[1:], resolves_to], workers=2, env=TCP)
     with embed(nodes) as jobs:
         job = jobs.submit(spec)
-        finish(jobs, job)
+        await_success(jobs, job)
         first_node = jobs.status(job).workers[0].node
     for rank in (0, 1):
         master, *ends = Path(f"rank-{rank}").read_text().split()
@@ -105,7 +105,7 @@ UNREACHABLE = """
     import socket, shoal
     from shoal.collective import Listener
     held = socket.socket()
-    def listen_in_vain(listener, *args, listen=Listener.__init__, **named):
+    def listen_unreachably(listener, *args, listen=Listener.__init__, **named):
         listen(listener, *args, **named)
         # The advertised port stays bound, so that it is nobody else's, but refuses every caller.
         listener.socket.close()
@@ -113,7 +113,7 @@ UNREACHABLE = """
         held.bind((listener.endpoint.host, listener.endpoint.port))
         with open(f"address-{slot}", "w") as file:
             file.write(f"{listener.endpoint.host}:{listener.endpoint.port}")
-    Listener.__init__ = listen_in_vain
+    Listener.__init__ = listen_unreachably
     if sys.argv[1] == "world":
         shoal.world()
     else:
@@ -126,8 +126,8 @@ def test_f13_a_refused_connection_names_the_address_and_the_setting(tmp_path, sc
     run = shoal_run("-n", 2, *script(UNREACHABLE), use, cwd=tmp_path, env=TCP)
     assert run.code == 1, run
     either = "|".join(f"{r} at {(tmp_path / f'address-{r}').read_text()}" for r in (0, 1))
-    verdict = run.stderr[run.stderr.index("job 1 failed") :]
-    assert re.search(f"cannot reach rank ({either}): .*refused.*`address`", verdict), run
+    failure = run.stderr[run.stderr.index("job 1 failed") :]
+    assert re.search(f"cannot reach rank ({either}): .*refused.*`address`", failure), run
 
 
 def test_f13_an_address_that_cannot_be_bound_is_named_with_its_setting(tmp_path, script):
@@ -221,7 +221,7 @@ def test_f16_killed_gangs_leave_no_shared_memory_and_spare_that_of_others(tmp_pa
         return [psutil.Process(pid) for pid in pids()]
 
     def leaked():
-        # Other programs use /dev/shm too, and they come and go.
+        # Other programs create and remove files in /dev/shm too.
         return {name for name in os.listdir("/dev/shm") if "shoal" in name} - before
 
     before = set(os.listdir("/dev/shm"))
@@ -243,7 +243,7 @@ def test_f16_killed_gangs_leave_no_shared_memory_and_spare_that_of_others(tmp_pa
 
     with shoal_running("-n", 2, *worker, "spared", cwd=tmp_path) as spared:
         ranks(spared, "spared", "running", 0)
-        # Two jobs, since more restarts of one would wait ever longer.
+        # Two jobs, since the backoff grows with each restart of one job.
         kill_five_times_and_then_its_controller("first")
         kill_five_times_and_then_its_controller("second")
         (tmp_path / "go").touch()

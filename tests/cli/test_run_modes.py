@@ -1,4 +1,4 @@
-"""What each mode does when a worker fails, and what the user is told."""
+"""How gang, elastic and independent jobs handle a failed worker, and what `shoal run` reports."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""How `shoal run` shows its workers' output and the progress bar, in pipes and on a terminal."""
+
 import os
 import pty
 import re
@@ -15,7 +17,7 @@ def test_one_workers_streams_pass_unchanged_and_apart(tmp_path):
     assert (run.code, run.stdout, run.stderr) == (0, "a\nc", "b\nd")
 
 
-def test_several_workers_lines_are_marked_whole_and_in_order(tmp_path, script):
+def test_several_workers_lines_are_prefixed_whole_and_in_order(tmp_path, script):
     worker = script("""
         for number in range(2000):
             for piece in (b"%d " % slot, b"%d\\n" % number):
@@ -42,9 +44,9 @@ def test_f6_output_is_live_and_exact_even_if_it_is_not_utf8(tmp_path, script, wo
         wait_until(lambda: "first" in run.stdout)
         (tmp_path / "go").touch()
         run.wait()
-    mark = b"[0] " if workers > 1 else b""
+    prefix = b"[0] " if workers > 1 else b""
     lines = [b"first\n", b"\x80\xff\x00\xe2\x82\xac\n", b"last\n"]
-    assert run.stdout_bytes == b"".join(mark + line for line in lines)
+    assert run.stdout_bytes == b"".join(prefix + line for line in lines)
     assert run.stderr.endswith("    first\n    \ufffd\ufffd\\x00€\n    last\n")
 
 
@@ -68,7 +70,7 @@ def test_a_closed_stdout_does_no_harm(tmp_path):
 
 @contextmanager
 def terminal():
-    """A terminal's descriptor, and all that has been written to it."""
+    """Yield a pseudo-terminal's file descriptor, and a buffer of all that is written to it."""
     ours, theirs = pty.openpty()
     shown = bytearray()
 
@@ -87,7 +89,7 @@ def terminal():
         os.close(ours)
 
 
-def test_a_terminal_shows_rounds_rate_and_workers(tmp_path, script):
+def test_a_terminal_shows_iterations_rate_and_workers(tmp_path, script):
     worker = script("""
         import shoal
         def update(state, total):
@@ -95,7 +97,7 @@ def test_a_terminal_shows_rounds_rate_and_workers(tmp_path, script):
             return shoal.Done(state) if os.path.exists("go") else state
         shoal.iterate(0, partitions=2, load=int, map=max, update=update, iterations=99999)
     """)
-    bar = re.compile(rb"round [1-9]\d*/99999 [^\r]* [1-9][\d.,]* rounds/s[^\r]*2 workers")
+    bar = re.compile(rb"iteration [1-9]\d*/99999 [^\r]* [1-9][\d.,]* it/s[^\r]*2 workers")
     with (
         terminal() as (tty, shown),
         shoal_running("-n", "2:2", *worker, cwd=tmp_path, env={"TERM": "xterm"}, stderr=tty) as run,

@@ -1,3 +1,5 @@
+"""Shipping a directory with `--ship`: what is packed, the limits, and the download on a node."""
+
 import fcntl
 import os
 import subprocess
@@ -20,8 +22,8 @@ def make(root, files):
         (root / name).write_bytes(text.encode())
 
 
-def shipped(folder):
-    with shipping.packed(folder) as file, tarfile.open(fileobj=file) as archive:
+def shipped(directory):
+    with shipping.packed(directory) as file, tarfile.open(fileobj=file) as archive:
         return sorted(entry.name for entry in archive if not entry.isdir())
 
 
@@ -40,36 +42,36 @@ def test_what_is_shipped_is_what_git_would_add(tmp_path, part, saved):
 
 def test_a_job_runs_in_a_copy_with_its_modes_and_links(tmp_path):
     make(tmp_path, {"outside": "far\n", "code/lib/x": "near\n", "code/__pycache__/y": ""})
-    make(tmp_path, {"code/go": "#!/bin/sh\ncat file folder/x; ls; touch made"})
+    make(tmp_path, {"code/go": "#!/bin/sh\ncat file linked/x; ls; touch made"})
     code = tmp_path / "code"
     (code / "go").chmod(0o755)
     (code / "file").symlink_to(tmp_path / "outside")
-    (code / "folder").symlink_to(code / "lib")
+    (code / "linked").symlink_to(code / "lib")
     (code / "broken").symlink_to("nowhere")
     os.mkfifo(code / "pipe")
     run = shoal_run("--ship", "code", "--", "./go", cwd=tmp_path)
-    assert run.stdout.split() == ["far", "near", "file", "folder", "go", "lib"], run
+    assert run.stdout.split() == ["far", "near", "file", "go", "lib", "linked"], run
     assert not (code / "made").exists()
 
 
-def test_a_folder_past_the_limit_is_refused_with_its_largest_file(tmp_path):
+def test_a_directory_past_the_limit_is_refused_with_its_largest_file(tmp_path):
     make(tmp_path, {"train.py": "", "data/huge": ""})
     os.truncate(tmp_path / "data/huge", 513 << 20)
     with pytest.raises(InvalidArgument, match=r"at most 512 MiB.*data/huge.*\.gitignore"):
         shipped(tmp_path)
 
 
-def test_a_missing_folder_and_a_link_out_of_it_are_refused(tmp_path):
-    with pytest.raises(InvalidArgument, match="no such folder"):
+def test_a_missing_directory_and_a_link_out_of_it_are_refused(tmp_path):
+    with pytest.raises(InvalidArgument, match="no such directory"):
         shipped(tmp_path / "code")
     (tmp_path / "up").symlink_to("..")
-    with pytest.raises(InvalidArgument, match="links to a folder outside"):
+    with pytest.raises(InvalidArgument, match="links to a directory outside"):
         shipped(tmp_path)
 
 
 @contextmanager
-def held_before_its_download(cluster, command):
-    """A job whose worker waits, as it does while a neighbour fetches the folder."""
+def blocked_before_download(cluster, command):
+    """Yield a job whose worker is blocked, as while another worker downloads the directory."""
     make(cluster.folder, {"code/data": "shipped"})
     (node,) = cluster.home.glob("nodes/*")
     files = NodeFiles(node)
@@ -81,8 +83,8 @@ def held_before_its_download(cluster, command):
         yield job
 
 
-def test_a_job_that_is_cancelled_before_its_folder_arrives_ends_at_once_and_never_runs(tmp_path):
-    with cluster_up(tmp_path) as cluster, held_before_its_download(cluster, ["true"]) as job:
+def test_a_job_that_is_cancelled_before_its_directory_arrives_ends_at_once_and_never_runs(tmp_path):
+    with cluster_up(tmp_path) as cluster, blocked_before_download(cluster, ["true"]) as job:
         cluster.client.cancel(job)
         assert cluster.wait(job).state == "cancelled"
         assert cluster.events(job, "worker_stopped")
@@ -91,7 +93,7 @@ def test_a_job_that_is_cancelled_before_its_folder_arrives_ends_at_once_and_neve
 
 def test_a_download_waits_for_a_controller_that_was_killed(tmp_path):
     with cluster_up(tmp_path) as cluster:
-        with held_before_its_download(cluster, ["cat", "data"]) as job:
+        with blocked_before_download(cluster, ["cat", "data"]) as job:
             cluster.kill()
         cluster.start()
         assert cluster.wait(job).state == "succeeded"

@@ -1,3 +1,5 @@
+"""Building a JobSpec from job options: the defaults of each mode, and refused values."""
+
 import math
 
 import pytest

@@ -1,4 +1,4 @@
-"""Running the real `shoal run` as a user would, and watching what it does."""
+"""Helpers that run the real `shoal run` as a user would, and read its output and events."""
 
 import json
 import os
@@ -14,7 +14,7 @@ TIMEOUT = 90.0
 
 
 def wait_until(condition, timeout=TIMEOUT):
-    """Return the first true value of `condition()`."""
+    """Poll `condition()` and return its first true value. Fail after `timeout` seconds."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
@@ -23,7 +23,10 @@ def wait_until(condition, timeout=TIMEOUT):
 
 
 def clean_environment(cwd, extra=None):
-    """This process's environment, without anything that would steer shoal or its workers."""
+    """Return this process's environment with a new SHOAL_HOME under `cwd`, plus `extra`.
+
+    Variables that would affect shoal or its workers' thread counts are left out.
+    """
     environment = {
         name: value
         for name, value in os.environ.items()
@@ -34,17 +37,20 @@ def clean_environment(cwd, extra=None):
 
 
 class Run:
-    """One `shoal run`. Its output and events can be read while it runs."""
+    """A `shoal run` process, whose output and events can be read while it runs."""
 
     def __init__(self, args, cwd, env, **popen):
-        self._folder = Path(tempfile.mkdtemp(prefix="run-", dir=cwd))
-        self._events = self._folder / "events"
+        self._directory = Path(tempfile.mkdtemp(prefix="run-", dir=cwd))
+        self._events = self._directory / "events"
         self._events.touch()
-        with (self._folder / "out").open("wb") as out, (self._folder / "err").open("wb") as err:
+        with (
+            (self._directory / "out").open("wb") as out,
+            (self._directory / "err").open("wb") as err,
+        ):
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "shoal", "run", "--events", self._events, *map(str, args)],
                 cwd=cwd,
-                env=clean_environment(self._folder, env),
+                env=clean_environment(self._directory, env),
                 start_new_session=True,
                 **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **popen},
             )
@@ -58,7 +64,7 @@ class Run:
 
     @property
     def stdout_bytes(self):
-        return (self._folder / "out").read_bytes()
+        return (self._directory / "out").read_bytes()
 
     @property
     def stdout(self):
@@ -66,7 +72,7 @@ class Run:
 
     @property
     def stderr(self):
-        return (self._folder / "err").read_bytes().decode(errors="replace")
+        return (self._directory / "err").read_bytes().decode(errors="replace")
 
     @property
     def events(self):
@@ -80,7 +86,7 @@ class Run:
         return len(self.of_type(event_type))
 
     def press_ctrl_c(self):
-        """A terminal signals the whole foreground group, not just the command."""
+        """Send SIGINT to the whole process group, as a terminal does on Ctrl-C."""
         os.killpg(self.process.pid, signal.SIGINT)
 
     def wait(self, timeout=TIMEOUT):
@@ -93,7 +99,7 @@ class Run:
 
 @contextmanager
 def shoal_running(*args, cwd, env=None, **popen):
-    """`shoal run` in the background. Killing it on the way out ends its workers too."""
+    """Start `shoal run` in the background, and kill it on exit, which ends its workers too."""
     run = Run(args, cwd, env, **popen)
     try:
         yield run
@@ -103,5 +109,6 @@ def shoal_running(*args, cwd, env=None, **popen):
 
 
 def shoal_run(*args, cwd, env=None, timeout=TIMEOUT):
+    """Run `shoal run` to its end, and return the finished `Run`."""
     with shoal_running(*args, cwd=cwd, env=env) as run:
         return run.wait(timeout)

@@ -1,4 +1,4 @@
-"""The `shoal` command."""
+"""The entry point of the `shoal` command."""
 
 import errno
 import logging
@@ -14,7 +14,7 @@ from shoal.errors import InvalidArgument, ShoalError
 
 
 def main() -> None:
-    """Run a command. Whatever the user can mend is reported in one line, without a traceback."""
+    """Run the `shoal` command. An error that the user can fix is one line, with no traceback."""
     _fill_closed_streams()
     logging.basicConfig(format="shoal: %(message)s")
     try:
@@ -26,16 +26,20 @@ def main() -> None:
     except ShoalError as error:
         say(str(error))
         status = 2 if isinstance(error, InvalidArgument) else 1
-    except SystemExit as ending:
-        # Typer turns a reader that has left, such as `head`, into a plain failure.
-        if not isinstance(ending.__context__, BrokenPipeError):
+    except SystemExit as exit_request:
+        # Typer reports a closed pipe, as after `| head`, as a plain failure. Exit as on SIGPIPE.
+        if not isinstance(exit_request.__context__, BrokenPipeError):
             raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         status = 128 + signal.SIGPIPE
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         place = f" at {error.filename}" if error.filename else ""
-        say(f"the disk is full{place}. Free some room, and try again." if is_full else str(error))
+        say(
+            f"the disk is full{place}. Free some disk space, and try again."
+            if is_full
+            else str(error)
+        )
         status = 1
     except (KeyboardInterrupt, typer.Abort):
         status = 128 + signal.SIGINT
@@ -43,7 +47,10 @@ def main() -> None:
 
 
 def _fill_closed_streams() -> None:
-    """After a shell's `>&-`, the next file to be opened would be taken for that stream."""
+    """Open /dev/null for each standard stream that is closed, as after a shell's `>&-`.
+
+    Otherwise the next file to be opened would get that stream's file descriptor.
+    """
     for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115

@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""The Typer application, on which every subcommand of `shoal` is registered."""
 
 from typing import Annotated
 
@@ -26,15 +26,22 @@ def shoal(
     """Share machines for machine learning. A crash or a preemption costs no finished work."""
 
 
-# Everything from the command's first word on belongs to the command, even without `--`.
+# Flags after the first word of the job's command belong to that command, even without `--`.
 _TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
 app.command(context_settings=_TAKES_A_COMMAND)(run.run)
 app.command(context_settings=_TAKES_A_COMMAND)(jobs.submit)
 for command in (jobs.jobs, jobs.status, jobs.why, jobs.events, jobs.logs, jobs.wait, jobs.cancel):
     app.command()(command)
-for chore in (up.up, up.reload, cluster.queues, history.usage, history.export, simulate.simulate):
-    app.command(rich_help_panel="The cluster")(chore)
+for subcommand in (
+    up.up,
+    up.reload,
+    cluster.queues,
+    history.usage,
+    history.export,
+    simulate.simulate,
+):
+    app.command(rich_help_panel="The cluster")(subcommand)
 app.add_typer(cluster.nodes, name="nodes", rich_help_panel="The cluster")
 app.add_typer(cluster.tokens, name="tokens", rich_help_panel="The cluster")
 app.add_typer(federated.commands, name="federated")

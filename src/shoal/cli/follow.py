@@ -1,4 +1,4 @@
-"""Staying with a job to its end: its output, what befalls its workers, and how it ended."""
+"""Following a job until it ends: showing its output and its workers' failures, and its result."""
 
 import math
 import textwrap
@@ -12,15 +12,18 @@ from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, JobState, WorkerId
 
 _REFRESH_INTERVAL = 0.25
-_SILENT_WAIT = 2.0
+_EXPLAIN_QUEUED_AFTER = 2.0
 
 
 def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -> JobStatus:
-    """Return once the job has ended and all of its output has been shown."""
+    """Show a job's output and progress until all of it is shown, and return the final status.
+
+    The job's events are also written to `events_file`, if given, as JSON Lines.
+    """
     after = 0
     offsets: dict[WorkerId, int] = {}
-    remarks: list[Event] = []
-    explain_at = time.monotonic() + _SILENT_WAIT
+    notices: list[Event] = []
+    explain_at = time.monotonic() + _EXPLAIN_QUEUED_AFTER
     try:
         while True:
             positions = [LogPosition(worker, offset) for worker, offset in offsets.items()]
@@ -33,13 +36,13 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 if events_file is not None:
                     events_file.write(encode(event) + b"\n")
                     events_file.flush()
-            remarks += [event for event in news.events if _remark(event)]
-            while remarks and not _awaits_output(remarks[0], offsets):
-                screen.say(_remark(remarks.pop(0)))
+            notices += [event for event in news.events if _notice(event)]
+            while notices and not _awaits_output(notices[0], offsets):
+                screen.say(_notice(notices.pop(0)))
             if news.state.is_final and not offsets:
                 return jobs.status(job)
             if news.state is not JobState.QUEUED:
-                explain_at = time.monotonic() + _SILENT_WAIT
+                explain_at = time.monotonic() + _EXPLAIN_QUEUED_AFTER
             elif time.monotonic() >= explain_at:
                 explain_at = math.inf
                 screen.say(f"job {job} is queued: {jobs.why(job).message}")
@@ -48,8 +51,8 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
         screen.clear_bar()
 
 
-def verdict(status: JobStatus) -> str:
-    """Why a job did not succeed: who failed first, how, and its last lines of output."""
+def failure_message(status: JobStatus) -> str:
+    """Explain why a job did not succeed: which worker failed first, how, and its last output."""
     if status.state is JobState.CANCELLED:
         return f"job {status.id} was {status.reason}"
     text = f"job {status.id} failed: {status.reason}"
@@ -60,7 +63,7 @@ def verdict(status: JobStatus) -> str:
 
 
 def exit_code(status: JobStatus) -> int:
-    """As a shell reports it: the failed worker's own code, or 128 plus its signal."""
+    """Return a shell exit code for an ended job: the failed worker's, or 128 plus its signal."""
     if status.state is JobState.SUCCEEDED:
         return 0
     if status.failure is None or status.state is JobState.CANCELLED:
@@ -69,6 +72,7 @@ def exit_code(status: JobStatus) -> int:
 
 
 def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> None:
+    """Show the workers' new output, and advance their log `offsets`, dropping finished logs."""
     ended = list(news.unreadable)
     for output in news.output:
         extent = output.extent
@@ -82,13 +86,13 @@ def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> No
 
 
 def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:
-    """How a worker ended is told after its last output."""
+    """Return whether `event` ends a worker that has output left to show, which must go first."""
     is_ending = event.worker is not None and event.type != "worker_started"
     return is_ending and event.worker_id in offsets
 
 
-def _remark(event: Event) -> str:
-    """A line about a setback that the job may survive."""
+def _notice(event: Event) -> str:
+    """Return a message for a restart, a failure, a preemption or a requeue, and otherwise ""."""
     if event.type == "worker_started" and event.attempt:
         return f"worker {event.worker} starts again (restart {event.attempt})"
     if event.type in ("worker_failed", "worker_lost", "worker_preempted") and event.pid:

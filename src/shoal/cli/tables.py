@@ -1,14 +1,17 @@
-"""Records as columns of plain text, which read well on a terminal and in a pipe."""
+"""Printing tables as plain-text columns, which read well on a terminal and in a pipe."""
 
 from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from shoal.cli.terminal import plain
+from shoal.cli.terminal import escape_controls
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Nothing is cut or wrapped. An empty cell shows as a dash, so that columns can be counted."""
+    """Print rows in aligned columns, without cutting or wrapping any cell.
+
+    An empty cell is shown as a dash, so that scripts can count columns.
+    """
     lines = [["-" if cell in (None, "") else _text(cell) for cell in row] for row in rows]
     if header:
         lines.insert(0, [title.upper() for title in header])
@@ -19,4 +22,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def _text(cell: object) -> str:
-    return plain(str(cell).replace("\n", "\\n").replace("\t", "\\t"))
+    return escape_controls(str(cell).replace("\n", "\\n").replace("\t", "\\t"))

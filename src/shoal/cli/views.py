@@ -1,9 +1,9 @@
-"""Jobs, nodes, queues and usage, laid out for people."""
+"""Printing jobs, events, nodes, queues and usage as text tables."""
 
 from collections.abc import Sequence
 
 from shoal.cli.tables import print_table
-from shoal.cli.terminal import plain
+from shoal.cli.terminal import escape_controls
 from shoal.display.descriptions import (
     clock,
     elapsed,
@@ -45,7 +45,7 @@ def print_status(job: JobStatus, why: Why | None) -> None:
 
 
 def print_why(why: Why) -> None:
-    print(plain(sentence(why.message)))
+    print(escape_controls(sentence(why.message)))
     if why.jobs_ahead:
         print(f"Jobs ahead of it: {', '.join(why.jobs_ahead)}")
     if why.estimated_start is not None:
@@ -75,7 +75,7 @@ def print_nodes(nodes: Sequence[NodeStatus]) -> None:
     print_table(["node", "state", "label", "cpus", "memory", "gpus"], rows)
 
 
-def print_queues(queues: Sequence[QueueShare], *, with_use: bool) -> None:
+def print_queues(queues: Sequence[QueueShare], *, with_usage: bool) -> None:
     header = ["queue", "state", "guaranteed", "maximum", "used", "running", "waiting"]
     rows = [
         [
@@ -87,7 +87,7 @@ def print_queues(queues: Sequence[QueueShare], *, with_use: bool) -> None:
         ]
         for queue in queues
     ]
-    columns = slice(None if with_use else header.index("used"))
+    columns = slice(None if with_usage else header.index("used"))
     print_table(header[columns], [row[columns] for row in rows])
 
 

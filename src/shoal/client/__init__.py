@@ -1,4 +1,4 @@
-"""Using a shared cluster from Python."""
+"""The Python client of a shared cluster."""
 
 from shoal.client.client import Client
 

@@ -1,4 +1,4 @@
-"""`shoal.Client`: what the commands do, as methods."""
+"""`shoal.Client`: the operations of the `shoal` command, as Python methods."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from typing import Self
 
 from shoal.client.connection import ApiConnection
 from shoal.client.logs import read_logs
-from shoal.client.remote import RemoteJobs, at
+from shoal.client.remote import RemoteJobs, api_path
 from shoal.errors import InvalidArgument, StillRunning
 from shoal.protocol.api import (
     LONGEST_WAIT,
@@ -26,9 +26,9 @@ from shoal.submit.submission import describe_job, submit_job
 
 
 class Client:
-    """A controller: by default that at SHOAL_ADDRESS, or else the one running in SHOAL_HOME.
+    """A client of a controller: by default the one at SHOAL_ADDRESS, or else that in SHOAL_HOME.
 
-    Threads may share a client. Whatever is refused raises a `ShoalError` that says why.
+    Threads may share a client. A refused request raises a `ShoalError` that says why.
     """
 
     def __init__(
@@ -71,10 +71,13 @@ class Client:
         return submit_job(self._jobs, describe_job(command, **options), ship)
 
     def status(self, job: str | int) -> JobStatus:
-        return self._jobs.status(str(job), patient=False)
+        return self._jobs.status(str(job), retry=False)
 
     def wait(self, job: str | int, timeout: float | None = None) -> JobStatus:
-        """Return once the job has ended, however it did. Raises TimeoutError after `timeout`."""
+        """Wait for a job to end, in any state, and return its status.
+
+        Raises TimeoutError if the job has not ended after `timeout` seconds.
+        """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         status = self.status(job)
         while not status.state.is_final:
@@ -84,21 +87,26 @@ class Client:
         return status
 
     def cancel(self, job: str | int) -> None:
-        """Tell the job's workers to stop. `wait` returns when they have."""
+        """Tell a job's workers to stop, and return at once. Use `wait` to wait until they have."""
         self._jobs.cancel(str(job))
 
     def why(self, job: str | int) -> Why:
-        return self._jobs.why(str(job), patient=False)
+        """Return the reason that a job is waiting, with the jobs ahead of it."""
+        return self._jobs.why(str(job), retry=False)
 
     def events(self, job: str | int) -> list[Event]:
+        """Return all of a job's events so far, oldest first."""
         events: list[Event] = []
-        path = f"{at(str(job))}/events"
+        path = f"{api_path(str(job))}/events"
         while len(page := self._call("GET", path, list[Event], query={"after": len(events)})):
             events += page
         return events
 
     def logs(self, job: str | int, worker: int | None = None, *, tail: int | None = None) -> str:
-        """The output so far, as text. Lines are marked if they are from several workers."""
+        """Return a job's output so far, as text.
+
+        If it is from several workers, each line starts with its worker's number.
+        """
         return b"".join(self.stream_logs(job, worker, tail=tail)).decode(errors="replace")
 
     def stream_logs(
@@ -109,7 +117,7 @@ class Client:
         tail: int | None = None,
         follow: bool = False,
     ) -> Iterator[bytes]:
-        """The output's exact bytes, in pieces; with `follow`, until the job has ended."""
+        """Yield a job's output as exact bytes, in chunks; with `follow`, until the job ends."""
         if tail is not None and tail < 0:
             raise InvalidArgument(f"--tail must be 0 lines or more, not {tail}.")
         return read_logs(self._jobs, str(job), worker, tail, follow)
@@ -122,7 +130,10 @@ class Client:
         state: str | None = None,
         history: int | None = PAGE_SIZE,
     ) -> list[JobStatus]:
-        """The unfinished jobs and the newest `history` finished ones (None: all), oldest first."""
+        """Return the unfinished jobs and the latest `history` finished ones, oldest first.
+
+        With `history=None`, every finished job is included.
+        """
         found: dict[int, JobStatus] = {}
         query: dict[str, object] = {"user": user, "queue": queue, "state": state and state.lower()}
         left = math.inf if history is None else history
@@ -137,14 +148,17 @@ class Client:
             query["before"] = finished[0]
 
     def queues(self, label: str = "") -> list[QueueShare]:
-        """Each queue's share of the nodes with this label, parents first."""
+        """Return each queue's share of the nodes with this label, parent queues first."""
         return list(self._call("GET", "/queues", list[QueueShare], query={"label": label}))
 
     def nodes(self) -> list[NodeStatus]:
         return list(self._call("GET", "/nodes", list[NodeStatus]))
 
     def usage(self, since: float | None = None, until: float | None = None) -> list[Usage]:
-        """CPU and GPU hours by user and queue, in the clock hours that overlap these Unix times."""
+        """Return CPU and GPU hours by user and queue, between two Unix times.
+
+        Usage is recorded by clock hour, and every hour that overlaps the period counts in full.
+        """
         return list(
             self._call("GET", "/usage", list[Usage], query={"since": since, "until": until})
         )
@@ -152,26 +166,28 @@ class Client:
     # For admins
 
     def label(self, node: str, label: str) -> None:
-        """Give a node a label, or take it away with ""."""
-        self._call("POST", f"{at(node, 'node')}/label", None, query={"label": label})
+        """Set a node's label, or remove it with ""."""
+        self._call("POST", f"{api_path(node, 'node')}/label", None, query={"label": label})
 
     def drain(self, node: str, *, force: bool = False) -> None:
-        """Place nothing more on a node. Elastic jobs leave it, and with `force` so do all."""
-        self._call("POST", f"{at(node, 'node')}/drain", None, query={"force": force})
+        """Start no more workers on a node, and evict its elastic jobs, or with `force` all jobs."""
+        self._call("POST", f"{api_path(node, 'node')}/drain", None, query={"force": force})
 
     def resume(self, node: str) -> None:
-        self._call("POST", f"{at(node, 'node')}/resume", None)
+        """Let a drained node run workers again."""
+        self._call("POST", f"{api_path(node, 'node')}/resume", None)
 
     def reload(self) -> list[str]:
-        """Apply the config file as it is now. Returns the keys in it that have no effect."""
+        """Make the controller reread its config file, and return the keys that have no effect."""
         return list(self._call("POST", "/reload", list[str]))
 
     def add_token(self, user: str, *, admin: bool = False) -> str:
+        """Create and return a new token for a user. It cannot be retrieved again."""
         return str(self._call("POST", "/tokens", str, query={"user": user, "admin": admin}))
 
     def revoke_tokens(self, user: str) -> None:
         self._call("DELETE", "/tokens", None, query={"user": user})
 
     def users(self) -> list[UserStatus]:
-        """Those who have a token."""
+        """Return the users who have a token."""
         return list(self._call("GET", "/tokens", list[UserStatus]))

@@ -1,4 +1,4 @@
-"""Requests to a controller's API: finding it, and outlasting its restarts."""
+"""HTTP requests to a controller's API: finding the controller, and retrying while it restarts."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from shoal.protocol.home import ApiAddress, Home
 
 logger = logging.getLogger(__name__)
 
-# How long a call that is waiting on a job stays with it while the controller is away.
+# For how many seconds a call that waits on a job is retried while the controller is unreachable.
 PATIENCE = 30.0
 
 _TIMEOUT = httpx.Timeout(LONGEST_WAIT + 20, connect=10)
@@ -27,11 +27,14 @@ _ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
 
 
 class _Unreachable(Unavailable):
-    pass
+    """The controller could not be reached or did not answer, so a retry may succeed."""
 
 
 class ApiConnection:
-    """Without an address, it goes to whichever controller is running in SHOAL_HOME."""
+    """An authenticated HTTP connection to a controller's API.
+
+    With no address given or in SHOAL_ADDRESS, it uses the controller that runs in SHOAL_HOME.
+    """
 
     def __init__(
         self, address: str | None = None, token: str | None = None, ca_file: str | None = None
@@ -54,25 +57,31 @@ class ApiConnection:
         self,
         method: str,
         path: str,
-        answer: Any,
+        reply_type: Any,
         *,
         query: Mapping[str, Any] | None = None,
         body: object = None,
-        patient: bool = False,
+        retry: bool = False,
     ) -> Any:
-        """A `patient` call is repeated while a controller that has answered before is away."""
+        """Send a request, and return the reply decoded as `reply_type`.
+
+        With `retry`, the request is repeated for up to `PATIENCE` seconds while the controller is
+        unreachable, provided that it has answered this connection before.
+        """
         backoff = ExponentialBackoff(initial=0.05, maximum=0.5)
         deadline = None
         while True:
             try:
-                return self._read(self._send(method, path, query or {}, body), answer)
+                return self._read(self._send(method, path, query or {}, body), reply_type)
             except _Unreachable as error:
                 self._current = None
-                if not (patient and self._has_answered):
+                if not (retry and self._has_answered):
                     raise Unavailable(str(error)) from None
                 if deadline is None:
                     deadline = time.monotonic() + PATIENCE
-                    logger.warning("the controller is away. Waiting up to %gs for it.", PATIENCE)
+                    logger.warning(
+                        "the controller is unreachable. Waiting up to %gs for it.", PATIENCE
+                    )
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{error} Its jobs are not lost.") from None
                 backoff.sleep()
@@ -80,7 +89,7 @@ class ApiConnection:
     def _send(
         self, method: str, path: str, query: Mapping[str, Any], body: object
     ) -> httpx.Response:
-        client = self._current = self._current or self._find()
+        client = self._current = self._current or self._http_client()
         given = {name: value for name, value in query.items() if value is not None}
         content: Any = encode(body) if isinstance(body, Struct) else body  # or a file, or None
         try:
@@ -103,9 +112,9 @@ class ApiConnection:
                 "It may have stopped, or may expect https. It may still have done what was asked."
             ) from None
 
-    def _read(self, response: httpx.Response, answer: Any) -> Any:
+    def _read(self, response: httpx.Response, reply_type: Any) -> Any:
         try:
-            kind, data = answer if response.is_success else Refusal, response.content
+            kind, data = reply_type if response.is_success else Refusal, response.content
             record: Any = News.unpack(data) if kind is News else decode(data, kind)
         except ValueError:
             raise Unavailable(
@@ -117,7 +126,8 @@ class ApiConnection:
             raise _ERRORS.get(response.status_code, ShoalError)(record.error)
         return record
 
-    def _find(self) -> httpx.Client:
+    def _http_client(self) -> httpx.Client:
+        """Return an HTTP client for the controller's current address and token."""
         endpoint, token = self._endpoint, self._token
         if endpoint is None:
             endpoint = self._home.endpoint() if self._home.is_claimed() else None
@@ -134,14 +144,14 @@ class ApiConnection:
             self._clients[endpoint, token] = httpx.Client(
                 base_url=endpoint.url,
                 headers={"Authorization": f"Bearer {token}"} if token else {},
-                verify=self._trust(endpoint),
+                verify=self._tls_context(endpoint),
                 timeout=_TIMEOUT,
                 limits=httpx.Limits(max_connections=None),
                 trust_env=False,  # a proxy that is meant for the internet must not see the token
             )
         return self._clients[endpoint, token]
 
-    def _trust(self, endpoint: ApiAddress) -> ssl.SSLContext:
+    def _tls_context(self, endpoint: ApiAddress) -> ssl.SSLContext:
         if not endpoint.url.startswith("https:"):
             return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and quick to make
         trusted = endpoint.certificate or self._ca_file

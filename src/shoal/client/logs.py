@@ -1,4 +1,4 @@
-"""Reading a job's output piece by piece, so that a log of any size takes little memory."""
+"""Reading a job's output in chunks, so that a log of any size takes little memory."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 def read_logs(
     jobs: Jobs, job: str, worker: int | None, tail: int | None, follow: bool
 ) -> Iterator[bytes]:
-    """One worker's output as it was written, or that of several with each line marked."""
+    """Yield a job's output: one worker's unchanged, or several workers' with prefixed lines.
+
+    `tail` limits it to each worker's last lines, and `follow` continues until the job ends.
+    """
     workers = jobs.status(job).max_workers
     if worker is not None and not 0 <= worker < workers:
         raise NotFound(f"job {job} has no worker {worker}: they go from 0 to {workers - 1}.")
@@ -34,11 +37,13 @@ def read_logs(
 
 
 class _LogReader:
+    """A reader of the logs of a job's workers, or of the worker in `slot`, over all attempts."""
+
     def __init__(self, jobs: Jobs, job: str, slot: int | None) -> None:
         self.unreadable: list[WorkerId] = []
         self._jobs, self._job, self._slot = jobs, job, slot
         self._after = 0
-        self._offsets: dict[WorkerId, int] = {}  # of the logs that may hold more
+        self._offsets: dict[WorkerId, int] = {}  # how far each unfinished log has been read
 
     def read(self, tail: int | None, follow: bool) -> Iterator[tuple[WorkerId, bytes]]:
         while (news := self._watch([], 0)).events:
@@ -46,12 +51,12 @@ class _LogReader:
         if tail is not None:
             self._skip_to_tails(tail)
         for worker in sorted(self._offsets):
-            yield from self._read_to_present_end(worker)
+            yield from self._read_to_current_end(worker)
         while follow and (self._offsets or not news.state.is_final):
             news = self._watch(list(self._offsets), LONGEST_WAIT)
             yield from ((part.extent.worker, part.data) for part in news.output if part.data)
 
-    def _read_to_present_end(self, worker: WorkerId) -> Iterator[tuple[WorkerId, bytes]]:
+    def _read_to_current_end(self, worker: WorkerId) -> Iterator[tuple[WorkerId, bytes]]:
         end = None
         while worker in self._offsets and (end is None or self._offsets[worker] < end):
             if not (output := self._watch([worker], 0).output):
@@ -61,7 +66,7 @@ class _LogReader:
                 yield worker, output[0].data
 
     def _skip_to_tails(self, lines: int) -> None:
-        """Leave each slot its last lines, which may begin in an earlier start."""
+        """Advance the offsets to each worker's last `lines` lines, which may span its attempts."""
         wanted: dict[int, int] = {}
         for worker in sorted(self._offsets, reverse=True):
             if wanted.get(worker.slot) == 0:
@@ -75,6 +80,7 @@ class _LogReader:
             wanted[worker.slot] = left
 
     def _watch(self, workers: list[WorkerId], wait: float) -> News:
+        """Fetch the job's new events and these workers' new output, and advance the offsets."""
         positions = [LogPosition(worker, self._offsets[worker]) for worker in workers]
         news = self._jobs.watch(self._job, self._after, positions, wait)
         for output in news.output:
@@ -93,6 +99,10 @@ class _LogReader:
 
 
 def _lines_still_wanted(tail: Output, wanted: int) -> int:
+    """Return how many of the `wanted` lines `tail` lacks, to be read from earlier attempts.
+
+    If the tail was cut at the size limit, this logs a warning and returns 0.
+    """
     found = tail.data[:-1].count(b"\n") + bool(tail.data)
     if not tail.extent.offset:
         return max(0, wanted - found)

@@ -1,4 +1,4 @@
-"""The `Jobs` of a controller in another process."""
+"""The job operations of a controller in another process, as calls to its HTTP API."""
 
 from typing import IO
 from urllib.parse import quote
@@ -12,6 +12,8 @@ from shoal.records.scheduling import Why
 
 
 class RemoteJobs:
+    """The `Jobs` interface (submit, watch, cancel and so on), implemented over HTTP."""
+
     def __init__(self, connection: ApiConnection) -> None:
         self._call = connection.call
 
@@ -23,26 +25,26 @@ class RemoteJobs:
         job: str = self._call("POST", "/jobs", str, body=spec)
         return job
 
-    def status(self, job: str, wait: float = 0.0, *, patient: bool = True) -> JobStatus:
+    def status(self, job: str, wait: float = 0.0, *, retry: bool = True) -> JobStatus:
         query = {"wait": wait}
-        status: JobStatus = self._call("GET", at(job), JobStatus, query=query, patient=patient)
+        status: JobStatus = self._call("GET", api_path(job), JobStatus, query=query, retry=retry)
         return status
 
-    def why(self, job: str, *, patient: bool = True) -> Why:
-        why: Why = self._call("GET", f"{at(job)}/why", Why, patient=patient)
+    def why(self, job: str, *, retry: bool = True) -> Why:
+        why: Why = self._call("GET", f"{api_path(job)}/why", Why, retry=retry)
         return why
 
     def cancel(self, job: str, grace: float | None = None) -> None:
-        self._call("POST", f"{at(job)}/cancel", None, query={"grace": grace})
+        self._call("POST", f"{api_path(job)}/cancel", None, query={"grace": grace})
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
-        asked = Watch(after, logs, wait)
-        news: News = self._call("POST", f"{at(job)}/watch", News, body=asked, patient=True)
+        request = Watch(after, logs, wait)
+        news: News = self._call("POST", f"{api_path(job)}/watch", News, body=request, retry=True)
         return news
 
 
-def at(name: str, kind: str = "job") -> str:
-    """The path of a job or a node."""
+def api_path(name: str, kind: str = "job") -> str:
+    """Return the API's URL path for a job or a node. A name that none can have raises NotFound."""
     if not name.strip(".") or "/" in name or not name.isprintable():
         raise NotFound(f"there is no {kind} {name!r}. `shoal {kind}s` lists those that exist.")
     return f"/{kind}s/{quote(name, safe='')}"

@@ -1,4 +1,4 @@
-"""What a user asks for, and what can be said of it afterwards."""
+"""Records of jobs: the specification that a user submits, states, events and progress."""
 
 import math
 import os
@@ -22,12 +22,20 @@ MAX_SHIPPED_FILES = 100_000
 
 
 class Mode(StrEnum):
+    """How a job's workers are scheduled and restarted.
+
+    A gang's workers start and restart together. An elastic job runs with any number of workers in
+    its range. Independent workers each start, fail and restart alone.
+    """
+
     GANG = "gang"
     ELASTIC = "elastic"
     INDEPENDENT = "independent"
 
 
 class JobState(StrEnum):
+    """The state of a job, from queued to one of its three final states."""
+
     QUEUED = "queued"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -40,7 +48,9 @@ class JobState(StrEnum):
 
 
 class WorkerState(StrEnum):
-    PENDING = "pending"  # it holds room and has not been launched
+    """The state of one attempt of a worker, from its allocation to how it ended."""
+
+    PENDING = "pending"  # its resources are allocated, but it has not been launched
     STARTING = "starting"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -54,7 +64,10 @@ class WorkerState(StrEnum):
 
 
 class JobSpec(Struct, frozen=True, kw_only=True):
-    """`max_workers` copies of one command. `resources` is for each of them."""
+    """A job as submitted: a command to run on `min_workers` to `max_workers` workers.
+
+    `resources` is for each worker. Invalid values raise InvalidArgument on construction.
+    """
 
     command: tuple[str, ...] = field(name="command")
     directory: str = field(name="directory", default="/")
@@ -130,7 +143,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
 
 
 class WorkerId(Struct, frozen=True, order=True):
-    """One start of one slot of a job. `attempt` counts the slot's earlier starts."""
+    """The identity of one attempt of a job's worker.
+
+    `slot` is the worker's number in the job, and `attempt` counts that slot's earlier starts.
+    """
 
     job: str = field(name="job")
     slot: int = field(name="slot")
@@ -138,14 +154,14 @@ class WorkerId(Struct, frozen=True, order=True):
 
 
 class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a worker's process ended."""
+    """A record of how a worker's process ended: its exit code or signal, and any known cause."""
 
     code: int | None = field(name="code", default=None)
     signal: int | None = field(name="signal", default=None)
-    signalled: bool = field(name="signalled", default=False)  # shoal had sent it a signal by then
+    signalled: bool = field(name="signalled", default=False)  # shoal had signalled it before
     never_started: bool = field(name="never_started", default=False)
     lost: bool = field(name="lost", default=False)
-    # What shoal knows that the code or the signal does not tell.
+    # A cause that the exit code or the signal does not show, such as a memory limit.
     reason: str = field(name="reason", default="")
     output: str = field(name="output", default="")  # its last lines, if it failed
 
@@ -159,6 +175,8 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One entry in a job's history, such as a worker's start. `seq` numbers them from 1."""
+
     seq: int = field(name="seq")
     time: float = field(name="time")
     type: str = field(name="type")
@@ -179,7 +197,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Failure(Struct, frozen=True, kw_only=True):
-    """The worker that a job's failure is blamed on."""
+    """The worker that caused a job to fail, with how it exited and its last lines of output."""
 
     worker: int = field(name="worker")
     exit_code: int | None = field(name="exit_code", default=None)
@@ -188,14 +206,18 @@ class Failure(Struct, frozen=True, kw_only=True):
 
 
 class Size(Struct, frozen=True):
-    """From `time` on, this many workers took part in a job's rounds."""
+    """A change in a job's size: from `time` on, `workers` workers took part in its iterations."""
 
     time: float = field(name="time")
     workers: int = field(name="workers")
 
 
 class Progress(Struct, frozen=True, kw_only=True):
-    """How far a job's current `iterate` call has come."""
+    """The progress of a job's current training loop, such as a call of `shoal.iterate`.
+
+    `call` says which of the job's loops it is. `rounds` counts its finished iterations, and
+    `iterations` is the total, if known.
+    """
 
     call: int = field(name="call")
     rounds: int = field(name="rounds")

@@ -1,4 +1,4 @@
-"""Packing the folder of `--ship`, without what git would ignore."""
+"""Packing the directory of `--ship` into an archive, without the files that git would ignore."""
 
 import os
 import tarfile
@@ -15,21 +15,24 @@ from shoal.records.jobs import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES
 from shoal.util.units import format_size
 
 _NEVER_SHIPPED = {".git", ".venv", "__pycache__"}
-_DEEPEST = 100
+_MAX_DEPTH = 100
 _REMEDY = "List what the job does not need in .gitignore, and keep data on shared storage."
 
-_Rules = list[tuple[Path, GitIgnoreSpec]]  # the innermost first
+_Rules = list[tuple[Path, GitIgnoreSpec]]  # .gitignore rules by directory, the innermost first
 
 
 @contextmanager
-def packed(folder: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A tar archive, which is the same for the same files. Modes and times are kept."""
-    root = Path(folder).expanduser().resolve()
+def packed(directory: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """Yield a temporary tar archive of a directory, with its files' modes and times.
+
+    The same files always give the same archive.
+    """
+    root = Path(directory).expanduser().resolve()
     if not root.is_dir():
-        raise InvalidArgument(f"--ship {os.fspath(folder)}: there is no such folder.")
+        raise InvalidArgument(f"--ship {os.fspath(directory)}: there is no such directory.")
     with tempfile.TemporaryFile() as file:
         try:
-            paths = _within_limits(root)
+            paths = _paths_to_ship(root)
             with tarfile.open(fileobj=file, mode="w") as archive:
                 for path in paths:
                     _add(archive, path, root)
@@ -41,7 +44,8 @@ def packed(folder: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _within_limits(root: Path) -> list[Path]:
+def _paths_to_ship(root: Path) -> list[Path]:
+    """Return the paths to pack, or raise if they exceed the limit on size or on file count."""
     sizes: dict[Path, int] = {}
     total = 0
     for path in _walk(root, root, _rules_above(root)):
@@ -57,47 +61,57 @@ def _within_limits(root: Path) -> list[Path]:
     return list(sizes)
 
 
-def _walk(root: Path, folder: Path, outer: _Rules) -> Iterator[Path]:
-    if len(folder.parts) - len(root.parts) > _DEEPEST:
-        raise InvalidArgument(f"--ship takes folders up to {_DEEPEST} deep. {_REMEDY}")
-    rules = _rules_in(folder) + outer
-    for path in sorted(folder.iterdir()):
-        is_folder = path.is_dir() and not path.is_symlink()
-        if path.name in _NEVER_SHIPPED or _is_ignored(path, is_folder, rules):
+def _walk(root: Path, directory: Path, outer: _Rules) -> Iterator[Path]:
+    if len(directory.parts) - len(root.parts) > _MAX_DEPTH:
+        raise InvalidArgument(f"--ship takes directories up to {_MAX_DEPTH} deep. {_REMEDY}")
+    rules = _rules_in(directory) + outer
+    for path in sorted(directory.iterdir()):
+        is_directory = path.is_dir() and not path.is_symlink()
+        if path.name in _NEVER_SHIPPED or _is_ignored(path, is_directory, rules):
             continue
         if path.is_dir() and not path.resolve().is_relative_to(root):
-            raise InvalidArgument(f"{path} links to a folder outside --ship {root}. {_REMEDY}")
+            raise InvalidArgument(f"{path} links to a directory outside --ship {root}. {_REMEDY}")
         if path.is_dir() or path.is_file():  # and no socket, pipe or broken link
             yield path
-        if is_folder:
+        if is_directory:
             yield from _walk(root, path, rules)
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
+def _is_ignored(path: Path, is_directory: bool, rules: _Rules) -> bool:
     for base, spec in rules:
-        verdict = spec.check_file(f"{path.relative_to(base)}{'/' * is_folder}").include
-        if verdict is not None:
-            return verdict
+        is_ignored = spec.check_file(f"{path.relative_to(base)}{'/' * is_directory}").include
+        if is_ignored is not None:
+            return is_ignored
     return False
 
 
 def _rules_above(root: Path) -> _Rules:
-    """Those of the repository that `root` is in, unless they ignore `root` itself."""
-    top = next((folder for folder in [root, *root.parents] if (folder / ".git").exists()), root)
-    rules = [r for folder in root.parents if folder.is_relative_to(top) for r in _rules_in(folder)]
+    """Return the .gitignore rules of `root`'s parent directories within its git repository.
+
+    If they would ignore `root` itself, no rules are returned.
+    """
+    top = next(
+        (directory for directory in [root, *root.parents] if (directory / ".git").exists()), root
+    )
+    rules = [
+        r
+        for directory in root.parents
+        if directory.is_relative_to(top)
+        for r in _rules_in(directory)
+    ]
     return [] if _is_ignored(root, True, rules) else rules
 
 
-def _rules_in(folder: Path) -> _Rules:
-    path = folder / ".gitignore"
+def _rules_in(directory: Path) -> _Rules:
+    path = directory / ".gitignore"
     if not path.is_file():
         return []
     try:
         text = os.fsdecode(path.read_text("utf-8-sig").encode())  # spelled as file names are
-        return [(folder, GitIgnoreSpec.from_lines(text.splitlines()))]
+        return [(directory, GitIgnoreSpec.from_lines(text.splitlines()))]
     except ValueError as error:
         raise InvalidArgument(
-            f"cannot read {path}: {error}. Mend it, and save it as UTF-8."
+            f"cannot read {path}: {error}. Fix it, and save it as UTF-8."
         ) from None
 
 

@@ -63,13 +63,13 @@ def test_a_script_travels_with_the_job_and_may_come_from_windows(cluster):
     assert cluster.ok("dshell", "--shell_script", script, "--shell_args", "a", "b") == "1 2 b\n"
 
 
-def test_localized_files_are_in_a_folder_that_is_then_removed(cluster):
+def test_localized_files_are_in_a_directory_that_is_then_removed(cluster):
     (cluster.folder / "data").mkdir()
     (cluster.folder / "data/a $b.txt").write_text("inside\n")
     done = dshell(cluster, "cat 'a $b.txt'; pwd; exit 3", "--localize_files 'data/a $b.txt'")
-    content, folder = done.stdout.splitlines()
+    content, directory = done.stdout.splitlines()
     assert (done.returncode, content) == (2, "inside")
-    assert not Path(folder).exists()
+    assert not Path(directory).exists()
 
 
 def test_one_failure_fails_the_job_and_the_others_finish(cluster):

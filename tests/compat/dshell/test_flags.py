@@ -14,16 +14,16 @@ TRUE = "--shell_command true "
 
 @pytest.fixture
 def submitted(monkeypatch):
-    """The job and the timeout that a command line comes to."""
+    """Return a function that gives the JobSpec and timeout of a `shoal dshell` command line."""
 
     def submitted(line):
         calls = []
 
-        def attend(spec, timeout):
+        def run_and_follow(spec, timeout):
             calls.append((spec, timeout))
             return SimpleNamespace(state=JobState.SUCCEEDED)
 
-        monkeypatch.setattr(dshell, "attend", attend)
+        monkeypatch.setattr(dshell, "run_and_follow", run_and_follow)
         assert dshell.main(shlex.split(line)) == 0
         return calls[0]
 

@@ -1,4 +1,4 @@
-"""The commands for a cluster's nodes, queues and tokens."""
+"""`shoal nodes`, `shoal queues` and `shoal tokens`: inspecting and managing a cluster."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,14 +6,16 @@ from typing import Annotated
 import typer
 
 from shoal.cli import views
-from shoal.cli.commands.up import mention_ignored
+from shoal.cli.commands.up import warn_of_ignored_keys
 from shoal.cli.common import AsJson, connect, flag, print_json
 from shoal.cli.tables import print_table
 from shoal.cli.terminal import say
 from shoal.protocol.api import QueueShare
 
 nodes = typer.Typer()
-tokens = typer.Typer(no_args_is_help=True, help="Say who may use the cluster.")
+tokens = typer.Typer(
+    no_args_is_help=True, help="Manage the tokens that give access to the cluster."
+)
 
 NodeArgument = Annotated[str, typer.Argument(metavar="NODE", show_default=False)]
 UserArgument = Annotated[str, typer.Argument(metavar="USER", show_default=False)]
@@ -28,7 +30,7 @@ def list_nodes(context: typer.Context, as_json: AsJson = False) -> None:
 
 @nodes.command()
 def label(node: NodeArgument, label: Annotated[str, typer.Argument(metavar="LABEL")]) -> None:
-    """Give a node a label, or take it away with ''. Workers that are there go on."""
+    """Set a node's label, or remove it with ''. Workers on the node keep running."""
     connect().label(node, label)
 
 
@@ -37,13 +39,13 @@ def drain(
     node: NodeArgument,
     force: Annotated[bool, flag("--force", help="Preempt the other jobs too.")] = False,
 ) -> None:
-    """Place nothing more on a node. Elastic jobs leave it now, and others when they end."""
+    """Start no more workers on a node. Elastic jobs leave it now, and others when they end."""
     connect().drain(node, force=force)
 
 
 @nodes.command()
 def resume(node: NodeArgument) -> None:
-    """Let a drained node take work again."""
+    """Let a drained node run workers again."""
     connect().resume(node)
 
 
@@ -57,11 +59,11 @@ def queues(
     as_json: AsJson = False,
 ) -> None:
     """List the queues, with their shares and what they use."""
-    found = connect().queues(label) if config is None else _queues_of(config, label)
+    found = connect().queues(label) if config is None else _queues_in_config(config, label)
     if as_json:
         print_json(found)
     else:
-        views.print_queues(found, with_use=config is None)
+        views.print_queues(found, with_usage=config is None)
 
 
 @tokens.command()
@@ -75,14 +77,14 @@ def add(
 
 @tokens.command()
 def revoke(user: UserArgument) -> None:
-    """Revoke all of a user's tokens. Their jobs go on."""
+    """Revoke all of a user's tokens. Their jobs keep running."""
     connect().revoke_tokens(user)
     say(f"{user}'s tokens are revoked")
 
 
 @tokens.command("list")
 def list_users(as_json: AsJson = False) -> None:
-    """List those who have a token."""
+    """List the users who have a token."""
     users = connect().users()
     if as_json:
         print_json(users)
@@ -91,14 +93,15 @@ def list_users(as_json: AsJson = False) -> None:
         print_table(["user", "tokens", "admin"], rows)
 
 
-def _queues_of(path: Path, label: str) -> list[QueueShare]:
+def _queues_in_config(path: Path, label: str) -> list[QueueShare]:
+    """Return the queues' shares under the config file at `path`, without a controller."""
     from shoal.config import load_config
     from shoal.controller.api.queue_shares import queue_shares
     from shoal.engines.machine import or_this_machine
     from shoal.scheduler import Scheduler
 
     config = load_config(path)
-    mention_ignored(config.ignored)
+    warn_of_ignored_keys(config.ignored)
     scheduler = Scheduler(config.policy)
     for node in or_this_machine(config.nodes):
         scheduler.set_node(node, usable=True)

@@ -1,9 +1,9 @@
-"""`shoal dshell`: YARN's DistributedShell, as an independent job."""
+"""`shoal dshell`: running a command line of YARN's DistributedShell as an independent job."""
 
 import sys
 import time
 
-from shoal.cli.commands.run import attend
+from shoal.cli.commands.run import run_and_follow
 from shoal.cli.terminal import say
 from shoal.compat.dshell.flags import USAGE, Flags, WrongUsage
 from shoal.compat.dshell.job import job_from_flags, timeout_from_flags
@@ -15,7 +15,7 @@ _SUCCEEDED, _OTHER_ERROR, _FAILED, _WRONG_USAGE = 0, 1, 2, 255
 
 
 def main(arguments: list[str]) -> int:
-    """Return the exit code that DistributedShell's client would."""
+    """Run `shoal dshell`, and return the exit code that DistributedShell's client would."""
     try:
         flags = Flags(["--help"] if arguments == ["-h"] else arguments)
         if "help" in flags:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
 
 def _run(spec: JobSpec, timeout: float) -> JobState:
     began = time.monotonic()
-    state = attend(spec, timeout=timeout if timeout > 0 else None).state
+    state = run_and_follow(spec, timeout=timeout if timeout > 0 else None).state
     if state is JobState.CANCELLED and 0 < timeout <= time.monotonic() - began:
         say(f"it timed out after {format_duration(timeout)}. Raise --timeout, or give 0 for none.")
     return state

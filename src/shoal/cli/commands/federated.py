@@ -18,7 +18,7 @@ commands = typer.Typer(no_args_is_help=True, help="Train among parties that cann
 
 Parties = Annotated[
     int,
-    typer.Option(metavar="N", min=1, max=1024, help="How many take part.", show_default=False),
+    typer.Option(metavar="N", min=1, max=1024, help="The number of parties.", show_default=False),
 ]
 
 
@@ -39,7 +39,7 @@ def serve(
     insecure: Annotated[bool, flag("--insecure", help="Serve anybody, without TLS.")] = False,
     tie: Annotated[
         list[str] | None,
-        flag(metavar="RANK=NAME", help="Keep a rank for the certificate with this common name."),
+        flag(metavar="RANK=NAME", help="Reserve a rank for the certificate with this common name."),
     ] = None,
     round_timeout: Annotated[
         str, typer.Option(metavar="TIME", help="How long a round waits for its last party.")
@@ -48,11 +48,11 @@ def serve(
         str, typer.Option(metavar="SIZE", help="The largest request or reply, up to 2GiB.")
     ] = "1GiB",
 ) -> None:
-    """Combine the messages of XGBoost's or shoal's parties, for one job after another."""
-    # First, since threads inherit it, and importing NumPy starts some.
-    endings = {signal.SIGINT, signal.SIGTERM}
-    signal.pthread_sigmask(signal.SIG_BLOCK, endings)
-    with _needing_the_extra():
+    """Run a federated server for XGBoost's or shoal's parties, for one job after another."""
+    # Block the signals first: threads inherit the mask, and importing NumPy starts some.
+    stop_signals = {signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)
+    with _requiring_federated_extra():
         from shoal.federated.server import FederatedServer
 
     logging.getLogger("shoal").setLevel(logging.INFO)
@@ -64,20 +64,21 @@ def serve(
         key=key,
         client_ca=client_ca,
         insecure=insecure,
-        ties=_ties(tie or []),
+        ties=_parse_ties(tie or []),
         round_timeout=parse_duration(round_timeout),
         max_message=parse_size(max_message),
     ) as server:
         if insecure:
             say("without TLS, whoever reaches this port can take part, and can read the traffic")
         print(f"the federated server is up at {server.address}", flush=True)
-        signal.sigwait(endings)
+        signal.sigwait(stop_signals)
 
 
 @commands.command()
 def certs(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A new folder for the files.", show_default=False)
+    directory: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="A new directory for the files.", show_default=False),
     ],
     parties: Parties,
     host: Annotated[
@@ -89,18 +90,19 @@ def certs(
     ] = 365,
 ) -> None:
     """Make a CA, a bundle for the server, and a bundle for each party, tied to its rank."""
-    with _needing_the_extra():
+    with _requiring_federated_extra():
         from shoal.federated.certificates import write_bundles
 
     hosts = host or ["localhost", "127.0.0.1"]
-    write_bundles(folder, parties, hosts, days)
-    print(f"{folder / 'ca'}: the authority, whose key nobody else should have")
-    print(f"{folder / 'server'}: for the server at {', '.join(hosts)}")
+    write_bundles(directory, parties, hosts, days)
+    print(f"{directory / 'ca'}: the authority, whose key nobody else should have")
+    print(f"{directory / 'server'}: for the server at {', '.join(hosts)}")
     for rank in range(parties):
-        print(f"{folder / f'party-{rank}'}: for rank {rank} alone")
+        print(f"{directory / f'party-{rank}'}: for rank {rank} alone")
 
 
-def _ties(texts: list[str]) -> dict[int, str]:
+def _parse_ties(texts: list[str]) -> dict[int, str]:
+    """Parse the `--tie RANK=NAME` flags into a certificate's common name for each rank."""
     ties: dict[int, str] = {}
     for text in texts:
         rank, _, name = (part.strip() for part in text.partition("="))
@@ -112,11 +114,12 @@ def _ties(texts: list[str]) -> dict[int, str]:
 
 
 @contextmanager
-def _needing_the_extra() -> Iterator[None]:
+def _requiring_federated_extra() -> Iterator[None]:
+    """Turn a failed import into an error that says to install the `federated` extra."""
     try:
         yield
     except ImportError as error:
         raise Unavailable(
             f"this needs the federated extra ({error}). "
-            'In shoal\'s folder: pip install ".[federated]"'
+            'In shoal\'s directory: pip install ".[federated]"'
         ) from None

@@ -1,4 +1,4 @@
-"""The commands that look back: `shoal usage` and `shoal export`."""
+"""`shoal usage` and `shoal export`: reports on past jobs."""
 
 import math
 import sys
@@ -17,27 +17,28 @@ Until = Annotated[str | None, flag(metavar="WHEN", help="Likewise. A date means 
 
 def usage(since: Since = None, until: Until = None, as_json: AsJson = False) -> None:
     """Show CPU and GPU hours by user and queue."""
-    (print_json if as_json else views.print_usage)(connect().usage(*_period(since, until)))
+    (print_json if as_json else views.print_usage)(connect().usage(*_parse_period(since, until)))
 
 
 def export(since: Since = None, until: Until = None) -> None:
     """Print the finished jobs as CSV, for `shoal simulate` or a spreadsheet."""
     from shoal.simulate.traces.own import write_history
 
-    start, end = _period(since, until)
+    start, end = _parse_period(since, until)
     finished = (job for job in connect().jobs(history=None) if job.state.is_final)
     start, end = start or 0, math.inf if end is None else end
     write_history((job for job in finished if start <= job.submitted_at < end), sys.stdout)
 
 
-def _period(since: str | None, until: str | None) -> tuple[float | None, float | None]:
-    start, end = _moment("--since", since), _moment("--until", until)
+def _parse_period(since: str | None, until: str | None) -> tuple[float | None, float | None]:
+    start, end = _parse_time("--since", since), _parse_time("--until", until)
     if start is not None and end is not None and start >= end:
         raise InvalidArgument(f"--since {since} is not before --until {until}. Swap them.")
     return start, end
 
 
-def _moment(name: str, text: str | None) -> float | None:
+def _parse_time(name: str, text: str | None) -> float | None:
+    """Return the Unix time for the flag `name`, whose `text` is a date or an age such as 30d."""
     if text is None:
         return None
     try:

@@ -1,4 +1,4 @@
-"""The commands for jobs on a shared cluster."""
+"""The subcommands that submit, inspect and cancel jobs on a shared cluster."""
 
 import sys
 from typing import Annotated
@@ -7,7 +7,7 @@ import typer
 
 from shoal.cli import views
 from shoal.cli.common import AsJson, JobArgument, Ship, connect, flag, print_json
-from shoal.cli.follow import exit_code, verdict
+from shoal.cli.follow import exit_code, failure_message
 from shoal.cli.job_flags import takes_job_flags
 from shoal.cli.terminal import say
 from shoal.protocol.api import PAGE_SIZE
@@ -45,7 +45,7 @@ def jobs(
 
 
 def status(job: JobArgument, as_json: AsJson = False) -> None:
-    """Show a job, its workers, the room kept for it, and which workers must give way."""
+    """Show a job, its workers, the resources reserved for it, and the workers to be preempted."""
     client = connect()
     found = client.status(job)
     if as_json:
@@ -71,9 +71,9 @@ def events(job: JobArgument, as_json: AsJson = False) -> None:
 
 def logs(
     job: JobArgument,
-    worker: Annotated[int | None, flag(metavar="W", help="Only this worker's, unmarked.")] = None,
+    worker: Annotated[int | None, flag(metavar="W", help="Only this worker, no prefix.")] = None,
     tail: Annotated[int | None, flag(metavar="N", help="Only each worker's last lines.")] = None,
-    follow: Annotated[bool, flag("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[bool, flag("--follow", "-f", help="Continue until the job ends.")] = False,
 ) -> None:
     """Print what a job's workers wrote to stdout and stderr."""
     for data in connect().stream_logs(job, worker, tail=tail, follow=follow):
@@ -88,12 +88,12 @@ def wait(
     """Wait for a job to end, and exit 0 only if it succeeded."""
     ended = connect().wait(job, parse_duration(timeout) if timeout else None)
     if ended.state is not JobState.SUCCEEDED:
-        say(verdict(ended))
+        say(failure_message(ended))
         raise typer.Exit(exit_code(ended))
 
 
 def cancel(jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="Their ids.")]) -> None:
-    """Stop jobs. Workers get SIGTERM, and SIGKILL after the grace."""
+    """Stop jobs. Workers get SIGTERM, and SIGKILL after the grace period."""
     client = connect()
     for found in [client.status(job) for job in jobs]:
         client.cancel(found.id)

@@ -1,4 +1,4 @@
-"""`shoal run`."""
+"""`shoal run`: running a job in the foreground, on a shared or an embedded controller."""
 
 import signal
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from typing import Annotated, BinaryIO
 import typer
 
 from shoal.cli.common import Ship
-from shoal.cli.follow import exit_code, follow, verdict
+from shoal.cli.follow import exit_code, failure_message, follow
 from shoal.cli.job_flags import takes_job_flags
 from shoal.cli.terminal import Screen, say
 from shoal.errors import InvalidArgument, ShoalError
@@ -32,12 +32,12 @@ def run(
 ) -> None:
     """Run a job, stream its output, and exit 0 only if it succeeds."""
     signals: list[int] = []
-    status = attend(spec, ship=ship, events=events, signals=signals)
+    status = run_and_follow(spec, ship=ship, events=events, signals=signals)
     if status.state is not JobState.SUCCEEDED:
         raise typer.Exit(128 + signals[0] if signals else exit_code(status))
 
 
-def attend(
+def run_and_follow(
     spec: JobSpec,
     *,
     ship: Path | None = None,
@@ -45,14 +45,16 @@ def attend(
     timeout: float | None = None,
     signals: list[int] | None = None,
 ) -> JobStatus:
-    """Run a job to its end, showing its output and, unless it succeeds, the reason.
+    """Run a job, show its output and the reason for any failure, and return its final status.
 
-    It is cancelled after `timeout` seconds, or on a signal, which is then added to `signals`.
+    The job is cancelled after `timeout` seconds, or on a signal, whose number is then appended to
+    `signals`.
     """
-    screen = Screen(marked=spec.max_workers > 1)
+    screen = Screen(prefixed=spec.max_workers > 1)
     with ExitStack() as cleanup:
         events_file = cleanup.enter_context(_open_events(events)) if events else None
-        controller = _shared_controller() if is_controller_expected() else _own_controller(spec)
+        is_shared = is_controller_expected()
+        controller = _shared_controller() if is_shared else _embedded_controller(spec)
         jobs = cleanup.enter_context(controller)
         job = submit_job(jobs, spec, ship)
         cleanup.enter_context(_cancel_on_signals(jobs, job, [] if signals is None else signals))
@@ -61,11 +63,11 @@ def attend(
         try:
             status = follow(jobs, job, screen, events_file)
         except OSError:
-            # Nobody reads its output any more, as after `| head`.
+            # The job's output cannot be written, as after `| head`.
             jobs.cancel(job)
             raise
     if status.state is not JobState.SUCCEEDED:
-        screen.say(verdict(status))
+        screen.say(failure_message(status))
     return status
 
 
@@ -86,7 +88,8 @@ def _shared_controller() -> Iterator[Jobs]:
 
 
 @contextmanager
-def _own_controller(spec: JobSpec) -> Iterator[Jobs]:
+def _embedded_controller(spec: JobSpec) -> Iterator[Jobs]:
+    """Run a controller inside this process, with one local node that is sized for `spec`."""
     from shoal.controller.embedded import embed, node_for
     from shoal.engines.machine import count_gpus
 
@@ -101,7 +104,10 @@ def _own_controller(spec: JobSpec) -> Iterator[Jobs]:
 
 
 def _cancel_after(delay: float, jobs: Jobs, job: str, grace: float | None = None) -> Timer:
-    """In a thread, since the main one may be in the middle of a call on `jobs`."""
+    """Start and return a timer that cancels `job` after `delay` seconds.
+
+    It runs in a thread even with no delay, since the main one may be inside a call on `jobs`.
+    """
 
     def cancel() -> None:
         try:
@@ -117,7 +123,11 @@ def _cancel_after(delay: float, jobs: Jobs, job: str, grace: float | None = None
 
 @contextmanager
 def _cancel_on_signals(jobs: Jobs, job: str, received: list[int]) -> Iterator[None]:
-    """The first Ctrl-C gives the workers their grace, the second does not, and the third leaves."""
+    """Cancel `job` on SIGINT, SIGTERM or SIGHUP, and append each signal to `received`.
+
+    The first signal gives the workers their grace period, the second kills them at once, and the
+    third raises KeyboardInterrupt without waiting for them.
+    """
 
     def cancel(number: int, _: FrameType | None) -> None:
         if len(received) == 2:

@@ -1,4 +1,4 @@
-"""`shoal simulate`."""
+"""`shoal simulate`: replaying a trace of jobs against a config, and printing the outcome."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ import typer
 
 from shoal.cli.common import AsJson, flag, print_json
 from shoal.cli.tables import print_table
-from shoal.cli.terminal import plain, say
+from shoal.cli.terminal import escape_controls, say
 from shoal.errors import InvalidArgument
 from shoal.records.jobs import Mode
 from shoal.util.units import counted, parse_duration
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-def _mode(help: str) -> Any:
+def _mode_option(help: str) -> Any:
     return typer.Option(case_sensitive=False, help=help, show_default=False)
 
 
@@ -30,10 +30,10 @@ def simulate(
     trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV, sacct -P, or SWF.")],
     config: Annotated[Path, flag(metavar="FILE", help="The queues and the nodes to try.")],
     mode: Annotated[
-        Mode | None, _mode("Treat every job so. A preempted gang loses its work.")
+        Mode | None, _mode_option("Run every job in this mode. A preempted gang loses its work.")
     ] = None,
     compare: Annotated[Path | None, flag(metavar="FILE", help="Also try this config.")] = None,
-    compare_mode: Annotated[Mode | None, _mode("Also try this mode.")] = None,
+    compare_mode: Annotated[Mode | None, _mode_option("Also try this mode.")] = None,
     split: Annotated[
         str | None, flag(metavar="A=70,B=30", help="Where jobs go that name no queue.")
     ] = None,
@@ -44,7 +44,7 @@ def simulate(
         str, flag(metavar="TIME", help="A job's pause at each restart or change of size.")
     ] = "0",
     checkpoint_every: Annotated[
-        str, flag(metavar="TIME", help="A preempted gang loses only what it did since.")
+        str, flag(metavar="TIME", help="A preempted gang resumes from its checkpoint.")
     ] = "0",
     report: Annotated[Path | None, flag(metavar="FILE.html", help="Write plots here.")] = None,
     as_json: AsJson = False,
@@ -74,18 +74,18 @@ def simulate(
         return Scenario(replace(loaded, nodes=tuple(or_this_machine(loaded.nodes))), options)
 
     if report is not None:
-        _check_target(report, [trace, config, compare, nodes])
+        _check_report_path(report, [trace, config, compare, nodes])
     trials = [(config, mode)]
     if compare or compare_mode:
         trials.append((compare or config, compare_mode or mode))
     scenarios = [scenario(*trial) for trial in trials]
     found, runs = read_trace(trace), []
-    for (path, its_mode), each in zip(trials, scenarios, strict=True):
-        is_clear = compare is None or compare.name != config.name
-        name = f"{path.name if is_clear else path}{f', {its_mode}' if its_mode else ''}"
+    for (path, trial_mode), each in zip(trials, scenarios, strict=True):
+        is_name_unique = compare is None or compare.name != config.name
+        name = f"{path.name if is_name_unique else path}{f', {trial_mode}' if trial_mode else ''}"
         each.assignment.assign(found.jobs, scenarios[0].assignment.guessed)
-        with _progress(len(found.jobs)) as tell:
-            journal = replay(found.jobs, each, tell)
+        with _progress(len(found.jobs)) as report_progress:
+            journal = replay(found.jobs, each, report_progress)
         runs.append((outcome_of(name, found, each, journal), journal))
     for outcome, _ in runs:
         if missing := outcome.jobs - outcome.completed:
@@ -99,9 +99,9 @@ def simulate(
     _print([outcome for outcome, _ in runs], as_json)
 
 
-def _check_target(report: Path, inputs: Sequence[Path | None]) -> None:
+def _check_report_path(report: Path, inputs: Sequence[Path | None]) -> None:
     if report.is_dir() or not report.absolute().parent.is_dir():
-        raise InvalidArgument(f"--report {report} must name a file in a folder that exists.")
+        raise InvalidArgument(f"--report {report} must name a file in a directory that exists.")
     if report.resolve() in [path.resolve() for path in inputs if path]:
         raise InvalidArgument(f"--report would overwrite {report}. Name another file.")
 
@@ -118,36 +118,39 @@ def _print(outcomes: Sequence["Outcome"], as_json: bool) -> None:
     )
     for outcome in outcomes:
         if len(outcome.queues) > 1:
-            print(f"\n{plain(outcome.name)}:" if outcomes[1:] else "")
+            print(f"\n{escape_controls(outcome.name)}:" if outcomes[1:] else "")
             print_table(*summary.by_queue(outcome))
-    remarks = {"Left out": summary.left_out(outcomes), "Assumed": summary.assumed(outcomes)}
-    for title, lines in remarks.items():
+    sections = {"Left out": summary.left_out(outcomes), "Assumed": summary.assumed(outcomes)}
+    for title, lines in sections.items():
         if lines:
-            print(f"\n{title}:", *(f"- {plain(line)}" for line in lines), sep="\n")
+            print(f"\n{title}:", *(f"- {escape_controls(line)}" for line in lines), sep="\n")
 
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and elsewhere a line now and then."""
+    """Yield a function that reports how many of `total` jobs have been replayed.
+
+    It draws a progress bar on a terminal, and otherwise prints a line at intervals.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
-    is_watched = sys.stderr.isatty()
-    pause = 0.2 if is_watched else _SECONDS_BETWEEN_LINES
+    is_terminal = sys.stderr.isatty()
+    pause = 0.2 if is_terminal else _SECONDS_BETWEEN_LINES
     due = time.monotonic() + pause
 
-    def tell(done: int) -> None:
+    def report_progress(done: int) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + pause
-            if is_watched:
+            if is_terminal:
                 bar.update(task, completed=done, refresh=True)
             else:
                 say(f"replayed {done:,} of {total:,} jobs")
 
     bar = Progress(
-        console=Console(stderr=True, quiet=not is_watched), auto_refresh=False, transient=True
+        console=Console(stderr=True, quiet=not is_terminal), auto_refresh=False, transient=True
     )
     task = bar.add_task(f"replaying {total:,} jobs", total=total)
     with bar:
-        yield tell
+        yield report_progress

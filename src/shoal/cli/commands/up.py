@@ -1,4 +1,4 @@
-"""`shoal up` and `shoal reload`."""
+"""`shoal up` and `shoal reload`: starting a controller, and applying its changed config."""
 
 import logging
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ def up(
         str | None, flag(metavar="ADDRESS", help="Use this Ray cluster's nodes: HOST:PORT or auto.")
     ] = None,
     autoscaling: Annotated[
-        bool, flag("--autoscaling", help="Ray adds nodes: let jobs wait that fit none of today's.")
+        bool, flag("--autoscaling", help="Ray adds nodes: queue jobs that fit no current node.")
     ] = False,
     cert: Annotated[Path | None, flag(metavar="FILE", help="A PEM certificate, for TLS.")] = None,
     key: Annotated[Path | None, flag(metavar="FILE", help="The certificate's key.")] = None,
@@ -46,7 +46,7 @@ def up(
     if autoscaling and ray is None:
         raise InvalidArgument("--autoscaling needs --ray: only Ray can add nodes.")
     settings = load_config(config)
-    mention_ignored(settings.ignored)
+    warn_of_ignored_keys(settings.ignored)
     logging.getLogger("shoal").setLevel(logging.INFO)
     home = Home.default()
     listening = Listening(host=host, port=port, cert=cert, key=key, insecure=insecure)
@@ -61,10 +61,10 @@ def up(
 
 def reload() -> None:
     """Apply the changed config file, without stopping jobs."""
-    mention_ignored(connect().reload())
+    warn_of_ignored_keys(connect().reload())
     say("the config is reloaded")
 
 
-def mention_ignored(keys: Sequence[str]) -> None:
+def warn_of_ignored_keys(keys: Sequence[str]) -> None:
     if keys:
         say("\n  ".join([f"ignored {counted(len(keys), 'key')} that shoal has no use for:", *keys]))

@@ -8,46 +8,49 @@ from shoal.compat.dshell.flags import Flags, WrongUsage, whole_number
 from shoal.errors import InvalidArgument
 from shoal.util.units import format_size
 
-# The script travels as one argument, and Linux takes none of 128 KiB.
+# The script is passed as one argument, which Linux limits to less than 128 KiB.
 _LONGEST_SCRIPT = 120 << 10
-_ENDLESS = 2**31 - 1
+_UNLIMITED_RETRIES = 2**31 - 1
 _NEVER, _ON_ANY_ERROR, _ON_LISTED_CODES = range(3)
 _POLICY_NAMES = ["NEVER_RETRY", "RETRY_ON_ALL_ERRORS", "RETRY_ON_SPECIFIC_ERROR_CODES"]
 
 
 def container_command(flags: Flags) -> tuple[list[str], int]:
-    """The command, and how many restarts shoal should give it.
+    """Return the command that each container runs, and how many restarts shoal should allow it.
 
-    A wrapper sets the container up, and runs the user's line as its arguments.
+    The command is a bash wrapper that sets the container up and then runs the user's command.
     """
-    line = _users_line(flags)
+    line = _user_command(flags)
     policy, retries = _retry_policy(flags), flags.number("container_max_retries", 0)
-    retries = _ENDLESS if retries < 0 else min(retries, _ENDLESS)
+    retries = _UNLIMITED_RETRIES if retries < 0 else min(retries, _UNLIMITED_RETRIES)
     pause = f"sleep {max(0, flags.number('container_retry_interval', 0)) / 1000:.3f}"
     steps = ["export YARN_SHELL_ID=$((SHOAL_WORKER + 1))"]
     if policy == _ON_ANY_ERROR and "container_retry_interval" in flags:
         steps.append(f'[ "$SHOAL_RESTARTS" = 0 ] || {pause}')
-    scratch = _enter_scratch_folder(flags)
+    scratch = _enter_scratch_directory(flags)
     codes = _error_codes(flags)
-    # With a trap, bash waits for the command, which so keeps its grace.
-    wait_out_term = "trap 'exit 143' TERM"
+    # With a trap set, bash waits for the command after SIGTERM, so that it gets its grace period.
+    trap_sigterm = "trap 'exit 143' TERM"
     if policy == _ON_LISTED_CODES and codes:
-        # shoal's restarts take no notice of the exit code, so these happen within the worker.
+        # shoal's restarts ignore the exit code, so these retries run inside the worker.
         steps += [
             *scratch,
-            wait_out_term,
+            trap_sigterm,
             f'for ((left = {retries}; ; left--)); do "$@"; code=$?',
             f"case $code in {codes}) ((left)) || exit $code;; *) exit $code;; esac",
             f"{pause}; done",
         ]
     else:
-        steps += [*scratch, wait_out_term, '"$@"'] if scratch else ['exec "$@"']
+        steps += [*scratch, trap_sigterm, '"$@"'] if scratch else ['exec "$@"']
     wrapper = ["bash", "-c", "; ".join(steps), "dshell"]
     return [*wrapper, *line], retries if policy == _ON_ANY_ERROR else 0
 
 
-def _users_line(flags: Flags) -> list[str]:
-    """As in DistributedShell, the arguments are joined with spaces for bash to split again."""
+def _user_command(flags: Flags) -> list[str]:
+    """Return the bash invocation of `--shell_command` or `--shell_script`, with `--shell_args`.
+
+    As in DistributedShell, the arguments are joined with spaces for bash to split again.
+    """
     command, script = flags.text("shell_command"), flags.text("shell_script")
     if (command is None) == (script is None):
         raise WrongUsage("give one of --shell_command and --shell_script.")
@@ -61,7 +64,7 @@ def _users_line(flags: Flags) -> list[str]:
 
 
 def _read_script(name: str) -> str:
-    instead = "Run it from a shared folder, with --shell_command."
+    instead = "Run it from a shared directory, with --shell_command."
     try:
         with open(name, encoding="utf-8-sig") as file:
             script = file.read(_LONGEST_SCRIPT + 1)
@@ -75,7 +78,8 @@ def _read_script(name: str) -> str:
     return script
 
 
-def _enter_scratch_folder(flags: Flags) -> list[str]:
+def _enter_scratch_directory(flags: Flags) -> list[str]:
+    """Return the bash steps that copy `--localize_files` to a temporary directory and enter it."""
     names = [name.strip() for name in (flags.text("localize_files") or "").split(",")]
     paths = [Path(name).absolute() for name in names if name]
     for path in paths:
@@ -103,7 +107,7 @@ def _retry_policy(flags: Flags) -> int:
 
 
 def _error_codes(flags: Flags) -> str:
-    """As a pattern for `case`."""
+    """Return `--container_retry_error_codes` as a pattern for bash's `case`, such as `1|7`."""
     flag = "container_retry_error_codes"
     words = (flags.text(flag) or "").replace(",", " ").split()
     return "|".join(str(code) for word in words if (code := whole_number(flag, word)) > 0)

@@ -1,4 +1,4 @@
-"""DistributedShell's command line, which Typer and argparse cannot read.
+"""A parser for DistributedShell's command line, which Typer and argparse cannot read.
 
 A word is a flag only if it is a known name after one dash or two, so that `--shell_args -l -a`
 passes both words on.
@@ -19,7 +19,7 @@ Run a shell command in N containers, as YARN's DistributedShell does. Flags take
   --shell_script FILE                  sent to the nodes and run by bash
   --shell_args A B ...                 appended to the command
   --shell_env K=V                      set a variable; repeat it for more
-  --localize_files A,B                 run in a scratch folder that holds these files
+  --localize_files A,B                 run in a scratch directory with these files
   --num_containers N                   default 1; each has its own YARN_SHELL_ID, from 1
   --container_memory MB                default: no limit
   --container_vcores N                 default 1
@@ -55,10 +55,12 @@ _FLAG = re.compile(r"--?([\w-]+)(?:=(.*))?", re.DOTALL)
 
 
 class WrongUsage(InvalidArgument):
-    """What DistributedShell answers with its usage and exit code 255."""
+    """A usage error, which DistributedShell answers with its usage text and exit code 255."""
 
 
 class Flags:
+    """A parsed DistributedShell command line: the values given for each flag, by its name."""
+
     def __init__(self, words: Iterable[str]) -> None:
         self._given: dict[str, list[str]] = {}
         waiting = None  # the flag that the next word belongs to
@@ -72,7 +74,7 @@ class Flags:
                     continue
                 word = value
             elif waiting is None:
-                raise InvalidArgument(_stray(word))
+                raise InvalidArgument(_stray_word_message(word))
             self._given[waiting].append(word)
             if waiting != "shell_args":
                 waiting = None
@@ -85,7 +87,7 @@ class Flags:
         return self._given.get(name, [])
 
     def text(self, name: str) -> str | None:
-        """As in DistributedShell, the first of a repeated flag counts."""
+        """Return a flag's value, or None. As in DistributedShell, the first of several counts."""
         return next(iter(self.all(name)), None)
 
     def number(self, name: str, default: int) -> int:
@@ -104,13 +106,14 @@ def whole_number(flag: str, text: str) -> int:
 
 
 def misspelt_flag(word: str, cutoff: float) -> str | None:
-    """The flag that `word` was probably meant to be."""
+    """Return the known flag closest to `word`, if their similarity (0 to 1) reaches `cutoff`."""
     match = _FLAG.fullmatch(word)
     close = match and difflib.get_close_matches(match[1][:100], sorted(_KNOWN), 1, cutoff)
     return f"--{close[0]}" if close else None
 
 
 def _as_flag(word: str, is_value_due: bool) -> tuple[str, str | None] | None:
+    """Return the name and any `=value` if `word` is a flag, and otherwise None."""
     if match := _FLAG.fullmatch(word):
         name = match[1]
         # After --shell_args, --master_port is the command's own.
@@ -119,7 +122,7 @@ def _as_flag(word: str, is_value_due: bool) -> tuple[str, str | None] | None:
     return None
 
 
-def _stray(word: str) -> str:
+def _stray_word_message(word: str) -> str:
     if not word.startswith("-"):
         return f"{word!r} belongs to no flag. Quote the command, or put this after --shell_args."
     meant = misspelt_flag(word, cutoff=0.6)
