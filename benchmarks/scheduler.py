@@ -24,6 +24,8 @@ GIB = 1 << 30
 
 
 class Workload:
+    """A scheduler with many nodes, and a seeded stream of jobs to submit, place and end."""
+
     def __init__(self, nodes: int, is_mixed: bool) -> None:
         self.is_mixed = is_mixed
         self.rng, self.now, self.submitted = random.Random(0), 0.0, 0
@@ -61,6 +63,7 @@ class Workload:
         self.scheduler.ask(job, spec.min_workers, spec.max_workers)
 
     def place(self) -> int:
+        """Run the scheduler once, and return how many workers it placed."""
         self.now += 0.1
         granted = self.scheduler.schedule(self.now)
         for allocation in granted:
@@ -81,7 +84,7 @@ class Workload:
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=1000)
-    parser.add_argument("--jobs", type=int, default=10_000, help="waiting")
+    parser.add_argument("--jobs", type=int, default=10_000, help="pending")
     parser.add_argument("--steps", type=int, default=5000, help="of the steady state")
     options = parser.parse_args(argv)
     if options.nodes < 8 or options.jobs < 10 or options.steps < 1:
@@ -102,6 +105,7 @@ def main(argv: Sequence[str] = ()) -> None:
 
 
 def _measure(nodes: int, jobs: int, steps: int, is_mixed: bool) -> dict[str, float]:
+    """Time bulk placement, the steady state and a preemption round. Return figures by name."""
     load = Workload(nodes, is_mixed)
     specs = [load.random_spec() for _ in range(jobs)]
     start = time.process_time()

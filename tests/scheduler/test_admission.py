@@ -1,3 +1,5 @@
+"""Admission: the choice of queue, access lists, refusal of impossible jobs, and policy reloads."""
+
 import pytest
 from msgspec.structs import replace
 from support.scheduling import Bench, policy, queue

@@ -1,4 +1,4 @@
-"""Random queue trees, and what they allow, worked out apart from the scheduler."""
+"""Random scheduling policies, and their queues' maximums computed without the scheduler."""
 
 from shoal.scheduler.policy import Policy, Preemption, Queue, Share
 
@@ -7,7 +7,7 @@ USERS = ("ana", "bo", "cy")
 
 
 def random_shape(rng, depth=2):
-    """Queue names, nested. Policies of one shape can replace each other at any time."""
+    """Return a random tree of queue names. Policies of one tree can replace each other."""
     names = "abc"[: rng.randint(2, 3)]
     return {n: random_shape(rng, 1) if depth > 1 and rng.random() < 0.3 else {} for n in names}
 
@@ -68,7 +68,7 @@ def _random_shares(rng, count):
 
 
 def maximums(queue, label, above=1.0):
-    """Each path below `queue` that may use the label, with the largest fraction it may hold."""
+    """Yield each queue path below `queue` that may use the label, with its maximum fraction."""
     for child in queue.children:
         if not label or child.labels is None or label in child.labels:
             fraction = above * child.shares[label].max_percent / 100

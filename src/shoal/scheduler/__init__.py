@@ -1,4 +1,7 @@
-"""Who gets which room. No I/O, no clock and no threads: time arrives as an argument."""
+"""The scheduler, which decides which jobs get which nodes' resources.
+
+It has no I/O, clock or threads: the caller passes in the time.
+"""
 
 from shoal.scheduler.core import Scheduler
 from shoal.scheduler.model import Allocation, Request, Victim

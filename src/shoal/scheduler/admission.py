@@ -1,4 +1,4 @@
-"""Whether a job is taken at all. One that could never run is refused, with the numbers."""
+"""Admission control: a job that could never run is refused, with the numbers that show why."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -10,36 +10,40 @@ from shoal.resources import KINDS, Resources
 from shoal.scheduler.model import Request
 from shoal.scheduler.policy import Queue
 from shoal.scheduler.queue_mapping import choose_queue, may_submit
-from shoal.scheduler.state.queue_shares import ResolvedShare, divide, largest
+from shoal.scheduler.state.queue_shares import ResolvedShare, dominant_fraction, resolve_shares
 from shoal.scheduler.state.queue_state import user_cap, workers_below
 from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
-_REMEMBERED = 20_000  # answers of each sort
+_CACHE_SIZE = 20_000  # entries in each cache
 
 
 class PartitionCapacity:
-    """The nodes with one label, usable or not, and the queues' parts of them."""
+    """The total resources of the nodes with one label, usable or not, and each queue's share."""
 
     def __init__(self, state: SchedulerState, label: str) -> None:
         nodes = [node for node in state.whole_nodes.values() if node.label == label]
-        self.kinds = Counter(node.resources for node in nodes)
+        self.node_sizes = Counter(node.resources for node in nodes)
         self.total = Resources.total_of(node.resources for node in nodes)
-        self.parts: dict[str, ResolvedShare] = divide(state.policy, label, self.total)
+        self.shares: dict[str, ResolvedShare] = resolve_shares(state.policy, label, self.total)
 
 
 class Admission:
-    """It describes the nodes and the policy as they are. Make a new one when they change."""
+    """The checks that a new job must pass.
+
+    Results are cached for the present nodes and policy, so make a new instance when either changes.
+    """
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
-        self._surveys: dict[str, PartitionCapacity] = {}
+        self._capacities: dict[str, PartitionCapacity] = {}
         self._fitting: set[Hashable] = set()  # kinds of job that are known to have no obstacle
-        self._choose_queue = lru_cache(_REMEMBERED)(partial(choose_queue, state.policy))
+        self._choose_queue = lru_cache(_CACHE_SIZE)(partial(choose_queue, state.policy))
 
     def admit(
         self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str]
     ) -> Request:
+        """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden."""
         queue = self._choose_queue(spec.queue, user, tuple(groups))
         self._check_queue(queue, user, groups)
         _check_worker(queue, spec.resources)
@@ -58,13 +62,13 @@ class Admission:
         )
 
     def obstacle(self, request: Request) -> str | None:
-        """Why the job could not run even if all nodes were up and empty."""
+        """Return why the job could not run even if all nodes were up and empty, or None."""
         user = request.user if self._state.queues[request.queue].limits_users else ""
         kind = request.queue, request.label, user, request.resources, _needed(request)
         if kind in self._fitting:
             return None
         obstacle = self._obstacle_on(request, request.label)
-        if not obstacle and len(self._fitting) < _REMEMBERED:
+        if not obstacle and len(self._fitting) < _CACHE_SIZE:
             self._fitting.add(kind)
         lenders = () if request.label else self._state.policy.non_exclusive_labels
         if obstacle and any(not self._obstacle_on(request, label) for label in lenders):
@@ -72,6 +76,7 @@ class Admission:
         return obstacle
 
     def _check_queue(self, queue: Queue, user: str, groups: Sequence[str]) -> None:
+        """Raise unless the user may submit to the queue, and the queue accepts another job."""
         state = self._state
         if not may_submit(queue, user, groups):
             raise Forbidden(
@@ -91,34 +96,35 @@ class Admission:
                 )
 
     def _obstacle_on(self, request: Request, label: str) -> str | None:
-        if (survey := self._surveys.get(label)) is None:
-            survey = PartitionCapacity(self._state, label)
-            if survey.kinds:
-                self._surveys[label] = survey
-        size, total, part = request.resources, survey.total, survey.parts[request.queue]
+        """Return why the job could never run on the nodes with this label, or None."""
+        if (capacity := self._capacities.get(label)) is None:
+            capacity = PartitionCapacity(self._state, label)
+            if capacity.node_sizes:
+                self._capacities[label] = capacity
+        size, total, share = request.resources, capacity.total, capacity.shares[request.queue]
         count = _needed(request)
         is_lent = label != request.label
-        if label and not survey.kinds:
+        if label and not capacity.node_sizes:
             known = sorted({node.spec.label for node in self._state.nodes.values()} - {""})
             others = f"The labels are: {', '.join(known)}" if known else "No node has a label"
             return f"no node has the label {label!r}. {others}; see `shoal nodes label`."
-        if not (part.has_access or is_lent):
+        if not (share.has_access or is_lent):
             return (
                 f"queue {request.queue!r} may not use the nodes labelled {label!r}. "
                 "Choose another queue, or give this one the label in the config."
             )
         needs = f"the job needs {counted(count, 'worker')} of {size} at once"
-        available = sum(size.count_in(kind) * nodes for kind, nodes in survey.kinds.items())
+        available = sum(size.count_in(kind) * nodes for kind, nodes in capacity.node_sizes.items())
         if available < count:
-            return f"{needs}, but {self._describe_room(survey, label, available)}"
-        maximum = total.part(part.maximum)
+            return f"{needs}, but {self._describe_capacity(capacity, label, available)}"
+        maximum = total.part(share.maximum)
         if size.count_in(maximum) < count and not (is_lent and not maximum.millicpus):
             return (
                 f"{needs}, but queue {request.queue!r} may hold at most {maximum}. "
                 "Ask for fewer or smaller workers, or raise the queue's maximum."
             )
         queue = self._state.queues[request.queue].queue
-        cap = user_cap(queue, request.user, largest(part.guaranteed, total))
+        cap = user_cap(queue, request.user, dominant_fraction(share.guaranteed, total))
         if workers_below(cap, size.dominant_share(total)) < count and not is_lent:
             return (
                 f"{needs}, but one user of queue {request.queue!r} may hold only about "
@@ -127,21 +133,23 @@ class Admission:
             )
         return None
 
-    def _describe_room(self, survey: PartitionCapacity, label: str, available: int) -> str:
+    def _describe_capacity(self, capacity: PartitionCapacity, label: str, available: int) -> str:
         has_labels = any(node.spec.label for node in self._state.nodes.values())
         where = f"the nodes labelled {label!r} have" if label else "the unlabelled nodes have"
         text = f"{where if has_labels else 'the cluster has'} room for {available}"
-        if survey.kinds and not available:
-            text += f": the largest node has {max(survey.kinds, key=lambda k: (k.gpus, k))}"
+        if capacity.node_sizes and not available:
+            text += f": the largest node has {max(capacity.node_sizes, key=lambda k: (k.gpus, k))}"
         other_nodes = ", or for other nodes with --node-label" if has_labels else ""
         return f"{text}. Ask for fewer or smaller workers{other_nodes}."
 
 
 def _needed(request: Request) -> int:
+    """Return how many workers must fit at once for the job to start."""
     return 1 if request.mode is Mode.INDEPENDENT else request.min_workers
 
 
 def _check_worker(queue: Queue, size: Resources) -> None:
+    """Raise JobRejected if one worker exceeds the queue's maximum allocation."""
     if queue.max_allocation is not None:
         limit = Resources(*(m or s for m, s in zip(queue.max_allocation, size, strict=True)))
         if not size.fits_in(limit):
@@ -152,6 +160,7 @@ def _check_worker(queue: Queue, size: Resources) -> None:
 
 
 def _time_limit(queue: Queue, asked: float | None) -> float | None:
+    """Return the limit asked for, or the queue's default. Raise if it exceeds the maximum."""
     longest = queue.max_time_limit
     if asked is not None and longest is not None and asked > longest:
         raise JobRejected(

@@ -1,4 +1,4 @@
-"""The scheduler as its callers see it. Tell it what happened, then ask what follows."""
+"""The `Scheduler` class, through which the rest of the program uses this package."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -32,34 +32,40 @@ _JOB_AND_NODE = attrgetter("job", "node")
 
 
 class Scheduler:
+    """A capacity scheduler with hierarchical queues, backfill and preemption.
+
+    The caller reports changes to nodes, jobs and workers, then calls `schedule` and `preempt` for
+    decisions. The scheduler itself starts and stops nothing.
+    """
+
     def __init__(self, policy: Policy = _ONE_QUEUE, *, may_grow: bool = False) -> None:
-        """If the cluster `may_grow`, a job that fits none of its nodes waits and is not refused."""
+        """Start with no nodes. With `may_grow`, a job too large for the cluster is not refused."""
         self._state = SchedulerState(policy)
         self._may_grow = may_grow
         self._admission = Admission(self._state)
         self._preemptor = Preemptor(self._state)
-        self._served = -1  # the count of changes at the last pass
+        self._changes_scheduled = -1  # the state's count of changes at the last scheduling cycle
         self._now = 0.0
-        self._holds: dict[str, tuple[int, list[BackfillReservation]]] = {}
+        self._reservations: dict[str, tuple[int, list[BackfillReservation]]] = {}
 
     @property
     def policy(self) -> Policy:
         return self._state.policy
 
     def configure(self, policy: Policy) -> None:
-        """Follow a new policy, or raise ConfigError and keep the old. No worker is stopped."""
+        """Switch to a new policy, or raise ConfigError and keep the old. No worker is stopped."""
         leaves = {queue.path for queue in policy.root.walk() if queue.is_leaf}
         for job in self._state.jobs.values():
             if job.request.queue not in leaves:
                 raise _queue_is_gone(job.request)
-        forgetful = (queue.path for queue in policy.root.walk() if not queue.usage_half_life)
-        for path in forgetful:
+        without_past_use = (queue.path for queue in policy.root.walk() if not queue.usage_half_life)
+        for path in without_past_use:
             self._state.past_use.pop(path, None)
-        self._state.open(policy)
+        self._state.apply_policy(policy)
         self._cluster_changed()
 
     def set_past_use(self, queue: str, use: Mapping[str, float]) -> None:
-        """Among a leaf's jobs of equal priority, serve the users with less past use first."""
+        """Set each user's past usage of a leaf queue. At equal priority, less usage goes first."""
         self._state.past_use[queue] = dict(use)
         self._state.changes += 1
         for partition in self._state.partitions.values():
@@ -69,9 +75,10 @@ class Scheduler:
     # Nodes
 
     def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:
-        """Add or change a node. Its workers stay; nothing new goes on one that is not `usable`.
+        """Add or update a node. Its workers stay, but none is added unless it is `usable`.
 
-        What other programs have `taken` counts as not there, except to judge what could ever fit.
+        `taken` is what programs outside the scheduler have allocated. It is subtracted from the
+        node, except when judging whether a job could ever fit.
         """
         state = self._state
         state.whole_nodes[spec.name] = spec
@@ -87,7 +94,7 @@ class Scheduler:
         self._cluster_changed()
 
     def remove_node(self, name: str) -> None:
-        """Forget a node that holds no workers."""
+        """Remove a node, which must have no workers."""
         if node := self._state.nodes.get(name):
             assert not node.workers, f"node {name} still holds workers"
             self._state.partitions[node.spec.label].remove_node(node)
@@ -99,11 +106,12 @@ class Scheduler:
         return node in self._state.nodes and self._state.nodes[node].usable
 
     def total(self) -> Resources:
-        """What the queues share, over all labels."""
+        """Return the resources that the queues share, summed over all node labels."""
         self._state.refresh()
         return Resources.total_of(partition.total for partition in self._state.partitions.values())
 
     def held_on(self, node: str) -> Resources:
+        """Return the resources allocated to workers on a node."""
         return self._state.nodes[node].held if node in self._state.nodes else Resources()
 
     # Jobs
@@ -111,7 +119,7 @@ class Scheduler:
     def admit(
         self, job: str, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
     ) -> Request:
-        """Settle a job's queue, label and limits, or raise JobRejected or Forbidden.
+        """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden.
 
         The user's primary group comes first in `groups`. Nothing changes until `add_job`.
         """
@@ -125,6 +133,7 @@ class Scheduler:
         return len(found) == 1 and found[0].admins.allows(user, groups)
 
     def add_job(self, request: Request) -> None:
+        """Register an admitted job. It gets no workers until `ask` requests some."""
         state = self._state
         if request.queue not in state.queues or not state.queues[request.queue].queue.is_leaf:
             raise _queue_is_gone(request)
@@ -132,31 +141,31 @@ class Scheduler:
         state.count(state.admitted, job, 1)
 
     def remove_job(self, job: str) -> None:
-        """Forget a job that holds no room."""
+        """Remove a job, which must have no allocations."""
         self.ask(job, 0, 0)
         self._state.count(self._state.admitted, self._state.jobs.pop(job), -1)
 
     def ask(self, job: str, at_least: int, at_most: int) -> None:
-        """Replace a job's wish for more workers. It gets `at_least` of them at once, or none."""
-        asker, at_least = self._state.jobs[job], min(max(at_least, 1), at_most)
-        if at_least != asker.at_least or at_most != asker.at_most:
-            self._state.ask(asker, at_least, at_most)
+        """Set how many more workers a job requests. It gets `at_least` of them at once, or none."""
+        record, at_least = self._state.jobs[job], min(max(at_least, 1), at_most)
+        if at_least != record.at_least or at_most != record.at_most:
+            self._state.ask(record, at_least, at_most)
             self._state.changes += 1
 
     def set_deadline(self, job: str, at: float | None) -> None:
-        """Say when a running job's time limit ends."""
-        runner, deadline = self._state.jobs[job], math.inf if at is None else at
-        if runner.deadline != deadline:
-            runner.deadline = deadline
-            for worker in runner.workers.values():
+        """Record when a running job's time limit ends, for backfill. None means no limit."""
+        record, deadline = self._state.jobs[job], math.inf if at is None else at
+        if record.deadline != deadline:
+            record.deadline = deadline
+            for worker in record.workers.values():
                 worker.node.outlook = None
             if at is not None:
                 self._state.last_end = max(self._state.last_end, at)
-            self._state.home(runner).leaf(runner).is_stalled = False
+            self._state.home(record).leaf(record).is_stalled = False
             self._state.changes += 1
 
     def set_lossless(self, job: str, lossless: bool) -> None:
-        """Say whether an elastic job could now be suspended without losing work."""
+        """Record whether an elastic job can at present be suspended without losing work."""
         if self._state.jobs[job].lossless != lossless:
             self._state.jobs[job].lossless = lossless
             self._state.changes += 1
@@ -164,12 +173,13 @@ class Scheduler:
     # Workers
 
     def restore(self, allocation: Allocation) -> None:
-        """Account for room that is held already."""
+        """Register an allocation that already exists, as after a restart of the controller."""
         state = self._state
-        state.hold(state.jobs[allocation.job], state.nodes[allocation.node], [allocation])
+        state.add_workers(state.jobs[allocation.job], state.nodes[allocation.node], [allocation])
         state.changes += 1
 
     def release(self, *allocations: Allocation) -> None:
+        """Free the resources of workers that have ended."""
         state = self._state
         for (job, node), together in groupby(allocations, _JOB_AND_NODE):
             state.release(state.jobs[job], state.nodes[node], list(together))
@@ -177,81 +187,97 @@ class Scheduler:
         state.changes += 1
 
     def set_leaving(self, allocation: Allocation, for_job: str | None, by: float) -> None:
-        """Say that a worker has been told to stop, and will be gone by `by`."""
+        """Record that a worker has been told to stop, and will be gone by the time `by`.
+
+        `for_job` is the job for which it is preempted, if any.
+        """
         self._preemptor.set_leaving(self._state.workers[allocation.serial], for_job, by)
 
     # Decisions
 
     def schedule(self, now: float) -> list[Allocation]:
-        """Grant what may start. Each job's allocations come together, grouped by node."""
+        """Allocate resources to every pending job that may start, and return the new allocations.
+
+        They are grouped by job, and within a job by node.
+        """
         state, self._now = self._state, now
-        if self._served == state.changes:
+        if self._changes_scheduled == state.changes:
             return []
         state.refresh()
         self._preemptor.review_nominations()
         granted = dispatch(state, now)
         state.changes += bool(granted)
-        self._served = state.changes
+        self._changes_scheduled = state.changes
         return granted
 
     def preempt(self, now: float) -> list[Victim]:
-        """If a round is due, the workers that must newly give way. They count as leaving."""
+        """Run a preemption round if one is due, and return the workers newly chosen as victims.
+
+        They count as told to stop from then on; the caller must stop them.
+        """
         return self._preemptor.run(now)
 
     def next_round_at(self) -> float:
-        """When `preempt` is next worth calling, if nothing happens before. It may be past."""
+        """Return when `preempt` should next be called if nothing changes. It may be in the past."""
         return self._preemptor.next_round_at()
 
     @property
     def observed(self) -> list[Victim]:
-        """What the last round would have stopped, if it was only to observe."""
+        """The victims that the last preemption round would have stopped, under `observe_only`."""
         return self._preemptor.observed
 
     # Questions
 
     def explain(self, job: str, now: float) -> Why:
-        waiter = self._state.jobs[job]
-        holds = self._holds_on(self._state.home(waiter))
-        return explain(self._state, waiter, self._admission.obstacle(waiter.request), holds, now)
+        """Return why a job is pending, with an estimated start if time limits give one."""
+        record = self._state.jobs[job]
+        reservations = self._reservations_on(self._state.home(record))
+        return explain(
+            self._state, record, self._admission.obstacle(record.request), reservations, now
+        )
 
     def reservations(self, job: str) -> list[Reservation]:
-        waiter = self._state.jobs.get(job)
-        if waiter is None or not waiter.at_most:
+        """Return the nodes that are reserved for a pending job, by preemption or for backfill."""
+        record = self._state.jobs.get(job)
+        if record is None or not record.at_most:
             return []
-        partitions = [self._state.home(waiter), *self._state.lenders(waiter.request.label)]
+        partitions = [self._state.home(record), *self._state.lenders(record.request.label)]
         held = (
-            h.places
+            reservation.places
             for partition in partitions
-            for h in self._holds_on(partition)
-            if h.job is waiter
+            for reservation in self._reservations_on(partition)
+            if reservation.job is record
         )
-        places = waiter.nomination or next(held, {})
+        places = record.nomination or next(held, {})
         return [Reservation(node=node.spec.name, workers=count) for node, count in places.items()]
 
     def queues(self, label: str = "") -> list[QueueStatus]:
-        """Every queue but the root, parents first, on the nodes with this label."""
+        """Return the status of every queue but the root, parents first, for one node label."""
         return queue_statuses(
             self._state.partitions.get(label) or NodePartition(label, self.policy, {})
         )
 
     def labels(self) -> list[str]:
-        """Those of the nodes and of the policy, sorted, with "" for no label first."""
+        """Return the labels that nodes or the policy use, sorted. "" (no label) comes first."""
         on_nodes = {node.spec.label for node in self._state.nodes.values()}
         return sorted({"", *on_nodes, *mentioned_labels(self.policy)})
 
     def waiting(self) -> list[tuple[Request, int]]:
-        """Each job that wants more workers, with the most that it could use."""
+        """Return each job that requests more workers, with the most that it could use."""
         return [(job.request, job.at_most) for job in self._state.jobs.values() if job.at_most]
 
-    def _holds_on(self, partition: NodePartition) -> list[BackfillReservation]:
-        changes, holds = self._holds.get(partition.label, (-1, []))
+    def _reservations_on(self, partition: NodePartition) -> list[BackfillReservation]:
+        """Return the partition's backfill reservations, found by a dry-run cycle and cached."""
+        changes, reservations = self._reservations.get(partition.label, (-1, []))
         if changes != self._state.changes:
             self._state.refresh()
-            holds = (
-                SchedulingCycle(self._state, partition, self._now, dry=True).run().holds.on_nodes
+            reservations = (
+                SchedulingCycle(self._state, partition, self._now, dry=True)
+                .run()
+                .reservations.on_nodes
             )
-            self._holds[partition.label] = self._state.changes, holds
-        return holds
+            self._reservations[partition.label] = self._state.changes, reservations
+        return reservations
 
     def _cluster_changed(self) -> None:
         self._admission = Admission(self._state)

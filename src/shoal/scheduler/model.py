@@ -1,4 +1,4 @@
-"""What the scheduler is told, and what it answers."""
+"""The records that the scheduler takes and returns: requests, allocations and victims."""
 
 from msgspec import Struct, field
 
@@ -9,7 +9,7 @@ from shoal.resources import Resources
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """What stays the same about a job. `order` rises with each submission."""
+    """The fixed properties of an admitted job. `order` rises with each submission."""
 
     job: str = field(name="job")
     order: int = field(name="order")
@@ -25,7 +25,11 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Allocation(Struct, frozen=True, kw_only=True):
-    """The room of one worker. `serial` is unique among those that are held, and rises with time."""
+    """The resources granted to one worker on one node, like a YARN container.
+
+    `serial` is unique among live allocations, and higher for newer ones. `gpus` are device indices
+    on the node, and `since` is the time of the grant.
+    """
 
     serial: int = field(name="serial")
     job: str = field(name="job")
@@ -35,7 +39,7 @@ class Allocation(Struct, frozen=True, kw_only=True):
 
 
 class Victim(Struct, frozen=True, kw_only=True):
-    """A worker that is to give way to `for_job`, and is killed if it has not within `grace`."""
+    """A worker to preempt for `for_job`. It is killed unless it exits within `grace` seconds."""
 
     allocation: Allocation
     for_job: str

@@ -1,4 +1,4 @@
-"""Why a job waits, judged by the same tests that keep it waiting."""
+"""Explanations of why a job is pending, based on the same checks that the scheduler applies."""
 
 import math
 from collections.abc import Sequence
@@ -13,21 +13,27 @@ from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
-_MOST_AHEAD = 100  # to name, and to look through for an estimate
+_MAX_AHEAD = 100  # the most jobs ahead that are listed, or simulated for an estimate
 
 
 def explain(
     state: SchedulerState,
     job: SchedulerJob,
     obstacle: str | None,
-    holds: Sequence[BackfillReservation],
+    reservations: Sequence[BackfillReservation],
     now: float,
 ) -> Why:
-    """`holds` are the reservations on the nodes that the job asks for."""
+    """Return why the job is pending, which jobs are ahead of it, and when it should start.
+
+    `obstacle` is why it could never run, if so. `reservations` are the backfill reservations in its
+    node partition.
+    """
     request, partition = job.request, state.home(job)
     if not job.at_most:
         if job.workers:
-            message = f"it holds room for {counted(len(job.workers), 'worker')} and needs no more."
+            message = (
+                f"it has resources for {counted(len(job.workers), 'worker')} and needs no more."
+            )
             return Why(reason="running", message=message)
         return Why(reason="idle", message="it asks for no workers at the moment.")
     more = "more " if job.workers else ""
@@ -41,16 +47,22 @@ def explain(
         leaving = [
             w for node in job.nomination for w in node.workers.values() if w.leaves_by < math.inf
         ]
-        jobs = _jobs([worker.job for worker in leaving])
+        jobs = _name_jobs([worker.job for worker in leaving])
         due = max([now, *(worker.leaves_by for worker in leaving)])
-        message = f"{asks}. The room is kept for it" + (f" while {jobs} must leave" if jobs else "")
+        message = f"{asks}. The resources are reserved for it" + (
+            f" while {jobs} must leave" if jobs else ""
+        )
         return Why(
-            reason="preempting", message=message + _within(job, due, now), estimated_start=due
+            reason="preempting",
+            message=message + _estimate_sentence(job, due, now),
+            estimated_start=due,
         )
 
-    ahead = _jobs_ahead(partition, job, holds)
-    reason, obstacle, due = _limit(state, partition, job) or _shortage(partition, job, holds)
-    if due < math.inf and len(ahead) <= _MOST_AHEAD:
+    ahead = _jobs_ahead(partition, job, reservations)
+    reason, obstacle, due = _blocking_limit(state, partition, job) or _shortage(
+        partition, job, reservations
+    )
+    if due < math.inf and len(ahead) <= _MAX_AHEAD:
         due = max(due, earliest_start(partition, job, ahead, now))
     else:
         due = math.inf
@@ -59,32 +71,35 @@ def explain(
         message += (
             f". {counted(len(ahead), 'job')} {'is' if len(ahead) == 1 else 'are'} ahead of it"
         )
-    if reason == "resources" and (excuse := _why_borrowers_stay(state, partition, job)):
-        message += f". {excuse}"
+    if reason == "resources" and (remark := _why_borrowers_stay(state, partition, job)):
+        message += f". {remark}"
     return Why(
         reason=reason,
-        message=message + _within(job, due, now),
-        jobs_ahead=[other.request.job for other in ahead[:_MOST_AHEAD]],
+        message=message + _estimate_sentence(job, due, now),
+        jobs_ahead=[other.request.job for other in ahead[:_MAX_AHEAD]],
         estimated_start=due if due < math.inf else None,
     )
 
 
-def _limit(
+def _blocking_limit(
     state: SchedulerState, partition: NodePartition, job: SchedulerJob
 ) -> tuple[str, str, float] | None:
+    """Return the limit that blocks the job as (reason code, text, time it lifts), or None."""
     leaf, size, user = partition.leaf(job), job.request.resources, job.request.user
     if (capacity := partition.capacity(size)) < job.at_least:
         down = sorted(name for name, node in partition.nodes.items() if not node.usable)
         text = f"the usable nodes could hold only {capacity}"
         if down:
-            text += f"; lost, draining or not yet connected: {_some(down)}"
+            text += f"; lost, draining or not yet connected: {_first_few(down)}"
         return "nodes_unavailable", text, math.inf
     if full := state.full_queue(job):
         most = counted(full.queue.max_running_jobs or 0, "job")
         return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once", math.inf
     if leaf.user_headroom(job) < job.at_least:
         step = size.dominant_share(leaf.total)
-        limit = min(leaf.user_part(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share))
+        limit = min(
+            leaf.user_fair_limit(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share)
+        )
         text = (
             f"user {user!r} holds {leaf.user_share(user):.0%} of the nodes, and the limit for one "
             f"user of queue {leaf.queue.path!r} is now {limit:.0%}"
@@ -98,8 +113,9 @@ def _limit(
 
 
 def _shortage(
-    partition: NodePartition, job: SchedulerJob, holds: Sequence[BackfillReservation]
+    partition: NodePartition, job: SchedulerJob, reservations: Sequence[BackfillReservation]
 ) -> tuple[str, str, float]:
+    """Return (reason code, text, earliest time) for a pending job that no limit blocks."""
     size = job.request.resources
     nodes = [node for node in partition.nodes.values() if node.usable]
     fits = sum(size.count_in(node.free) for node in nodes)
@@ -108,16 +124,20 @@ def _shortage(
         where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
         text = f"{where} have room for {fits} now (free: {free}; in all: {partition.total})"
         return "resources", text, -math.inf
-    if keepers := [*partition.nominees, *(hold.job for hold in holds if hold.job is not job)]:
-        return "reserved", f"the room that is free is kept for {_jobs(keepers)}", -math.inf
+    if reservers := [
+        *partition.nominees,
+        *(reservation.job for reservation in reservations if reservation.job is not job),
+    ]:
+        return "reserved", f"the free resources are reserved for {_name_jobs(reservers)}", -math.inf
     for queue_state in partition.leaf(job).chain:
         if queue_state.maximum != queue_state.total:
-            text = f"{_at_maximum(queue_state)}, and the rest is kept for an earlier job"
+            text = f"{_at_maximum(queue_state)}, and the rest is reserved for an earlier job"
             return "queue_maximum", text, -math.inf
     return "turn", "its turn has not come", -math.inf
 
 
 def _why_borrowers_stay(state: SchedulerState, partition: NodePartition, job: SchedulerJob) -> str:
+    """Return why queues above their guarantees are not preempted for the job, or ""."""
     leaf, settings = partition.leaf(job), state.policy.preemption
     others = [
         queue_state
@@ -137,16 +157,17 @@ def _why_borrowers_stay(state: SchedulerState, partition: NodePartition, job: Sc
     if leaf.owed(job.request.resources) < job.at_least:
         return (
             f"That would take queue {leaf.queue.path!r} beyond its guarantee of {leaf.guaranteed} "
-            f"(it holds {leaf.used}), so borrowers need not give way"
+            f"(it holds {leaf.used}), so borrowers are not preempted"
         )
     if protected := [
         repr(queue_state.queue.path) for queue_state in borrowers if queue_state.queue.protected
     ]:
-        return f"Borrowers in {_some(protected)} are protected from preemption"
+        return f"Borrowers in {_first_few(protected)} are protected from preemption"
     if settings.min_run_time:
-        return f"Borrowers give way once they have run for {format_duration(settings.min_run_time)}"
+        duration = format_duration(settings.min_run_time)
+        return f"Borrowers can be preempted once they have run for {duration}"
     if settings.dead_zone or min(settings.total_per_round, settings.natural_termination_factor) < 1:
-        return "The dead zone, total per round or termination factor limits what borrowers give"
+        return "The dead zone, total per round or termination factor limits preemption"
     return ""
 
 
@@ -155,11 +176,14 @@ def _at_maximum(queue: QueueState) -> str:
 
 
 def _jobs_ahead(
-    partition: NodePartition, job: SchedulerJob, holds: Sequence[BackfillReservation]
+    partition: NodePartition, job: SchedulerJob, reservations: Sequence[BackfillReservation]
 ) -> list[SchedulerJob]:
-    """Those of any queue that keep room against it, and those before it in its own."""
+    """Return the jobs that go first: nominees, earlier reservers, and earlier jobs of its queue."""
     ahead = dict(partition.nominees)
-    for others in ([hold.job for hold in holds], partition.leaf(job).pending_jobs):
+    for others in (
+        [reservation.job for reservation in reservations],
+        partition.leaf(job).pending_jobs,
+    ):
         for other in others:
             if other is job:
                 break
@@ -167,16 +191,17 @@ def _jobs_ahead(
     return list(ahead)
 
 
-def _jobs(jobs: list[SchedulerJob]) -> str:
+def _name_jobs(jobs: list[SchedulerJob]) -> str:
     ids = list(dict.fromkeys(job.request.job for job in jobs))
-    return f"job{'s' * (len(ids) > 1)} {_some(ids)}" if ids else ""
+    return f"job{'s' * (len(ids) > 1)} {_first_few(ids)}" if ids else ""
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _within(job: SchedulerJob, due: float, now: float) -> str:
+def _estimate_sentence(job: SchedulerJob, due: float, now: float) -> str:
+    """Return the end of a message: a full stop, then the estimated wait if there is one."""
     if not now < due < math.inf:
         return "."
     verb = "grow" if job.is_growing else "start"

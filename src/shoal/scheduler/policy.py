@@ -1,4 +1,7 @@
-"""The policy that a scheduler follows. `config/` checks it, and resolves all inheritance."""
+"""The scheduling policy: the queue tree, queue mappings and preemption settings.
+
+These are plain records. The `config` package validates them and resolves inherited settings.
+"""
 
 from collections.abc import Collection, Iterator
 from typing import Literal
@@ -9,10 +12,10 @@ from shoal.resources import Resources
 
 
 class Share(Struct, frozen=True, kw_only=True):
-    """A queue's part of its parent on the nodes with one label.
+    """A queue's guarantee and maximum, relative to its parent, on the nodes with one label.
 
     Siblings all give `percent`, all `weight` or all `amount`. `max_percent` is of the parent's
-    maximum. A resource that an amount leaves at 0 follows the largest share that it does name.
+    maximum. A resource that an amount leaves at 0 gets the largest fraction among those it names.
     """
 
     percent: float | None = None
@@ -23,6 +26,8 @@ class Share(Struct, frozen=True, kw_only=True):
 
 
 class Acl(Struct, frozen=True, kw_only=True):
+    """An access control list of users and groups."""
+
     everyone: bool = False
     users: frozenset[str] = frozenset()
     groups: frozenset[str] = frozenset()
@@ -32,18 +37,18 @@ class Acl(Struct, frozen=True, kw_only=True):
 
 
 class Queue(Struct, frozen=True, kw_only=True):
-    """A queue and those below it. Jobs run only in leaves.
+    """The settings of a queue, with its child queues. Jobs run only in leaves.
 
-    `shares` is keyed by label, and "" stands for the unlabelled nodes. A label that is accessible
-    but has no entry gives no guarantee and the parent's maximum. A label that the settings never
-    mention is open to every queue, in the shares that they have of the unlabelled nodes.
+    `shares` is keyed by node label, and "" stands for the unlabelled nodes. A label that is
+    accessible but has no entry gives no guarantee and the parent's maximum. A label that the policy
+    never mentions is open to every queue, in the shares that they have of the unlabelled nodes.
     """
 
     path: str  # dotted, without "root."; "" for the root
     children: tuple["Queue", ...] = ()
     is_parent: bool = False  # even without children
     shares: dict[str, Share] = {}
-    labels: frozenset[str] | None = None  # those that it may use; None for all
+    labels: frozenset[str] | None = None  # the labels that it may use; None for all
     default_label: str = ""
     stopped: bool = False
     submitters: Acl = Acl(everyone=True)
@@ -52,15 +57,15 @@ class Queue(Struct, frozen=True, kw_only=True):
     ordering: Literal["fifo", "fair"] = "fifo"  # of a leaf's jobs
     usage_half_life: float | None = None  # if set, users who have lately used less go first
     children_by_priority: bool = False  # YARN's priority-utilization
-    priority: int = 0  # among its siblings, if their parent says so
+    priority: int = 0  # among its siblings, if the parent has `children_by_priority`
     default_job_priority: int = 0
 
     min_user_percent: float = 100.0
     user_limit_factor: float | None = None  # of the guarantee; None for no limit but the maximum
     user_weights: dict[str, float] = {}
     max_allocation: Resources | None = None  # for one worker; 0 leaves a resource unlimited
-    max_jobs: int | None = None  # waiting and running; more are refused
-    max_running_jobs: int | None = None  # more wait
+    max_jobs: int | None = None  # pending and running; more are refused
+    max_running_jobs: int | None = None  # more stay pending
     default_time_limit: float | None = None
     max_time_limit: float | None = None
 
@@ -72,14 +77,18 @@ class Queue(Struct, frozen=True, kw_only=True):
         return not (self.children or self.is_parent)
 
     def walk(self) -> Iterator["Queue"]:
-        """This queue and all below it, parents first."""
+        """Yield this queue and all its descendants, parents first."""
         yield self
         for child in self.children:
             yield from child.walk()
 
 
 class QueueMapping(Struct, frozen=True, kw_only=True):
-    """`name` may be %user; `queue` may hold %user, %primary_group or %secondary_group."""
+    """A rule that sends a user's or group's jobs to a queue, like YARN's queue mappings.
+
+    `name` may be %user, for any user. `queue` may contain %user, %primary_group or
+    %secondary_group.
+    """
 
     kind: Literal["user", "group"]
     name: str
@@ -87,7 +96,10 @@ class QueueMapping(Struct, frozen=True, kw_only=True):
 
 
 class Preemption(Struct, frozen=True, kw_only=True):
-    """Times are in seconds. The defaults give an owner all that it needs in one round."""
+    """The settings of preemption, with times in seconds.
+
+    By default, a queue below its guarantee reclaims all that it needs in one round.
+    """
 
     enabled: bool = True
     interval: float = 1.0
@@ -104,6 +116,11 @@ class Preemption(Struct, frozen=True, kw_only=True):
 
 
 class Policy(Struct, frozen=True, kw_only=True):
+    """All settings of a scheduler. The default is one queue, named "default".
+
+    Jobs that ask for no label may also run on nodes with one of the `non_exclusive_labels`.
+    """
+
     root: Queue = Queue(path="", children=(Queue(path="default", shares={"": Share(percent=100)}),))
     non_exclusive_labels: frozenset[str] = frozenset()
     mappings: tuple[QueueMapping, ...] = ()

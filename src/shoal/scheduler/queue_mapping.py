@@ -1,15 +1,18 @@
-"""Which queue a job goes to, and who may use it."""
+"""The choice of a queue for a job, and the check of who may submit to it."""
 
 from collections.abc import Sequence
 
 from shoal.errors import JobRejected
 from shoal.scheduler.policy import Policy, Queue, QueueMapping
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def choose_queue(policy: Policy, asked: str | None, user: str, groups: Sequence[str]) -> Queue:
-    """The leaf that the mappings give, or else the one that was asked for."""
+    """Return the leaf queue for a job, or raise JobRejected with the valid choices.
+
+    Queue mappings apply if the job names no queue or "default", or if `mappings_override` is set.
+    """
     name = asked or "default"
     if policy.mappings_override or name in ("default", "root.default"):
         for mapping in policy.mappings:
@@ -35,7 +38,7 @@ def choose_queue(policy: Policy, asked: str | None, user: str, groups: Sequence[
 
 
 def find_queues(policy: Policy, name: str) -> list[Queue]:
-    """The queue with this path, or else the leaves whose path ends in this name."""
+    """Return the queue with this path, or else the leaves whose path ends in this name."""
     queues = list(policy.root.walk())
     for path in (name, "" if name == "root" else name.removeprefix("root.")):
         if exact := [queue for queue in queues if queue.path == path]:
@@ -52,6 +55,7 @@ def _matches(mapping: QueueMapping, user: str, groups: Sequence[str]) -> bool:
 
 
 def _target(policy: Policy, mapping: QueueMapping, user: str, groups: Sequence[str]) -> str | None:
+    """Return the path of the leaf that a mapping names for this user, or None if there is none."""
     for secondary in groups[1:] if "%secondary_group" in mapping.queue else [""]:
         words = {"%user": user, "%secondary_group": secondary}
         if groups:
@@ -64,5 +68,5 @@ def _target(policy: Policy, mapping: QueueMapping, user: str, groups: Sequence[s
 
 
 def _listed(queues: list[Queue]) -> str:
-    names = ", ".join(queue.path for queue in queues[:_MOST_LISTED])
-    return names + (" and more (see `shoal queues`)" if len(queues) > _MOST_LISTED else "")
+    names = ", ".join(queue.path for queue in queues[:_MAX_LISTED])
+    return names + (" and more (see `shoal queues`)" if len(queues) > _MAX_LISTED else "")

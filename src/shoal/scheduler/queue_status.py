@@ -1,4 +1,4 @@
-"""The queues as people are shown them."""
+"""The status of each queue, as `shoal queues` and the API report it."""
 
 from collections import Counter, defaultdict
 
@@ -9,11 +9,12 @@ from shoal.scheduler.state.node_partition import NodePartition
 
 
 def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
+    """Return the status of every queue but the root in one node partition, parents first."""
     partition.refresh()
     held: dict[str, Resources] = defaultdict(Resources)
     wanted: dict[str, Resources] = defaultdict(Resources)
     running: Counter[str] = Counter()
-    waiting: Counter[str] = Counter()
+    pending: Counter[str] = Counter()
     for leaf in partition.queue_states.values():
         paths = [queue_state.queue.path for queue_state in leaf.chain]
         for job, count in leaf.jobs.items():
@@ -25,7 +26,7 @@ def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
         for job in leaf.pending_jobs:
             for path in paths:
                 wanted[path] = wanted[path].plus(job.request.resources.times(job.at_most))
-                waiting[path] += not job.workers
+                pending[path] += not job.workers
 
     def status(queue: Queue) -> QueueStatus:
         path, queue_state = queue.path, partition.queue_states[queue.path]
@@ -40,7 +41,7 @@ def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
             held=held[path],
             wanted=wanted[path],
             running_jobs=running[path],
-            waiting_jobs=waiting[path],
+            waiting_jobs=pending[path],
         )
 
     return [status(queue) for queue in partition.policy.root.walk() if queue.path]

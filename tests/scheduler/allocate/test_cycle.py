@@ -1,3 +1,5 @@
+"""The scheduling cycle: queue and job order, placement, labels, backfill and pending reasons."""
+
 import pytest
 from msgspec.structs import replace
 from support.scheduling import Bench, policy, queue
@@ -21,7 +23,7 @@ from shoal.scheduler.policy import Share
         ),
     ],
 )
-def test_two_hungry_queues(queues, expected):
+def test_two_queues_that_both_want_the_whole_cluster(queues, expected):
     bench = Bench(policy(*queues), 12)
     bench.add("a", "a", [12])
     assert tuple(bench.submit("b", "b", [12]).values()) == expected
@@ -73,7 +75,7 @@ def test_a_gang_takes_few_nodes_and_the_tightest(nodes, workers, expected):
     assert bench.where("j") == [f"n{digit}" for digit in expected]
 
 
-def test_elastic_jobs_share_what_waiting_jobs_leave():
+def test_elastic_jobs_share_what_pending_jobs_leave():
     bench = Bench(policy(), 8)
     bench.add("one", n=(1, 8))
     bench.add("two", n=(1, 8))
@@ -128,14 +130,14 @@ def test_backfill_must_end_before_the_reservation_is_due(limit, starts):
     assert bench.why("gang").estimated_start == bench.now + 60
 
 
-def test_a_reservation_to_borrow_does_not_hold_up_an_owner():
+def test_a_reservation_to_borrow_does_not_block_a_job_within_its_guarantee():
     bench = Bench(policy(queue("a", 50), queue("b", 50)), 4)
     bench.submit("long", "b")
     bench.submit("gang", "a", 4)
     assert bench.submit("owned", "b", [3]) == {"long": 1, "owned": 1}
 
 
-def test_a_job_that_waits_for_a_node_holds_nobody_up():
+def test_a_job_that_waits_for_a_node_blocks_no_other_job():
     bench = Bench(policy(), 2, 2)
     bench.scheduler.set_node(bench.nodes[1], usable=False)
     bench.add("gang", n=4)
@@ -153,7 +155,7 @@ def test_a_job_that_waits_for_a_node_holds_nobody_up():
         ({"max_running_jobs": 1}, 1, "max_running_jobs", "may run 1 job at once"),
     ],
 )
-def test_why(settings, workers, reason, words):
+def test_the_pending_reason_names_the_limit(settings, workers, reason, words):
     bench = Bench(policy(queue("a", **settings)), 4)
     bench.submit("running", n=2)
     assert bench.submit("j", n=workers) == {"running": 2}
@@ -172,7 +174,7 @@ def test_the_estimate_counts_the_jobs_ahead():
     assert (why.reason, why.jobs_ahead, why.estimated_start) == ("reserved", ["gang"], 190)
 
 
-def test_a_new_size_of_worker_is_seen_in_room_that_earlier_passes_looked_at():
+def test_a_new_size_of_worker_fits_in_resources_that_earlier_cycles_examined():
     bench = Bench(policy(), 4, 4, 4, (4, 1, ""))
     bench.submit("running", n=[4], cpus=3)
     for index, cpus in enumerate([4, 3.5, 3, 2]):

@@ -1,4 +1,4 @@
-"""Where a job that does not fit yet should wait, and when the room will be there."""
+"""Backfill planning: which nodes a blocked job reserves, and when time limits will free them."""
 
 import heapq
 import math
@@ -15,60 +15,66 @@ from shoal.scheduler.state.records import (
 )
 
 _ALL_NODES_UP_TO = 32
-_ROOMIEST = 4
-# A node may be nearly free for days. A job that is passed over again and again keeps more nodes.
-_PASSES_PER_SPARE = 8
-_MOST_SPARES = 3
+_EMPTIEST_NODES = 4
+# A node may stay nearly free for days, so a job that is passed over repeatedly reserves spares.
+_CYCLES_PER_SPARE = 8
+_MAX_SPARES = 3
 
 
 def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Placement:
-    """Add, to the places that are free already, those that are nearest to being free."""
+    """Return the places that a job reserves: `ready`, which are free, and the nearest to free."""
     size, missing = job.request.resources, job.at_least - sum(ready.values())
-    missing += min(_MOST_SPARES, job.passed_over // max(_PASSES_PER_SPARE, len(partition.nodes)))
+    missing += min(_MAX_SPARES, job.passed_over // max(_CYCLES_PER_SPARE, len(partition.nodes)))
     if len(partition.nodes) > _ALL_NODES_UP_TO:
-        nodes, heeds_limits = _likely_nodes(partition, job, ready, missing), False
+        nodes, uses_time_limits = _candidate_nodes(partition, job, ready, missing), False
     else:
-        nodes, heeds_limits = partition.nodes.values(), True
-    # Each node offers its next place. A place that time limits will free beats any other.
+        nodes, uses_time_limits = partition.nodes.values(), True
+    # Each node offers a place for one more worker. One that time limits will free beats any other.
     offers: list[tuple[bool, float, int, SchedulerNode, float]] = []
     for node in nodes:
         if node.usable:
             count = ready.get(node, 0) + 1
-            in_sight = _in_sight(size, node) if heeds_limits else math.inf
-            lack = count - size.fractional_count_left(node.free, node.kept)
-            offers.append((count > in_sight, lack, len(offers), node, in_sight))
+            assured = _count_after_known_ends(size, node) if uses_time_limits else math.inf
+            shortfall = count - size.fractional_count_left(node.free, node.reserved)
+            offers.append((count > assured, shortfall, len(offers), node, assured))
     heapq.heapify(offers)
     places = dict(ready)
     while missing and offers:
-        _, lack, order, node, in_sight = offers[0]
+        _, shortfall, order, node, assured = offers[0]
         count = places.get(node, 0) + 1
-        if count <= job.at_least and size.fits_left(count, node.spec.resources, node.kept):
+        if count <= job.at_least and size.fits_left(count, node.spec.resources, node.reserved):
             places[node], missing = count, missing - 1
-            heapq.heapreplace(offers, (count >= in_sight, lack + 1, order, node, in_sight))
+            heapq.heapreplace(offers, (count >= assured, shortfall + 1, order, node, assured))
         else:
             heapq.heappop(offers)
     return places
 
 
-def _in_sight(size: Resources, node: SchedulerNode) -> int:
-    """How many workers fit in what is not kept, once all that has an end has gone."""
+def _count_after_known_ends(size: Resources, node: SchedulerNode) -> int:
+    """Return how many workers fit, unreserved, once all workers with a known end have gone."""
     _, free_at_last = (node.outlook or _look_ahead(node))[-1]
-    return size.count_left(free_at_last, node.kept)
+    return size.count_left(free_at_last, node.reserved)
 
 
-def _likely_nodes(
+def _candidate_nodes(
     partition: NodePartition, job: SchedulerJob, ready: Placement, missing: int
 ) -> Iterable[SchedulerNode]:
-    """In a large pool, a reservation moves only to nodes where something has happened."""
-    earlier = [node for node in job.reserved if node.spec.label == partition.label]
-    roomiest = () if earlier else islice(partition.by_available.descending(), _ROOMIEST + missing)
-    return dict.fromkeys((*ready, *earlier, *partition.recent, *roomiest))
+    """Return the few nodes that a reservation considers in a large partition.
+
+    They are the nodes that fit a worker already, those of the job's last reservation (or else the
+    emptiest), and those on which a worker recently ended.
+    """
+    earlier = [node for node in job.last_reservation if node.spec.label == partition.label]
+    emptiest = (
+        () if earlier else islice(partition.by_available.descending(), _EMPTIEST_NODES + missing)
+    )
+    return dict.fromkeys((*ready, *earlier, *partition.recently_released, *emptiest))
 
 
 def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
-    """When time limits will have made room on the node for one worker, for two, and up to `most`.
+    """Return the times by which one worker, two, and so on up to `most` will fit on the node.
 
-    The list ends where they free no more.
+    The list is shorter if time limits and graces do not free that much.
     """
     times: list[float] = []
     for time, free in node.outlook or _look_ahead(node):
@@ -79,7 +85,7 @@ def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
 
 
 def _look_ahead(node: SchedulerNode) -> list[tuple[float, Resources]]:
-    """What is free now, and after each worker that has an end."""
+    """Compute and cache (time, free resources) for now and after each known end of a worker."""
     outlook = node.outlook = [(-math.inf, node.free)]
     endings = [
         (worker.ends_by, worker.size)
@@ -92,7 +98,7 @@ def _look_ahead(node: SchedulerNode) -> list[tuple[float, Resources]]:
 
 
 def headroom_at(queue_state: QueueState, need: Resources) -> float:
-    """When time limits will have brought a queue far enough below its maximum."""
+    """Return when time limits will let `need` fit under the queue's maximum, or infinity."""
     available = queue_state.maximum.minus(queue_state.used)
     if need.count_in(available):
         return -math.inf
@@ -111,30 +117,30 @@ def headroom_at(queue_state: QueueState, need: Resources) -> float:
 def earliest_start(
     partition: NodePartition, job: SchedulerJob, before: Iterable[SchedulerJob], now: float
 ) -> float:
-    """When time limits let the job start at the latest, if the jobs `before` it go first."""
-    by_available = {node: node.free for node in partition.nodes.values() if node.usable}
+    """Return the time by which time limits let the job start, if the jobs `before` go first."""
+    free_by_node = {node: node.free for node in partition.nodes.values() if node.usable}
     endings = [
         (worker.ends_by, serial, node, worker.size)
-        for node in by_available
+        for node in free_by_node
         for serial, worker in node.workers.items()
     ]
     heapq.heapify(endings)
     serial = 0
     for starter in (*before, job):
         size, missing = starter.request.resources, starter.at_least
-        fits = {node: size.count_in(available) for node, available in by_available.items()}
+        fits = {node: size.count_in(available) for node, available in free_by_node.items()}
         found = sum(fits.values())
         while found < missing:
             if not endings or endings[0][0] == math.inf:
                 return math.inf
             ends_by, _, node, freed = heapq.heappop(endings)
-            now, by_available[node] = max(now, ends_by), by_available[node].plus(freed)
+            now, free_by_node[node] = max(now, ends_by), free_by_node[node].plus(freed)
             found -= fits[node]
-            fits[node] = size.count_in(by_available[node])
+            fits[node] = size.count_in(free_by_node[node])
             found += fits[node]
         for node, count in fits.items():
             if taken := min(count, missing):
                 missing, serial, amount = missing - taken, serial - 1, size.times(taken)
-                by_available[node] = by_available[node].minus(amount)
+                free_by_node[node] = free_by_node[node].minus(amount)
                 heapq.heappush(endings, (starter.end_if_started(now), serial, node, amount))
     return now

@@ -1,9 +1,12 @@
-"""The reservations of one pass, and whom they bind.
+"""The backfill reservations of one scheduling cycle, and the rules for which jobs they block.
 
-A job that does not fit reserves: those behind it cannot take the room, or the part of a queue's
-maximum, that it waits for. Reservations last for the pass, so they always follow the present order.
-Two kinds of job may use reserved room: one whose time limit ends before the reservation is due, and
-one that stays within its guarantee when the reservation is another queue's attempt to borrow.
+A job that does not fit makes a reservation, so that later jobs cannot take the node resources, or
+the headroom under a queue's maximum, that it waits for. Reservations last for one cycle, so they
+always follow the present order of jobs.
+
+Two kinds of job may ignore a reservation: one whose time limit ends before the reservation is due,
+and one that stays within its queue's guarantee when the reservation would take another queue beyond
+its own.
 """
 
 import math
@@ -14,13 +17,16 @@ from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob
 
-_MOST = 4
-MOST_IN_ONE_LEAF = 2
+_MAX_RESERVATIONS = 4
+MAX_PER_LEAF = 2
 
 
 @dataclass(eq=False, slots=True)
 class BackfillReservation:
-    """A reservation: of `places`, or, if a queue's maximum is in the way, of its headroom."""
+    """One job's reservation: of `places` on nodes, or of headroom under the queue `limit`.
+
+    `borrows` is true if the job would take its leaf queue beyond its guarantee.
+    """
 
     job: SchedulerJob
     leaf: QueueState
@@ -31,7 +37,7 @@ class BackfillReservation:
 
     @property
     def due(self) -> float:
-        """When time limits will have freed enough of it."""
+        """The time by which time limits will have freed enough for the job, or infinity."""
         if self._due is None:
             size, count = self.job.shape
             if self.limit:
@@ -47,98 +53,116 @@ IgnoredReservations = tuple[BackfillReservation, ...]
 
 
 class Reservations:
+    """The backfill reservations made so far in one scheduling cycle on one node partition."""
+
     def __init__(self, partition: NodePartition, now: float, last_end: float) -> None:
         self.on_nodes: list[BackfillReservation] = []
         self._partition, self._now, self._last_end = partition, now, last_end
-        self._on_limits: dict[QueueState, BackfillReservation] = {}
-        self._lifted: IgnoredReservations = ()
-        self._holders: list[SchedulerJob] = []
+        self.on_maximums: dict[QueueState, BackfillReservation] = {}
+        self._ignored: IgnoredReservations = ()
+        self._jobs: list[SchedulerJob] = []
         self._leaves: list[QueueState] = []
 
     @property
     def are_full(self) -> bool:
-        return len(self.on_nodes) >= _MOST
+        return len(self.on_nodes) >= _MAX_RESERVATIONS
 
     def is_open_to(self, leaf: QueueState) -> bool:
-        return len(self.on_nodes) < _MOST and self._leaves.count(leaf) < MOST_IN_ONE_LEAF
+        """Return whether the caps on reservations let another job of this leaf reserve nodes."""
+        return len(self.on_nodes) < _MAX_RESERVATIONS and self._leaves.count(leaf) < MAX_PER_LEAF
 
     def may_reserve(self, leaf: QueueState, job: SchedulerJob) -> bool:
-        return job not in self._holders and self._could_start(leaf, job)
+        """Return whether the job has no reservation of nodes yet, and qualifies for one."""
+        return job not in self._jobs and self._could_start(leaf, job)
 
     def reserve(self, leaf: QueueState, job: SchedulerJob, ready: Placement) -> Placement:
+        """Reserve nodes for the job, starting from the free places `ready`. Return the places."""
         places = reserve(self._partition, job, ready)
         self.on_nodes.append(BackfillReservation(job, leaf, _borrows(leaf, job), places))
-        self._holders.append(job)
+        self._jobs.append(job)
         self._leaves.append(leaf)
-        self._partition.keep((job.request.resources, places, 1))
+        self._partition.change_reserved((job.request.resources, places, 1))
         return places
 
-    def limit_in_the_way(self, leaf: QueueState, job: SchedulerJob) -> QueueState | None:
-        """The queue whose maximum holds the job back. The first such job reserves its headroom."""
+    def blocking_maximum(self, leaf: QueueState, job: SchedulerJob) -> QueueState | None:
+        """Return the queue whose maximum blocks the job, or None.
+
+        The first job that a maximum blocks reserves the headroom under it, as a side effect.
+        """
         is_lent = job.request.label != self._partition.label
         for queue_state in leaf.chain:
             if queue_state.maximum == queue_state.total or (
                 is_lent and not queue_state.maximum.millicpus
             ):
                 continue
-            left, hold = (
-                queue_state.maximum.minus(queue_state.used),
-                self._on_limits.get(queue_state),
-            )
+            left = queue_state.maximum.minus(queue_state.used)
+            reservation = self.on_maximums.get(queue_state)
             end = job.end_if_started(self._now)
-            if hold and self._binds(hold, leaf, self._is_owner(leaf, job), end):
-                left = left.minus(hold.job.need)
+            if reservation and self._binds(reservation, leaf, self._is_guaranteed(leaf, job), end):
+                left = left.minus(reservation.job.need)
             if job.request.resources.count_in(left) < job.at_least:
-                if not hold and self._could_start(leaf, job):
-                    self._on_limits[queue_state] = BackfillReservation(
+                if not reservation and self._could_start(leaf, job):
+                    self.on_maximums[queue_state] = BackfillReservation(
                         job, leaf, _borrows(leaf, job), {}, queue_state
                     )
                 return queue_state
         return None
 
-    def lifted_for(self, leaf: QueueState, job: SchedulerJob) -> IgnoredReservations:
+    def ignored_for(self, leaf: QueueState, job: SchedulerJob) -> IgnoredReservations:
+        """Return the reservations of nodes that this job may ignore."""
         if not self.on_nodes:
             return ()
-        is_owner, end = self._is_owner(leaf, job), job.end_if_started(self._now)
-        if not is_owner and end > self._last_end:
+        is_guaranteed, end = self._is_guaranteed(leaf, job), job.end_if_started(self._now)
+        if not is_guaranteed and end > self._last_end:
             return ()
-        return tuple([h for h in self.on_nodes if not self._binds(h, leaf, is_owner, end)])
+        return tuple([r for r in self.on_nodes if not self._binds(r, leaf, is_guaranteed, end)])
 
-    def lifted_by_time(self, shortest: float) -> IgnoredReservations:
-        """Those that may not bind a job that runs for `shortest` or longer."""
+    def ignored_by_time(self, shortest: float) -> IgnoredReservations:
+        """Return the reservations that a job with a time limit of `shortest` could backfill."""
         if (end := self._now + shortest) > self._last_end:
             return ()
-        return tuple([hold for hold in self.on_nodes if end <= hold.due < math.inf])
+        return tuple(
+            [reservation for reservation in self.on_nodes if end <= reservation.due < math.inf]
+        )
 
-    def lifted_for_owner(
+    def ignored_within_guarantee(
         self, leaf: QueueState | None, also: IgnoredReservations
     ) -> IgnoredReservations:
-        """Those that do not bind a job within the guarantee of `leaf`, or of some leaf."""
-        return tuple([h for h in self.on_nodes if (h.borrows and h.leaf is not leaf) or h in also])
+        """Return `also`, and the reservations that a job within its guarantee may ignore.
 
-    def lift(self, lifted: IgnoredReservations) -> None:
-        """Have the nodes keep room for every reservation but these."""
-        if lifted != self._lifted:
+        The job is one of `leaf`, or of any leaf if that is None.
+        """
+        return tuple([r for r in self.on_nodes if (r.borrows and r.leaf is not leaf) or r in also])
+
+    def ignore(self, ignored: IgnoredReservations) -> None:
+        """Update the nodes so that every reservation is in force except the `ignored` ones."""
+        if ignored != self._ignored:
             changes = [
-                (hold.job.request.resources, hold.places, sign)
-                for hold in self.on_nodes
-                if (sign := (hold in self._lifted) - (hold in lifted))
+                (reservation.job.request.resources, reservation.places, sign)
+                for reservation in self.on_nodes
+                if (sign := (reservation in self._ignored) - (reservation in ignored))
             ]
-            self._partition.keep(*changes)
-            self._lifted = lifted
+            self._partition.change_reserved(*changes)
+            self._ignored = ignored
 
     def _binds(
-        self, hold: BackfillReservation, leaf: QueueState, is_owner: bool, end: float
+        self, reservation: BackfillReservation, leaf: QueueState, is_guaranteed: bool, end: float
     ) -> bool:
-        if is_owner and hold.borrows and hold.leaf is not leaf:
+        """Return whether the reservation blocks a job of `leaf` that would run until `end`."""
+        if is_guaranteed and reservation.borrows and reservation.leaf is not leaf:
             return False
-        return not (end <= self._last_end and end <= hold.due < math.inf)
+        return not (end <= self._last_end and end <= reservation.due < math.inf)
 
-    def _is_owner(self, leaf: QueueState, job: SchedulerJob) -> bool:
+    def _is_guaranteed(self, leaf: QueueState, job: SchedulerJob) -> bool:
+        """Return whether the job asks for this partition and fits in its queue's guarantee."""
         return job.request.label == self._partition.label and not _borrows(leaf, job)
 
     def _could_start(self, leaf: QueueState, job: SchedulerJob) -> bool:
-        """A job that grows, or waits for nodes to come back or a wider limit, holds nobody up."""
+        """Return whether the job qualifies for a reservation.
+
+        An elastic job that only grows does not. Nor does a job that is too large for the usable
+        nodes or for a queue's maximum, because it would block others indefinitely.
+        """
         size, count = job.request.resources, job.at_least
         if job.is_growing or self._partition.capacity(size) < count:
             return False
@@ -152,4 +176,5 @@ class Reservations:
 
 
 def _borrows(leaf: QueueState, job: SchedulerJob) -> bool:
+    """Return whether starting the job would take its leaf queue beyond its guarantee."""
     return not job.request.resources.fits_left(job.at_least, leaf.guaranteed, leaf.used)

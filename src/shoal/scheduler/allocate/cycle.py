@@ -1,13 +1,13 @@
-"""One pass over the waiting jobs, which starts all that may start on the nodes with one label.
+"""The scheduling cycle, which starts every pending job that may start in one node partition.
 
-Jobs for which room was freed come first. Then queues are served by lowest use of their guarantee,
-one grant at a time, and their jobs in order.
+Nominees, the jobs for which preemption has freed resources, go first. Then the leaf queue that uses
+the least of its guarantee gets one grant, for its first job that can start, and this repeats.
 """
 
 import math
 
 from shoal.scheduler.allocate.backfill_reservations import (
-    MOST_IN_ONE_LEAF,
+    MAX_PER_LEAF,
     IgnoredReservations,
     Reservations,
 )
@@ -18,41 +18,45 @@ from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob, Shape
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
-_LOOKAHEAD = 1000  # kinds of job that may find no room, before a pass looks no further
+_LOOKAHEAD = 1000  # how many jobs may fail to fit before a cycle gives up
 
 
 class SchedulingCycle:
-    """A `dry` pass grants nothing, and only finds out who reserves what."""
+    """One scheduling cycle. After `run`, `granted` and `reservations` hold its decisions.
+
+    A `dry` cycle grants nothing, and only finds out which jobs would reserve which nodes.
+    """
 
     def __init__(
         self, state: SchedulerState, partition: NodePartition, now: float, dry: bool = False
     ) -> None:
         self.granted: list[Allocation] = []
-        self.holds = Reservations(partition, now, state.last_end)
+        self.reservations = Reservations(partition, now, state.last_end)
         self._state, self._partition, self._now, self._dry = state, partition, now, dry
         self._fitting: dict[
             IgnoredReservations, set[Shape]
-        ] = {}  # may hold too many, as room only shrinks
+        ] = {}  # may list too many, as free resources only shrink
         self._misses = 0
 
     def run(self) -> "SchedulingCycle":
         partition = self._partition
         for job in [] if self._dry else list(partition.nominees):
-            self._honour_claim(job)
+            self._start_nominee(job)
         self._serve(partition)
         if partition.lends:
             self._serve(self._state.partition(""))
-        self.holds.lift(tuple(self.holds.on_nodes))
+        self.reservations.ignore(tuple(self.reservations.on_nodes))
         if self.granted:
-            for hold in self.holds.on_nodes:
-                hold.job.passed_over += 1
+            for reservation in self.reservations.on_nodes:
+                reservation.job.passed_over += 1
         return self
 
-    def _honour_claim(self, job: SchedulerJob) -> None:
+    def _start_nominee(self, job: SchedulerJob) -> None:
+        """Start a nominated job if it fits. The rest stays nominated until its victims exit."""
         partition, nomination = self._partition, job.nomination
         partition.nominate(job, {})
-        # The user's limit was checked for the claim, and may have fallen since only because the
-        # victims now wait too.
+        # The user's limit was checked for the nomination. It can have fallen since then only
+        # because the victims have become pending too.
         size, count = (
             job.request.resources,
             min(sum(nomination.values()), partition.leaf(job).headroom(job)),
@@ -68,14 +72,18 @@ class SchedulingCycle:
             job.awaited = []
 
     def _serve(self, asking: NodePartition) -> None:
+        """Make grants to the jobs pending in `asking`: this partition, or one that it lends to."""
         done: set[QueueState] = set()
         skips: dict[QueueState, int] = {}
         self._fitting.clear()
-        while self._has_room_for(asking):
-            reserved, is_for_owners = len(self.holds.on_nodes), self._is_only_for_owners(asking)
+        while self._any_worker_fits(asking):
+            reserved, only_guaranteed = (
+                len(self.reservations.on_nodes),
+                self._only_guaranteed_can_start(asking),
+            )
             for leaf in asking.root.waiting_leaves(done):
                 if (
-                    is_for_owners
+                    only_guaranteed
                     and leaf.pending_jobs.fewest_cpus
                     > leaf.guaranteed.millicpus - leaf.used.millicpus
                 ):
@@ -86,32 +94,40 @@ class SchedulingCycle:
                 done.add(leaf)
                 if self._misses > _LOOKAHEAD:
                     return
-                if len(self.holds.on_nodes) > reserved:
+                if len(self.reservations.on_nodes) > reserved:
                     break
             else:
                 return
 
-    def _has_room_for(self, asking: NodePartition) -> bool:
-        """Whether any waiting worker fits anywhere. In a busy cluster this ends most passes."""
+    def _any_worker_fits(self, asking: NodePartition) -> bool:
+        """Return whether any pending worker may fit on any node.
+
+        In a busy cluster this check ends most cycles. A dry cycle goes on until it can reserve no
+        more.
+        """
         if self._dry:
-            return not self.holds.are_full
+            return not self.reservations.are_full
         sizes = asking.least_sizes()
         for size in sizes:
             if self._partition.by_available.covers(size):
                 return True
-        for hold in self.holds.lifted_for_owner(None, self.holds.lifted_by_time(asking.shortest)):
-            for node in hold.places:
+        for reservation in self.reservations.ignored_within_guarantee(
+            None, self.reservations.ignored_by_time(asking.shortest_time_limit)
+        ):
+            for node in reservation.places:
                 for size in sizes:
                     if size.fits_in(node.free):
                         return True
         return False
 
-    def _is_only_for_owners(self, asking: NodePartition) -> bool:
-        """Whether all that is left to do is for jobs that stay within their guarantees."""
-        holds = self.holds
-        if asking is not self._partition or not holds.are_full:
+    def _only_guaranteed_can_start(self, asking: NodePartition) -> bool:
+        """Return whether only jobs within their queues' guarantees can still start."""
+        reservations = self.reservations
+        if asking is not self._partition or not reservations.are_full:
             return False
-        return not self._fitting_without(asking, holds.lifted_by_time(asking.shortest))
+        return not self._fitting_without(
+            asking, reservations.ignored_by_time(asking.shortest_time_limit)
+        )
 
     def _serve_leaf(
         self, asking: NodePartition, asker: QueueState, skips: dict[QueueState, int]
@@ -122,12 +138,12 @@ class SchedulingCycle:
         if is_home and leaf.is_stalled:
             return False
         first, fitting = skips.get(asker, 0), None
-        if self._misses and not self.holds.is_open_to(leaf):
-            fitting = self._what_fits(asking, leaf, asker)
+        if self._misses and not self.reservations.is_open_to(leaf):
+            fitting = self._shapes_that_may_fit(asking, leaf, asker)
             if not fitting:
                 return False
-        # The first few may have a maximum to reserve, even if there is no room for them.
-        always = MOST_IN_ONE_LEAF if leaf.maximum != leaf.total else 0
+        # The first few may have a maximum to reserve, even if they fit on no node.
+        always = MAX_PER_LEAF if leaf.maximum != leaf.total else 0
         is_stalled = is_home and not first
         for at in range(first, len(pending_jobs.heads)):
             job = pending_jobs.heads[at][1]
@@ -136,7 +152,7 @@ class SchedulingCycle:
                 is_stalled = False
             elif is_home and leaf.limits_users and leaf.user_headroom(job) < job.at_least:
                 continue
-            elif limit := self.holds.limit_in_the_way(leaf, job):
+            elif limit := self.reservations.blocking_maximum(leaf, job):
                 is_stalled = is_stalled and limit is leaf
             elif self._start(leaf, job):
                 # A grant can raise the limit of a user who was skipped.
@@ -146,27 +162,29 @@ class SchedulingCycle:
                 return False
             elif fitting is not None:
                 is_stalled = False
-            elif not self._has_room_for(asking):
+            elif not self._any_worker_fits(asking):
                 return False
             else:
                 is_stalled = False
-                if not self.holds.is_open_to(leaf):
-                    fitting = self._what_fits(asking, leaf, asker)
+                if not self.reservations.is_open_to(leaf):
+                    fitting = self._shapes_that_may_fit(asking, leaf, asker)
                     if not fitting:
                         return False
         if is_stalled:
             leaf.is_stalled = True
         return False
 
-    def _what_fits(self, asking: NodePartition, leaf: QueueState, asker: QueueState) -> set[Shape]:
-        """The shapes that wait in the leaf and may have room, given what binds them."""
-        pending_jobs, holds = asker.pending_jobs, self.holds
-        narrow = holds.lifted_by_time(pending_jobs.shortest)
+    def _shapes_that_may_fit(
+        self, asking: NodePartition, leaf: QueueState, asker: QueueState
+    ) -> set[Shape]:
+        """Return the leaf's pending (worker size, count) pairs that may fit on the nodes."""
+        pending_jobs, reservations = asker.pending_jobs, self.reservations
+        narrow = reservations.ignored_by_time(pending_jobs.shortest_time_limit)
         anyway = self._fitting_without(asking, narrow)
         shapes = pending_jobs.shapes.keys() & anyway if anyway else set()
         if pending_jobs.fewest_cpus <= (
             cpus := leaf.guaranteed.millicpus - leaf.used.millicpus
-        ) and ((wide := holds.lifted_for_owner(leaf, narrow)) != narrow):
+        ) and ((wide := reservations.ignored_within_guarantee(leaf, narrow)) != narrow):
             for shape in self._fitting_without(asking, wide):
                 size, count = shape
                 if (
@@ -177,26 +195,28 @@ class SchedulingCycle:
                     shapes.add(shape)
         return shapes
 
-    def _fitting_without(self, asking: NodePartition, lifted: IgnoredReservations) -> set[Shape]:
-        if (fitting := self._fitting.get(lifted)) is None:
-            self.holds.lift(lifted)
-            fitting = self._fitting[lifted] = asking.shapes_that_fit(self._partition.by_available)
+    def _fitting_without(self, asking: NodePartition, ignored: IgnoredReservations) -> set[Shape]:
+        """Return the pending (worker size, count) pairs that fit if `ignored` are not in force."""
+        if (fitting := self._fitting.get(ignored)) is None:
+            self.reservations.ignore(ignored)
+            fitting = self._fitting[ignored] = asking.shapes_that_fit(self._partition.by_available)
         return fitting
 
     def _start(self, leaf: QueueState, job: SchedulerJob) -> bool:
-        holds = self.holds
-        lifted = holds.lifted_for(leaf, job)
-        may_reserve = holds.is_open_to(leaf) and holds.may_reserve(leaf, job)
-        fitting = self._fitting.get(lifted)
+        """Start the job if it fits, and return whether it did. If not, reserve nodes if allowed."""
+        reservations = self.reservations
+        ignored = reservations.ignored_for(leaf, job)
+        may_reserve = reservations.is_open_to(leaf) and reservations.may_reserve(leaf, job)
+        fitting = self._fitting.get(ignored)
         if may_reserve or fitting is None or job.shape in fitting:
-            holds.lift(lifted)
+            reservations.ignore(ignored)
             places = place(self._partition.by_available, job.request.resources, job.at_least)
             if sum(places.values()) < job.at_least:
                 if fitting is not None:
                     fitting.discard(job.shape)
                 if may_reserve:
-                    reserved = holds.reserve(leaf, job, places)
-                    job.reserved = job.reserved if self._dry else reserved
+                    reserved = reservations.reserve(leaf, job, places)
+                    job.last_reservation = job.last_reservation if self._dry else reserved
                     self._fitting.clear()
             elif not self._dry:
                 self.granted += self._state.grant(job, places, self._now)
@@ -207,7 +227,7 @@ class SchedulingCycle:
 
 
 def _remainder(nomination: Placement, taken: Placement) -> Placement:
-    """What is left of a claim once as many workers have started, on its nodes or elsewhere."""
+    """Return what is left of a nomination after the `taken` workers start, there or elsewhere."""
     elsewhere = sum(max(0, count - nomination.get(node, 0)) for node, count in taken.items())
     left: Placement = {}
     for node, count in nomination.items():

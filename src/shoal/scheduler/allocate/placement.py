@@ -1,4 +1,4 @@
-"""Which nodes a job's workers go on."""
+"""The choice of nodes for a job's workers."""
 
 from collections.abc import Iterable
 
@@ -8,9 +8,9 @@ from shoal.scheduler.state.resource_index import ResourceIndex
 
 
 def place(by_available: ResourceIndex[SchedulerNode], size: Resources, count: int) -> Placement:
-    """Room for `count` workers on as few nodes as possible, or all there is if that is less.
+    """Place `count` workers on as few nodes as possible, or as many as fit if that is fewer.
 
-    The tightest node that will do is preferred, which leaves the emptier ones for large jobs.
+    The tightest node that suffices is preferred, which leaves the emptier ones for large jobs.
     """
     for available in by_available.covering(size.times(count) if count > 1 else size):
         return {next(iter(by_available.items[available])): count}
@@ -27,7 +27,10 @@ def place(by_available: ResourceIndex[SchedulerNode], size: Resources, count: in
 
 
 def pack(offers: Iterable[tuple[SchedulerNode, int]], count: int) -> Placement:
-    """Fill the nodes that take most, and put the remainder on the smallest that takes it whole."""
+    """Spread `count` workers over nodes, given how many fit on each.
+
+    The nodes that take most are filled first, and the remainder goes on the smallest that fits it.
+    """
     ranked = sorted(offers, key=lambda offer: -offer[1])
     places: Placement = {}
     for at, (node, fits) in enumerate(ranked):

@@ -1,4 +1,4 @@
-"""The nodes with one label, the queues' accounts on them, and the jobs that wait for them."""
+"""A node partition: the nodes with one label, the queues' usage of them, and their pending jobs."""
 
 import math
 from collections import defaultdict
@@ -7,16 +7,21 @@ from collections.abc import Mapping
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.policy import Policy
 from shoal.scheduler.state.pending_jobs import sort_key
-from shoal.scheduler.state.queue_shares import divide
+from shoal.scheduler.state.queue_shares import resolve_shares
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode, Shape
 from shoal.scheduler.state.resource_index import ResourceIndex
 
-_RECENT = 3
-_REMEMBERED = 1024
+_RECENT_NODES = 3
+_CACHE_SIZE = 1024
 
 
 class NodePartition:
+    """The scheduler's state for the nodes with one label. "" is the unlabelled partition.
+
+    If the label is non-exclusive, the partition `lends` idle nodes to jobs that ask for no label.
+    """
+
     def __init__(self, label: str, policy: Policy, past_use: Mapping[str, Mapping[str, float]]):
         self.label, self.policy, self._past_use = label, policy, past_use
         self.lends = bool(label) and label in policy.non_exclusive_labels
@@ -25,20 +30,19 @@ class NodePartition:
             queue_state.queue.path: queue_state for queue_state in self.root.walk()
         }
         self.nodes: dict[str, SchedulerNode] = {}
-        self.by_available: ResourceIndex[SchedulerNode] = (
-            ResourceIndex()
-        )  # those on which something could start
-        self.sizes: ResourceIndex[int] = (
-            ResourceIndex()
-        )  # the waiting jobs' shapes: counts, by worker size
+        # The nodes on which something could start.
+        self.by_available: ResourceIndex[SchedulerNode] = ResourceIndex()
+        # For each pending worker size, the numbers of workers that jobs need at once.
+        self.sizes: ResourceIndex[int] = ResourceIndex()
         self._shapes: dict[Shape, int] = defaultdict(int)
-        self.shortest = math.inf  # no waiting job's time limit is shorter
+        self.shortest_time_limit = math.inf  # a lower bound on pending jobs' time limits
         self.nominees: dict[SchedulerJob, None] = {}
-        self.recent: dict[SchedulerNode, None] = {}  # where workers have last left
+        self.recently_released: dict[SchedulerNode, None] = {}  # where workers last ended
         self.total = NOTHING  # of the usable nodes, and what is still held on the others
-        self.is_stale = True  # the total has changed, and the shares have yet to follow
-        self._least: list[Resources] | None = None
-        self._takes: dict[Resources, list[tuple[Resources, int]]] = {}  # by room: size and count
+        self.is_stale = True  # the nodes have changed since the queues' shares were computed
+        self._least_sizes: list[Resources] | None = None
+        # For a free amount, each pending worker size that fits in it, and how many times.
+        self._fit_cache: dict[Resources, list[tuple[Resources, int]]] = {}
         self._capacities: dict[Resources, int] = {}
 
     def leaf(self, job: SchedulerJob) -> QueueState:
@@ -47,8 +51,9 @@ class NodePartition:
     # Nodes
 
     def add_node(self, node: SchedulerNode) -> None:
+        """Add a node, and charge any workers that it has to their queues."""
         self.nodes[node.spec.name], self.is_stale = node, True
-        node.available = node.kept = NOTHING
+        node.available = node.reserved = NOTHING
         node.outlook = None
         self.refile(node)
         for worker in node.workers.values():
@@ -56,6 +61,7 @@ class NodePartition:
             self.leaf(worker.job).charge(worker.job, 1)
 
     def remove_node(self, node: SchedulerNode) -> None:
+        """Remove a node, uncharge its workers, and cancel the nominations that include it."""
         for job in [job for job in self.nominees if node in job.nomination]:
             self.nominate(job, {})
         for worker in node.workers.values():
@@ -63,71 +69,84 @@ class NodePartition:
         if node.available.millicpus:
             self.by_available.remove(node.available, node)
         del self.nodes[node.spec.name]
-        self.recent.pop(node, None)
+        self.recently_released.pop(node, None)
         self.is_stale = True
 
     def refile(self, node: SchedulerNode) -> None:
+        """Recompute what is available on a node, and update its entry in `by_available`."""
         if node.available.millicpus:
             self.by_available.remove(node.available, node)
-        free, kept = node.free, node.kept
-        if not node.usable or free.millicpus <= kept.millicpus:
+        free, reserved = node.free, node.reserved
+        if not node.usable or free.millicpus <= reserved.millicpus:
             node.available = NOTHING
             return
-        if kept.millicpus:
-            free = free.minus(kept)
+        if reserved.millicpus:
+            free = free.minus(reserved)
         node.available = free = free.at_least_zero()
         self.by_available.add(free, node)
 
-    def note_release(self, node: SchedulerNode) -> None:
-        self.recent.pop(node, None)
-        self.recent[node] = None
-        if len(self.recent) > _RECENT:
-            del self.recent[next(iter(self.recent))]
+    def record_release(self, node: SchedulerNode) -> None:
+        """Remember that a worker ended on this node, so that reservations consider moving to it."""
+        self.recently_released.pop(node, None)
+        self.recently_released[node] = None
+        if len(self.recently_released) > _RECENT_NODES:
+            del self.recently_released[next(iter(self.recently_released))]
 
     def refresh(self) -> None:
+        """Recompute the total and every queue's guarantee and maximum, if nodes have changed."""
         if not self.is_stale:
             return
         self.is_stale, self._capacities = False, {}
         amounts = [n.spec.resources if n.usable else n.held for n in self.nodes.values()]
         self.total = Resources.total_of(amounts)
-        for path, part in divide(self.policy, self.label, self.total).items():
-            self.queue_states[path].resize(part, self.total)
+        for path, share in resolve_shares(self.policy, self.label, self.total).items():
+            self.queue_states[path].resize(share, self.total)
         for queue_state in self.queue_states.values():
             for job in queue_state.jobs:
                 if job.at_most and job.request.label == self.label:
                     self.rerank(job)
 
     def capacity(self, size: Resources) -> int:
-        """How many workers of this size the usable nodes would take if they were empty."""
+        """Return how many workers of this size would fit on the usable nodes if they were empty."""
         if size not in self._capacities:
             usable = (node.spec.resources for node in self.nodes.values() if node.usable)
             self._capacities[size] = sum(size.count_in(whole) for whole in usable)
         return self._capacities[size]
 
-    # Room that is kept
+    # Reservations and nominations
 
-    def keep(self, *changes: tuple[Resources, Placement, int]) -> None:
-        """Keep (1) or let go (-1) places for workers of a size."""
-        touched: dict[
-            SchedulerNode, None
-        ] = {}  # in the order of their last change, which breaks ties
+    def change_reserved(self, *changes: tuple[Resources, Placement, int]) -> None:
+        """Reserve or unreserve resources on nodes.
+
+        Each change is a worker size, the number of workers on each node, and 1 to reserve or -1 to
+        unreserve.
+        """
+        # In the order of their last change, which breaks ties in placement.
+        touched: dict[SchedulerNode, None] = {}
         for size, places, sign in changes:
             for node, count in places.items():
-                kept, more = node.kept, sign * count
-                if kept is NOTHING:
-                    node.kept = size.times(more)
+                reserved, more = node.reserved, sign * count
+                if reserved is NOTHING:
+                    node.reserved = size.times(more)
                 else:
-                    node.kept = (
-                        kept.plus(size, more) if kept.millicpus + more * size.millicpus else NOTHING
+                    node.reserved = (
+                        reserved.plus(size, more)
+                        if reserved.millicpus + more * size.millicpus
+                        else NOTHING
                     )
                 touched[node] = touched.pop(node, None)
         for node in touched:
-            if node.available.millicpus or node.free.millicpus > node.kept.millicpus:
+            if node.available.millicpus or node.free.millicpus > node.reserved.millicpus:
                 self.refile(node)
 
     def nominate(self, job: SchedulerJob, places: Placement) -> None:
-        """Keep `places` for the job, in place of any it had, and count them as its queue's."""
-        self.keep((job.request.resources, job.nomination, -1), (job.request.resources, places, 1))
+        """Reserve `places` for a preempting job, and charge them to its queue.
+
+        They replace any earlier nomination of the job, so an empty `places` cancels it.
+        """
+        self.change_reserved(
+            (job.request.resources, job.nomination, -1), (job.request.resources, places, 1)
+        )
         self.leaf(job).charge(job, sum(places.values()) - sum(job.nomination.values()))
         job.nomination = places
         if places:
@@ -135,64 +154,73 @@ class NodePartition:
         else:
             self.nominees.pop(job, None)
 
-    # Waiting jobs
+    # Pending jobs
 
     def enqueue(self, job: SchedulerJob) -> None:
+        """Add a job to its leaf queue's pending jobs."""
         leaf, size = self.leaf(job), job.request.resources
-        self._line_up(leaf, job)
+        self._insert_pending(leaf, job)
         leaf.wanted = leaf.wanted.plus(size, job.at_most)
-        leaf.asking[job.request.user] += 1
+        leaf.pending_by_user[job.request.user] += 1
         leaf.is_stalled = False
         for queue_state in leaf.chain:
-            queue_state.waiting += 1
+            queue_state.pending_count += 1
         if size not in self.sizes.items:
-            self._least, self._takes = None, {}
+            self._least_sizes, self._fit_cache = None, {}
         self.sizes.add(size, job.at_least)
         self._shapes[job.shape] += 1
 
     def dequeue(self, job: SchedulerJob) -> None:
+        """Remove a job from its leaf queue's pending jobs."""
         leaf, size, user = self.leaf(job), job.request.resources, job.request.user
         leaf.pending_jobs.remove(job)
         leaf.wanted = leaf.wanted.plus(size, -job.at_most)
-        leaf.asking[user] -= 1
-        if not leaf.asking[user]:
-            del leaf.asking[user]
+        leaf.pending_by_user[user] -= 1
+        if not leaf.pending_by_user[user]:
+            del leaf.pending_by_user[user]
         leaf.is_stalled = False
         for queue_state in leaf.chain:
-            queue_state.waiting -= 1
+            queue_state.pending_count -= 1
         self._shapes[job.shape] -= 1
         if not self._shapes[job.shape]:
             del self._shapes[job.shape]
             self.sizes.remove(size, job.at_least)
         if size not in self.sizes.items:
-            self._least, self._takes = None, {}
+            self._least_sizes, self._fit_cache = None, {}
 
     def rerank(self, job: SchedulerJob) -> None:
+        """Recompute a pending job's position in its queue, after its share or usage changed."""
         leaf = self.leaf(job)
         leaf.pending_jobs.remove(job)
-        self._line_up(leaf, job)
+        self._insert_pending(leaf, job)
         leaf.is_stalled = False
 
     def least_sizes(self) -> list[Resources]:
-        if self._least is None:
-            self._least = self.sizes.least()
-        return self._least
+        """Return the minimal pending worker sizes. If none of them fits, no worker does."""
+        if self._least_sizes is None:
+            self._least_sizes = self.sizes.least()
+        return self._least_sizes
 
     def shapes_that_fit(self, by_available: ResourceIndex[SchedulerNode]) -> set[Shape]:
+        """Return the (worker size, count) pairs of pending jobs that fit on the indexed nodes."""
         fits: dict[Resources, int] = {}
         for available, nodes in by_available.items.items():
-            if (takes := self._takes.get(available)) is None:
-                if len(self._takes) >= _REMEMBERED:
-                    self._takes.clear()
-                takes = [(size, size.count_in(available)) for size in self.sizes.within(available)]
-                self._takes[available] = takes
-            for size, count in takes:
+            if (counts_by_size := self._fit_cache.get(available)) is None:
+                if len(self._fit_cache) >= _CACHE_SIZE:
+                    self._fit_cache.clear()
+                counts_by_size = [
+                    (size, size.count_in(available)) for size in self.sizes.within(available)
+                ]
+                self._fit_cache[available] = counts_by_size
+            for size, count in counts_by_size:
                 fits[size] = fits.get(size, 0) + count * len(nodes)
         counts = self.sizes.items
         return {(size, n) for size, most in fits.items() for n in counts[size] if n <= most}
 
-    def _line_up(self, leaf: QueueState, job: SchedulerJob) -> None:
+    def _insert_pending(self, leaf: QueueState, job: SchedulerJob) -> None:
         past_use = self._past_use.get(leaf.queue.path, {}).get(job.request.user, 0.0)
         share = leaf.share_of(job) if job.workers else 0.0
         leaf.pending_jobs.add(job, sort_key(job, leaf.queue.ordering == "fair", share, past_use))
-        self.shortest = min(self.shortest, leaf.pending_jobs.shortest)
+        self.shortest_time_limit = min(
+            self.shortest_time_limit, leaf.pending_jobs.shortest_time_limit
+        )

@@ -1,4 +1,4 @@
-"""From the percents, weights and amounts of a policy to parts of the nodes with one label."""
+"""The conversion of a policy's percents, weights and amounts to fractions of a node partition."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,12 +11,15 @@ _NONE = (0.0,) * len(KINDS)
 
 
 class ResolvedShare(NamedTuple):
+    """A queue's guarantee and maximum, as fractions of each resource of a node partition."""
+
     guaranteed: PerKind
     maximum: PerKind
     has_access: bool
 
 
-def largest(fractions: PerKind, total: Resources) -> float:
+def dominant_fraction(fractions: PerKind, total: Resources) -> float:
+    """Return the largest of the fractions, among the kinds of resource that `total` has."""
     present = [fraction for fraction, have in zip(fractions, total, strict=True) if have]
     return max(present or fractions)
 
@@ -25,8 +28,8 @@ def mentioned_labels(policy: Policy) -> set[str]:
     return {label for q in policy.root.walk() for label in (*q.shares, *(q.labels or ()))}
 
 
-def divide(policy: Policy, label: str, total: Resources) -> dict[str, ResolvedShare]:
-    """Each queue's part of `total`, by path."""
+def resolve_shares(policy: Policy, label: str, total: Resources) -> dict[str, ResolvedShare]:
+    """Return each queue's share, by path, of the nodes with this label, which have `total`."""
     if label not in mentioned_labels(policy):
         label = ""
     parts = {"": ResolvedShare(_ALL, _ALL, True)}
@@ -45,6 +48,7 @@ def divide(policy: Policy, label: str, total: Resources) -> dict[str, ResolvedSh
 def _guarantees(
     siblings: Sequence[Queue], label: str, parent: PerKind, total: Resources
 ) -> list[PerKind]:
+    """Return each sibling's guarantee. Amounts that exceed the parent's are scaled down."""
     shares = [queue.shares.get(label, Share()) for queue in siblings]
     if any(share.amount is not None for share in shares):
         asked = [_fractions(share.amount or NOTHING, total, 0.0) for share in shares]
@@ -64,8 +68,9 @@ def _maximum(share: Share, parent: PerKind, total: Resources) -> PerKind:
 
 
 def _fractions(amount: Resources, total: Resources, default: float) -> PerKind:
+    """Return `amount` as fractions of `total`.
+
+    A kind that is zero in either gets the largest of the other fractions, or else `default`.
+    """
     named = {kind: amount[kind] / total[kind] for kind in KINDS if amount[kind] and total[kind]}
     return [named.get(kind, max(named.values(), default=default)) for kind in KINDS]
-
-
-dominant = Resources.dominant_share  # for preemption/

@@ -1,4 +1,4 @@
-"""The scheduler's own records of nodes, jobs and workers."""
+"""The scheduler's mutable records of nodes, jobs and workers."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,17 +11,21 @@ from shoal.scheduler.model import Allocation, Request
 
 @dataclass(eq=False, slots=True)
 class SchedulerNode:
+    """A node, with its workers and its free and reserved resources."""
+
     spec: NodeSpec
     usable: bool
     free: Resources  # below zero if the node has shrunk under its workers
-    kept: Resources = NOTHING  # for waiting jobs, whether it is free yet or not
-    available: Resources = NOTHING  # what is free and not kept
+    reserved: Resources = NOTHING  # for reservations and nominations, whether free yet or not
+    available: Resources = NOTHING  # free and not reserved
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict, repr=False)
     busy_gpus: set[int] = field(default_factory=set)
-    outlook: list[tuple[float, Resources]] | None = None  # kept by `reservations`, until a change
+    # What will be free after each known end of a worker. Cached; any change resets it to None.
+    outlook: list[tuple[float, Resources]] | None = None
 
     @property
     def held(self) -> Resources:
+        """The resources allocated to the node's workers."""
         return self.spec.resources.minus(self.free)
 
 
@@ -31,43 +35,48 @@ Placement = dict[SchedulerNode, int]  # how many workers of one job go on each n
 
 @dataclass(eq=False, slots=True)
 class SchedulerJob:
+    """An admitted job, with its workers and its request for more."""
+
     request: Request
-    at_least: int = 0
-    at_most: int = 0
+    at_least: int = 0  # how many more workers it needs at once
+    at_most: int = 0  # how many more it could use; 0 unless it is pending
     shape: Shape = (NOTHING, 0)
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict)
-    deadline: float = math.inf
-    lossless: bool = False
-    changes: int = 0  # rises when its workers come, go, are told to go, or change their pool
-    nomination: Placement = field(default_factory=dict)  # room that preemption is freeing for it
-    awaited: list["SchedulerWorker"] = field(
-        default_factory=list
-    )  # the claim lapses when these have gone
-    reserved: Placement = field(default_factory=dict)  # where it last reserved
-    passed_over: int = 0  # how often others have started while it reserved
-    went_beyond: bool = False  # it has preempted for room beyond its queue's guarantee
-    may_go_beyond: bool = True  # not once it has lost that room again, or jobs could take turns
+    deadline: float = math.inf  # when its time limit ends, once it runs
+    lossless: bool = False  # it can be suspended without losing work
+    changes: int = 0  # rises when a worker starts, ends, is told to stop or changes partition
+    nomination: Placement = field(default_factory=dict)  # what preemption is freeing for it
+    # The nomination lapses when these victims have gone.
+    awaited: list["SchedulerWorker"] = field(default_factory=list)
+    last_reservation: Placement = field(default_factory=dict)
+    passed_over: int = 0  # the cycles in which other jobs started while it had a reservation
+    went_beyond: bool = False  # it has preempted for resources beyond its queue's guarantee
+    may_go_beyond: bool = True  # False once it loses them, lest jobs preempt each other forever
 
     @property
     def is_growing(self) -> bool:
-        """It runs, and what it asks for is spare capacity."""
+        """Whether this is an elastic job that has its minimum, so further workers are optional."""
         return self.request.mode is Mode.ELASTIC and len(self.workers) >= self.request.min_workers
 
     @property
     def need(self) -> Resources:
+        """The total resources of the workers that the job needs at once."""
         return self.request.resources.times(self.at_least)
 
     def end_if_started(self, now: float) -> float:
+        """Return when the job's time limit would end if it got workers at `now`, or infinity."""
         limit = self.request.time_limit
         return self.deadline if self.workers or limit is None else now + limit
 
 
 @dataclass(eq=False, slots=True)
 class SchedulerWorker:
+    """One allocation, linked to its job and its node."""
+
     allocation: Allocation
     job: SchedulerJob = field(repr=False)
     node: SchedulerNode
-    leaves_by: float = math.inf
+    leaves_by: float = math.inf  # the end of its grace, if it has been told to stop
 
     @property
     def size(self) -> Resources:
@@ -75,11 +84,10 @@ class SchedulerWorker:
 
     @property
     def ends_by(self) -> float:
+        """The latest time at which the worker ends, by its grace or its job's time limit."""
         return min(self.leaves_by, self.job.deadline)
 
     def expect_gone(self, by: float) -> None:
+        """Record the time by which the worker, having been told to stop, will have exited."""
         self.leaves_by, self.node.outlook = by, None
         self.job.changes += 1
-
-
-count_in = Resources.count_in  # for preemption/

@@ -1,4 +1,4 @@
-"""Things filed by an amount of resources, so that those which fit are found without a scan."""
+"""An index by amount of resources, which finds the entries that fit without scanning them all."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -10,27 +10,30 @@ T = TypeVar("T")
 
 
 class ResourceIndex(Generic[T]):
-    """Ordered by GPUs, then CPUs, then memory: work without GPUs meets GPU nodes last."""
+    """A map from amounts of resources to items, such as nodes by their free resources.
+
+    Amounts are sorted by GPUs, then CPUs, then memory, so work without GPUs tries GPU nodes last.
+    """
 
     def __init__(self) -> None:
         self._keys: list[tuple[int, int, int, Resources]] = []
         self.items: dict[Resources, dict[T, None]] = {}
 
     def add(self, amount: Resources, item: T) -> None:
-        if (shelf := self.items.get(amount)) is None:
-            shelf = self.items[amount] = {}
+        if (bucket := self.items.get(amount)) is None:
+            bucket = self.items[amount] = {}
             insort(self._keys, (amount[2], amount[0], amount[1], amount))
-        shelf[item] = None
+        bucket[item] = None
 
     def remove(self, amount: Resources, item: T) -> None:
-        shelf = self.items[amount]
-        del shelf[item]
-        if not shelf:
+        bucket = self.items[amount]
+        del bucket[item]
+        if not bucket:
             del self.items[amount]
             del self._keys[bisect_left(self._keys, (amount[2], amount[0], amount[1]))]
 
     def covering(self, need: Resources) -> Iterator[Resources]:
-        """The amounts that `need` fits in, tightest first."""
+        """Yield the indexed amounts in which `need` fits, tightest first."""
         keys, (cpus, memory, gpus) = self._keys, need
         at = bisect_left(keys, (gpus, cpus, memory))
         while at < len(keys):
@@ -44,10 +47,11 @@ class ResourceIndex(Generic[T]):
                 at += 1
 
     def covers(self, need: Resources) -> bool:
+        """Return whether `need` fits in any indexed amount."""
         return next(self.covering(need), None) is not None
 
     def within(self, available: Resources) -> Iterator[Resources]:
-        """The amounts that fit in `available`."""
+        """Yield the indexed amounts that fit in `available`."""
         keys, at = self._keys, 0
         while at < len(keys) and keys[at][0] <= available[2]:
             gpus, cpus, memory, amount = keys[at]
@@ -60,7 +64,7 @@ class ResourceIndex(Generic[T]):
                 at += 1
 
     def least(self) -> list[Resources]:
-        """The amounts that no other one fits in. Where none of these fits, none does."""
+        """Return the minimal amounts: those in which no other indexed amount fits."""
         keys, at = self._keys, 0
         found: list[Resources] = []
         while at < len(keys):
@@ -71,5 +75,6 @@ class ResourceIndex(Generic[T]):
         return found
 
     def descending(self) -> Iterator[T]:
+        """Yield the items, those with the largest amounts first."""
         for key in reversed(self._keys):
             yield from self.items[key[3]]

@@ -1,4 +1,4 @@
-"""All that the scheduler knows, and the few ways in which that changes."""
+"""The scheduler's whole state, and the operations that change it."""
 
 import math
 from collections import Counter
@@ -13,19 +13,21 @@ from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode
 
 
 class SchedulerState:
+    """All nodes, jobs, workers and node partitions, kept consistent with one another."""
+
     def __init__(self, policy: Policy) -> None:
         self.nodes: dict[str, SchedulerNode] = {}
-        self.whole_nodes: dict[str, NodeSpec] = {}  # with what other programs have taken
+        self.whole_nodes: dict[str, NodeSpec] = {}  # before external allocations are subtracted
         self.jobs: dict[str, SchedulerJob] = {}
         self.workers: dict[int, SchedulerWorker] = {}
         self.past_use: dict[str, Mapping[str, float]] = {}  # by queue and user
-        self.changes = 0  # rises with every event, so that answers can be kept until the next
-        self.last_end = -math.inf  # no time limit or grace ends later
+        self.changes = 0  # rises with every event, so that results can be cached until the next
+        self.last_end = -math.inf  # an upper bound on the end of every time limit and grace
         self._serial = 0
-        self.open(policy)
+        self.apply_policy(policy)
 
-    def open(self, policy: Policy) -> None:
-        """Enter every node and job anew, under this policy."""
+    def apply_policy(self, policy: Policy) -> None:
+        """Rebuild the partitions and queues for this policy, keeping every node, job and worker."""
         self.policy = policy
         self.partitions: dict[str, NodePartition] = {}
         self.admitted: Counter[str] = Counter()  # jobs by queue, those below it included
@@ -43,15 +45,17 @@ class SchedulerState:
                 self.home(job).nominate(job, nomination)
 
     def partition(self, label: str) -> NodePartition:
+        """Return the partition of the nodes with this label, creating it if necessary."""
         if label not in self.partitions:
             self.partitions[label] = NodePartition(label, self.policy, self.past_use)
         return self.partitions[label]
 
     def home(self, job: SchedulerJob) -> NodePartition:
+        """Return the partition of the label that the job asks for."""
         return self.partition(job.request.label)
 
     def lenders(self, label: str) -> list[NodePartition]:
-        """Where else a job that asks for this label may run."""
+        """Return the other partitions in which a job that asks for this label may run."""
         return (
             []
             if label
@@ -63,11 +67,12 @@ class SchedulerState:
             partition.refresh()
 
     def count(self, counter: Counter[str], job: SchedulerJob, change: int) -> None:
+        """Add `change` to the counts of the job's queue and its ancestors."""
         for queue_state in self.queues[job.request.queue].chain:
             counter[queue_state.queue.path] += change
 
     def full_queue(self, job: SchedulerJob) -> QueueState | None:
-        """The queue, if any, that runs as many jobs as it may, and so keeps this one waiting."""
+        """Return the queue whose `max_running_jobs` keeps this job from starting, or None."""
         if self.limits_jobs and not job.workers:
             for queue_state in self.queues[job.request.queue].chain:
                 limit = queue_state.queue.max_running_jobs
@@ -76,6 +81,7 @@ class SchedulerState:
         return None
 
     def ask(self, job: SchedulerJob, at_least: int, at_most: int) -> None:
+        """Set how many more workers the job requests. Cancel a nomination outside that range."""
         home = self.home(job)
         if job.at_most:
             home.dequeue(job)
@@ -84,11 +90,12 @@ class SchedulerState:
         if at_most:
             home.enqueue(job)
         else:
-            job.reserved, job.passed_over = {}, 0
+            job.last_reservation, job.passed_over = {}, 0
         if job.nomination and not at_least <= sum(job.nomination.values()) <= at_most:
             home.nominate(job, {})
 
     def grant(self, job: SchedulerJob, places: Placement, now: float) -> list[Allocation]:
+        """Allocate workers and their GPUs at `places`. The rest of the request stays pending."""
         granted, gpus = [], job.request.resources.gpus
         rest = job.at_most - sum(places.values())
         self.ask(job, 0, 0)
@@ -105,13 +112,16 @@ class SchedulerState:
                 )
                 for index in range(count)
             ]
-            self.hold(job, node, allocations)
+            self.add_workers(job, node, allocations)
             granted += allocations
         if rest:
             self.ask(job, 1, rest)
         return granted
 
-    def hold(self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]) -> None:
+    def add_workers(
+        self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]
+    ) -> None:
+        """Record a job's allocations on one node, and charge them to the node and the queue."""
         if not job.workers:
             self.count(self.running, job, 1)
         for allocation in allocations:
@@ -124,16 +134,18 @@ class SchedulerState:
     def release(
         self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]
     ) -> None:
+        """Remove a job's allocations on one node, and free their resources."""
         for allocation in allocations:
             serial = allocation.serial
-            self.workers.pop(serial).leaves_by = math.inf  # nobody waits for it any more
+            self.workers.pop(serial).leaves_by = math.inf  # so that no nomination waits for it
             del job.workers[serial], node.workers[serial]
             node.busy_gpus.difference_update(allocation.gpus)
         if not job.workers:
             self.count(self.running, job, -1)
-        self._charge(job, node, -len(allocations)).note_release(node)
+        self._charge(job, node, -len(allocations)).record_release(node)
 
     def _charge(self, job: SchedulerJob, node: SchedulerNode, workers: int) -> NodePartition:
+        """Add `workers` (negative to subtract) to node and queue usage. Return the partition."""
         partition = self.partitions[node.spec.label]
         node.free, node.outlook = node.free.plus(job.request.resources, -workers), None
         job.changes += 1
