@@ -6,7 +6,7 @@ from typing import Self
 from shoal.scheduler.allocate.placement import place
 from shoal.scheduler.model import Request
 from shoal.scheduler.preemption.snapshot import WorkerSnapshot
-from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker, count_in
+from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 
@@ -57,7 +57,7 @@ class FitCounter:
     def vacate(self, victim: WorkerSnapshot, sign: int) -> None:
         """Free (`sign` 1) or restore (-1) a victim's resources, and update the count."""
         worker, request = self._state.workers[victim.serial], self._request
-        before = count_in(request.resources, worker.node.available)
+        before = request.resources.count_in(worker.node.available)
         self._dry_run.vacate(worker, sign)
         if worker.node.spec.label == request.label:
-            self.count += count_in(request.resources, worker.node.available) - before
+            self.count += request.resources.count_in(worker.node.available) - before

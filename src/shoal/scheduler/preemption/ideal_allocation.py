@@ -9,7 +9,7 @@ from shoal.scheduler.preemption.snapshot import QueueSnapshot
 class IdealAllocation:
     """The amount of one resource that each queue should have, divided from the root down.
 
-    The result is in `by_queue`. `resource` is an index into Resources. With `reserved`, reserved
+    The result is in `by_queue`. `kind` is one of `resources.KINDS`. With `reserved`, reserved
     requests count as demand. Without `balance`, a leaf gets no more than the larger of its
     guarantee and its usage.
     """
@@ -17,16 +17,16 @@ class IdealAllocation:
     def __init__(
         self,
         root: QueueSnapshot,
-        resource: int,
+        kind: int,
         rounding: Callable[[float], int],
         *,
         reserved: bool,
         balance: bool,
     ) -> None:
-        self._at, self._round = resource, rounding
+        self._kind, self._round = kind, rounding
         self._reserved, self._balance = reserved, balance
         self._untouchable: dict[QueueSnapshot, int] = {}
-        self.by_queue: dict[QueueSnapshot, int] = {root: root.guaranteed[resource]}
+        self.by_queue: dict[QueueSnapshot, int] = {root: root.guaranteed[kind]}
         self._find_protected(root)
         self._divide(root)
 
@@ -35,7 +35,7 @@ class IdealAllocation:
 
         The rest, which protected queues use, is recorded as untouchable.
         """
-        extra = max(0, snapshot.used[self._at] - snapshot.guaranteed[self._at])
+        extra = max(0, snapshot.used[self._kind] - snapshot.guaranteed[self._kind])
         if snapshot.children:
             preemptable = min(
                 extra, sum(self._find_protected(child) for child in snapshot.children)
@@ -48,8 +48,8 @@ class IdealAllocation:
     def _divide(self, parent: QueueSnapshot) -> None:
         """Divide a queue's ideal among its descendants. Those with a guarantee are served first."""
         self.by_queue.update(dict.fromkeys(parent.children, 0))
-        owners = [child for child in parent.children if child.guaranteed[self._at]]
-        others = [child for child in parent.children if not child.guaranteed[self._at]]
+        owners = [child for child in parent.children if child.guaranteed[self._kind]]
+        others = [child for child in parent.children if not child.guaranteed[self._kind]]
         unassigned = self._distribute(parent, owners, self.by_queue[parent])
         if unassigned > 0:
             self._distribute(parent, others, unassigned)
@@ -63,27 +63,27 @@ class IdealAllocation:
 
         The least satisfied queues go first, each in proportion to its guarantee.
         """
-        at, ideal = self._at, self.by_queue
+        kind, ideal = self._kind, self.by_queue
         for snapshot in group:
-            floor = snapshot.guaranteed[at] + self._untouchable[snapshot]
+            floor = snapshot.guaranteed[kind] + self._untouchable[snapshot]
             ideal[snapshot] = (
-                floor if snapshot.used[at] > snapshot.guaranteed[at] else snapshot.used[at]
+                floor if snapshot.used[kind] > snapshot.guaranteed[kind] else snapshot.used[kind]
             )
             unassigned -= ideal[snapshot]
         unsatisfied = [
             (self._rank(parent, snapshot), index, snapshot)
             for index, snapshot in enumerate(group)
-            if ideal[snapshot] < snapshot.used[at] + snapshot.pending[at]
+            if ideal[snapshot] < snapshot.used[kind] + snapshot.pending[kind]
         ]
         heapq.heapify(unsatisfied)
-        weights = sum(snapshot.guaranteed[at] or 1 for *_, snapshot in unsatisfied)
+        weights = sum(snapshot.guaranteed[kind] or 1 for *_, snapshot in unsatisfied)
         while unsatisfied and unassigned > 0:
             served = [heapq.heappop(unsatisfied)]
             while unsatisfied and unsatisfied[0][0] == served[0][0]:
                 served.append(heapq.heappop(unsatisfied))
             unassigned_before, weights_before = unassigned, weights
             for _, index, snapshot in served:
-                weight = snapshot.guaranteed[at] or 1
+                weight = snapshot.guaranteed[kind] or 1
                 offer = min(self._round(unassigned_before * weight / weights_before), unassigned)
                 if accepted := max(0, min(offer, self._ceiling(snapshot) - ideal[snapshot])):
                     ideal[snapshot] += accepted
@@ -95,16 +95,16 @@ class IdealAllocation:
 
     def _ceiling(self, snapshot: QueueSnapshot) -> int:
         """Return the most that a queue's ideal may be, given its maximum and its demand."""
-        at = self._at
+        kind = self._kind
         demand = snapshot.pending if self._reserved else snapshot.unreserved
-        ceiling = min(snapshot.maximum[at], snapshot.used[at] + demand[at])
+        ceiling = min(snapshot.maximum[kind], snapshot.used[kind] + demand[kind])
         if snapshot.children or self._balance:
             return ceiling
-        return min(ceiling, max(snapshot.used[at], snapshot.guaranteed[at]))
+        return min(ceiling, max(snapshot.used[kind], snapshot.guaranteed[kind]))
 
     def _rank(self, parent: QueueSnapshot, snapshot: QueueSnapshot) -> tuple[float, ...]:
         """Return a queue's sort key among its siblings. The lowest is served first."""
-        guaranteed = snapshot.guaranteed[self._at]
+        guaranteed = snapshot.guaranteed[self._kind]
         ratio = self.by_queue[snapshot] / guaranteed if guaranteed else 0.0
         if parent.queue.children_by_priority:
             return ratio >= 1, -snapshot.queue.priority, ratio

@@ -23,7 +23,7 @@ from shoal.scheduler.preemption.targets import (
 from shoal.scheduler.preemption.victims import Rule, VictimSelection
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
-from shoal.scheduler.state.records import SchedulerJob, count_in
+from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 # Past this effort in a round, only a leaf's first job may preempt beyond the leaf's guarantee.
@@ -120,7 +120,7 @@ class InterQueuePreemption:
             ideal = self._targets_of(Selector.BALANCE).ideals.get(
                 (leaf.queue.path, self._partition.label)
             )
-            if ideal and (due := count_in(size, ideal.minus(leaf.used))) >= job.at_least:
+            if ideal and (due := size.count_in(ideal.minus(leaf.used))) >= job.at_least:
                 yield self._option(Selector.BALANCE, leaf, Cost.JOB, due)
 
     def option_against_borrowers(self, receiver: QueueState, count: int) -> PreemptionOption:

@@ -9,23 +9,17 @@ from collections.abc import Mapping
 
 from shoal.records.jobs import Mode
 from shoal.resources import Resources
-from shoal.scheduler.state.queue_shares import dominant
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import SchedulerJob
 
-OveruseRank = tuple[int, float]  # lower is better
+OveruseRank = tuple[int, float]  # a class, then the excess; lower is better
 
-_ONE_WORKER, _ONE_JOB, _MORE = range(3)
+_ONE_WORKER, _ONE_JOB, _MORE = 0, 1, 2  # the classes of an OveruseRank
 
 
 def is_below_guarantee(queue_state: QueueState, size: Resources) -> bool:
     """Return whether a queue is below its guarantee in every resource that `size` asks for."""
-    used, owed = queue_state.used, queue_state.unrounded
-    return (
-        (not size[2] or used[2] < owed[2])
-        and (not size[1] or used[1] < owed[1])
-        and used[0] < owed[0]
-    )
+    return size.all_below(queue_state.used, queue_state.unrounded)
 
 
 def owed_rounded_up(queue_state: QueueState, size: Resources) -> int:
@@ -62,6 +56,6 @@ def _rank(leaf: QueueState, jobs: Mapping[SchedulerJob, int], used: Resources) -
         least = 1 if request.mode is Mode.INDEPENDENT else request.min_workers
         before_last = zip(size, used.minus(size), leaf.unrounded, strict=True)
         if count <= least and all(held < owed for asked, held, owed in before_last if asked):
-            is_small = count == 1 and dominant(size, leaf.total) <= 0.5
+            is_small = count == 1 and size.dominant_share(leaf.total) <= 0.5
             return _ONE_WORKER if is_small else _ONE_JOB, excess
     return _MORE, excess

@@ -10,7 +10,7 @@ from shoal.scheduler.preemption.candidates import CandidateCache, CandidatesByLe
 from shoal.scheduler.preemption.dry_run import DryRun
 from shoal.scheduler.preemption.marks import Marks
 from shoal.scheduler.preemption.round import PreemptionRound
-from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker, count_in
+from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 # Seconds to wait for a worker past its deadline: even SIGKILL takes a while to be reported.
@@ -139,7 +139,7 @@ class Preemptor:
         for worker in leaving_workers:
             freed = freed.plus(worker.size)
         with DryRun(self._state, self._marks.due) as dry_run:
-            count = min(job.at_most, max(job.at_least, count_in(size, freed)))
+            count = min(job.at_most, max(job.at_least, size.count_in(freed)))
             places = place(
                 partition.by_available, size, min(count, partition.leaf(job).headroom(job))
             )

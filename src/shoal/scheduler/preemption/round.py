@@ -21,7 +21,7 @@ from shoal.scheduler.preemption.victims import (
 )
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
-from shoal.scheduler.state.records import SchedulerJob, count_in
+from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 # A round blocks the controller, so it stops at this effort and the next round carries on.
@@ -165,8 +165,8 @@ class PreemptionRound:
 
         def one_more(name: str) -> Callable[[], bool]:
             node = partition.nodes[name]
-            before = count_in(size, node.available)
-            return lambda: count_in(size, node.available) > before
+            before = size.count_in(node.available)
+            return lambda: size.count_in(node.available) > before
 
         while not is_enough():
             if not (cleared := clear_nodes(selection, by_node, option.rule, one_more, is_enough)):

@@ -27,7 +27,7 @@ class QueueSnapshot:
     children: list["QueueSnapshot"] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.unreserved = at_least_zero(self.pending.minus(self.reserved))
+        self.unreserved = self.pending.minus(self.reserved).at_least_zero()
         for child in self.children:
             self.used = self.used.plus(child.used)
             self.pending = self.pending.plus(child.pending)
@@ -67,7 +67,3 @@ class Candidate(Struct, eq=False):
     def __post_init__(self) -> None:
         self.leaf = self.workers[0].leaf
         self.sort_key = self.cost, not self.borrowed, *self.seniority, -self.workers[0].serial
-
-
-def at_least_zero(amount: Resources) -> Resources:
-    return Resources(max(0, amount[0]), max(0, amount[1]), max(0, amount[2]))

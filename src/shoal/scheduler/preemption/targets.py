@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from shoal.resources import Resources
+from shoal.resources import KINDS, NOTHING, Resources
 from shoal.scheduler.policy import Preemption
 from shoal.scheduler.preemption.ideal_allocation import IdealAllocation
 from shoal.scheduler.preemption.snapshot import LeafKey, QueueSnapshot
@@ -49,49 +49,49 @@ def compute_targets(
     `roots` maps a node label to its root queue. Each resource is divided separately. `budget` is
     the most that the round may still preempt.
     """
-    ideals: dict[LeafKey, list[int]] = defaultdict(lambda: [0, 0, 0])
-    targets: dict[LeafKey, list[int]] = defaultdict(lambda: [0, 0, 0])
+    ideals: dict[LeafKey, list[int]] = defaultdict(lambda: list(NOTHING))
+    targets: dict[LeafKey, list[int]] = defaultdict(lambda: list(NOTHING))
     factor = 1.0 if selector is Selector.RESERVED else settings.natural_termination_factor
     for label, root in roots.items():
-        resources = [at for at in range(3) if root.guaranteed[at]]
+        kinds = [kind for kind in KINDS if root.guaranteed[kind]]
         # Rounded to nearest, the last GPU that is owed would never be taken.
-        rounding: Callable[[float], int] = _round_up if len(resources) > 1 else _round_nearest
-        for at in resources:
-            ideal = _ideals(root, at, rounding, selector)
-            for leaf, excess in _excesses(root, at, ideal, budget[at]):
+        rounding: Callable[[float], int] = _round_up if len(kinds) > 1 else _round_nearest
+        for kind in kinds:
+            ideal = _ideals(root, kind, rounding, selector)
+            for leaf, excess in _excesses(root, kind, ideal, budget[kind]):
                 key = leaf.queue.path, label
-                ideals[key][at] = ideal[leaf]
-                is_over = leaf.used[at] > leaf.guaranteed[at] * (1 + settings.dead_zone)
+                ideals[key][kind] = ideal[leaf]
+                is_over = leaf.used[kind] > leaf.guaranteed[kind] * (1 + settings.dead_zone)
                 if is_over and not leaf.queue.protected:
-                    targets[key][at] = rounding(excess * factor)
+                    targets[key][kind] = rounding(excess * factor)
     return PreemptionTargets(
         *({k: Resources(*v) for k, v in found.items()} for found in (ideals, targets))
     )
 
 
 def _ideals(
-    root: QueueSnapshot, at: int, rounding: Callable[[float], int], selector: Selector
+    root: QueueSnapshot, kind: int, rounding: Callable[[float], int], selector: Selector
 ) -> dict[QueueSnapshot, int]:
     if selector is Selector.SURPLUS:
-        return {snapshot: snapshot.guaranteed[at] for snapshot in _descendants(root)}
+        return {snapshot: snapshot.guaranteed[kind] for snapshot in _descendants(root)}
     reserved, balance = selector is Selector.RESERVED, selector is Selector.BALANCE
-    return IdealAllocation(root, at, rounding, reserved=reserved, balance=balance).by_queue
+    return IdealAllocation(root, kind, rounding, reserved=reserved, balance=balance).by_queue
 
 
 def _excesses(
-    parent: QueueSnapshot, at: int, ideal: dict[QueueSnapshot, int], budget: int
+    parent: QueueSnapshot, kind: int, ideal: dict[QueueSnapshot, int], budget: int
 ) -> Iterator[tuple[QueueSnapshot, int]]:
     """Yield each leaf queue with the amount of one resource that it uses above what it may keep.
 
     If siblings together exceed the budget, their amounts are scaled down in proportion.
     """
-    need = sum(max(0, child.used[at] - ideal[child]) for child in parent.children)
+    need = sum(max(0, child.used[kind] - ideal[child]) for child in parent.children)
     for child in parent.children:
         if child.children:
-            yield from _excesses(child, at, ideal, budget)
+            yield from _excesses(child, kind, ideal, budget)
         else:
-            used = child.used[at]
-            keep = max(ideal[child], min(used + child.pending[at], child.guaranteed[at]))
+            used = child.used[kind]
+            keep = max(ideal[child], min(used + child.pending[kind], child.guaranteed[kind]))
             excess = max(0, used - keep)
             yield child, excess * budget // need if need > budget else excess
 

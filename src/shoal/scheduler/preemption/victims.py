@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
-from shoal.resources import NOTHING, Resources
+from shoal.resources import KINDS, NOTHING, Resources
 from shoal.scheduler.policy import Preemption
 from shoal.scheduler.preemption.snapshot import Candidate, Cost, LeafKey, WorkerSnapshot
 from shoal.scheduler.preemption.targets import PreemptionTargets
@@ -73,14 +73,12 @@ class VictimSelection:
             if (target := targets.targets.get(candidate.leaf)) is None:
                 return False
             taken, size = self._taken[candidate.leaf], candidate.workers[0].size
-            if not (
-                (size[0] and taken[0] < target[0])
-                or (size[1] and taken[1] < target[1])
-                or (size[2] and taken[2] < target[2])
-            ):
+            if not size.any_below(taken, target):
                 return False
             size = self.size_of(candidate)
-            if entirely and any(size[at] > target[at] - taken[at] for at in range(3) if target[at]):
+            if entirely and any(
+                size[kind] > target[kind] - taken[kind] for kind in KINDS if target[kind]
+            ):
                 return False
             return any(size)
 
