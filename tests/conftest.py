@@ -1,3 +1,5 @@
+"""Hooks for the whole suite, which let CI turn an unexpected skip into a failure."""
+
 import os
 import re
 
@@ -17,7 +19,7 @@ def pytest_make_collect_report():
 
 
 def _unless_it_must_run(report):
-    """With SHOAL_TESTS_MAY_SKIP, a skip fails unless its reason matches that."""
+    """Turn a skip into a failure if SHOAL_TESTS_MAY_SKIP is set and does not match its reason."""
     pattern = os.environ.get("SHOAL_TESTS_MAY_SKIP", "")
     is_skip = report.skipped and not hasattr(report, "wasxfail")
     if is_skip and not re.search(pattern, report.longrepr[2]):

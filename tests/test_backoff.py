@@ -1,3 +1,5 @@
+"""The retry policies: their delays, their jitter, and the settings that they refuse."""
+
 import math
 import random
 import time

@@ -12,7 +12,7 @@ __all__ = ["Backoff", "ExponentialBackoff", "FixedBackoff"]
 
 
 class Backoff(ABC):
-    """A sequence of delays."""
+    """The base class of retry policies: a sequence of delays, in seconds."""
 
     @abstractmethod
     def next_delay(self) -> float:
@@ -28,7 +28,7 @@ class Backoff(ABC):
 
 
 class FixedBackoff(Backoff):
-    """The same delay every time."""
+    """A retry policy that waits `interval` seconds every time."""
 
     def __init__(self, interval: float) -> None:
         self._interval = _finite("interval", interval)
@@ -47,7 +47,7 @@ class FixedBackoff(Backoff):
 
 
 class ExponentialBackoff(Backoff):
-    """An interval that grows from `initial` to `maximum`, by `multiplier` each time.
+    """A retry policy whose interval grows by `multiplier`, from `initial` up to `maximum`.
 
     Each delay is drawn uniformly from within `jitter` times the interval on either side of it. As
     in PyTorch's c10d, the cap is on the interval, so a delay can reach `maximum * (1 + jitter)`:

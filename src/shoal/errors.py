@@ -22,11 +22,11 @@ class PeerTimeout(PeerLost, TimeoutError):
 
 
 class CheckpointError(ShoalError):
-    """A save cannot be written, is damaged, or belongs to another computation."""
+    """A checkpoint cannot be written, is damaged, or belongs to another computation."""
 
 
 class JobRejected(ShoalError):
-    """The cluster will not take a job."""
+    """The cluster refused a job at submission."""
 
 
 class NotFound(ShoalError, LookupError):
@@ -46,8 +46,8 @@ class ConfigError(ShoalError):
 
 
 class Forbidden(ShoalError):
-    """The user may not do this."""
+    """The user lacks permission for the request."""
 
 
 class Unauthenticated(Forbidden):
-    """The token is missing or wrong."""
+    """The request's access token is missing or wrong."""

@@ -1,3 +1,5 @@
+"""The local engine, checked against the tests that every engine must pass."""
+
 import itertools
 import os
 import signal
@@ -8,6 +10,8 @@ from support.engine_contract import QUEUES, EngineContract, up_nodes
 
 
 class Machines:
+    """Adds and removes local nodes by rewriting and reloading the cluster's config."""
+
     def __init__(self):
         self.names, self._numbers = ["n0", "n1"], itertools.count(2)
         self.cluster = None
@@ -43,4 +47,4 @@ def cluster(machines, tmp_path_factory):
 
 
 class TestLocal(EngineContract):
-    pass
+    """The shared engine tests, run on nodes that are shares of this machine."""

@@ -1,4 +1,7 @@
-"""Each row is a job's whole life: what happens to it, and the events that must follow."""
+"""The job state machine's rules for failures, restarts, membership and checkpoints.
+
+Each row of a table is a script of what happens to one job, and the outcome that must follow.
+"""
 
 import pytest
 
@@ -30,8 +33,8 @@ class OneJob:
         self.job = self.cluster.submit(0.0, 1, "ana", describe_job(["train"], **flags))
         self._advance()
 
-    def play(self, story):
-        for sentence in story.split(", "):
+    def play(self, script):
+        for sentence in script.split(", "):
             self._do(*sentence.split())
             self._advance()
         return self
@@ -98,14 +101,14 @@ class OneJob:
                     self.cluster.worker_reported(self.now, action.worker, 7, 20_000, None)
 
 
-def told(events):
+def summarize(events):
     return ", ".join(
         event.type.replace("worker_", f"{event.worker} ").replace("_", " ") for event in events
     )
 
 
 @pytest.mark.parametrize(
-    ("flags", "story", "events"),
+    ("flags", "script", "events"),
     [
         pytest.param(
             {"workers": 2},
@@ -159,7 +162,7 @@ def told(events):
             {"workers": 4, "mode": "independent"},
             "1 succeeds",
             "1 succeeded, 3 started",
-            id="an independent worker starts as room appears",
+            id="an independent worker starts as resources become free",
         ),
         pytest.param(
             {"workers": "2:3", "max_restarts": 1},
@@ -177,7 +180,7 @@ def told(events):
             {"workers": "3:3"},
             "n2 goes, wait 60, 0 obeys, 1 obeys",
             "2 lost, 0 stopped, 1 stopped, job requeued",
-            id="an elastic job below its minimum gives way in the end",
+            id="an elastic job below its minimum is requeued in the end",
         ),
         pytest.param(
             {"workers": "2:2"},
@@ -229,14 +232,14 @@ def told(events):
         ),
     ],
 )
-def test_events(flags, story, events):
+def test_events(flags, script, events):
     job = OneJob(**flags)
     before = len(job.events)
-    assert told(job.play(story).events[before:]) == events
+    assert summarize(job.play(script).events[before:]) == events
 
 
 @pytest.mark.parametrize(
-    ("story", "generation", "members", "broken"),
+    ("script", "generation", "members", "broken"),
     [
         pytest.param("0 loads, 1 loads", 0, [], 0, id="those that start together wait for all"),
         pytest.param("0 loads, 1 loads, wait 30", 1, [0, 1], 0, id="but not for ever"),
@@ -265,17 +268,17 @@ def test_events(flags, story, events):
         ),
     ],
 )
-def test_generations(story, generation, members, broken):
-    view = OneJob(workers="2:3").play(story).view
+def test_generations(script, generation, members, broken):
+    view = OneJob(workers="2:3").play(script).view
     assert [member.slot for member in view.members] == members
     assert (view.generation, view.broken) == (generation, broken)
 
 
-AT_WORK = "0 loads, 1 loads, 2 loads, 0 starts 0, 1 starts 0, 2 starts 0, 0 finishes 3"
+TRAINING = "0 loads, 1 loads, 2 loads, 0 starts 0, 1 starts 0, 2 starts 0, 0 finishes 3"
 
 
 @pytest.mark.parametrize(
-    ("story", "repeated"),
+    ("script", "repeated"),
     [
         ("2 crashes, 0 starts 3", 1),
         ("2 crashes, 0 starts 3, 1 starts 3, 1 crashes, 0 starts 3", 1),
@@ -283,28 +286,30 @@ AT_WORK = "0 loads, 1 loads, 2 loads, 0 starts 0, 1 starts 0, 2 starts 0, 0 fini
         ("2 crashes, 0 starts 3, 1 starts 3, 0 crashes, 1 starts 0", 4),
     ],
 )
-def test_a_round_that_is_interrupted_twice_counts_as_one_repeated(story, repeated):
-    assert OneJob(workers="1:3").play(f"{AT_WORK}, {story}").job.recovery_stats.repeated == repeated
+def test_an_iteration_that_is_interrupted_twice_counts_as_one_repeated(script, repeated):
+    assert (
+        OneJob(workers="1:3").play(f"{TRAINING}, {script}").job.recovery_stats.repeated == repeated
+    )
 
 
 def test_the_death_of_a_worker_that_the_others_have_left_behind_disturbs_nobody():
-    run = OneJob(workers="1:3").play(f"{AT_WORK}, n1 drains, n2 drains, 2 obeys, 0 starts 3")
+    run = OneJob(workers="1:3").play(f"{TRAINING}, n1 drains, n2 drains, 2 obeys, 0 starts 3")
     generation = run.view.generation
     run.play("0 finishes 4, 1 obeys")
     assert run.view.broken < run.view.generation == generation
     assert run.play("n1 returns, 1 loads, 0 starts 4").job.recovery_stats.repeated == 1
 
 
-def test_saves_come_only_from_members_and_never_go_back():
+def test_checkpoints_come_only_from_members_and_never_go_back():
     job = OneJob(workers="2:3").play("0 loads, 1 loads, wait 30")
-    first, takes = job.worker(0), job.cluster.accepts_checkpoint
+    first, accepts = job.worker(0), job.cluster.accepts_checkpoint
     job.cluster.saved(job.now, job.job.id, 5, None)
-    assert takes(first, 0, 6, False)
-    assert not takes(first, 0, 4, False)
-    assert not takes(first, 1, 6, False)
-    assert not takes(job.worker(2), 0, 6, False)
+    assert accepts(first, 0, 6, False)
+    assert not accepts(first, 0, 4, False)
+    assert not accepts(first, 1, 6, False)
+    assert not accepts(job.worker(2), 0, 6, False)
     job.play("0 crashes")
-    assert not takes(first, 0, 6, False)
+    assert not accepts(first, 0, 6, False)
 
 
 def test_a_crash_loop_slows_down_and_a_healthy_run_resets_it():
@@ -315,7 +320,7 @@ def test_a_crash_loop_slows_down_and_a_healthy_run_resets_it():
         delays.append(job.cluster.next_deadline() - job.now)
         job.play(f"wait {delays[-1] + 1e-6}")
     assert delays == pytest.approx([0.05, 0.1, 0.2, 0.4])
-    assert told(job.play("wait 5, 0 crashes").events[-2:]) == "0 failed, 0 started"
+    assert summarize(job.play("wait 5, 0 crashes").events[-2:]) == "0 failed, 0 started"
 
 
 def test_a_returning_agent_is_told_all_that_it_missed():

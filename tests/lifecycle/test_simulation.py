@@ -1,3 +1,5 @@
+"""Seeded simulations with faults: jobs stay safe and finish, and preemption settles."""
+
 import math
 from collections import Counter
 from contextlib import contextmanager
@@ -49,13 +51,13 @@ def test_preemption_settles_among_jobs_that_never_end(seed):
         for _ in range(600):
             sim.step()
         sim.heal()
-        # Longer than any time limit, grace or patience, so that nothing else can be pending.
+        # Longer than any time limit, grace or timeout, so that nothing else can be pending.
         quiet_since, events = sim.now, 0
         while sim.now < quiet_since + 20:
             sim.step()
             if events != (events := sum(map(len, sim.checker.events.values()))):
                 quiet_since = sim.now
-            assert sim.now < 300, "jobs keep displacing each other"
+            assert sim.now < 300, "jobs keep preempting each other"
         assert sim.cluster.next_deadline() == math.inf, "a cluster at rest does not sleep"
         scheduler = sim.cluster.scheduler
         assert all(scheduler.explain(j, sim.now).reason != "preempting" for j in sim.cluster.jobs)
@@ -73,7 +75,7 @@ def test_the_simulation_reaches_every_fault_and_outcome():
         *((mode, ending) for mode in Mode for ending in FINAL_EVENTS),
         *("job_requeued", "worker_failed", "worker_lost", "worker_stopped"),
         *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
-        *("time limit", "generation", "save", "commit", "stale worker"),
+        *("time limit", "generation", "checkpoint", "commit", "stale worker"),
     }
 
 

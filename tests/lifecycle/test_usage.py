@@ -1,4 +1,4 @@
-"""What users are charged, and how past use orders them."""
+"""Usage accounting: what users are charged, and how past usage orders them within a queue."""
 
 import math
 
@@ -22,8 +22,8 @@ def policy(half_life):
     return Policy(root=Queue(path="", children=(leaf,)))
 
 
-class Team:
-    """Its cluster has 4 CPUs and a GPU, and is idle between the calls."""
+class SharedCluster:
+    """A cluster of 4 CPUs and a GPU on which users run jobs. It is idle between method calls."""
 
     def __init__(self, half_life, readings=(), now=0.0):
         self.cluster = Cluster(Scheduler(policy(half_life)), Settings())
@@ -37,7 +37,7 @@ class Team:
         self._finish_one(seconds)
 
     def order(self, *users):
-        """In which they are served, when each submits a job that fills the cluster."""
+        """Submit a job that fills the cluster for each user, and return the users as served."""
         self.now += 1
         for user in users:
             self._submit(user, cpus=4)
@@ -60,43 +60,45 @@ class Team:
 
 
 def test_without_a_half_life_the_first_to_come_is_served_first():
-    team = Team(None)
-    team.run("ana", HOUR)
-    assert team.order("ana", "bo") == ["ana", "bo"]
+    shared = SharedCluster(None)
+    shared.run("ana", HOUR)
+    assert shared.order("ana", "bo") == ["ana", "bo"]
 
 
 @pytest.mark.parametrize(("recent", "first"), [(0.12, "bo"), (0.13, "ana")])
-def test_use_fades_by_half_in_each_half_life(recent, first):
+def test_usage_decays_by_half_in_each_half_life(recent, first):
     """Three half-lives later, a second of ana's weighs an eighth of a second."""
-    team = Team(HOUR)
-    team.run("ana", 1)
-    team.now += 3 * HOUR
-    team.run("bo", recent)
-    assert team.order("cy", "ana", "bo")[:2] == team.order("bo", "ana", "cy")[:2] == ["cy", first]
+    shared = SharedCluster(HOUR)
+    shared.run("ana", 1)
+    shared.now += 3 * HOUR
+    shared.run("bo", recent)
+    assert (
+        shared.order("cy", "ana", "bo")[:2] == shared.order("bo", "ana", "cy")[:2] == ["cy", first]
+    )
 
 
 def test_use_is_the_largest_share_of_any_resource():
-    team = Team(100 * HOUR)
-    team.run("ana", 100, cpus=0.1, gpus=1)
-    team.run("bo", 150, cpus=2)
-    assert team.order("ana", "bo") == ["bo", "ana"]
+    shared = SharedCluster(100 * HOUR)
+    shared.run("ana", 100, cpus=0.1, gpus=1)
+    shared.run("bo", 150, cpus=2)
+    assert shared.order("ana", "bo") == ["bo", "ana"]
 
 
-def test_the_memory_outlasts_the_controller_and_predates_the_setting():
-    before = Team(None)
+def test_past_usage_outlasts_the_controller_and_predates_the_setting():
+    before = SharedCluster(None)
     before.run("ana", HOUR)
-    after = Team(HOUR, before.readings, before.now)
+    after = SharedCluster(HOUR, before.readings, before.now)
     assert after.order("ana", "bo") == ["bo", "ana"]
     after.cluster.configure(policy(None))
     assert after.order("ana", "bo") == ["ana", "bo"]
 
 
 def test_a_charge_is_spread_over_its_hours():
-    team = Team(None, now=0.5 * HOUR)
-    team.run("ana", 2 * HOUR, cpus=3, gpus=1)
-    assert team.charges == [Charge("default", "ana", 1800, 9000, Resources.of(3, 0, 1))]
+    shared = SharedCluster(None, now=0.5 * HOUR)
+    shared.run("ana", 2 * HOUR, cpus=3, gpus=1)
+    assert shared.charges == [Charge("default", "ana", 1800, 9000, Resources.of(3, 0, 1))]
     for since, until, hours in [(0, 9e9, 2), (0, HOUR, 0.5), (1.9 * HOUR, 2.1 * HOUR, 1.5)]:
-        (found,) = usage.add_up(usage.by_hour(team.charges), usage.hours_between(since, until))
+        (found,) = usage.add_up(usage.by_hour(shared.charges), usage.hours_between(since, until))
         assert (found.cpu_hours, found.gpu_hours) == (3 * hours, hours)
 
 

@@ -1,3 +1,5 @@
+"""Workers' logs: telling stdout from stderr, reading the tail, and writing to a full disk."""
+
 import random
 
 import pytest

@@ -1,4 +1,4 @@
-"""Strangers on a running job's controller port are turned away, and the job does not notice."""
+"""The controller's handshake: unauthenticated callers are refused, and disturb no running job."""
 
 import json
 import random
@@ -28,8 +28,8 @@ while not os.path.exists("go"):
 
 
 @pytest.fixture
-def door(tmp_path, monkeypatch):
-    """Where the controller listens, and the job's secret."""
+def controller(tmp_path, monkeypatch):
+    """Run a controller with one job, and yield the controller's address and the job's secret."""
     monkeypatch.chdir(tmp_path)
     spec = describe_job([sys.executable, "-c", SCRIPT])
     with embed([node_for(spec)]) as jobs:
@@ -53,8 +53,8 @@ def assert_turned_away(channel):
         channel.receive()
 
 
-def test_a_jobs_secret_admits_its_workers_and_nobody_else(door):
-    contact, secret = door
+def test_a_jobs_secret_admits_its_workers_and_nobody_else(controller):
+    contact, secret = controller
     assert contact.host == "127.0.0.1"
     Channel.dial(contact, secret, "local", WORKER).close()
     for key, worker in [("wrong", WORKER), (secret, WorkerId("2", 0, 0)), (secret, None)]:
@@ -62,28 +62,28 @@ def test_a_jobs_secret_admits_its_workers_and_nobody_else(door):
             Channel.dial(contact, key, "local", worker)
 
 
-def test_a_proof_cannot_be_replayed(door):
-    contact, secret = door
+def test_a_proof_cannot_be_replayed(controller):
+    contact, secret = controller
     with connect(contact) as first, connect(contact) as second:
-        said = handshake.hello(first.receive()[0], secret, "local", WORKER)
-        first.send(said)
-        handshake.check_welcome(first.receive()[0], said, secret)
+        hello = handshake.hello(first.receive()[0], secret, "local", WORKER)
+        first.send(hello)
+        handshake.check_welcome(first.receive()[0], hello, secret)
         second.receive()
-        second.send(said)
+        second.send(hello)
         assert_turned_away(second)
 
 
-def test_garbage_is_refused(door, caplog):
+def test_garbage_is_refused(controller, caplog):
     texts = [b"", b"\xff", b"[" * 4000, b'{"type":"Hello"}', b'{"type":"\\ud800"}']
     for garbage in [
         b"GET / HTTP/1.1\r\n\r\n",
         random.Random(0).randbytes(10_000),
-        framing.LENGTHS.pack(framing.MAX_GREETING_BYTES + 1, 0),
+        framing.LENGTHS.pack(framing.MAX_HANDSHAKE_BYTES + 1, 0),
         framing.pack(messages.Fatal("no greeting", "")),
         framing.pack(messages.Hello("local", None, "", "é")),
         *(framing.LENGTHS.pack(len(text), 0) + text for text in texts),
     ]:
-        with connect(door[0]) as channel:
+        with connect(controller[0]) as channel:
             channel.receive()
             with suppress(ConnectionError):
                 channel.socket.sendall(garbage)
@@ -91,8 +91,8 @@ def test_garbage_is_refused(door, caplog):
     assert not caplog.records
 
 
-def test_silence_holds_up_nobody_and_is_dropped(door, monkeypatch):
-    contact, secret = door
+def test_silence_holds_up_nobody_and_is_dropped(controller, monkeypatch):
+    contact, secret = controller
     with connect(contact) as silent:
         silent.receive()
         Channel.dial(contact, secret, "local", WORKER).close()
@@ -103,6 +103,6 @@ def test_silence_holds_up_nobody_and_is_dropped(door, monkeypatch):
 
 
 def test_a_controller_must_prove_the_secret_too():
-    said = handshake.hello(handshake.challenge(), "secret", "local", None)
+    hello = handshake.hello(handshake.challenge(), "secret", "local", None)
     with pytest.raises(ConnectionError, match="does not know the secret"):
-        handshake.check_welcome(messages.Welcome(said.proof), said, "secret")
+        handshake.check_welcome(messages.Welcome(hello.proof), hello, "secret")

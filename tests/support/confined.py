@@ -1,4 +1,4 @@
-"""Tests that may run only in a loopback-only namespace live in files named `inside_*.py`."""
+"""A runner for the test files named `inside_*.py`, which need a loopback-only network namespace."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""What every engine must do.
+"""The tests that every engine (a source of nodes, such as this machine or Ray) must pass.
 
 A subclass gives two fixtures, which its tests share. `cluster` has three nodes of 2 CPUs: two
 plain ones, and one labelled x with 2 GPUs. `machines` can `add()` or `remove(name)` a plain one.
@@ -28,6 +28,8 @@ def up_nodes(cluster):
 
 
 class EngineContract:
+    """The base class of each engine's tests: placement, preemption, restarts and lost nodes."""
+
     @pytest.fixture(autouse=True)
     def _start_afresh(self, cluster, tmp_path):
         cluster.folder = tmp_path
@@ -64,7 +66,7 @@ class EngineContract:
         niceness, oom_score, _, blocked = cluster.client.logs(job).split()
         assert (int(niceness), int(oom_score), int(blocked, 16)) == (os.nice(0), 0, 0)
 
-    def test_a_gang_spans_nodes_in_a_shipped_folder(self, cluster, tmp_path):
+    def test_a_gang_spans_nodes_in_a_shipped_directory(self, cluster, tmp_path):
         (tmp_path / "code").mkdir()
         (tmp_path / "code/rank.py").write_text(
             "import os, numpy, shoal\n"
@@ -109,7 +111,7 @@ class EngineContract:
         assert len(cluster.events(job, "worker_lost")) == 2
         wait_until(lambda: min(before) not in [node.name for node in cluster.client.nodes()])
 
-    def test_an_elastic_job_that_loses_a_node_ends_with_the_same_bits(self, cluster, machines):
+    def test_an_elastic_job_that_loses_a_node_ends_bitwise_identical(self, cluster, machines):
         settings = {"faults": [{"at": "update", "iteration": 5, "do": "pause"}]}
         job = cluster.submit(training.command(settings), workers="2:4", max_restarts=0)
         wait_until(lambda: training.fired(cluster.folder))

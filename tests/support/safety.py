@@ -1,4 +1,4 @@
-"""What must hold after every step of a `Simulation`, judged from outside the lifecycle."""
+"""The invariants of the job state machine, checked after every step of a simulated cluster."""
 
 from collections import Counter, defaultdict
 
@@ -12,6 +12,8 @@ FINAL_EVENTS = {"job_succeeded", "job_failed", "job_cancelled"}
 
 
 class Checker:
+    """Checks the controller's decisions against what the simulated processes really did."""
+
     def __init__(self, simulation):
         self.sim = simulation
         self.events = defaultdict(list)  # by job
@@ -30,7 +32,7 @@ class Checker:
             self._check_size(job)
             self._check_restarts(job)
         if effects.jobs:
-            self._check_booking()
+            self._check_allocations()
             self._check_grants()
 
     def check_launch(self, worker):
@@ -44,15 +46,13 @@ class Checker:
 
     def check_stale_worker(self, process):
         self.seen["stale worker"] += 1
-        assert not self.sim.cluster.accepts_checkpoint(
-            process.id, process.calls_left_behind, 99, True
-        )
+        assert not self.sim.cluster.accepts_checkpoint(process.id, process.calls_finished, 99, True)
 
     def check_stored(self, stored):
-        """A restarted controller knows all that the last one did, but for progress."""
+        """Check that the jobs in the database equal those in memory, apart from progress."""
 
-        def essence(job):
-            group = replace(job.group, failed_meetings=0)
+        def stored_part(job):
+            group = replace(job.group, failed_syncs=0)
             record = replace(
                 job,
                 progress=None,
@@ -61,8 +61,8 @@ class Checker:
             )
             return record, job.holding, job.succeeded, sorted(job.vacated)
 
-        remembered = {job.id: essence(job) for job in self.sim.cluster.jobs.values()}
-        assert {job.id: essence(job) for job in stored} == remembered
+        remembered = {job.id: stored_part(job) for job in self.sim.cluster.jobs.values()}
+        assert {job.id: stored_part(job) for job in stored} == remembered
 
     def check_answers(self, scheduler):
         for job in self.sim.cluster.jobs.values():
@@ -77,7 +77,7 @@ class Checker:
                 assert queue.held == self._held(label, queue.name)
 
     def _counted_processes(self):
-        """Those that run and were not given up with their node."""
+        """Return the running processes, except those written off with a lost node."""
         running = (p for node in self.sim.nodes.values() for p in node.running.values())
         return [process for process in running if process.id not in self._ended]
 
@@ -106,7 +106,7 @@ class Checker:
             assert process.node.lost, "a worker that runs on a live node was written off"
         if event.type == "worker_succeeded":
             assert process.exit.code == 0
-            assert process.calls_left_behind == self.sim.calls[worker.job]
+            assert process.calls_finished == self.sim.calls[worker.job]
         if event.type == "worker_failed" and not process.gave_up:
             assert not process.exit.signalled, "a worker is blamed for being stopped"
             assert not process.exit.lost, "a worker is blamed for its node"
@@ -161,7 +161,7 @@ class Checker:
     def _check_size(self, job):
         assert len(job.workers) <= job.spec.max_workers
         if job.spec.mode is Mode.GANG:
-            assert len(job.holding) in (0, job.spec.max_workers), "part of a gang holds room"
+            assert len(job.holding) in (0, job.spec.max_workers), "part of a gang is allocated"
         if job.state is JobState.QUEUED:
             assert not job.holding
 
@@ -169,23 +169,26 @@ class Checker:
         for slot, worker in job.workers.items():
             assert worker.failures == self._failures[job.id, slot]
 
-    def _check_booking(self):
-        booked, gpus = defaultdict(Resources), defaultdict(list)
+    def _check_allocations(self):
+        allocated, gpus = defaultdict(Resources), defaultdict(list)
         for job in self.sim.cluster.jobs.values():
             for worker in job.holding.values():
-                booked[worker.node] = booked[worker.node].plus(job.spec.resources)
+                allocated[worker.node] = allocated[worker.node].plus(job.spec.resources)
                 gpus[worker.node] += worker.allocation.gpus
                 assert len(worker.allocation.gpus) == job.spec.resources.gpus
         for name, node in self.sim.nodes.items():
-            assert booked[name].fits_in(node.spec.resources), f"{name} is over-booked"
-            assert len(set(gpus[name])) == len(gpus[name]), f"a GPU of {name} is booked twice"
+            assert allocated[name].fits_in(node.spec.resources), f"{name} is over-allocated"
+            assert len(set(gpus[name])) == len(gpus[name]), f"a GPU of {name} is allocated twice"
         for process in self._counted_processes():
             found = self.sim.cluster.find(process.id)
-            assert found, "a process runs in room that it does not hold"
+            assert found, "a process runs without an allocation"
             assert found[1].node == process.node.spec.name
 
     def _check_grants(self):
-        """A reload or a lost node can leave a queue above its maximum, but no grant may."""
+        """Check each new allocation against its node's label and its queue's maximum.
+
+        A reload or a lost node can leave a queue above its maximum, but no new allocation may.
+        """
         earlier, self._allocations = self._allocations, set()
         for job in self.sim.cluster.jobs.values():
             held = {worker.allocation for worker in job.holding.values()}

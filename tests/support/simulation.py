@@ -1,4 +1,4 @@
-"""A real `Cluster` and `Store` among simulated nodes and workers, on a virtual clock.
+"""A fault simulation: the real job state machine and database, with fake nodes and a fake clock.
 
 One seed picks the queues, the nodes, the jobs and the faults. Each step makes one move, commits its
 effects as the controller does, and has `support.safety` judge the result. To extend it, add a
@@ -27,18 +27,18 @@ from shoal.resources import Resources
 from shoal.scheduler import Scheduler
 
 SETTINGS = Settings(grace=2.0, straggler_patience=3.0, vacancy_patience=5.0)
-ROUNDS = 3
+ITERATIONS = 3
 
 
 @dataclass
 class Process:
-    """One start of a worker, as it really is, whatever the controller believes."""
+    """The true state of one attempt of a worker, whatever the controller believes."""
 
     id: WorkerId
     node: "Node"
     pid: int
     ignores_sigterm: bool
-    calls_left_behind: int = 0
+    calls_finished: int = 0
     presence: Presence = field(default_factory=Presence)
     order: StopWorker | None = None
     exit: Exit | None = None
@@ -47,6 +47,8 @@ class Process:
 
 @dataclass
 class Node:
+    """A simulated node and its agent, with the reports that are on their way to the controller."""
+
     spec: NodeSpec
     connected: bool = False
     lost: bool = False
@@ -83,11 +85,13 @@ def random_spec(rng, queues):
 
 
 class Simulation:
+    """One seeded run of a cluster. Each `step` makes a random ordinary move or injects a fault."""
+
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.now = 0.0
-        self._folder = tempfile.TemporaryDirectory()
-        self.store = Store(Home(Path(self._folder.name)), durable=False)
+        self._directory = tempfile.TemporaryDirectory()
+        self.store = Store(Home(Path(self._directory.name)), durable=False)
         self._shape = random_shape(rng)
         self.policy = random_policy(rng, self._shape, SETTINGS.grace)
         self.leaves = [queue.path for queue in self.policy.root.walk() if queue.is_leaf]
@@ -122,7 +126,7 @@ class Simulation:
         self.faults = Counter()
         for fault in faults:
             self.faults[fault] += rng.uniform(0.2, 0.8)
-        self._rounds = Counter()
+        self._iterations = Counter()
         self._next_launch_fails = False
         self._start_controller()
 
@@ -135,10 +139,10 @@ class Simulation:
             self.trace.append(f"{self.now:.2f} fault: {move.__name__}")
         for action in self._commit().actions:
             if self.nodes[action.node].connected:
-                self._obey(self.nodes[action.node], action)
+                self._carry_out(self.nodes[action.node], action)
 
     def heal(self):
-        """No more faults and no more jobs. Those that can no longer ever fit are cancelled."""
+        """Stop injecting faults and submitting jobs, and start cancelling jobs that never fit."""
         self.faults.clear()
         del self.moves[self.submit]
         self._next_launch_fails = False
@@ -149,7 +153,7 @@ class Simulation:
 
     def close(self):
         self.store.close()
-        self._folder.cleanup()
+        self._directory.cleanup()
 
     @property
     def is_idle(self):
@@ -190,12 +194,12 @@ class Simulation:
         node.lost = True
         self.cluster.node_lost(self.now, node.spec.name, "silence")
 
-    def _hear(self, report):
+    def _deliver_report(self, report):
         self.cluster.worker_reported(self.now, report.worker, report.pid, report.port, report.exit)
 
     # Agents
 
-    def _obey(self, node, action):
+    def _carry_out(self, node, action):
         match action:
             case StartWorker(_, worker) if worker not in node.reports:
                 self._launch(node, worker)
@@ -248,12 +252,12 @@ class Simulation:
                 self.cluster.cancel(self.now, job, "cancelled")
 
     def ask_questions(self):
-        """As people do at any moment. The answers must add up, and must change nothing."""
+        """Query the scheduler as users do. The answers must be consistent and change nothing."""
         self.checker.check_answers(self.cluster.scheduler)
 
     def deliver(self):
         if node := self._pick(node for node in self.nodes.values() if node.in_flight):
-            self._hear(node.in_flight.popleft())
+            self._deliver_report(node.in_flight.popleft())
 
     def reconnect(self):
         if node := self._pick(node for node in self.nodes.values() if not node.connected):
@@ -269,7 +273,7 @@ class Simulation:
             self._end(process, Exit(signal=9, signalled=True))
         elif order and self.now >= order.term_at and not process.ignores_sigterm:
             self._end(process, Exit(signal=15, signalled=True))
-        elif process.calls_left_behind == self.calls[process.id.job]:
+        elif process.calls_finished == self.calls[process.id.job]:
             if self.jobs_end and self.rng.random() < 0.4:
                 self._end(process, Exit(code=0))
         elif not self.cluster.find(process.id):
@@ -278,51 +282,53 @@ class Simulation:
             self._iterate(process)
 
     def _iterate(self, process):
-        """What `shoal.iterate` does next, as far as the controller can tell."""
-        view, call = self.cluster.view(process.id.job), process.calls_left_behind
+        """Send the controller what a worker inside `shoal.iterate` would send next."""
+        view, call = self.cluster.view(process.id.job), process.calls_finished
         slot, presence = process.id.slot, process.presence
         members = [WorkerId(process.id.job, m.slot, m.attempt) for m in view.members]
         if view.call > call:
-            process.calls_left_behind += 1
+            process.calls_finished += 1
         elif presence.left:
             self._end(process, Exit(code=0))
         elif slot in view.leaving:
             if view.saver == slot:
-                self._save(process, None)
-            self._present(process, replace(presence, left=True))
+                self._checkpoint(process, None)
+            self._report_presence(process, replace(presence, left=True))
         elif presence.call != call:
-            self._present(process, Presence(call=call))
+            self._report_presence(process, Presence(call=call))
         elif presence.ready is None:
-            self._present(process, replace(presence, ready=Address("host", process.pid, "m")))
+            self._report_presence(
+                process, replace(presence, ready=Address("host", process.pid, "m"))
+            )
         elif process.id in members and not presence.holds_state:
-            self._present(process, replace(presence, holds_state=True))
+            self._report_presence(process, replace(presence, holds_state=True))
         elif process.id in members and not any(self.processes[m].exit for m in members):
-            self._finish_round(process, view)
+            self._finish_iteration(process, view)
 
-    def _finish_round(self, process, view):
+    def _finish_iteration(self, process, view):
         key = process.id.job, view.call
-        rounds = self._rounds[key] = min(self._rounds[key] + self.jobs_end, ROUNDS)
+        rounds = self._iterations[key] = min(self._iterations[key] + self.jobs_end, ITERATIONS)
         progress = Progress(
-            call=view.call, rounds=rounds, iterations=ROUNDS, workers=len(view.members)
+            call=view.call, rounds=rounds, iterations=ITERATIONS, workers=len(view.members)
         )
         self.cluster.worker_advanced(process.id, progress)
-        if rounds == ROUNDS:
-            self._save(
+        if rounds == ITERATIONS:
+            self._checkpoint(
                 process, Commit(rounds=rounds, generation=view.generation, leader=process.id.slot)
             )
         elif self.rng.random() < 0.3:
-            self._save(process, None)
+            self._checkpoint(process, None)
 
-    def _present(self, process, presence):
+    def _report_presence(self, process, presence):
         process.presence = presence
         self.cluster.worker_present(self.now, process.id, presence)
 
-    def _save(self, process, commit):
-        job, call = process.id.job, process.calls_left_behind
-        rounds = self._rounds[job, call]
+    def _checkpoint(self, process, commit):
+        job, call = process.id.job, process.calls_finished
+        rounds = self._iterations[job, call]
         if self.cluster.accepts_checkpoint(process.id, call, rounds, commit is not None):
             self.cluster.saved(self.now, job, rounds, commit)
-            self.checker.seen["commit" if commit else "save"] += 1
+            self.checker.seen["commit" if commit else "checkpoint"] += 1
 
     # Faults
 
@@ -342,12 +348,14 @@ class Simulation:
         return process
 
     def lose_touch(self):
-        """All members of a generation live, and each says that it cannot reach the others."""
+        """Have all of a job's training workers report that they cannot reach each other."""
         if job := self._pick(job for job in self.cluster.jobs.values() if job.group.members):
             stuck = job.group.generation
             for member in job.group.members:
                 process = self.processes[WorkerId(job.id, member.slot, member.attempt)]
-                self._present(process, replace(process.presence, stuck=stuck, trouble="refused"))
+                self._report_presence(
+                    process, replace(process.presence, stuck=stuck, trouble="refused")
+                )
         return job
 
     def cancel(self):
@@ -357,7 +365,7 @@ class Simulation:
         return job
 
     def kill_node(self):
-        """Its agent may be back before the controller has missed it."""
+        """Kill a node's agent and workers. The agent may be back before the controller notices."""
         if node := self._pick(node for node in self.nodes.values() if node.running):
             self._disconnect(node)
             for process in list(node.running.values()):
@@ -367,20 +375,20 @@ class Simulation:
         return node
 
     def cut_off_node(self):
-        """Its workers are given up for lost, and run on."""
+        """Disconnect a node, so that its workers count as lost although they keep running."""
         if node := self._pick(node for node in self.nodes.values() if not node.lost):
             self._lose(node)
         return node
 
     def repeat_a_report(self):
-        """One that was heard before or is still on its way, or the start that came before it."""
+        """Deliver a recent worker report again or early, at times without its exit."""
         reports = [r for node in self.nodes.values() for r in list(node.reports.values())[-5:]]
         if report := self._pick(reports):
-            self._hear(self.rng.choice([report, replace(report, exit=None)]))
+            self._deliver_report(self.rng.choice([report, replace(report, exit=None)]))
         return report
 
     def restart_controller(self):
-        """It dies after a commit, and before the orders of that commit are sent."""
+        """Restart the controller after a database commit, before that commit's orders are sent."""
         self.deliver()
         self._commit()
         self.checker.check_stored(self.store.unfinished_jobs())
@@ -399,7 +407,7 @@ class Simulation:
         return node
 
     def drain_node(self):
-        """Or put one that is being drained back to use."""
+        """Drain a node, or resume one that is being drained."""
         drained = self._pick(node for node in self.nodes.values() if node.draining)
         node = drained or self._pick(self.nodes.values())
         node.draining = not drained

@@ -1,4 +1,4 @@
-"""Where nodes come from. An engine names the nodes and keeps an agent running on each."""
+"""Engines, which provide the cluster's nodes and keep a node agent running on each."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
@@ -12,36 +12,50 @@ Demand = Mapping[tuple[Resources, str], int]  # how many workers, by their size 
 
 
 class ExternalAllocator(Protocol):
-    """Whoever lets the same nodes to other programs too. A `key` names one worker's room."""
+    """An outside resource manager, such as Ray, that must also grant each worker's resources.
+
+    It shares the same nodes with other programs. A `key` identifies one worker's allocation.
+    """
 
     async def allocate(self, key: str, node: str, resources: Resources) -> tuple[str, ...] | None:
-        """The GPUs that come with the room, or None if it is not to be had. It may be repeated."""
+        """Request resources on a node, and return the GPUs granted, or None if it is refused.
+
+        Repeating the call with the same `key` allocates nothing more.
+        """
 
     def release(self, key: str) -> None: ...
 
     async def keep_only(self, keys: Collection[str]) -> None:
-        """Take over these of an earlier controller's bookings, and release the rest."""
+        """Take over these of an earlier controller's allocations, and release the rest."""
 
     async def taken(self) -> Mapping[str, Resources]:
-        """What the other programs use on each node."""
+        """Return the resources that programs outside shoal use, by node name."""
 
     async def want(self, demand: Demand) -> None:
-        """Ask for enough nodes for all these workers. An empty demand withdraws the last."""
+        """Ask the autoscaler for nodes for all these workers.
+
+        An empty demand withdraws the last request.
+        """
 
 
 class Engine(Protocol):
+    """The controller's interface to a source of nodes, such as this machine or a Ray cluster."""
+
     @property
     def host(self) -> str:
-        """The address of this machine that its agents can reach."""
+        """The address of the controller's machine that the node agents can reach."""
 
     @property
     def allocator(self) -> ExternalAllocator | None: ...
 
     async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
-        """Point the agents at the controller. Call `declare` now, and whenever the nodes change."""
+        """Start the node agents, and point them at the controller's address `contact`.
+
+        The engine calls `declare` with its nodes at once, and again whenever they change.
+        """
 
     def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
-        """The config now names these."""
+        """Apply the list of nodes from a reloaded config."""
 
     async def stop(self) -> None:
-        """Stop looking after the agents."""
+        """Stop monitoring and restarting the node agents."""

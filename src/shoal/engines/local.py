@@ -1,4 +1,4 @@
-"""Nodes that are shares of this machine, each with an agent process of its own."""
+"""The local engine, whose nodes are shares of this machine, each with its own agent process."""
 
 import asyncio
 import fcntl
@@ -24,9 +24,10 @@ _CHECK_INTERVAL = 1.0
 
 
 class LocalEngine:
-    """Agents outlive the controller, unless `tied`: then they end with it and remove `home`.
+    """Runs one agent process on this machine for each configured node.
 
-    An agent that dies is started again after `restart_delay` seconds.
+    Agents outlive the controller, unless `tied`: then they end with it and remove the directory
+    `home`. An agent that dies is started again after `restart_delay` seconds.
     """
 
     def __init__(
@@ -43,12 +44,15 @@ class LocalEngine:
     async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
         self._contact, self._secret, self._declare = contact, secret, declare
         # Also for nodes that are no longer wanted, whose agents may still have workers.
-        for folder in self._home.nodes.glob("*/"):
-            contact.write(NodeFiles(folder).contact)
+        for directory in self._home.nodes.glob("*/"):
+            contact.write(NodeFiles(directory).contact)
         self.set_nodes(self._nodes)
 
     def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
-        """The agent of a node that is left out exits when the controller turns it away."""
+        """Declare these nodes to the controller, and start an agent for each new one.
+
+        The agent of a node that is left out exits when the controller refuses it.
+        """
         nodes = or_this_machine(nodes)
         names = {node.name for node in nodes}
         self._declare(nodes)
@@ -60,7 +64,7 @@ class LocalEngine:
             write_private(files.settings, encode(AgentSettings(name, self._secret)))
             self._contact.write(files.contact)
             self._start_agent(name, files)
-            self._tasks[name] = asyncio.create_task(self._keep_agent(name, files))
+            self._tasks[name] = asyncio.create_task(self._monitor_agent(name, files))
 
     async def stop(self) -> None:
         for task in self._tasks.values():
@@ -73,7 +77,7 @@ class LocalEngine:
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(agent.wait, 10)
 
-    async def _keep_agent(self, name: str, files: NodeFiles) -> None:
+    async def _monitor_agent(self, name: str, files: NodeFiles) -> None:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL)
             try:

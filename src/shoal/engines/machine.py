@@ -1,4 +1,4 @@
-"""What this machine has."""
+"""Detection of this machine's CPUs, memory and GPUs."""
 
 import os
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from shoal.resources import Resources
 
 
 def or_this_machine(nodes: Sequence[NodeSpec]) -> Sequence[NodeSpec]:
-    """`nodes`, or if there are none, one with all that this process may use."""
+    """Return `nodes` or, if there are none, one node with all that this process may use."""
     if nodes:
         return nodes
     import psutil
@@ -19,7 +19,7 @@ def or_this_machine(nodes: Sequence[NodeSpec]) -> Sequence[NodeSpec]:
 
 
 def count_gpus() -> int:
-    """The NVIDIA GPUs that this process may use."""
+    """Count the NVIDIA GPUs that this process may use."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allowed is None:
         return _count_installed()

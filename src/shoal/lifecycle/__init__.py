@@ -1,7 +1,8 @@
-"""What becomes of a job and its workers. Pure: facts and the time go in, and effects come out.
+"""The state machine of jobs and their workers, from submission to the end.
 
-`Cluster` takes the facts. `workers.py` has what happens to one worker, `jobs.py` what follows for
-its job, and `generations.py` who takes part in the job's `iterate`.
+It does no I/O: events and the time go in, and effects (records to store, workers to start or stop)
+come out. `Cluster` is the entry point. `workers.py` has one worker's transitions, `jobs.py` the
+job's, and `generations.py` decides which workers train together.
 """
 
 from shoal.lifecycle.cluster import Cluster

@@ -1,4 +1,4 @@
-"""The facts that the lifecycle takes, one method for each."""
+"""The entry point of the job state machine, with one method for each event that it handles."""
 
 import heapq
 import math
@@ -21,74 +21,83 @@ from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
-_WENT_ON = "began another call of iterate or train, though the one before it had not ended"
+_BEGAN_NEXT_CALL = "began another call of iterate or train, though the one before it had not ended"
 _SCRIPT_DIED = "lost its training script in the middle of a call, while its command went on"
 
 
 class Cluster:
-    """Tell it what happened, then call `advance` and carry out the effects.
+    """The state of all unfinished jobs and their workers, and the scheduler that places them.
 
-    Facts about a worker that is no longer current are ignored, so any may arrive twice or late.
+    Report what happened, then call `advance` and carry out the effects that it returns. Events
+    about an attempt of a worker that has ended are ignored, so any event may arrive twice or late.
     """
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
         self.jobs: dict[str, Job] = {}  # those that have not ended
-        self.scheduler = scheduler  # for questions; facts reach it through this class
+        self.scheduler = scheduler  # for queries only: changes go through this class
         self.may_preempt = True
-        self._step = Transition(scheduler, settings)
-        self.meters = self._step.meters  # readings are restored before the jobs
+        self._transition = Transition(scheduler, settings)
+        self.meters = self._transition.meters  # restore its readings before the jobs
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
 
     def advance(self, now: float) -> Effects:
-        """Draw the consequences of all facts so far, and of the time."""
-        step = self._at(now)
+        """Fire due timers, schedule and preempt, and return all effects since the last call."""
+        transition = self._at(now)
         while self._next_timer() <= now:
             _, job_id = heapq.heappop(self._timers)
             del self._due[job_id]
-            step.touch(self.jobs[job_id])
+            transition.touch(self.jobs[job_id])
         self.meters.order_users(now, self.scheduler, len(self.jobs))
-        self._place()
+        self._schedule()
         if self.may_preempt and (victims := self.scheduler.preempt(now)):
             by_job: dict[str, list[Victim]] = {}
             for victim in victims:
                 by_job.setdefault(victim.allocation.job, []).append(victim)
             for job_id, its_victims in by_job.items():
-                eviction.preempt(step, self.jobs[job_id], its_victims)
-            self._place()
-        effects, step.effects = step.effects, Effects()
+                eviction.preempt(transition, self.jobs[job_id], its_victims)
+            self._schedule()
+        effects, transition.effects = transition.effects, Effects()
         effects.readings, effects.charges = self.meters.take_changes()
         return effects
 
     def next_deadline(self) -> float:
-        """When `advance` is next due, if nothing happens before."""
+        """Return the time at which `advance` must next be called, if no event comes first."""
         next_round = self.scheduler.next_round_at() if self.may_preempt else math.inf
         return min(self._next_timer(), next_round)
 
     def configure(self, policy: Policy) -> None:
-        """Raises ConfigError, with nothing changed, if a job would be left without its queue."""
+        """Apply a new queue policy.
+
+        Raises ConfigError, with nothing changed, if a job would be left without its queue.
+        """
         self.scheduler.configure(policy)
         self.meters.configure(policy)
-        self._step.settings = replace(self._step.settings, grace=policy.preemption.grace)
+        self._transition.settings = replace(
+            self._transition.settings, grace=policy.preemption.grace
+        )
 
     # Jobs
 
     def submit(
         self, now: float, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
     ) -> Job:
-        """Raises JobRejected, with nothing changed, if the job could never run."""
-        step = self._at(now)
-        request = step.scheduler.admit(str(order), order, user, spec, groups)
+        """Admit and queue a new job, whose number is `order`.
+
+        Raises JobRejected, with nothing changed, if the job could never run.
+        """
+        transition = self._at(now)
+        request = transition.scheduler.admit(str(order), order, user, spec, groups)
         job = Job(spec=spec, request=request, submitted_at=now)
         self.restore(job)
-        step.record(job, "job_submitted")
+        transition.record(job, "job_submitted")
         return job
 
     def restore(self, job: Job) -> None:
-        """Take over a stored job. The nodes that it runs on must have been set."""
+        """Add a job that was read from the database. Call `set_node` for its nodes first."""
         self.scheduler.add_job(job.request)
-        self.jobs[job.id] = self._step.unsettled[job.id] = job
+        self.jobs[job.id] = self._transition.unsettled[job.id] = job
         for worker in job.holding.values():
             assert worker.allocation is not None
             self.scheduler.restore(worker.allocation)
@@ -102,24 +111,28 @@ class Cluster:
     # Nodes
 
     def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:
+        """Add or update a node. `taken` is what programs outside shoal use on it."""
         self.scheduler.set_node(spec, usable, taken)
 
     def remove_node(self, node: str) -> None:
-        """Forget a node that holds no worker."""
+        """Remove a node on which no worker is placed."""
         self.scheduler.remove_node(node)
 
     def evict(self, now: float, node: str, *, force: bool = False) -> None:
-        """Move elastic jobs off a node that is not usable, and with `force` the others too."""
-        leavers: dict[str, list[Worker]] = {}
+        """Evict the workers of elastic jobs from a draining node, or with `force` of all jobs."""
+        evicted: dict[str, list[Worker]] = {}
         for job, worker in self._workers_on(node):
             if force or job.spec.mode is Mode.ELASTIC:
-                leavers.setdefault(job.id, []).append(worker)
+                evicted.setdefault(job.id, []).append(worker)
         reason = f"had to leave node {node}, which is being drained"
-        for job_id, its_leavers in leavers.items():
-            eviction.displace(self._at(now), self.jobs[job_id], its_leavers, reason)
+        for job_id, its_workers in evicted.items():
+            eviction.evict(self._at(now), self.jobs[job_id], its_workers, reason)
 
     def node_connected(self, now: float, node: str, running: Collection[WorkerId]) -> None:
-        """Repeat every order that the node's agent may have missed, and stop its strays."""
+        """Reconcile with a node's agent that has just connected and reported what is `running`.
+
+        Repeats every start and stop order that it may have missed, and kills unknown workers.
+        """
         actions = self._at(now).effects.actions
         actions += [StopWorker(node, stray, now, now) for stray in running if not self.find(stray)]
         for job, worker in self._workers_on(node):
@@ -130,69 +143,79 @@ class Cluster:
                     actions.append(workers.stop_action(job, worker, worker.stopping))
 
     def node_lost(self, now: float, node: str, why: str) -> None:
-        step = self._at(now)
+        transition = self._at(now)
         for job in {job.id: job for job, _ in self._workers_on(node)}.values():
-            workers.lose_node(step, job, node, f"was lost with node {node}: {why}")
+            workers.lose_node(transition, job, node, f"was lost with node {node}: {why}")
 
     def allocation_confirmed(
         self, now: float, slot: int, allocation: Allocation, gpus: tuple[str, ...] | None
     ) -> None:
-        """With None for `gpus`, it could not be: another program has the room."""
+        """Record the answer of the external allocator (such as Ray) for one worker's resources.
+
+        `gpus` are the devices granted. None means a refusal, and the worker is evicted.
+        """
         job = self.jobs.get(allocation.job)
         worker = job.holding.get(slot) if job else None
         if not (job and worker and worker.allocation == allocation) or worker.has_process:
             return
-        step = self._at(now)
+        transition = self._at(now)
         if gpus is None:
-            reason = f"found its room on node {allocation.node} taken by another program"
-            eviction.displace(step, job, [worker], reason)
+            reason = f"found its resources on node {allocation.node} taken by another program"
+            eviction.evict(transition, job, [worker], reason)
         else:
             worker.external_gpus = gpus
-            step.touch(job, worker)
+            transition.touch(job, worker)
 
     def worker_reported(
         self, now: float, worker_id: WorkerId, pid: int | None, port: int | None, end: Exit | None
     ) -> None:
+        """Record an agent's report that a worker's process has started (`pid`) or ended (`end`)."""
         if found := self.find(worker_id):
-            step = self._at(now)
+            transition = self._at(now)
             if pid is not None and found[1].state is WorkerState.STARTING:
-                workers.started(step, *found, pid, port)
+                workers.started(transition, *found, pid, port)
             if end is not None:
-                workers.ended(step, *found, end)
+                workers.ended(transition, *found, end)
 
-    # What workers say
+    # Messages from workers
 
     def worker_present(self, now: float, worker_id: WorkerId, presence: Presence) -> None:
+        """Record a worker's report of its own training state, such as that it is ready to join."""
         if not (found := self.find(worker_id)):
             return
-        step, (job, worker) = self._at(now), found
+        transition, (job, worker) = self._at(now), found
         if worker.presence.left:
             return  # this is the next command of a wrapper script, about to be stopped
         if presence.call > job.group.call:
-            workers.abandon(step, job, worker, _WENT_ON)
+            workers.abandon(transition, job, worker, _BEGAN_NEXT_CALL)
             return
         worker.presence = presence
-        step.touch(job, worker)
+        transition.touch(job, worker)
         group = job.group
         group.is_open = group.is_open or presence.call == group.call
-        recovery_stats.hear(job, presence)
+        recovery_stats.count_repeats(job, presence)
         if presence.left and worker.stopping is not None:
-            workers.hurry(step, job, worker)
+            workers.skip_grace(transition, job, worker)
 
     def worker_advanced(self, worker_id: WorkerId, progress: Progress) -> None:
-        """Progress is not worth a write of its own; it is stored with the job's next change."""
+        """Record a job's training progress.
+
+        It is not worth a database write of its own, and is stored with the job's next change.
+        """
         if found := self.find(worker_id):
             job = found[0]
             if job.progress is None or job.progress.rounds != progress.rounds:
-                job.group.failed_meetings = 0
+                job.group.failed_syncs = 0
             job.progress = progress
-            recovery_stats.finished(job, progress.call, progress.rounds)
+            recovery_stats.record_progress(job, progress.call, progress.rounds)
 
     def worker_hung(self, now: float, worker_id: WorkerId, reason: str) -> None:
+        """Kill a worker that has stopped making progress, and count that as its failure."""
         if found := self.find(worker_id):
             workers.abandon(self._at(now), *found, reason)
 
     def worker_hung_up(self, now: float, worker_id: WorkerId) -> None:
+        """Handle a worker's closed connection: in the middle of training, that is a failure."""
         found = self.find(worker_id)
         if found and found[1].stopping is None and generations.is_inside_call(*found):
             workers.abandon(self._at(now), *found, _SCRIPT_DIED)
@@ -205,7 +228,11 @@ class Cluster:
     def accepts_checkpoint(
         self, worker_id: WorkerId, call: int, rounds: int, is_final: bool
     ) -> bool:
-        """Only from a worker that is current, for the call under way, and never a step back."""
+        """Return whether to store a checkpoint that a worker offers after `rounds` iterations.
+
+        The worker must be a live member of the `iterate` or `train` call under way. Unless it is
+        the final one, the checkpoint must be no older than the one already stored.
+        """
         if not (found := self.find(worker_id)):
             return False
         group = found[0].group
@@ -214,17 +241,20 @@ class Cluster:
         )
 
     def saved(self, now: float, job_id: str, rounds: int, commit: Commit | None) -> None:
-        """A save that `accepts_checkpoint` allowed is on disk. With `commit`, it ends its call."""
-        step, job = self._at(now), self.jobs[job_id]
-        step.touch(job)
+        """Record that an accepted checkpoint is on disk.
+
+        With `commit` it is the final one, and ends the job's current `iterate` or `train` call.
+        """
+        transition, job = self._at(now), self.jobs[job_id]
+        transition.touch(job)
         job.group.saved = rounds
         if commit is not None:
-            generations.commit(step, job, commit)
+            generations.commit(transition, job, commit)
 
-    # Questions
+    # Queries
 
     def find(self, worker_id: WorkerId) -> tuple[Job, Worker] | None:
-        """The worker, if this start of it is current and has not ended."""
+        """Return the job and the worker, or None if this attempt of the worker is not running."""
         job = self.jobs.get(worker_id.job)
         worker = job.holding.get(worker_id.slot) if job else None
         if job and worker and worker.has_process and worker.attempt == worker_id.attempt:
@@ -232,11 +262,12 @@ class Cluster:
         return None
 
     def view(self, job_id: str) -> View:
+        """Return the job's membership as it is sent to the job's workers."""
         return generations.view(self.jobs[job_id])
 
     def _at(self, now: float) -> Transition:
-        self._step.now = now
-        return self._step
+        self._transition.now = now
+        return self._transition
 
     def _workers_on(self, node: str) -> Iterator[tuple[Job, Worker]]:
         for job in self.jobs.values():
@@ -247,22 +278,24 @@ class Cluster:
             heapq.heappop(self._timers)
         return self._timers[0][0] if self._timers else math.inf
 
-    def _place(self) -> None:
+    def _schedule(self) -> None:
+        """Run scheduling cycles and hand out their allocations, until no more are made."""
         self._settle()
-        while allocations := self.scheduler.schedule(self._step.now):
+        while allocations := self.scheduler.schedule(self._transition.now):
             granted: dict[str, list[Allocation]] = {}
             for allocation in allocations:
                 granted.setdefault(allocation.job, []).append(allocation)
-            for job_id, room in granted.items():
-                jobs.grant(self._step, self.jobs[job_id], room)
+            for job_id, its_allocations in granted.items():
+                jobs.grant(self._transition, self.jobs[job_id], its_allocations)
             self._settle()
 
     def _settle(self) -> None:
-        step = self._step
-        while step.unsettled:
-            unsettled, step.unsettled = step.unsettled, {}
+        """Apply the due transitions of every changed job, and set each one's next timer."""
+        transition = self._transition
+        while transition.unsettled:
+            unsettled, transition.unsettled = transition.unsettled, {}
             for job in unsettled.values():
-                due = jobs.settle(step, job)
+                due = jobs.settle(transition, job)
                 if due == math.inf:
                     self._due.pop(job.id, None)
                 elif due != self._due.get(job.id):

@@ -1,4 +1,4 @@
-"""What the lifecycle asks of the world. Store the changes first, and only then act."""
+"""The state machine's settings and its output: records to store, and orders for node agents."""
 
 from dataclasses import dataclass, field
 
@@ -12,27 +12,32 @@ from shoal.scheduler import Scheduler
 
 @dataclass(frozen=True)
 class Settings:
-    """Times are in seconds."""
+    """Timeouts and options of the job state machine. Times are in seconds."""
 
     grace: float = 15.0  # from SIGTERM to SIGKILL
-    straggler_patience: float = 30.0  # for workers that started together to reach a call
-    vacancy_patience: float = 60.0  # for replacements, before a job below its minimum gives way
+    straggler_patience: float = 30.0  # wait for all workers that started together to be ready
+    # How long a job below its minimum size waits for workers before it is requeued.
+    vacancy_patience: float = 60.0
     allocates_externally: bool = False  # a worker starts only after `allocation_confirmed`
 
 
 class StartWorker(Struct, frozen=True):
+    """An order to a node's agent to start a worker."""
+
     node: str
     worker: WorkerId
 
 
 class AdoptWorker(Struct, frozen=True):
-    """Ask for a report on a worker that is believed to have been started."""
+    """An order to a node's agent to report on a worker that should already be running."""
 
     node: str
     worker: WorkerId
 
 
 class StopWorker(Struct, frozen=True):
+    """An order to a node's agent to send a worker SIGTERM at `term_at` and SIGKILL at `kill_at`."""
+
     node: str
     worker: WorkerId
     term_at: float
@@ -44,6 +49,11 @@ Action = StartWorker | AdoptWorker | StopWorker
 
 @dataclass
 class Effects:
+    """The output of the state machine: changed records, new events, and orders (`actions`).
+
+    Store the records and events first, and only then carry out the actions.
+    """
+
     jobs: dict[str, Job] = field(default_factory=dict)
     workers: dict[tuple[str, int], Worker] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
@@ -62,7 +72,7 @@ class Effects:
 
 @dataclass
 class Transition:
-    """What a transition may read and write besides its job."""
+    """The context of a job's state changes: the time, the scheduler and the effects so far."""
 
     scheduler: Scheduler
     settings: Settings
@@ -72,6 +82,7 @@ class Transition:
     meters: Meters = field(default_factory=Meters)
 
     def touch(self, job: Job, worker: Worker | None = None) -> None:
+        """Mark a job, and `worker` if given, as changed: to be stored and examined again."""
         self.effects.jobs[job.id] = self.unsettled[job.id] = job
         if worker is not None:
             self.effects.workers[job.id, worker.slot] = worker
@@ -84,6 +95,7 @@ class Transition:
         worker: Worker | None = None,
         ending: Exit | None = None,
     ) -> None:
+        """Append an event to the job's history, and mark the job as changed."""
         self.touch(job, worker)
         job.events += 1
         has_generations = job.group.generation or job.spec.mode is Mode.ELASTIC

@@ -1,4 +1,4 @@
-"""Taking room away from a job that has done nothing wrong: preemption, and draining a node."""
+"""Eviction of workers through no fault of their job: by preemption, or by draining a node."""
 
 from collections.abc import Collection
 
@@ -9,38 +9,42 @@ from shoal.records.jobs import Mode, WorkerState
 from shoal.scheduler import Victim
 
 
-def preempt(step: Transition, job: Job, victims: list[Victim]) -> None:
+def preempt(transition: Transition, job: Job, victims: list[Victim]) -> None:
+    """Evict the workers of one job that the scheduler has chosen as victims."""
     holders = {w.allocation.serial: w for w in job.holding.values() if w.allocation}
     by_cause: dict[tuple[str, str, float], list[Worker]] = {}
     for victim in victims:
         cause = victim.for_job, victim.reason, victim.grace
         by_cause.setdefault(cause, []).append(holders[victim.allocation.serial])
-    for (for_job, reason, grace), leavers in by_cause.items():
-        displace(step, job, leavers, f"was preempted: {reason}", grace=grace, for_job=for_job)
+    for (for_job, reason, grace), evicted in by_cause.items():
+        evict(transition, job, evicted, f"was preempted: {reason}", grace=grace, for_job=for_job)
 
 
-def displace(
-    step: Transition,
+def evict(
+    transition: Transition,
     job: Job,
-    leavers: Collection[Worker],
+    evicted: Collection[Worker],
     reason: str,
     *,
     grace: float | None = None,
     for_job: str | None = None,
 ) -> None:
-    """Stop these workers, or all if the job cannot go on without them. No restart is spent."""
+    """Stop these workers, or requeue the whole job if it cannot continue without them.
+
+    This does not count against the job's `max_restarts`.
+    """
     if job.is_ending:
         return
     order = workers.StopOrder(
         WorkerState.PREEMPTED, reason, grace=grace, gently=True, for_job=for_job
     )
-    slots = {worker.slot for worker in leavers}
+    slots = {worker.slot for worker in evicted}
     staying = sum(w.is_staying and w.slot not in slots for w in job.holding.values())
     can_go_on = job.spec.mode is Mode.ELASTIC and staying >= job.needed
     if can_go_on or job.spec.mode is Mode.INDEPENDENT:
-        for worker in leavers:
-            workers.stop(step, job, worker, order)
+        for worker in evicted:
+            workers.stop(transition, job, worker, order)
         if not job.holding and job.teardown is None:
-            workers.tear_down(step, job, AfterTeardown.REQUEUE, f"it {reason}")
+            workers.tear_down(transition, job, AfterTeardown.REQUEUE, f"it {reason}")
     else:
-        workers.tear_down(step, job, AfterTeardown.REQUEUE, f"it {reason}", order)
+        workers.tear_down(transition, job, AfterTeardown.REQUEUE, f"it {reason}", order)

@@ -1,4 +1,4 @@
-"""What follows for a job from the state of its workers."""
+"""Job-level transitions: launching workers, time limits, restarts, requeueing and finishing."""
 
 import math
 
@@ -9,51 +9,53 @@ from shoal.records.jobs import JobState, Mode, WorkerState
 from shoal.scheduler import Allocation
 from shoal.util.units import format_duration
 
-_MAX_FAILED_MEETINGS = 5
+_MAX_FAILED_SYNCS = 5
 
 
-def settle(step: Transition, job: Job) -> float:
-    """Take every step that is due, and return the time at which the next one may be."""
+def settle(transition: Transition, job: Job) -> float:
+    """Apply every transition that is due for a job, and return when the next one may be due."""
     if job.state.is_final:
         return math.inf
-    due = [_enforce_time_limit(step, job), _give_way_if_short(step, job)]
-    due.append(_fail_if_unreachable(step, job))
+    due = [_enforce_time_limit(transition, job), _requeue_if_below_minimum(transition, job)]
+    due.append(_fail_if_unreachable(transition, job))
     if not job.has_live_workers():
-        _after_last_worker(step, job)
+        _after_last_worker(transition, job)
         if job.state.is_final:
             return math.inf
     if job.teardown is None:
-        due.append(_launch_pending(step, job))
-    due.append(generations.regroup(step, job))
-    _tell_scheduler(step, job)
+        due.append(_launch_pending(transition, job))
+    due.append(generations.regroup(transition, job))
+    _update_scheduler(transition, job)
     return min(due)
 
 
-def grant(step: Transition, job: Job, allocations: list[Allocation]) -> None:
+def grant(transition: Transition, job: Job, allocations: list[Allocation]) -> None:
+    """Assign the scheduler's new allocations to a job's vacant slots, and mark it as running."""
     late = bool(job.holding)
-    slots = _last_slots(job) or []
-    step.meters.change(step.now, job.request, len(allocations))
+    slots = _slots_left_to_finish(job) or []
+    transition.meters.change(transition.now, job.request, len(allocations))
     for index, allocation in enumerate(allocations):
-        workers.place(step, job, allocation, slots[index] if slots else None, late)
+        workers.place(transition, job, allocation, slots[index] if slots else None, late)
     if job.state is JobState.QUEUED:
-        job.state, job.started_at, job.reason = JobState.RUNNING, step.now, ""
+        job.state, job.started_at, job.reason = JobState.RUNNING, transition.now, ""
 
 
-def _tell_scheduler(step: Transition, job: Job) -> None:
-    scheduler, teardown = step.scheduler, job.teardown
+def _update_scheduler(transition: Transition, job: Job) -> None:
+    """Tell the scheduler the job's demand and deadline, and which allocations will be freed."""
+    scheduler, teardown = transition.scheduler, job.teardown
     scheduler.ask(job.id, *_demand(job))
     scheduler.set_deadline(job.id, job.deadline)
     scheduler.set_lossless(job.id, job.group.is_open)
     if teardown is not None and teardown.then is AfterTeardown.RESTART:
-        return  # it keeps its room
+        return  # it keeps its allocations
     orders = [worker.stopping for worker in job.holding.values() if worker.stopping]
     if not orders and teardown is None:
         return
-    last_kill = max((order.kill_at for order in orders), default=step.now)
+    last_kill = max((order.kill_at for order in orders), default=transition.now)
     for worker in job.holding.values():
         assert worker.allocation is not None
         order = worker.stopping
-        # One that is killed for hanging keeps its room too.
+        # A worker that is killed for hanging keeps its allocation too.
         if order and order.outcome is not WorkerState.FAILED and job.spec.mode is not Mode.GANG:
             scheduler.set_leaving(worker.allocation, order.for_job, order.kill_at)
         elif teardown is not None:
@@ -61,19 +63,23 @@ def _tell_scheduler(step: Transition, job: Job) -> None:
 
 
 def _demand(job: Job) -> tuple[int, int]:
-    """The fewest and the most further workers that the job can use."""
+    """Return the fewest and the most additional workers that the job can use."""
     if job.teardown is not None or not (vacancies := job.vacancies):
         return 0, 0
     if job.spec.mode is Mode.INDEPENDENT:
         return 1, vacancies
-    if (slots := _last_slots(job)) is not None:
+    if (slots := _slots_left_to_finish(job)) is not None:
         return 1, len(slots)
     staying = sum([worker.stopping is None for worker in job.holding.values()])
     return min(max(1, job.needed - staying), vacancies), vacancies
 
 
-def _last_slots(job: Job) -> list[int] | None:
-    """If an elastic job's script has run to its end, the vacant slots that must still run it."""
+def _slots_left_to_finish(job: Job) -> list[int] | None:
+    """Return the vacant slots that must still run an elastic job's script to its end.
+
+    These are the leaders of its training calls or, if it made none, all vacated slots. Returns None
+    for other modes, during a call, and until some worker has finished the script.
+    """
     group = job.group
     if not job.succeeded or group.is_open or job.spec.mode is not Mode.ELASTIC:
         return None
@@ -81,114 +87,130 @@ def _last_slots(job: Job) -> list[int] | None:
 
 
 def _is_done(job: Job) -> bool:
-    is_over = _last_slots(job) == [] and not job.has_live_workers()
+    is_over = _slots_left_to_finish(job) == [] and not job.has_live_workers()
     return is_over or job.succeeded == job.spec.max_workers
 
 
-def _enforce_time_limit(step: Transition, job: Job) -> float:
+def _enforce_time_limit(transition: Transition, job: Job) -> float:
     limit = job.request.time_limit
     if limit is None or (deadline := job.deadline) is None or job.is_ending or _is_done(job):
         return math.inf
-    if step.now < deadline:
+    if transition.now < deadline:
         return deadline
     reason = f"it reached its time limit of {format_duration(limit)} (raise --time-limit)"
-    _wind_down(step, job, AfterTeardown.FAIL, reason)
+    _stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
     return math.inf
 
 
-def _wind_down(step: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
-    """Stop the job between two rounds, so that it can save the last."""
+def _stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
+    """Stop a job between two iterations, so that it can checkpoint the last one."""
     order = workers.StopOrder(WorkerState.STOPPED, reason, gently=True)
-    workers.tear_down(step, job, then, reason, order)
+    workers.tear_down(transition, job, then, reason, order)
 
 
-def _give_way_if_short(step: Transition, job: Job) -> float:
-    """Two jobs that each hold part of what they need could otherwise wait for ever."""
-    is_short = 0 < len(job.holding) < job.needed and _last_slots(job) is None
+def _requeue_if_below_minimum(transition: Transition, job: Job) -> float:
+    """Requeue an elastic job that has been below its minimum size for too long.
+
+    Two jobs that each hold part of what they need could otherwise wait for ever. Returns when to
+    check again.
+    """
+    is_short = 0 < len(job.holding) < job.needed and _slots_left_to_finish(job) is None
     if not is_short or job.teardown or job.spec.mode is not Mode.ELASTIC:
         job.short_since = None
         return math.inf
     if job.short_since is None:
-        job.short_since = step.now
-    if step.now < job.short_since + step.settings.vacancy_patience:
-        return job.short_since + step.settings.vacancy_patience
-    reason = f"there was no room for the {job.needed} workers that it needs"
-    _wind_down(step, job, AfterTeardown.REQUEUE, reason)
+        job.short_since = transition.now
+    if transition.now < job.short_since + transition.settings.vacancy_patience:
+        return job.short_since + transition.settings.vacancy_patience
+    reason = f"too few resources were free for the {job.needed} workers that it needs"
+    _stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
     return math.inf
 
 
-def _fail_if_unreachable(step: Transition, job: Job) -> float:
-    due = generations.break_if_stuck(step, job)
-    if job.group.failed_meetings >= _MAX_FAILED_MEETINGS and not job.is_ending:
-        troubles = [worker.presence.trouble for worker in job.holding.values()]
+def _fail_if_unreachable(transition: Transition, job: Job) -> float:
+    due = generations.break_if_stuck(transition, job)
+    if job.group.failed_syncs >= _MAX_FAILED_SYNCS and not job.is_ending:
+        errors = [worker.presence.trouble for worker in job.holding.values()]
         # The longest says most: it names an address, where the others only saw a peer go.
-        reason = f"its workers cannot reach each other: {max(troubles, key=len, default='')}"
-        workers.tear_down(step, job, AfterTeardown.FAIL, reason)
+        reason = f"its workers cannot reach each other: {max(errors, key=len, default='')}"
+        workers.tear_down(transition, job, AfterTeardown.FAIL, reason)
     return due
 
 
-def _after_last_worker(step: Transition, job: Job) -> None:
+def _after_last_worker(transition: Transition, job: Job) -> None:
+    """Finish, restart or requeue a job that has no live worker left."""
     teardown, job.teardown, job.port = job.teardown, None, None
     then = teardown.then if teardown else None
     reason = teardown.reason if teardown else ""
     if then is AfterTeardown.CANCEL:
-        _finish(step, job, JobState.CANCELLED, reason)
+        _finish(transition, job, JobState.CANCELLED, reason)
     elif then is AfterTeardown.FAIL:
-        _finish(step, job, JobState.FAILED, reason)
+        _finish(transition, job, JobState.FAILED, reason)
     elif _is_done(job):
-        _finish(step, job, JobState.SUCCEEDED, "")
+        _finish(transition, job, JobState.SUCCEEDED, "")
     elif job.failure is not None and not job.vacancies:
-        _finish(step, job, JobState.FAILED, job.reason)
+        _finish(transition, job, JobState.FAILED, job.reason)
     elif then is not None:
-        _run_again(step, job, then, reason)
+        _run_again(transition, job, then, reason)
 
 
-def _run_again(step: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
+def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
+    """Restart a stopped job in its allocations if that is wanted and possible, or requeue it."""
     held = list(job.holding.values())
     if job.spec.mode is Mode.GANG:
         job.succeeded = 0
         for worker in held:
             worker.state = WorkerState.STOPPED
     if then is AfterTeardown.RESTART and all(
-        step.scheduler.is_usable(worker.node) for worker in held
+        transition.scheduler.is_usable(worker.node) for worker in held
     ):
         for worker in held:
-            workers.make_pending(step, job, worker, late=False)
+            workers.make_pending(transition, job, worker, late=False)
         return
-    workers.release(step, job, *held)
+    workers.release(transition, job, *held)
     job.state, job.started_at = JobState.QUEUED, None
-    step.record(job, "job_requeued", reason)
+    transition.record(job, "job_requeued", reason)
 
 
-def _finish(step: Transition, job: Job, state: JobState, reason: str) -> None:
-    workers.release(step, job, *job.holding.values())
-    step.scheduler.remove_job(job.id)
-    job.state, job.finished_at, job.reason = state, step.now, reason
-    step.record(job, f"job_{state}", reason)
+def _finish(transition: Transition, job: Job, state: JobState, reason: str) -> None:
+    workers.release(transition, job, *job.holding.values())
+    transition.scheduler.remove_job(job.id)
+    job.state, job.finished_at, job.reason = state, transition.now, reason
+    transition.record(job, f"job_{state}", reason)
 
 
-def _launch_pending(step: Transition, job: Job) -> float:
+def _launch_pending(transition: Transition, job: Job) -> float:
+    """Launch the placed workers that may start, and return when the next one may."""
     if not (pending := job.pending()):
         return math.inf
     ready = [
-        w for w in pending if w.external_gpus is not None or not step.settings.allocates_externally
+        w
+        for w in pending
+        if w.external_gpus is not None or not transition.settings.allocates_externally
     ]
     if job.spec.mode is Mode.GANG:
-        return _launch_gang(step, job, ready) if ready and len(ready) == len(pending) else math.inf
+        return (
+            _launch_gang(transition, job, ready)
+            if ready and len(ready) == len(pending)
+            else math.inf
+        )
     for worker in ready:
-        if worker.start_at <= step.now:
-            workers.launch(step, job, worker)
-    return min([w.start_at for w in ready if w.start_at > step.now], default=math.inf)
+        if worker.start_at <= transition.now:
+            workers.launch(transition, job, worker)
+    return min([w.start_at for w in ready if w.start_at > transition.now], default=math.inf)
 
 
-def _launch_gang(step: Transition, job: Job, pending: list[Worker]) -> float:
-    """Rank 0 goes first, since its node picks the port that the other ranks are told."""
+def _launch_gang(transition: Transition, job: Job, pending: list[Worker]) -> float:
+    """Launch a gang's workers, and return when to try again.
+
+    Rank 0 goes first, since its node picks the port that the other ranks are told.
+    """
     if job.workers[0].state is WorkerState.PENDING:
         start_at = max(worker.start_at for worker in pending)
-        if start_at > step.now:
+        if start_at > transition.now:
             return start_at
-        workers.launch(step, job, job.workers[0])
+        workers.launch(transition, job, job.workers[0])
     elif job.port is not None:
         for worker in pending:
-            workers.launch(step, job, worker)
+            workers.launch(transition, job, worker)
     return math.inf

@@ -1,4 +1,4 @@
-"""All that is remembered of a job. The controller stores these records as they are."""
+"""The state of a job and its workers. The controller stores these records in its database."""
 
 import heapq
 from enum import StrEnum
@@ -20,36 +20,39 @@ _STATE = attrgetter("state")
 
 
 class Stopping(Struct, frozen=True):
-    """An order to stop. `outcome` is what the worker is recorded as, however it then ends."""
+    """A stop that is under way for a worker, with the times of its SIGTERM and SIGKILL.
+
+    `outcome` is the state that the worker is recorded in, however its process then ends.
+    """
 
     outcome: WorkerState = field(name="outcome")
     reason: str = field(name="reason")
     term_at: float = field(name="term_at")
     kill_at: float = field(name="kill_at")
-    gently: bool = field(name="gently", default=False)  # it was asked to leave by itself
-    for_job: str | None = field(name="for_job", default=None)  # the job that it makes room for
+    gently: bool = field(name="gently", default=False)  # asked to leave between iterations
+    for_job: str | None = field(name="for_job", default=None)  # the job that preempted it
 
 
 class Worker(Struct, kw_only=True, omit_defaults=True):
-    """A slot of a job, and its latest start."""
+    """One slot of a job (a rank, in a gang), and the state of its latest attempt."""
 
     slot: int = field(name="slot")
     state: WorkerState = field(name="state")
     node: str = field(name="node")
     starts: int = field(name="starts", default=0)
-    # The node from each attempt on, since logs stay where they are.
+    # The first attempt on each new node, and that node. Logs stay where they were written.
     moves: dict[int, str] = field(name="moves", default_factory=dict)
     failures: int = field(name="failures", default=0)
-    # In a row, each soon after its start.
+    # Consecutive failures, each soon after the start.
     quick_failures: int = field(name="quick_failures", default=0)
     allocation: Allocation | None = field(name="allocation", default=None)
-    # Set once its room is booked, if it must be.
+    # Set once the external allocator, if there is one, has granted the resources.
     external_gpus: tuple[str, ...] | None = field(name="booked_gpus", default=None)
     start_at: float = field(name="start_at", default=0.0)
     pid: int | None = field(name="pid", default=None)
     stopping: Stopping | None = field(name="stopping", default=None)
     presence: Presence = field(name="presence", default=Presence())
-    # It came to a job already under way, so nobody waits for it.
+    # It joined a job that was already running, so the other workers do not wait for it.
     late: bool = field(name="late", default=False)
     admitted: bool = field(name="admitted", default=False)  # to a generation of the current call
 
@@ -62,7 +65,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def gpus(self) -> tuple[int | str, ...]:
-        """Numbers count among the node's GPUs. Strings are the devices that a booking named."""
+        """The worker's GPUs: indexes among its node's, or the device names that Ray granted."""
         return self.external_gpus or (self.allocation.gpus if self.allocation else ())
 
     @property
@@ -79,20 +82,25 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
 
 
 class MembershipState(Struct, kw_only=True, omit_defaults=True):
-    """The controller's part in a job's `iterate` calls."""
+    """The controller's record of which workers train together in a job.
+
+    Each `iterate` or `train` in the job's script is a *call*, which is *committed* once its result
+    is stored. A *generation* is one numbered list of a call's workers.
+    """
 
     leaders: list[int] = field(name="leaders", default_factory=list)  # of each committed call
     last_commit: Commit | None = field(name="last_commit", default=None)
-    # Somebody has entered the first call that is not committed.
+    # Some worker has entered the first call that is not committed.
     is_open: bool = field(name="is_open", default=False)
     generation: int = field(name="generation", default=0)
     members: tuple[Member, ...] = field(name="members", default=())
+    # Generations up to this one must be abandoned at once.
     broken: int = field(name="broken", default=0)
-    saved: int | None = field(name="saved", default=None)
+    saved: int | None = field(name="saved", default=None)  # iterations in the latest checkpoint
     gather_until: float | None = field(name="gather_until", default=None)
     stuck_until: float | None = field(name="stuck_until", default=None)
-    # Generations in a row that broke with nobody dead and no round done.
-    failed_meetings: int = field(name="failed_meetings", default=0)
+    # Consecutive generations that broke with no worker dead and no iteration done.
+    failed_syncs: int = field(name="failed_meetings", default=0)
 
     @property
     def call(self) -> int:
@@ -100,39 +108,51 @@ class MembershipState(Struct, kw_only=True, omit_defaults=True):
 
 
 class RecoveryStats(Struct, kw_only=True, omit_defaults=True):
-    """`finished` and `begun` are the most rounds known of since `generation` went to work."""
+    """Counters of the training iterations that a job repeated, and its size over time.
+
+    `finished` and `begun` are the highest iteration counts reported since the set of workers
+    numbered `generation` began training.
+    """
 
     generation: int = field(name="generation", default=0)
     finished: int = field(name="finished", default=0)
     begun: int = field(name="begun", default=0)
-    # The round that `generation` began with, if that was a repeat.
+    # The iteration that `generation` began with, if that was a repeat.
     retried: int = field(name="retried", default=0)
     repeated: int = field(name="repeated", default=0)  # in all of the job's calls
     sizes: list[Size] = field(name="sizes", default_factory=list)
 
 
 class AfterTeardown(StrEnum):
-    """What follows once all of a job's workers have stopped."""
+    """What happens to a job once all of its workers have stopped."""
 
-    RESTART = "restart"  # in the room that it holds
+    RESTART = "restart"  # in the allocations that it holds
     REQUEUE = "requeue"
     FAIL = "fail"
     CANCEL = "cancel"
 
 
 class Teardown(Struct, frozen=True):
+    """A stop of all of a job's workers that is under way: why, and what follows it."""
+
     then: AfterTeardown = field(name="then")
     reason: str = field(name="reason")
     for_job: str | None = field(name="for_job", default=None)
 
 
 class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
+    """A submitted job: its specification, its state and its workers.
+
+    `holding` has the workers that have an allocation, by slot. `vacated` is a heap of the slots
+    that lost theirs and need another. Neither is stored.
+    """
+
     spec: JobSpec = field(name="spec")
     request: Request = field(name="request")
     submitted_at: float = field(name="submitted_at")
     workers: dict[int, Worker] = field(name="workers", default_factory=dict)
     state: JobState = field(name="state", default=JobState.QUEUED)
-    # Of the current run, from which the time limit counts.
+    # The start of the current run, from which the time limit counts.
     started_at: float | None = field(name="started_at", default=None)
     finished_at: float | None = field(name="finished_at", default=None)
     reason: str = field(name="reason", default="")
@@ -142,7 +162,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     short_since: float | None = field(name="short_since", default=None)
     port: int | None = field(name="port", default=None)
     events: int = field(name="events", default=0)
-    # Of the room that it has given back.
+    # The total duration of the allocations that it has released.
     worker_seconds: float = field(name="worker_seconds", default=0.0)
     group: MembershipState = field(name="group", default_factory=MembershipState)
     progress: Progress | None = field(name="progress", default=None)
@@ -153,27 +173,30 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())
-        self.vacated: list[int] = [slot for slot, w in self.workers.items() if self._is_owed(w)]
+        self.vacated: list[int] = [
+            slot for slot, w in self.workers.items() if self._needs_allocation(w)
+        ]
         heapq.heapify(self.vacated)
 
     @property
     def vacancies(self) -> int:
-        """Slots that hold no room and have yet to run to their end."""
+        """The number of slots that have no allocation and have yet to run to their end."""
         return len(self.vacated) + self.spec.max_workers - len(self.workers)
 
     @property
     def needed(self) -> int:
-        """How many workers it takes to go on."""
+        """The fewest workers with which the job can continue."""
         return max(1, self.spec.min_workers - self.succeeded)
 
     @property
     def deadline(self) -> float | None:
-        """When the current run reaches its time limit."""
+        """The time at which the job's current run reaches its time limit, if it has one."""
         limit = self.request.time_limit
         return None if limit is None or self.started_at is None else self.started_at + limit
 
     @property
     def is_ending(self) -> bool:
+        """Whether the job is being stopped for good, to fail or to be cancelled."""
         return self.teardown is not None and self.teardown.then in (
             AfterTeardown.FAIL,
             AfterTeardown.CANCEL,
@@ -191,9 +214,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     def vacate(self, worker: Worker) -> None:
         worker.allocation = worker.external_gpus = None
         del self.holding[worker.slot]
-        if self._is_owed(worker):
+        if self._needs_allocation(worker):
             heapq.heappush(self.vacated, worker.slot)
 
-    def _is_owed(self, worker: Worker) -> bool:
+    def _needs_allocation(self, worker: Worker) -> bool:
         out_of_restarts = worker.failures > self.spec.max_restarts
         return not (worker.allocation or worker.state is WorkerState.SUCCEEDED or out_of_restarts)

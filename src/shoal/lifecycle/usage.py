@@ -1,4 +1,7 @@
-"""What each user holds in each queue, over time. It is billed, and orders a queue's users."""
+"""Accounting of the resources that each user holds in each queue over time.
+
+It feeds usage reports and, like Slurm's fair-share factor, orders the users within a queue.
+"""
 
 import math
 from collections import defaultdict
@@ -11,13 +14,15 @@ from msgspec import Struct, field
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Policy, Request, Scheduler
 
-# Every queue remembers, so that one which is given a half-life has a past to begin with.
-_USUAL_HALF_LIFE = 7 * 86400.0
-# A new order moves every waiting job, so with many jobs it is looked for less often.
+# Usage is tracked in every queue, so that one which is given a half-life starts with a history.
+_DEFAULT_HALF_LIFE = 7 * 86400.0
+# Reordering users moves every pending job, so with many jobs it is done less often.
 _SECONDS_PER_JOB = 0.001
 
 
 class Charge(NamedTuple):
+    """A record for billing: a user held these resources in a queue from `start` to `end`."""
+
     queue: str
     user: str
     start: float
@@ -27,7 +32,10 @@ class Charge(NamedTuple):
 
 # Field names are spelt out so that renaming an attribute cannot change the job database.
 class Reading(Struct, frozen=True):
-    """Each resource's amount times seconds, as much of it as has not faded by the time `at`."""
+    """A user's past usage in a queue as of the time `at`, with exponential decay.
+
+    `remembered` has the decayed amount times seconds of CPU, memory and GPUs.
+    """
 
     queue: str = field(name="queue")
     user: str = field(name="user")
@@ -37,26 +45,28 @@ class Reading(Struct, frozen=True):
 
 @dataclass(slots=True)
 class _Meter:
-    """What is `held` has not changed since the reading."""
+    """One user's usage in one queue: the last reading, and the resources `held` ever since."""
 
     reading: Reading
     held: Resources = NOTHING
 
     def read(self, now: float, half_life: float) -> Reading:
         last, lifetime = self.reading, half_life / math.log(2)
-        faded = -math.expm1(min(0.0, last.at - now) / lifetime)
+        decayed = -math.expm1(min(0.0, last.at - now) / lifetime)
         cpus, memory, gpus = [
-            old * (1 - faded) + held * lifetime * faded
+            old * (1 - decayed) + held * lifetime * decayed
             for old, held in zip(last.remembered, self.held, strict=True)
         ]
         return Reading(last.queue, last.user, now, (cpus, memory, gpus))
 
 
 class Meters:
+    """The usage meters of all users in all queues, and the records that are yet to be stored."""
+
     def __init__(self) -> None:
         self._meters: dict[str, dict[str, _Meter]] = defaultdict(dict)  # by queue and user
         self._half_lives: dict[str, float] = {}  # of the leaves that order their users
-        self._places: dict[str, dict[str, int]] = {}  # as the scheduler was last told
+        self._ranks: dict[str, dict[str, int]] = {}  # as the scheduler was last told
         self._ordered_at = -math.inf
         self._readings: list[Reading] = []
         self._charges: list[Charge] = []
@@ -64,23 +74,24 @@ class Meters:
     def configure(self, policy: Policy) -> None:
         leaves = (queue for queue in policy.root.walk() if queue.is_leaf)
         self._half_lives = {q.path: q.usage_half_life for q in leaves if q.usage_half_life}
-        self._places = {path: old for path, old in self._places.items() if path in self._half_lives}
+        self._ranks = {path: old for path, old in self._ranks.items() if path in self._half_lives}
         self._ordered_at = -math.inf
 
     def restore(self, reading: Reading) -> None:
         self._meters[reading.queue][reading.user] = _Meter(reading)
 
     def resume(self, since: float, request: Request) -> None:
-        """Count a worker that was there at the restored reading."""
+        """Count a worker that was already running when the stored reading was taken."""
         meter = self._meter(since, request)
         meter.held = meter.held.plus(request.resources)
 
     def change(self, now: float, request: Request, workers: int) -> None:
+        """Record that a job gained this many `workers`, or lost them if the number is negative."""
         meter = self._meter(now, request)
         if now != (last := meter.reading).at:
             if meter.held != NOTHING and now > last.at:
                 self._charges.append(Charge(last.queue, last.user, last.at, now, meter.held))
-            meter.reading = meter.read(now, self._half_lives.get(last.queue, _USUAL_HALF_LIFE))
+            meter.reading = meter.read(now, self._half_lives.get(last.queue, _DEFAULT_HALF_LIFE))
             self._readings.append(meter.reading)
         meter.held = meter.held.plus(request.resources, workers)
 
@@ -90,26 +101,30 @@ class Meters:
         return changes
 
     def unbilled(self, now: float) -> Iterator[Charge]:
+        """Yield the usage up to `now` that no stored charge covers yet."""
         for queue, meters in self._meters.items():
             for user, meter in meters.items():
                 if meter.held != NOTHING and now > meter.reading.at:
                     yield Charge(queue, user, meter.reading.at, now, meter.held)
 
     def order_users(self, now: float, scheduler: Scheduler, jobs: int) -> None:
-        """Tell the scheduler who has used least, by the largest share of any one resource."""
+        """Give the scheduler each queue's users, ranked by their decayed past usage.
+
+        A user's usage is the dominant share: the largest fraction of any one resource.
+        """
         if not self._half_lives or 0 <= now - self._ordered_at < jobs * _SECONDS_PER_JOB:
             return
         self._ordered_at, total = now, scheduler.total()
         for queue, half_life in self._half_lives.items():
             use = {
-                user: _dominant(meter.read(now, half_life), total)
+                user: _dominant_share(meter.read(now, half_life), total)
                 for user, meter in self._meters[queue].items()
             }
-            place_of = {amount: place for place, amount in enumerate(sorted({0, *use.values()}))}
-            places = {user: place_of[amount] for user, amount in use.items()}
-            if places != self._places.get(queue):
-                self._places[queue] = places
-                scheduler.set_past_use(queue, places)
+            rank_of = {amount: rank for rank, amount in enumerate(sorted({0, *use.values()}))}
+            ranks = {user: rank_of[amount] for user, amount in use.items()}
+            if ranks != self._ranks.get(queue):
+                self._ranks[queue] = ranks
+                scheduler.set_past_use(queue, ranks)
 
     def _meter(self, now: float, request: Request) -> _Meter:
         meters = self._meters[request.queue]
@@ -119,6 +134,6 @@ class Meters:
         return meters[request.user]
 
 
-def _dominant(reading: Reading, total: Resources) -> float:
+def _dominant_share(reading: Reading, total: Resources) -> float:
     pairs = zip(reading.remembered, total, strict=True)
-    return max((used / there for used, there in pairs if there), default=0.0)
+    return max((used / capacity for used, capacity in pairs if capacity), default=0.0)

@@ -1,9 +1,9 @@
 """The node agent, which starts, watches and stops a node's workers and keeps their logs.
 
-    agent ── keeper ── shepherd ── the user's command, and whatever it starts
-                    └─ shepherd ── ...
+    agent ── fork server ── supervisor ── the user's command, and whatever it starts
+                         └─ supervisor ── ...
 
-The agent talks to the controller. Each worker has a shepherd, which adopts the worker's orphans
-and kills them all when the worker ends or the agent dies. The keeper is a small process with no
-threads that forks shepherds cheaply, and cleans up after one that is itself killed.
+The agent talks to the controller. Each worker has a supervisor, which adopts the worker's orphans
+and kills them all when the worker ends or the agent dies. The fork server is a small process with
+no threads that forks supervisors cheaply, and cleans up after one that is itself killed.
 """

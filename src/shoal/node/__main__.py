@@ -1,4 +1,4 @@
-"""The node agent as a process: `python -m shoal.node FOLDER [--tied HOME]`.
+"""The node agent as a process: `python -m shoal.node DIRECTORY [--tied HOME]`.
 
 Its standard input is the node's lock, already held. With `--tied` it is a pipe instead: when that
 closes, the agent ends its workers, removes HOME and exits, however the pipe's other end died.
@@ -21,39 +21,39 @@ from shoal.protocol.codec import decode
 
 async def serve(files: NodeFiles, tied_home: Path | None) -> None:
     loop = asyncio.get_running_loop()
-    # What a killed keeper leaves behind must stay within reach.
+    # Adopt the processes that a killed fork server leaves behind, so that they can be killed.
     processes.adopt_orphans()
     loop.add_signal_handler(signal.SIGCHLD, lambda: list(processes.reap()))
     agent = NodeAgent(files, decode(files.settings.read_bytes(), AgentSettings))
     task = asyncio.create_task(agent.run())
-    untied = False
+    parent_exited = False
 
     def stop() -> None:
         if not task.cancelling():
             task.cancel()
 
-    def untie() -> None:
-        nonlocal untied
-        untied = True
+    def on_parent_exit() -> None:
+        nonlocal parent_exited
+        parent_exited = True
         loop.remove_reader(sys.stdin)
         stop()
 
     loop.add_signal_handler(signal.SIGTERM, stop)
     if tied_home is not None:
-        loop.add_reader(sys.stdin, untie)
+        loop.add_reader(sys.stdin, on_parent_exit)
     with suppress(asyncio.CancelledError):
         await task
-    if untied and tied_home is not None:
+    if parent_exited and tied_home is not None:
         shutil.rmtree(tied_home, ignore_errors=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.node")
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("directory", type=Path)
     parser.add_argument("--tied", type=Path)
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    asyncio.run(serve(NodeFiles(arguments.folder), arguments.tied))
+    asyncio.run(serve(NodeFiles(arguments.directory), arguments.tied))
 
 
 if __name__ == "__main__":

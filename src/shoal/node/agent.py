@@ -1,4 +1,4 @@
-"""The agent's side of the conversation with the controller."""
+"""The node agent's main loop: connect to the controller, send heartbeats and carry out orders."""
 
 import asyncio
 import logging
@@ -19,13 +19,14 @@ logger = logging.getLogger(__name__)
 
 # With no worker and no controller for this long, nobody needs the agent. A controller that
 # returns later starts a new one, which finds the logs and the exit reports on disk.
-_IDLE_PATIENCE = 60.0
+_IDLE_TIMEOUT = 60.0
 
 
 class NodeAgent:
-    """Runs workers as the controller asks, and keeps them running while it is away.
+    """The daemon of one node, like YARN's NodeManager: it runs workers as the controller asks.
 
-    With `import_path`, they import shoal from that folder.
+    Workers keep running while the controller is down. With `import_path`, they import shoal from
+    that directory.
     """
 
     def __init__(
@@ -34,11 +35,14 @@ class NodeAgent:
         self._files = files
         self._settings = settings
         self._controller: MessageStream | None = None
-        self._workers = Workers(files, self._tell, import_path)
-        self._patience = _IDLE_PATIENCE
+        self._workers = Workers(files, self._send, import_path)
+        self._idle_timeout = _IDLE_TIMEOUT
 
     async def run(self) -> None:
-        """Serve until no longer needed. Cancelling this ends every worker."""
+        """Serve the controller, reconnecting as needed, until the agent is refused or long idle.
+
+        Cancelling this kills every worker.
+        """
         backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
         needed_at = time.monotonic()
         try:
@@ -51,25 +55,25 @@ class NodeAgent:
                 except (OSError, ValueError):
                     await asyncio.sleep(backoff.next_delay())
                 else:
-                    await self._converse(stream)
+                    await self._serve_connection(stream)
                     backoff.reset()
                     needed_at = time.monotonic()
                 if self._workers.running:
                     needed_at = time.monotonic()
-                elif time.monotonic() - needed_at >= self._patience:
+                elif time.monotonic() - needed_at >= self._idle_timeout:
                     break
         except Rejected as rejection:
             logger.error("the controller refused this node: %s", rejection)
         finally:
             await self._workers.close()
 
-    async def _converse(self, controller: MessageStream) -> None:
-        self._controller, self._patience = controller, _IDLE_PATIENCE
-        self._tell(messages.Inventory(os.getpid(), self._workers.running, self._files.last_job()))
-        heartbeats = asyncio.create_task(self._beat())
+    async def _serve_connection(self, controller: MessageStream) -> None:
+        self._controller, self._idle_timeout = controller, _IDLE_TIMEOUT
+        self._send(messages.Inventory(os.getpid(), self._workers.running, self._files.last_job()))
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             while True:
-                await self._obey(unless_refused((await controller.receive())[0]))
+                await self._handle(unless_refused((await controller.receive())[0]))
         except OSError as error:
             logger.info("lost the controller: %s", error)
         finally:
@@ -77,12 +81,12 @@ class NodeAgent:
             self._controller = None
             controller.abort()
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(messages.HEARTBEAT_INTERVAL)
-            self._tell(messages.Heartbeat())
+            self._send(messages.Heartbeat())
 
-    async def _obey(self, message: messages.Message) -> None:
+    async def _handle(self, message: messages.Message) -> None:
         match message:
             case messages.Launch():
                 await self._workers.launch(message)
@@ -97,7 +101,7 @@ class NodeAgent:
                 loop = asyncio.get_running_loop()
                 loop.run_in_executor(None, self._files.delete_jobs, last, spared)
             case messages.ExitWhenIdle():
-                self._patience = 0
+                self._idle_timeout = 0
 
     def _read_logs(self, request: messages.ReadLogs) -> None:
         limit = PIECE_BYTES // max(1, len(request.positions))
@@ -106,9 +110,9 @@ class NodeAgent:
             for at in request.positions
         ]
         extents = [extent for extent, _ in found]
-        self._tell(messages.LogData(request.request, extents), b"".join(data for _, data in found))
+        self._send(messages.LogData(request.request, extents), b"".join(data for _, data in found))
 
-    def _tell(self, message: messages.Message, payload: bytes = b"") -> None:
+    def _send(self, message: messages.Message, payload: bytes = b"") -> None:
         # Nothing is queued for an absent controller: it asks again for all that it missed.
         if self._controller is not None:
             self._controller.send(message, payload)

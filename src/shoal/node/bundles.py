@@ -1,4 +1,4 @@
-"""Fetching and unpacking a job's shipped folder, once for each node."""
+"""Downloading and unpacking a job's bundle (the directory sent with --ship), once per node."""
 
 import errno
 import fcntl
@@ -22,29 +22,29 @@ from shoal.protocol.blocking import Channel
 from shoal.protocol.handshake import Contact
 from shoal.protocol.messages import GetBundle, Launch
 
-_LOOK_INTERVAL = 0.05
+_POLL_INTERVAL = 0.05
 _NO_ROUTE = {errno.EHOSTUNREACH, errno.ENETUNREACH}
 
 
 def in_bundle(files: NodeFiles, agent: Channel, launch: Launch) -> Launch:
-    """The same launch, in the unpacked folder."""
-    folder = files.shipped(launch.worker.job)
-    draft = folder.with_suffix(".draft")
+    """Unpack the job's shipped directory if need be, and return `launch` changed to run in it."""
+    directory = files.shipped(launch.worker.job)
+    staging = directory.with_suffix(".draft")
     try:
-        with folder.with_suffix(".lock").open("w") as lock:
+        with directory.with_suffix(".lock").open("w") as lock:
             with _unless_stopped(agent):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 with _unless_stopped(agent):
-                    if not folder.exists():
-                        _unpack(files, launch, draft)
-                        draft.rename(folder)
-            finally:  # under the lock, or it could be the next worker's draft
-                shutil.rmtree(draft, ignore_errors=True)
+                    if not directory.exists():
+                        _unpack(files, launch, staging)
+                        staging.rename(directory)
+            finally:  # under the lock, or it could be the next worker's staging directory
+                shutil.rmtree(staging, ignore_errors=True)
     except (OSError, tarfile.TarError) as error:
-        raise Unavailable(f"its shipped folder could not be unpacked: {error}") from None
-    variables = launch.environment | {"PWD": str(folder)}
-    return replace(launch, directory=str(folder), environment=variables)
+        raise Unavailable(f"its shipped directory could not be unpacked: {error}") from None
+    variables = launch.environment | {"PWD": str(directory)}
+    return replace(launch, directory=str(directory), environment=variables)
 
 
 @contextmanager
@@ -53,33 +53,36 @@ def _unless_stopped(agent: Channel) -> Iterator[None]:
     poll = select.poll()
     poll.register(agent.socket, select.POLLIN | select.POLLRDHUP)
 
-    def look(*_: object) -> None:
+    def check_agent(*_: object) -> None:
         for _descriptor, events in poll.poll(0):
             if events & select.POLLRDHUP:
                 raise PeerLost("ended with its node's agent")
-            raise Unavailable("it was stopped before its shipped folder was ready")
+            raise Unavailable("it was stopped before its shipped directory was ready")
 
-    before = signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, _LOOK_INTERVAL, _LOOK_INTERVAL)
+    before = signal.signal(signal.SIGALRM, check_agent)
+    signal.setitimer(signal.ITIMER_REAL, _POLL_INTERVAL, _POLL_INTERVAL)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
-    look()
+    check_agent()
 
 
-def _unpack(files: NodeFiles, launch: Launch, draft: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    with tempfile.TemporaryFile(dir=draft.parent) as file:
+def _unpack(files: NodeFiles, launch: Launch, staging: Path) -> None:
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    with tempfile.TemporaryFile(dir=staging.parent) as file:
         _fetch(files, launch, file)
         with tarfile.open(fileobj=file, mode="r:") as archive:
-            archive.extractall(draft, filter="data")
+            archive.extractall(staging, filter="data")
 
 
 def _fetch(files: NodeFiles, launch: Launch, file: IO[bytes]) -> None:
-    """Never gives up, since the controller may be restarting."""
+    """Download the job's shipped archive from the controller into `file`.
+
+    Connection errors are retried for ever, since the controller may be restarting.
+    """
     secret, node = (launch.environment[name] for name in (environment.SECRET, environment.NODE))
     backoff = ExponentialBackoff(initial=0.05, maximum=1.0)
     while True:

@@ -1,4 +1,4 @@
-"""Where a node keeps things."""
+"""The layout of a node's directory: the agent's own files, and each worker's logs and reports."""
 
 import os
 import shutil
@@ -12,11 +12,15 @@ from shoal.records.jobs import WorkerId
 
 # Field names are spelt out so that renaming an attribute cannot change the file's format.
 class AgentSettings(Struct, frozen=True):
+    """The contents of an agent's settings file: its node's name and the cluster's secret."""
+
     name: str = field(name="name")
     secret: str = field(name="secret")
 
 
 class NodeFiles:
+    """The paths inside one node's directory."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.settings = root / "agent.json"
@@ -37,21 +41,23 @@ class NodeFiles:
                 shutil.rmtree(self.job(str(number)), ignore_errors=True)
 
     def shipped(self, job: str) -> Path:
-        """Where the job's bundle is unpacked, for all of its workers on this node."""
+        """Return the directory into which a job's shipped code is unpacked on this node."""
         return self.job(job) / "shipped"
 
     def log(self, worker: WorkerId) -> Path:
-        """The worker's output, byte for byte. That it exists proves that a start was tried."""
+        """Return the path of a worker's raw output. If the file exists, a start was attempted."""
         return self._of(worker, "log")
 
     def switches(self, worker: WorkerId) -> Path:
+        """Return the path of the offsets at which a log changes between stdout and stderr."""
         return self._of(worker, "switches")
 
     def report(self, worker: WorkerId) -> Path:
+        """Return the path of the report on how a worker exited."""
         return self._of(worker, "exit")
 
     def scratch(self, worker: WorkerId) -> Path:
-        """A folder that the worker may make, removed when it ends."""
+        """Return a temporary directory that the worker may create, removed when it ends."""
         return self._of(worker, "scratch")
 
     def error_file(self, worker: WorkerId) -> Path:

@@ -1,4 +1,4 @@
-"""The process that forks a shepherd for each socket that the agent passes to it."""
+"""The fork server: a small process that forks a supervisor for each worker of a node."""
 
 import gc
 import os
@@ -19,25 +19,26 @@ from shoal.protocol.messages import Heartbeat
 
 
 def serve(files: NodeFiles, agent: socket.socket) -> None:
+    """Fork a supervisor for each socket that the agent passes, and kill a dead one's orphans."""
     _reset_inherited_signals()
     processes.adopt_orphans()
     signals = processes.watch_signals(signal.SIGCHLD)
     # Build the decoder's tables once, not in every fork, and keep the collector off shared pages.
     unpack_message(encode(Heartbeat()))
     gc.freeze()
-    shepherds: set[int] = set()
-    strays = False
+    supervisors: set[int] = set()
+    has_orphans = False
     sources: list[socket.socket | int] = [agent, signals]
-    # It outlasts the agent, or a shepherd that was killed at the same time would leave strays.
+    # It outlasts the agent, or a supervisor that was killed along with it would leave orphans.
     while agent in sources or processes.has_children():
-        ready, _, _ = select.select(sources, [], [], 0.02 if strays else None)
+        ready, _, _ = select.select(sources, [], [], 0.02 if has_orphans else None)
         if signals in ready:
             os.read(signals, 4096)
         for pid, code in processes.reap():
-            strays = strays or code != 0
-            shepherds.discard(pid)
-        if strays:
-            strays = processes.signal_descendants(signal.SIGKILL, spare=shepherds)
+            has_orphans = has_orphans or code != 0
+            supervisors.discard(pid)
+        if has_orphans:
+            has_orphans = processes.signal_descendants(signal.SIGKILL, spare=supervisors)
         if agent in ready:
             _, descriptors, _, _ = socket.recv_fds(agent, 1, 1)
             if not descriptors:
@@ -51,11 +52,11 @@ def serve(files: NodeFiles, agent: socket.socket) -> None:
                     continue
                 if pid == 0:
                     agent.close()
-                    _become_shepherd(files, connection)
-                shepherds.add(pid)
+                    _become_supervisor(files, connection)
+                supervisors.add(pid)
 
 
-def _become_shepherd(files: NodeFiles, connection: socket.socket) -> NoReturn:
+def _become_supervisor(files: NodeFiles, connection: socket.socket) -> NoReturn:
     try:
         supervisor.supervise(files, Channel(connection))
     except BaseException:
@@ -65,7 +66,10 @@ def _become_shepherd(files: NodeFiles, connection: socket.socket) -> NoReturn:
 
 
 def _reset_inherited_signals() -> None:
-    """Workers would inherit what `nohup`, a shell's `&` or Ray ignored or blocked."""
+    """Restore default signal handling.
+
+    Workers would otherwise inherit what `nohup`, a shell's `&` or Ray ignored or blocked.
+    """
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)

@@ -18,6 +18,8 @@ _BLOCK_BYTES = 1 << 16
 
 
 class LogWriter:
+    """Appends a worker's stdout and stderr to its log, and notes where the stream changes."""
+
     def __init__(self, files: NodeFiles, worker: WorkerId) -> None:
         self._log = files.log(worker).open("ab", buffering=0)
         self._switches = files.switches(worker)
@@ -25,7 +27,7 @@ class LogWriter:
         self.dropped = 0
 
     def write(self, data: bytes, is_stderr: bool) -> None:
-        """Append `data`. A full disk costs output, and never the worker."""
+        """Append `data` to the log. On a full disk it is dropped and counted, with no error."""
         try:
             if is_stderr != self._in_stderr:
                 with self._switches.open("ab") as switches:
@@ -42,6 +44,7 @@ class LogWriter:
 def read_extent(
     files: NodeFiles, position: LogPosition, limit: int, closed: bool
 ) -> tuple[LogExtent, bytes]:
+    """Read up to `limit` bytes of a worker's log, and return their description and the bytes."""
     worker = position.worker
     try:
         with files.log(worker).open("rb") as log:
@@ -81,7 +84,10 @@ def _start_of_tail(descriptor: int, size: int, lines: int, limit: int) -> int:
 
 
 def _switches_within(path: Path, offset: int, length: int) -> list[int]:
-    """Switches relative to `offset`, beginning with 0 if that is inside stderr."""
+    """Return where a range of the log changes between stdout and stderr, relative to `offset`.
+
+    The list begins with 0 if the range starts inside stderr.
+    """
     if not path.exists():
         return []
     with path.open("rb") as file:

@@ -14,12 +14,15 @@ _PORTS = range(20_000, 29_000)
 
 @functools.cache
 def _candidates() -> Iterator[int]:
-    """No port comes up again before all others have, so a new attempt never gets the last one's."""
+    """Return an endless cycle of the ports in random order.
+
+    No port repeats before all others have come up, so a new attempt never gets the last one's.
+    """
     return itertools.cycle(random.sample(_PORTS, len(_PORTS)))
 
 
-class PortClaim:
-    """A free port that no other agent on this machine picks until the claim is closed."""
+class ReservedPort:
+    """A free TCP port that no other agent on this machine picks until this object is closed."""
 
     def __init__(self) -> None:
         for port in itertools.islice(_candidates(), 100):

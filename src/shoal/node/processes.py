@@ -1,4 +1,4 @@
-"""Keeping hold of a whole tree of processes, including those that left their group or parent."""
+"""Tracking, measuring and killing a process tree, with the descendants that have daemonized."""
 
 import ctypes
 import os
@@ -64,7 +64,7 @@ def signal_descendants(number: signal.Signals, spare: Collection[int] = ()) -> b
 
 
 def kill_descendants_with(variable: str, value: str) -> None:
-    """Kill the descendants that were started with this in their environment."""
+    """Kill the descendants in whose environment `variable` is set to `value`."""
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if process.environ().get(variable) == value:
@@ -72,7 +72,7 @@ def kill_descendants_with(variable: str, value: str) -> None:
 
 
 def memory_above(limit: int) -> int | None:
-    """The memory that the descendants use together, if that is more than `limit`."""
+    """Return the bytes of memory that all descendants use, or None if that is within `limit`."""
     descendants = psutil.Process().children(recursive=True)
     # Resident size is cheap to read but counts shared pages once for each process.
     for measure in (lambda p: p.memory_info().rss, lambda p: p.memory_full_info().pss):

@@ -1,4 +1,7 @@
-"""The process that runs one worker, and sees to it that nothing the worker started outlives it."""
+"""The supervisor: the process that runs one worker, like Slurm's slurmstepd.
+
+It makes sure that nothing the worker started outlives the worker.
+"""
 
 import math
 import os
@@ -36,7 +39,7 @@ def supervise(files: NodeFiles, agent: Channel) -> None:
     try:
         if launch.is_shipped:
             launch = bundles.in_bundle(files, agent, launch)
-        shepherd = _Supervisor(files, agent, launch)
+        supervisor = _Supervisor(files, agent, launch)
     except PeerLost as error:
         report = WorkerReport(launch.worker, exit=Exit(lost=True, reason=str(error)))
     except (OSError, ValueError, ShoalError) as error:
@@ -44,8 +47,8 @@ def supervise(files: NodeFiles, agent: Channel) -> None:
         report = WorkerReport(launch.worker, exit=ending)
     else:
         with suppress(OSError):
-            agent.send(WorkerReport(launch.worker, shepherd.process.pid, port))
-        report = WorkerReport(launch.worker, shepherd.process.pid, port, shepherd.watch())
+            agent.send(WorkerReport(launch.worker, supervisor.process.pid, port))
+        report = WorkerReport(launch.worker, supervisor.process.pid, port, supervisor.watch())
     shutil.rmtree(files.scratch(launch.worker), ignore_errors=True)
     # On disk, the report reaches the controller even if the agent is gone before it returns.
     with suppress(OSError):
@@ -55,6 +58,8 @@ def supervise(files: NodeFiles, agent: Channel) -> None:
 
 
 class _Supervisor:
+    """Starts a worker's command, logs its output, and enforces stop orders and its memory limit."""
+
     def __init__(self, files: NodeFiles, agent: Channel, launch: Launch) -> None:
         os.setsid()
         processes.adopt_orphans()
@@ -86,6 +91,7 @@ class _Supervisor:
         self._reason = ""
 
     def watch(self) -> Exit:
+        """Wait until the command and all its descendants have ended, and return how it exited."""
         while self.process.returncode is None or processes.has_children():
             wait = min(self._term_at, self._kill_at, self._measure_at) - time.monotonic()
             for descriptor, _ in self._poll.poll(min(max(wait, 0), 3600) * 1000):
@@ -136,6 +142,7 @@ class _Supervisor:
                     self._kill_at = min(self._kill_at, time.monotonic() + linger)
 
     def _abandon(self) -> None:
+        """Kill the worker at once and count it as lost, because the agent is gone or stopping."""
         self._reap()
         self._abandoned = self._abandoned or self.process.returncode is None
         self._kill_at = 0
@@ -182,6 +189,7 @@ class _Supervisor:
 
 
 def _explain(error: Exception, launch: Launch) -> str:
+    """Return a message that says why a worker's command could not start, with the remedy."""
     program = launch.command[0]
     if isinstance(error, ShoalError):
         return f"could not start: {error}"

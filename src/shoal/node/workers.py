@@ -1,4 +1,4 @@
-"""The workers of one node. Starting one is idempotent, also across restarts of the agent."""
+"""The agent's table of its node's workers, and its connections to their supervisors."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from shoal.node import processes
 from shoal.node.files import NodeFiles
-from shoal.node.ports import PortClaim
+from shoal.node.ports import ReservedPort
 from shoal.protocol import environment
 from shoal.protocol.codec import decode
 from shoal.protocol.framing import expect
@@ -27,21 +27,31 @@ from shoal.records.jobs import Exit, WorkerId
 
 @dataclass
 class _Running:
+    """A running worker: its latest report, and the connection to the process that supervises it."""
+
     report: WorkerReport
-    shepherd: MessageStream
+    supervisor: MessageStream
     task: asyncio.Task[None] | None = None
 
 
 class Workers:
+    """Starts, stops and reports on the workers of one node.
+
+    Starting a worker is idempotent, also across restarts of the agent.
+    """
+
     def __init__(
-        self, files: NodeFiles, announce: Callable[[WorkerReport], None], import_path: Path | None
+        self,
+        files: NodeFiles,
+        send_report: Callable[[WorkerReport], None],
+        import_path: Path | None,
     ) -> None:
         self._import_path = import_path
         self._files = files
-        self._announce = announce
+        self._send_report = send_report
         self._running: dict[WorkerId, _Running] = {}
-        self._unwritten: dict[WorkerId, WorkerReport] = {}  # endings that the disk did not take
-        self._start_keeper()
+        self._unwritten: dict[WorkerId, WorkerReport] = {}  # exit reports that are not on disk
+        self._start_fork_server()
 
     @property
     def running(self) -> list[WorkerId]:
@@ -59,49 +69,53 @@ class Workers:
             try:
                 self._files.job(worker.job).mkdir(parents=True, exist_ok=True)
                 self._files.log(worker).touch()
-                port = cleanup.enter_context(closing(PortClaim())).port if launch.pick_port else 0
-                shepherd = cleanup.enter_context(closing(await self._new_shepherd()))
+                port = (
+                    cleanup.enter_context(closing(ReservedPort())).port if launch.pick_port else 0
+                )
+                supervisor = cleanup.enter_context(closing(await self._new_supervisor()))
             except OSError as error:
                 ending = Exit(never_started=True, reason=f"could not start on its node: {error}")
                 self._end(WorkerReport(worker, exit=ending))
                 return
-            shepherd.send(replace(launch, environment=self._environment(launch, port)))
-            running = self._running[worker] = _Running(WorkerReport(worker), shepherd)
+            supervisor.send(replace(launch, environment=self._environment(launch, port)))
+            running = self._running[worker] = _Running(WorkerReport(worker), supervisor)
             running.task = asyncio.create_task(self._watch(running, cleanup.pop_all()))
 
     def report(self, worker: WorkerId) -> None:
-        """Announce what is known of a worker. One that left no trace was lost."""
+        """Send the controller a worker's latest report. An unknown worker is reported as lost."""
         if worker in self._running:
-            self._announce(self._running[worker].report)
+            self._send_report(self._running[worker].report)
             return
         report = self._unwritten.get(worker)
         with suppress(OSError, ValueError):
             report = decode(self._files.report(worker).read_bytes(), WorkerReport)
         lost = Exit(lost=True, reason="was not found when its node came back")
-        self._announce(report or WorkerReport(worker, exit=lost))
+        self._send_report(report or WorkerReport(worker, exit=lost))
 
     def stop(self, stop: Stop) -> None:
         if running := self._running.get(stop.worker):
-            running.shepherd.send(stop)
+            running.supervisor.send(stop)
 
     async def close(self) -> None:
         """End every worker at once, and wait until they are gone."""
         tasks = [running.task for running in self._running.values() if running.task]
         for running in self._running.values():
-            running.shepherd.hang_up()
+            running.supervisor.write_eof()
         await asyncio.gather(*tasks)
-        self._keeper_socket.close()
-        self._keeper.wait()
+        self._fork_server_socket.close()
+        self._fork_server.wait()
 
     async def _watch(self, running: _Running, cleanup: ExitStack) -> None:
-        report, shepherd = running.report, running.shepherd
+        report, supervisor = running.report, running.supervisor
         with cleanup:
             try:
-                while (report := expect((await shepherd.receive())[0], WorkerReport)).exit is None:
+                while (
+                    report := expect((await supervisor.receive())[0], WorkerReport)
+                ).exit is None:
                     running.report = report
-                    self._announce(report)
+                    self._send_report(report)
             except OSError:
-                # The keeper does this too, and more thoroughly, unless it was killed as well.
+                # The fork server does this too, and more thoroughly, unless it was killed as well.
                 if report.pid is not None:
                     with suppress(OSError):
                         os.killpg(report.pid, signal.SIGKILL)
@@ -116,7 +130,7 @@ class Workers:
     def _end(self, report: WorkerReport) -> None:
         if not self._files.report(report.worker).exists():
             self._unwritten[report.worker] = report
-        self._announce(report)
+        self._send_report(report)
 
     def _environment(self, launch: Launch, port: int) -> dict[str, str]:
         # The scheduler numbers a node's GPUs from 0, among those that the node itself may use.
@@ -136,20 +150,20 @@ class Workers:
             variables["MASTER_PORT"] = str(port)
         return variables
 
-    async def _new_shepherd(self) -> MessageStream:
-        if self._keeper.poll() is not None:
-            self._keeper_socket.close()
-            self._start_keeper()
+    async def _new_supervisor(self) -> MessageStream:
+        if self._fork_server.poll() is not None:
+            self._fork_server_socket.close()
+            self._start_fork_server()
         ours, theirs = socket.socketpair()
         with theirs:
-            socket.send_fds(self._keeper_socket, [b"w"], [theirs.fileno()])
+            socket.send_fds(self._fork_server_socket, [b"w"], [theirs.fileno()])
         return MessageStream(*await asyncio.open_unix_connection(sock=ours))
 
-    def _start_keeper(self) -> None:
-        self._keeper_socket, theirs = socket.socketpair()
+    def _start_fork_server(self) -> None:
+        self._fork_server_socket, theirs = socket.socketpair()
         with theirs:
             arguments = [str(self._files.root), str(theirs.fileno())]
-            self._keeper = subprocess.Popen(
+            self._fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-m", "shoal.node.fork_server", *arguments],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -1,4 +1,7 @@
-"""What clients and the controller tell each other. Times are Unix seconds, and sizes bytes."""
+"""The request and response types of the controller's HTTP API.
+
+Times are Unix seconds, and sizes are bytes.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -52,10 +55,14 @@ STATUS_CODES: dict[type[ShoalError], int] = {
 
 
 class Refusal(Struct, frozen=True):
+    """The body of an error response."""
+
     error: str
 
 
 class Amount(Struct, frozen=True):
+    """An amount of resources: CPUs, bytes of memory, and GPUs."""
+
     cpus: float
     memory: int
     gpus: int
@@ -69,7 +76,10 @@ class Amount(Struct, frozen=True):
 
 
 class Leaving(Struct, frozen=True):
-    """The worker has been told to stop. It is a victim of preemption if `for_job` is set."""
+    """Why a worker has been told to stop, and when it will be killed.
+
+    It is a victim of preemption if `for_job` is set.
+    """
 
     reason: str
     for_job: str | None
@@ -77,6 +87,8 @@ class Leaving(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
+    """The status of one worker of a job."""
+
     worker: int
     node: str
     pid: int | None
@@ -89,7 +101,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):
-    """Only the job's owner and admins are told its command and its failure's output."""
+    """The status of a job and its workers.
+
+    Only the job's owner and admins are told its command and its failure's output.
+    """
 
     id: str
     name: str
@@ -109,7 +124,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     started_at: float | None
     finished_at: float | None
     workers: list[WorkerStatus]
-    worker_seconds: float  # for which its workers have held room, all starts together
+    worker_seconds: float  # how long its workers have held resources, over all attempts
     reservations: list[Reservation]
     failure: Failure | None
     progress: Progress | None
@@ -118,6 +133,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):
+    """The conditions by which a list of jobs is filtered. None matches any value."""
+
     user: str | None = None
     queue: str | None = None  # or any below it
     state: JobState | None = None
@@ -128,6 +145,8 @@ class JobFilter(Struct, frozen=True, kw_only=True):
 
 
 class NodeStatus(Struct, frozen=True, kw_only=True):
+    """The status of a node: its state, its capacity and the resources in use."""
+
     name: str
     state: Literal["up", "lost"]
     draining: bool
@@ -140,7 +159,10 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
 
 
 class QueueShare(Struct, frozen=True, kw_only=True):
-    """A queue on the nodes with one label. The shares are fractions of those nodes."""
+    """A queue's limits and usage in one node partition, that is, on the nodes with one label.
+
+    `guaranteed`, `maximum` and `used` are fractions of the partition.
+    """
 
     name: str
     label: str
@@ -156,13 +178,13 @@ class QueueShare(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, queue: QueueStatus) -> Self:
-        facts = {name: getattr(queue, name) for name in cls.__struct_fields__}
-        facts.update(held=Amount.of(queue.held), wanted=Amount.of(queue.wanted))
-        return cls(**facts)
+        fields = {name: getattr(queue, name) for name in cls.__struct_fields__}
+        fields.update(held=Amount.of(queue.held), wanted=Amount.of(queue.wanted))
+        return cls(**fields)
 
 
 class Usage(Struct, frozen=True):
-    """The room that was held, whether or not it was kept busy."""
+    """The CPU and GPU hours allocated to one user in one queue, whether busy or idle."""
 
     user: str
     queue: str
@@ -171,13 +193,15 @@ class Usage(Struct, frozen=True):
 
 
 class UserStatus(Struct, frozen=True):
+    """A user, with the number of their access tokens."""
+
     name: str
     tokens: int
     is_admin: bool
 
 
 class Watch(Struct, frozen=True):
-    """Asks for the events past `after` and the output past `logs`."""
+    """A long-poll request for a job's events past number `after`, and its output past `logs`."""
 
     after: Annotated[int, Meta(ge=0, le=MAX_COUNT)] = 0
     logs: Annotated[list[LogPosition], Meta(max_length=4 * MAX_WORKERS)] = []
@@ -185,17 +209,20 @@ class Watch(Struct, frozen=True):
 
 
 class Output(Struct, frozen=True, omit_defaults=True):
+    """A range of one worker's log, with its bytes."""
+
     extent: LogExtent
     data: bytes = b""
 
 
 def split_output(extents: Sequence[LogExtent], joined: bytes) -> list[Output]:
+    """Split the concatenated bytes of several log ranges into one `Output` for each."""
     ends = itertools.accumulate(extent.length for extent in extents)
     return [Output(x, joined[end - x.length : end]) for x, end in zip(extents, ends, strict=True)]
 
 
 class News(Struct, frozen=True, kw_only=True):
-    """What a job has done since a client last asked."""
+    """The reply to a long poll: a job's new events and output, its state and its progress."""
 
     events: list[Event]
     output: list[Output]
@@ -204,7 +231,7 @@ class News(Struct, frozen=True, kw_only=True):
     progress: Progress | None
 
     def pack(self) -> bytes:
-        """A line of JSON and then the output's bytes, since base64 would cost most of the time."""
+        """Encode the reply as a line of JSON and then the raw output, since base64 is slow."""
         head = replace(self, output=[Output(output.extent) for output in self.output])
         return b"".join([encode(head), b"\n", *(output.data for output in self.output)])
 
@@ -216,10 +243,10 @@ class News(Struct, frozen=True, kw_only=True):
 
 
 class Jobs(Protocol):
-    """A controller as a client sees it, be it in the same process or across a network."""
+    """A client's interface to a controller, in the same process or across a network."""
 
     def upload(self, archive: IO[bytes]) -> str:
-        """Returns what a job's `bundle` is to be."""
+        """Upload a tar archive of code, and return the value to give as a job's `bundle`."""
 
     def submit(self, spec: JobSpec) -> str: ...
 
@@ -230,4 +257,7 @@ class Jobs(Protocol):
     def cancel(self, job: str, grace: float | None = None) -> None: ...
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
-        """Events past `after` and output past `logs`, waiting up to `wait` seconds for any."""
+        """Return a job's events past number `after`, and its output past `logs`.
+
+        If there are none, wait up to `wait` seconds for some.
+        """

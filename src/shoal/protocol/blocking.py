@@ -1,4 +1,4 @@
-"""Messages over a blocking socket, for workers and for the processes that watch them."""
+"""Messages over a blocking socket, for workers and their supervisors."""
 
 import socket
 from typing import IO, Self
@@ -9,19 +9,20 @@ from shoal.records.jobs import WorkerId
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """A blocking connection that carries messages. One thread may send while another receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
 
     @classmethod
     def dial(cls, contact: handshake.Contact, secret: str, node: str, worker: WorkerId) -> Self:
+        """Connect to the controller as `worker`, and authenticate with its job's secret."""
         channel = cls(socket.create_connection((contact.host, contact.port), handshake.TIMEOUT))
         try:
-            tune(channel.socket)
-            said = handshake.hello(channel.receive()[0], secret, node, worker)
-            channel.send(said)
-            handshake.check_welcome(channel.receive()[0], said, secret)
+            set_socket_options(channel.socket)
+            hello = handshake.hello(channel.receive()[0], secret, node, worker)
+            channel.send(hello)
+            handshake.check_welcome(channel.receive()[0], hello, secret)
             channel.socket.settimeout(None)
         except BaseException:
             channel.close()
@@ -37,12 +38,12 @@ class Channel:
         return framing.unpack_message(self._read(text_length)), self._read(payload_length)
 
     def download(self, request: Message, file: IO[bytes]) -> Download:
-        """Ask for a file of the controller's, and write it to one that is empty."""
+        """Send a request for a file to the controller, and write the reply to the empty `file`."""
         self.send(request)
-        save = framing.expect(handshake.unless_refused(self.receive()[0]), Download)
-        while file.tell() < save.size:
+        header = framing.expect(handshake.unless_refused(self.receive()[0]), Download)
+        while file.tell() < header.size:
             file.write(self.receive()[1])
-        return save
+        return header
 
     def close(self) -> None:
         self.socket.close()
@@ -58,8 +59,8 @@ class Channel:
         return b"".join(parts)
 
 
-def tune(connection: socket.socket) -> None:
-    """Send at once, and give up within half a minute on a machine that has lost its power."""
+def set_socket_options(connection: socket.socket) -> None:
+    """Turn off Nagle's algorithm, and set keepalives that detect a dead host within 30 s."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in [
         (socket.TCP_NODELAY, 1),

@@ -1,4 +1,4 @@
-"""Records as JSON and back."""
+"""Encoding records as JSON, and decoding them with type checks."""
 
 import json
 from typing import TypeVar
@@ -17,7 +17,7 @@ def encode(record: object) -> bytes:
 
 
 def decode(data: bytes | bytearray | str, kind: type[T]) -> T:
-    """Raises ValueError unless `data` is a well-formed `kind`."""
+    """Parse JSON as an instance of `kind`. Raises ValueError if it is malformed or does not fit."""
     try:
         return msgspec.convert(json.loads(data), kind, str_keys=True)
     except (msgspec.ValidationError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""The variables that clients and workers read. The last group is private to shoal."""
+"""The environment variables that clients and workers read. The last group is private to shoal."""
 
 HOME = "SHOAL_HOME"
 ADDRESS = "SHOAL_ADDRESS"

@@ -1,4 +1,4 @@
-"""A frame is two lengths, a message as JSON, and a payload of raw bytes.
+"""The wire format of a message: two lengths, the message as JSON, and a payload of raw bytes.
 
 A peer that breaks these rules is treated like one that hung up: both raise ConnectionError.
 """
@@ -13,7 +13,7 @@ M = TypeVar("M", bound=Message)
 
 LENGTHS = struct.Struct("!II")
 MAX_FRAME_BYTES = 32 << 20
-MAX_GREETING_BYTES = 4096  # before a peer has proved the secret
+MAX_HANDSHAKE_BYTES = 4096  # before a peer has proved the secret
 PIECE_BYTES = 1 << 20
 
 

@@ -1,6 +1,7 @@
-"""How both ends of a connection prove a secret without sending it, and where to connect.
+"""The controller's address, and the handshake that authenticates a connection to it.
 
-Agents hold the cluster's secret. A worker holds only its job's, which is derived from it.
+Both ends prove a secret by HMAC, without sending it. Agents hold the cluster's secret. A worker
+holds only its job's, which is derived from it.
 """
 
 import hmac
@@ -20,12 +21,15 @@ TIMEOUT = 10.0
 
 
 class Rejected(ShoalError):
-    """The controller proved who it is, and will have nothing to do with the caller."""
+    """The controller refused this agent or worker for good, so retrying will not help."""
 
 
 # Field names are spelt out so that renaming an attribute cannot change the file's format.
 class Contact(Struct, frozen=True):
-    """Where the controller listens. It is kept in a file, since a restart may move it."""
+    """The address at which the controller listens for agents and workers.
+
+    It is kept in a file, since a restart may change it.
+    """
 
     host: str = field(name="host")
     port: int = field(name="port")
@@ -39,14 +43,14 @@ class Contact(Struct, frozen=True):
 
 
 def write_private(path: Path, data: bytes) -> None:
-    """Replace a file in one step with one that only its owner can read."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    """Atomically replace a file with one that only its owner can read."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
@@ -59,34 +63,44 @@ def challenge() -> Challenge:
 
 
 def hello(message: Message, secret: str, node: str, worker: WorkerId | None) -> Hello:
-    asked = expect(message, Challenge)
-    if asked.version != VERSION:
+    """Return the caller's answer to the controller's challenge.
+
+    Raises Rejected on a version mismatch.
+    """
+    offered = expect(message, Challenge)
+    if offered.version != VERSION:
         raise Rejected(
-            f"the controller speaks protocol {asked.version} and this process {VERSION}. "
+            f"the controller speaks protocol {offered.version} and this process {VERSION}. "
             "Install the same release of shoal for both."
         )
-    proof = _sign(secret, "hello", asked.nonce, node, worker)
+    proof = _sign(secret, "hello", offered.nonce, node, worker)
     return Hello(node, worker, secrets.token_hex(16), proof)
 
 
-def welcome(asked: Challenge, said: Hello, cluster_secret: str) -> Welcome:
-    secret = cluster_secret if said.worker is None else job_secret(cluster_secret, said.worker.job)
-    _require(said.proof, _sign(secret, "hello", asked.nonce, said.node, said.worker))
-    return Welcome(_sign(secret, "welcome", said.nonce))
+def welcome(offered: Challenge, greeting: Hello, cluster_secret: str) -> Welcome:
+    """Verify a caller's proof of the secret, and return the controller's own proof."""
+    secret = (
+        cluster_secret
+        if greeting.worker is None
+        else job_secret(cluster_secret, greeting.worker.job)
+    )
+    _require(greeting.proof, _sign(secret, "hello", offered.nonce, greeting.node, greeting.worker))
+    return Welcome(_sign(secret, "welcome", greeting.nonce))
 
 
-def check_welcome(message: Message, said: Hello, secret: str) -> None:
-    _require(expect(message, Welcome).proof, _sign(secret, "welcome", said.nonce))
+def check_welcome(message: Message, greeting: Hello, secret: str) -> None:
+    _require(expect(message, Welcome).proof, _sign(secret, "welcome", greeting.nonce))
 
 
 def unless_refused(message: Message) -> Message:
+    """Return `message`, or raise Rejected if it is the controller's refusal."""
     if isinstance(message, Refused):
         raise Rejected(message.reason)
     return message
 
 
-def _sign(secret: str, *facts: object) -> str:
-    return hmac.new(secret.encode(), encode(facts), "sha256").hexdigest()
+def _sign(secret: str, *parts: object) -> str:
+    return hmac.new(secret.encode(), encode(parts), "sha256").hexdigest()
 
 
 def _require(proof: str, expected: str) -> None:

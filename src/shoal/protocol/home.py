@@ -1,4 +1,4 @@
-"""The folder in which a controller keeps its state, and through which local clients find it."""
+"""The directory in which a controller keeps its state, and through which local clients find it."""
 
 import os
 from collections.abc import Iterator
@@ -17,13 +17,15 @@ from shoal.protocol.handshake import write_private
 
 # Field names are spelt out so that renaming an attribute cannot change the file's format.
 class ApiAddress(Struct, frozen=True):
-    """Where the API listens, and the certificate that it shows there."""
+    """The URL of the controller's HTTP API, and its TLS certificate if it has one."""
 
     url: str = field(name="url")
     certificate: str | None = field(name="certificate", default=None)
 
 
 class Home:
+    """The controller's state directory (SHOAL_HOME), and the paths inside it."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.database = root / "shoal.db"
@@ -43,14 +45,17 @@ class Home:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be this folder's only controller. The claim ends with the process, however that dies."""
+        """Lock the directory inside the block, so that no second controller can use it.
+
+        The lock ends with the process, however that dies.
+        """
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = self._lock.open("a")
         except OSError as error:
             raise Unavailable(
                 f"cannot keep state in {self.root}: {error.strerror}. Set {environment.HOME} to a "
-                "folder that you can write."
+                "directory that you can write."
             ) from None
         with lock:
             try:
@@ -58,12 +63,15 @@ class Home:
             except (BlockingIOError, PermissionError):
                 raise Unavailable(
                     f"a controller is already running in {self.root}. Use it, stop it, or set "
-                    f"{environment.HOME} to another folder."
+                    f"{environment.HOME} to another directory."
                 ) from None
             yield
 
     def is_claimed(self) -> bool:
-        """Not for the controller itself, whose claim would end as the file is closed."""
+        """Return whether a running controller has locked this directory.
+
+        The controller itself must not call this: closing the file would release its lock.
+        """
         try:
             lock = self._lock.open()
         except OSError:
@@ -76,7 +84,7 @@ class Home:
         return False
 
     def endpoint(self) -> ApiAddress | None:
-        """That of the controller which is running, or else ran last."""
+        """Return the API address of the controller that is running here, or that ran last."""
         try:
             return decode(self._endpoint.read_bytes(), ApiAddress)
         except (OSError, ValueError):
@@ -87,4 +95,5 @@ class Home:
 
 
 def is_controller_expected() -> bool:
+    """Return whether SHOAL_ADDRESS names a controller, or one is running in SHOAL_HOME."""
     return bool(os.environ.get(environment.ADDRESS)) or Home.default().is_claimed()

@@ -24,12 +24,14 @@ class Message(Struct, frozen=True, tag_field="type"):
 
 
 class Challenge(Message, frozen=True, tag="Challenge"):
+    """The controller's first message on a connection: its protocol version, and a nonce to sign."""
+
     version: int
     nonce: str
 
 
 class Hello(Message, frozen=True, tag="Hello"):
-    """`worker` is None when the node's agent speaks."""
+    """A caller's identity and proof of the secret. `worker` is None if the caller is an agent."""
 
     node: str
     worker: WorkerId | None
@@ -38,10 +40,14 @@ class Hello(Message, frozen=True, tag="Hello"):
 
 
 class Welcome(Message, frozen=True, tag="Welcome"):
+    """The end of the handshake: the controller's own proof of the secret."""
+
     proof: str
 
 
 class Refused(Message, frozen=True, tag="Refused"):
+    """The controller's notice that it will not serve this agent or worker, and why."""
+
     reason: str
 
 
@@ -49,18 +55,23 @@ class Refused(Message, frozen=True, tag="Refused"):
 
 
 class Inventory(Message, frozen=True, tag="Inventory"):
+    """An agent's first message after the handshake: its pid, and the workers that it runs."""
+
     pid: int
     running: list[WorkerId]
-    last_job: int  # the highest number of which it has logs
+    last_job: int  # the highest job number of which it has logs
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
-    pass
+    """An agent's periodic message to show the controller that its node is alive."""
 
 
 # Field names are spelt out because a node also keeps this message in a file.
 class WorkerReport(Message, frozen=True, tag="WorkerReport"):
-    """All that an agent knows of a worker. `port` is the one picked for a gang's rank 0."""
+    """An agent's report on a worker: its pid once started, and its exit once ended.
+
+    `port` is the MASTER_PORT that was picked, if the worker is a gang's rank 0.
+    """
 
     worker: WorkerId = field(name="worker")
     pid: int | None = field(name="pid", default=None)
@@ -78,7 +89,11 @@ class LogPosition(Struct, frozen=True):
 
 
 class LogExtent(Struct, frozen=True):
-    """Part of a log. `switches` are where it changes between stdout, the first, and stderr."""
+    """A range of bytes in a worker's log, whose whole length is `size`.
+
+    `switches` are the offsets in the range at which it changes between stdout, which comes first,
+    and stderr.
+    """
 
     worker: WorkerId
     offset: int
@@ -93,7 +108,7 @@ class LogExtent(Struct, frozen=True):
 
 
 class LogData(Message, frozen=True, tag="LogData"):
-    """The bytes of the extents follow, joined, as the payload."""
+    """An agent's reply with ranges of workers' logs. Their bytes, joined, are the payload."""
 
     request: int
     extents: list[LogExtent]
@@ -103,26 +118,29 @@ class LogData(Message, frozen=True, tag="LogData"):
 
 
 class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
-    """Start a worker. If it was ever started here, only report on it."""
+    """An order to an agent to start a worker.
+
+    If it was ever started on that node, the agent only reports on it.
+    """
 
     worker: WorkerId
     command: tuple[str, ...]
     directory: str
     environment: dict[str, str]
     gpus: tuple[int | str, ...] = ()
-    is_shipped: bool = False  # it runs in the job's bundle
+    is_shipped: bool = False  # it runs in the directory sent with --ship
     memory_limit: int = 0
     pick_port: bool = False
 
 
 class Adopt(Message, frozen=True, tag="Adopt"):
-    """Report on a worker, and never start it."""
+    """An order to an agent to report on a worker, and never to start it."""
 
     worker: WorkerId
 
 
 class Stop(Message, frozen=True, tag="Stop"):
-    """Send SIGTERM and SIGKILL after these many seconds, unless already due sooner."""
+    """An order to send a worker SIGTERM and SIGKILL after these many seconds, unless due sooner."""
 
     worker: WorkerId
     term_in: float
@@ -130,56 +148,69 @@ class Stop(Message, frozen=True, tag="Stop"):
 
 
 class ReadLogs(Message, frozen=True, tag="ReadLogs"):
+    """A request to an agent for workers' logs from these positions. The reply repeats `request`."""
+
     request: int
     positions: list[LogPosition]
 
 
 class DeleteJobFiles(Message, frozen=True, tag="Forget"):
-    """Delete the files of the jobs numbered up to `last`, except those that are `kept`."""
+    """An order to an agent to delete the files of jobs numbered up to `last`, except `kept`."""
 
     last: int
     kept: list[int]
 
 
 class ExitWhenIdle(Message, frozen=True, tag="Retire"):
-    """The controller is shutting down: exit once no worker runs, unless it comes back first."""
+    """The controller's notice to an agent that it is shutting down.
+
+    The agent exits once no worker runs, unless the controller comes back first.
+    """
 
 
 # Worker to controller
 
 
 class Subscribe(Message, frozen=True, tag="Follow"):
-    """Make this the connection on which views arrive."""
+    """A worker's request to receive its job's membership updates on this connection."""
 
 
 class PresenceReport(Message, frozen=True, tag="Present"):
+    """A worker's report of its own training state. `serial` numbers its reports in order."""
+
     serial: int
     presence: Presence
 
 
 class ProgressReport(Message, frozen=True, tag="Advanced"):
+    """A worker's report of how far its job's training has come."""
+
     progress: Progress
 
 
 class WorkerHeartbeat(Message, frozen=True, tag="Pulse"):
-    pass
+    """A training worker's periodic message to show the controller that it is alive."""
 
 
 class Hung(Message, frozen=True, tag="Hung"):
-    """Replace this worker."""
+    """A worker's report that its own training is stuck, so that the controller replaces it."""
 
     reason: str
 
 
 class Fatal(Message, frozen=True, tag="Fatal"):
-    """The job cannot succeed, and starting this worker again would not help."""
+    """A worker's report of an error that fails its job, since a restart would not help."""
 
     reason: str
     traceback: str
 
 
 class PutCheckpoint(Message, frozen=True, tag="PutSave"):
-    """`size` bytes follow in `FileChunk`s. Without any, the save went to the user's own folder."""
+    """A worker's upload of a checkpoint taken after `rounds` iterations.
+
+    `size` bytes follow in `FileChunk`s. If there are none, the checkpoint went to the user's own
+    directory. With `commit`, it is the final one of the job's `iterate` or `train` call.
+    """
 
     call: int
     rounds: int
@@ -188,41 +219,52 @@ class PutCheckpoint(Message, frozen=True, tag="PutSave"):
 
 
 class GetCheckpoint(Message, frozen=True, tag="GetSave"):
-    """Ask for a call's result or, while it is not committed, its latest save."""
+    """A worker's request for the latest checkpoint of its job's nth `iterate` or `train` call.
+
+    For a call that has finished, that is its result.
+    """
 
     call: int
 
 
 class GetBundle(Message, frozen=True, tag="GetBundle"):
-    """Ask for the job's shipped folder. It comes as a `Download`."""
+    """A request for the archive of the job's shipped directory. The reply is a `Download`."""
 
 
 class FileChunk(Message, frozen=True, tag="Piece"):
-    pass
+    """One part of a file that is being uploaded or downloaded. The bytes are the payload."""
 
 
 # Controller to worker
 
 
 class ViewUpdate(Message, frozen=True, tag="Announce"):
-    """`heard` is the serial of the worker's last presence that the view takes into account."""
+    """The controller's update to a worker on its job's membership.
+
+    `heard` is the serial number of the worker's last report that the update takes into account.
+    """
 
     view: View
     heard: int
 
 
 class Download(Message, frozen=True, tag="Save"):
-    """`size` bytes follow in `FileChunk`s. `leader` is the slot that led a committed call."""
+    """The header of a file that the controller sends. `size` bytes follow in `FileChunk`s.
+
+    If the file is the result of a finished training call, `leader` is the slot that led it.
+    """
 
     size: int
     leader: int | None
 
 
 class Accepted(Message, frozen=True, tag="Accepted"):
-    pass
+    """The controller's acknowledgement of a worker's message, such as a checkpoint's upload."""
 
 
 class Failed(Message, frozen=True, tag="Failed"):
+    """The controller's reply that it could not store a worker's checkpoint, and why."""
+
     reason: str
 
 

@@ -4,41 +4,44 @@ import asyncio
 from typing import Self
 
 from shoal.protocol import framing, handshake
-from shoal.protocol.blocking import tune
+from shoal.protocol.blocking import set_socket_options
 from shoal.protocol.messages import Hello, Message
 
 
 class MessageStream:
+    """An asyncio connection that carries messages, each with an optional payload of bytes."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
 
     @classmethod
     async def dial(cls, contact: handshake.Contact, secret: str, node: str) -> Self:
+        """Connect to the controller as the agent of `node`, and authenticate."""
         async with asyncio.timeout(handshake.TIMEOUT):
             stream = cls(*await asyncio.open_connection(contact.host, contact.port))
             try:
-                tune(stream._writer.get_extra_info("socket"))
-                said = handshake.hello((await stream.receive())[0], secret, node, None)
-                stream.send(said)
-                handshake.check_welcome((await stream.receive())[0], said, secret)
+                set_socket_options(stream._writer.get_extra_info("socket"))
+                hello = handshake.hello((await stream.receive())[0], secret, node, None)
+                stream.send(hello)
+                handshake.check_welcome((await stream.receive())[0], hello, secret)
             except BaseException:
                 stream.close()
                 raise
         return stream
 
     async def greet(self, cluster_secret: str) -> Hello:
-        """The controller's side of `dial`."""
+        """Authenticate an incoming connection on the controller, and return who is calling."""
         async with asyncio.timeout(handshake.TIMEOUT):
-            tune(self._writer.get_extra_info("socket"))
-            asked = handshake.challenge()
-            self.send(asked)
-            said = framing.expect((await self.receive(framing.MAX_GREETING_BYTES))[0], Hello)
-            self.send(handshake.welcome(asked, said, cluster_secret))
-        return said
+            set_socket_options(self._writer.get_extra_info("socket"))
+            challenge = handshake.challenge()
+            self.send(challenge)
+            hello = framing.expect((await self.receive(framing.MAX_HANDSHAKE_BYTES))[0], Hello)
+            self.send(handshake.welcome(challenge, hello, cluster_secret))
+        return hello
 
     def send(self, message: Message, payload: bytes = b"") -> None:
-        """Queue a message. If the connection is gone, it is `receive` that says so."""
+        """Queue a message to be sent. A lost connection raises nothing here, only in `receive`."""
         if not self._writer.is_closing():
             self._writer.write(framing.pack(message, payload))
 
@@ -58,9 +61,9 @@ class MessageStream:
         self._writer.close()
 
     def abort(self) -> None:
-        """Close without waiting for a silent peer to take what is queued."""
+        """Close the connection at once, dropping what is queued for an unresponsive peer."""
         self._writer.transport.abort()
 
-    def hang_up(self) -> None:
-        """Say no more, but go on listening."""
+    def write_eof(self) -> None:
+        """Close the sending half of the connection, and go on receiving."""
         self._writer.write_eof()

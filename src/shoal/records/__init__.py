@@ -1,1 +1,1 @@
-"""The plain data that every part of shoal speaks. No behaviour beyond checking itself."""
+"""Plain data types that all parts of shoal share. Their only behaviour is validation."""

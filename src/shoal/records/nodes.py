@@ -1,4 +1,4 @@
-"""A machine, or a named share of one."""
+"""The description of a node, which is a machine or a named share of one."""
 
 import re
 
@@ -14,6 +14,8 @@ LABEL_PATTERN = r"\w[\w-]{0,254}"
 
 
 class NodeSpec(Struct, frozen=True, kw_only=True):
+    """A node's name, resources, label (as in YARN) and network address."""
+
     name: str = field(name="name")
     resources: Resources = field(name="resources")
     label: str = field(name="label", default="")
@@ -22,7 +24,7 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
 
 
 def check_label(label: str) -> str:
-    """The empty label stands for none."""
+    """Return a node label if it is valid, or raise InvalidArgument. Empty means no label."""
     if label and not re.fullmatch(LABEL_PATTERN, label):
         raise InvalidArgument(
             f"{label[:80]!r} is not a label. Use letters, digits, _ and -, as in gpu-a100."

@@ -1,4 +1,4 @@
-"""What the scheduler says of its queues and its decisions."""
+"""The scheduler's reports: queue status, backfill reservations, and why a job is pending."""
 
 from msgspec import Struct
 
@@ -6,7 +6,10 @@ from shoal.resources import Resources
 
 
 class QueueStatus(Struct, frozen=True, kw_only=True):
-    """A queue on the nodes with one label. The shares are fractions of those nodes."""
+    """A queue's limits and usage in one node partition, that is, on the nodes with one label.
+
+    `guaranteed`, `maximum` and `used` are fractions of the partition.
+    """
 
     name: str
     label: str
@@ -22,14 +25,17 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
 
 
 class Reservation(Struct, frozen=True, kw_only=True):
-    """Room on a node that is kept for a waiting job as it becomes free."""
+    """A backfill reservation: a node's resources, kept for a pending job as they become free."""
 
     node: str
     workers: int
 
 
 class Why(Struct, frozen=True, kw_only=True):
-    """`reason` is a short fixed code. `message` sets what was asked beside what there is."""
+    """The explanation of why a job is pending.
+
+    `reason` is a short fixed code. `message` compares what the job asked for with what there is.
+    """
 
     reason: str
     message: str

@@ -20,11 +20,15 @@ _LONGEST_TEXT = 64
 
 
 def counted(number: float, noun: str) -> str:
+    """Return a number with its noun, as in `1 worker` or `3 workers`."""
     return f"{number:.10g} {noun}" + ("" if number == 1 else "s")
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `512MiB` or `4G`. As in Slurm and YARN, every prefix is a power of 1024."""
+    """Parse a size such as `512MiB` or `4G` into bytes.
+
+    As in Slurm and YARN, every prefix is a power of 1024.
+    """
     match = _SIZE.fullmatch(text.strip().lower()) if len(text) <= _LONGEST_TEXT else None
     if match is None:
         raise InvalidArgument(f"{text!r} is not a size. Write it like 512MiB, 4G or 1.5GiB.")
@@ -40,7 +44,7 @@ def format_size(size: int) -> str:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `15s`, `1h30m`, `01:30:00` or `2-00:00:00`."""
+    """Parse a duration such as `90`, `15s`, `1h30m`, `01:30:00` or `2-00:00:00` into seconds."""
     plain = text.strip().lower()
     if len(plain) <= _LONGEST_TEXT:
         if clock := _CLOCK.fullmatch(plain):
@@ -55,7 +59,10 @@ def parse_duration(text: str) -> float:
 
 
 def parse_age(text: str) -> float:
-    """A long duration, as `30d`, `2w` or `1y`. `30` could be days here, and `6m` months."""
+    """Parse a long duration such as `30d`, `2w` or `1y` into seconds.
+
+    `30` and `6m` are refused, since here they could mean days and months.
+    """
     plain = text.strip().lower()
     if long := re.fullmatch(r"(\d{1,9})\s*(w|weeks?|y|years?)", plain):
         return int(long[1]) * (7 if long[2][0] == "w" else 365) * 86400.0

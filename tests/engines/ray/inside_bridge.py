@@ -1,4 +1,6 @@
-"""Three hosts, each a network namespace with a Ray node, joined by a bridge with no route out.
+"""Elastic training on Ray across a network partition, on three simulated hosts.
+
+Each host is a network namespace with a Ray node. A bridge with no route out joins them.
 
 This namespace is the first host, and has the bridge, Ray's head and the controller.
 """
@@ -25,7 +27,10 @@ def sh(line):
 
 
 def add_host(number):
-    """The words that run a command on a new host. It goes with this namespace."""
+    """Create a network namespace on the bridge, and return the prefix that runs a command in it.
+
+    It is destroyed with the test's own namespace.
+    """
     holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"]).pid
     wait_until(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"))
     there = f"nsenter --target {holder} --net"
@@ -42,14 +47,14 @@ def start_ray(address, *flags, there=()):
     subprocess.run([*ray, *sizes], check=True)
 
 
-def test_a_host_that_is_cut_off_and_let_back_changes_no_bit(tmp_path, monkeypatch):
+def test_training_is_bitwise_identical_when_a_host_is_cut_off_and_returns(tmp_path, monkeypatch):
     loopback.require_confinement()
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # it would keep Ray to loopback
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     sh("ip link add bridge0 type bridge && ip link set bridge0 up")
     sh(f"ip address add {HEAD}/24 dev bridge0")
     start_ray(HEAD, "--head", "--include-dashboard=false")
-    for number in 2, 3:  # in turn, since they share a folder in which each picks its socket's name
+    for number in 2, 3:  # in turn, since they share a directory where each names its socket
         start_ray(f"10.99.0.{number}", f"--address={HEAD}:6379", there=add_host(number))
 
     with cluster_up(tmp_path, flags=["--ray", f"{HEAD}:6379"]) as cluster:
@@ -62,7 +67,7 @@ def test_a_host_that_is_cut_off_and_let_back_changes_no_bit(tmp_path, monkeypatc
         settings = {"slow_until": "never", "options": {"iterations": None}}
         job = cluster.submit(training.command(settings), workers="2:3", max_restarts=0)
 
-        def await_rounds(workers):
+        def await_iterations(workers):
             def sizes():
                 return [size.workers for size in cluster.client.status(job).workers_over_time]
 
@@ -70,22 +75,26 @@ def test_a_host_that_is_cut_off_and_let_back_changes_no_bit(tmp_path, monkeypatc
             done = len(trainer.read_journal(tmp_path, "update"))
             return wait_until(lambda: trainer.read_journal(tmp_path, "update")[done + 5 :])[-1]
 
-        await_rounds(2)
+        await_iterations(2)
         cluster.client.resume(first)
-        slot = await_rounds(3)["worker"]
+        slot = await_iterations(3)["worker"]
         workers = cluster.running(job)
         leader, here = workers[slot], next(w for w in workers if w.node == first)
-        peers = {link.raddr.ip for link in psutil.Process(here.pid).net_connections() if link.raddr}
+        peers = {
+            connection.raddr.ip
+            for connection in psutil.Process(here.pid).net_connections()
+            if connection.raddr
+        }
         assert addresses[leader.node] in peers - {HEAD}
 
         # Off the bridge, its packets vanish and nobody is told.
         cable = f"cable{addresses[leader.node][-1]}"
         sh(f"ip link set {cable} nomaster")
-        assert await_rounds(2)["worker"] != slot
+        assert await_iterations(2)["worker"] != slot
         assert is_alive(leader.pid)
         sh(f"ip link set {cable} master bridge0")
         wait_until(lambda: not is_alive(leader.pid))
-        await_rounds(3)
+        await_iterations(3)
         (tmp_path / "enough").touch()
 
         assert cluster.wait(job).state == "succeeded"

@@ -1,4 +1,4 @@
-"""A real Ray cluster: a head without CPUs, and three nodes."""
+"""The Ray engine on a real Ray cluster, which has a head without CPUs and three nodes."""
 
 import asyncio
 import os
@@ -28,6 +28,8 @@ SMALL = {"object_store_memory": 80 << 20, "memory": 1 << 30}
 
 
 class Machines:
+    """A Ray cluster on this machine, to which tests add nodes and from which they remove them."""
+
     def __init__(self):
         self.ray = RayCluster()
         self.ray.add_node(num_cpus=0, include_dashboard=False, **SMALL)
@@ -72,6 +74,8 @@ def cluster(machines, tmp_path_factory):
 
 @ray.remote
 class Neighbour:
+    """An actor of another Ray program, which competes with shoal for resources."""
+
     def gpus(self):
         return [str(gpu) for gpu in ray.get_gpu_ids()]
 
@@ -85,7 +89,9 @@ def asked_of_autoscaler():
 
 
 class TestRay(EngineContract):
-    def test_workers_room_is_reserved_in_ray_also_while_the_controller_is_down(self, cluster):
+    """The tests that every engine must pass, and those of sharing a cluster with Ray."""
+
+    def test_resources_stay_reserved_in_ray_while_the_controller_is_down(self, cluster):
         job = cluster.submit("while [ ! -e go ]; do sleep 0.05; done", workers=3)
         cluster.await_running(job, 3)
         cluster.kill()
@@ -144,29 +150,29 @@ def test_a_stopped_controller_leaves_no_actor(cluster):
     wait_until(lambda: not actors() and free("CPU") == 6)
 
 
-def rooms_on(node):
-    rooms = PlacementGroups()
-    rooms.cluster = "test"
+def allocator_for(node):
+    allocator = PlacementGroups()
+    allocator.cluster = "test"
     if node is not None:
-        rooms.nodes = {node.node_id: NodeSpec(name="n", resources=Resources.of(2, 1 << 30, 2))}
-    return rooms
+        allocator.nodes = {node.node_id: NodeSpec(name="n", resources=Resources.of(2, 1 << 30, 2))}
+    return allocator
 
 
-def test_a_booking_waits_for_a_slow_ray_and_is_refused_by_a_full_node(machines, monkeypatch):
-    monkeypatch.setattr(placement_groups, "_PATIENCE", 1)
+def test_an_allocation_waits_for_a_slow_ray_and_is_refused_by_a_full_node(machines, monkeypatch):
+    monkeypatch.setattr(placement_groups, "_GRANT_TIMEOUT", 1)
     raylet = machines.with_gpus.all_processes["raylet"][0].process
 
     async def allocate():
-        rooms = rooms_on(machines.with_gpus)
+        allocator = allocator_for(machines.with_gpus)
         raylet.send_signal(signal.SIGSTOP)
         asyncio.get_running_loop().call_later(2, raylet.send_signal, signal.SIGCONT)
-        assert await rooms.allocate("a", "n", Resources.of(2)) == ()
-        assert await rooms.allocate("b", "n", Resources.of(1)) is None
+        assert await allocator.allocate("a", "n", Resources.of(2)) == ()
+        assert await allocator.allocate("b", "n", Resources.of(1)) is None
         # As after a restart, with a node that has left in the meantime.
-        rooms = rooms_on(None)
-        await rooms.keep_only({"a"})
-        rooms.release("a")
-        await rooms.close()
+        allocator = allocator_for(None)
+        await allocator.keep_only({"a"})
+        allocator.release("a")
+        await allocator.close()
 
     try:
         asyncio.run(allocate())
@@ -177,15 +183,15 @@ def test_a_booking_waits_for_a_slow_ray_and_is_refused_by_a_full_node(machines, 
 
 def test_a_gpu_in_use_inside_our_own_group_is_not_held_by_others(machines):
     async def allocate():
-        rooms = rooms_on(machines.with_gpus)
-        await rooms.allocate("a", "n", Resources.of(1, 0, 1))
-        inside = PlacementGroupSchedulingStrategy(rooms._groups["a"].result().group)
+        allocator = allocator_for(machines.with_gpus)
+        await allocator.allocate("a", "n", Resources.of(1, 0, 1))
+        inside = PlacementGroupSchedulingStrategy(allocator._groups["a"].result().group)
         user = Neighbour.options(num_cpus=1, num_gpus=1, scheduling_strategy=inside).remote()
         await user.gpus.remote()
         wait_until(lambda: free("GPU") == 1 and free("CPU") == 5)
-        assert await rooms.taken() == {"n": Resources()}
-        rooms.release("a")
-        await rooms.close()
+        assert await allocator.taken() == {"n": Resources()}
+        allocator.release("a")
+        await allocator.close()
 
     asyncio.run(allocate())
 
@@ -211,5 +217,5 @@ def test_a_missing_extra_gets_one_line(tmp_path):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 1
     assert run.stderr.splitlines() == [
-        'shoal: --ray needs the ray extra. In shoal\'s folder: pip install ".[ray]"'
+        'shoal: --ray needs the ray extra. In shoal\'s directory: pip install ".[ray]"'
     ]

@@ -1,3 +1,5 @@
+"""Runs the Ray engine's tests, each file in a network namespace with no route out."""
+
 import shutil
 from pathlib import Path
 

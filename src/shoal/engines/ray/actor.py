@@ -25,12 +25,15 @@ ENVIRONMENT = {
 
 
 class NodeActor:
-    """It lives as long as its agent does. `cluster` tells apart the shoals on one Ray."""
+    """A detached Ray actor that runs one node's agent, and exits when the agent does.
+
+    `cluster` tells apart several shoal clusters on one Ray cluster.
+    """
 
     def __init__(self, cluster: str, node: str, secret: str) -> None:
         self._cluster = cluster
         self._settings = AgentSettings(node, secret)
-        self._files = NodeFiles(_own_folder(f"shoal-{cluster}") / node)
+        self._files = NodeFiles(_private_directory(f"shoal-{cluster}") / node)
         self._files.root.mkdir(exist_ok=True)
         self._agent: asyncio.Task[None] | None = None
         logging.getLogger("shoal").addHandler(logging.FileHandler(self._files.agent_log))
@@ -39,7 +42,10 @@ class NodeActor:
             Path("/proc/self/oom_score_adj").write_text("0")
 
     async def serve(self, host: str, port: int) -> None:
-        """Point the agent at a controller. The call ends only with the actor, and so shows that."""
+        """Point the agent at a controller's address, and start it if it is not running.
+
+        The call ends only with the actor, which is how the controller learns of the actor's death.
+        """
         Contact(host, port).write(self._files.contact)
         self._agent = self._agent or asyncio.create_task(self._live())
         await asyncio.shield(self._agent)
@@ -55,10 +61,10 @@ class NodeActor:
         ray.kill(ray.get_runtime_context().current_actor)
 
 
-def _own_folder(name: str) -> Path:
-    folder = Path(tempfile.gettempdir(), name)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
+def _private_directory(name: str) -> Path:
+    directory = Path(tempfile.gettempdir(), name)
+    directory.mkdir(mode=0o700, exist_ok=True)
+    found = directory.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise Unavailable(f"{folder} is another user's. Remove it, or start Ray with a TMPDIR.")
-    return folder
+        raise Unavailable(f"{directory} is another user's. Remove it, or start Ray with a TMPDIR.")
+    return directory

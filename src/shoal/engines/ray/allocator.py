@@ -1,4 +1,4 @@
-"""Ray as a `Landlord`: a placement group for each worker, and requests to the autoscaler."""
+"""Allocation of workers' resources in Ray, and requests to Ray's autoscaler."""
 
 import asyncio
 import itertools
@@ -29,14 +29,17 @@ from shoal.resources import Resources
 logger = logging.getLogger(__name__)
 
 LABEL = "shoal/label"
-_SECOND_LOOK = 0.2
-_GPU_PATIENCE = 60.0
-_MOST_CALLS = 16
-_MOST_BUNDLES = 10_000
+_RECHECK_DELAY = 0.2
+_GPU_QUERY_TIMEOUT = 60.0
+_MAX_CONCURRENT_CALLS = 16
+_MAX_BUNDLES = 10_000
 
 
 class PlacementGroups:
-    """`nodes` has the live nodes by their Ray id."""
+    """Reserves each worker's resources in Ray, so that other Ray programs cannot use them.
+
+    Each worker gets one placement group. `nodes` has the live nodes by their Ray id.
+    """
 
     def __init__(self) -> None:
         self.cluster = ""
@@ -45,25 +48,25 @@ class PlacementGroups:
         self._removals: set[asyncio.Task[None]] = set()
         # Ray's account of what is free lags, and may still show groups that we have removed.
         self._removed: deque[tuple[str, Resources]] = deque(maxlen=10_000)
-        self._calls = asyncio.Semaphore(_MOST_CALLS)
-        self._demand: Demand | None = {}  # None if Ray may or may not have heard the last
+        self._calls = asyncio.Semaphore(_MAX_CONCURRENT_CALLS)
+        self._demand: Demand | None = {}  # None if Ray may have missed the last request
         self._taken: dict[str, Resources] = {}
 
     async def allocate(self, key: str, node: str, resources: Resources) -> tuple[str, ...] | None:
         if key not in self._groups:
             self._groups[key] = asyncio.create_task(self._create(key, node, resources))
-        if (room := await asyncio.shield(self._groups[key])) is None:
+        if (allocation := await asyncio.shield(self._groups[key])) is None:
             return None
         try:
             granted = None
             while granted is None:
                 async with self._calls:
-                    granted = await in_thread(lambda: is_granted(room.group))
+                    granted = await in_thread(lambda: is_granted(allocation.group))
             if not granted:
                 return None
-            return await _gpus_in(room.group, resources.gpus) if resources.gpus else ()
+            return await _gpus_in(allocation.group, resources.gpus) if resources.gpus else ()
         except Exception as error:  # Ray raises plain exceptions for a group that is gone
-            logger.warning("cannot reserve room on %s in Ray: %s", node, error or "no answer")
+            logger.warning("cannot reserve resources on %s in Ray: %s", node, error or "no answer")
             return None
 
     def release(self, key: str) -> None:
@@ -74,9 +77,9 @@ class PlacementGroups:
 
     async def keep_only(self, keys: Collection[str]) -> None:
         kept = await in_thread(lambda: remove_groups(f"{self.cluster}/", keys))
-        for key, room in kept.items():
+        for key, allocation in kept.items():
             self._groups[key] = asyncio.Future()
-            self._groups[key].set_result(room)
+            self._groups[key].set_result(allocation)
 
     async def taken(self) -> Mapping[str, Resources]:
         taken = await self._read_taken()
@@ -84,7 +87,7 @@ class PlacementGroups:
             used.fits_in(self._taken.get(name, Resources())) for name, used in taken.items()
         ):
             # A group of ours that Ray is halfway through granting looks like another's.
-            await asyncio.sleep(_SECOND_LOOK)
+            await asyncio.sleep(_RECHECK_DELAY)
             taken = {
                 name: Resources(*map(min, used, taken.get(name, used)))
                 for name, used in (await self._read_taken()).items()
@@ -98,7 +101,7 @@ class PlacementGroups:
             return
         self._demand = None
         each = (kind for kind, count in demand.items() for _ in range(count))
-        workers = list(itertools.islice(each, _MOST_BUNDLES))
+        workers = list(itertools.islice(each, _MAX_BUNDLES))
         bundles = [bundle_of(resources) for resources, _ in workers]
         selectors = [{LABEL: label} if label else {} for _, label in workers]
         try:
@@ -111,13 +114,19 @@ class PlacementGroups:
         await asyncio.gather(self.want({}), *self._removals)
 
     async def _read_taken(self) -> dict[str, Resources]:
-        """A group shows as resources of its own, so one reading tells ours from the others'."""
+        """Return the resources that other Ray programs use, by node name.
+
+        Ray lists each placement group as resources of its own, so one reading tells ours from
+        theirs.
+        """
         available = await in_thread(available_resources_per_node)
         under_way: list[asyncio.Future[Any]] = [*self._groups.values(), *self._removals]
         if under_way:
             await asyncio.wait(under_way)
-        rooms = (creation.result() for creation in self._groups.values() if creation.done())
-        ours = dict(self._removed) | {room.group.id.hex(): room.size for room in rooms if room}
+        allocations = (creation.result() for creation in self._groups.values() if creation.done())
+        ours = dict(self._removed) | {
+            allocation.group.id.hex(): allocation.size for allocation in allocations if allocation
+        }
         taken = {}
         for node_id in self.nodes.keys() & available.keys():
             amounts, node = available[node_id], self.nodes[node_id]
@@ -138,24 +147,24 @@ class PlacementGroups:
             async with self._calls:
                 return await in_thread(lambda: create_group(name, node_id, resources))
         except Exception as error:
-            logger.warning("cannot reserve room on %s in Ray: %s", node, error)
+            logger.warning("cannot reserve resources on %s in Ray: %s", node, error)
             return None
 
     async def _remove(self, creation: asyncio.Future[WorkerPlacementGroup | None]) -> None:
-        if (room := await creation) is not None:
-            self._removed.append((room.group.id.hex(), room.size))
+        if (allocation := await creation) is not None:
+            self._removed.append((allocation.group.id.hex(), allocation.size))
             try:
                 async with self._calls:
-                    await in_thread(lambda: ray.util.remove_placement_group(room.group))
+                    await in_thread(lambda: ray.util.remove_placement_group(allocation.group))
             except Exception as error:
-                logger.warning("cannot give room back to Ray: %s", error)
+                logger.warning("cannot release resources to Ray: %s", error)
 
 
 async def _gpus_in(group: PlacementGroup, count: int) -> tuple[str, ...]:
-    """A group holds particular GPUs, and only a task inside it is told which."""
+    """Return the ids of a placement group's GPUs. Ray tells them only to a task inside it."""
     inside = PlacementGroupSchedulingStrategy(group)
     ask: Any = ray.remote(_own_gpus).options(num_cpus=0, num_gpus=count, scheduling_strategy=inside)
-    return tuple(await asyncio.wait_for(await in_thread(ask.remote), _GPU_PATIENCE))
+    return tuple(await asyncio.wait_for(await in_thread(ask.remote), _GPU_QUERY_TIMEOUT))
 
 
 def _own_gpus() -> list[str]:

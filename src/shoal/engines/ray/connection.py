@@ -20,7 +20,7 @@ from shoal.errors import InvalidArgument, Unavailable
 T = TypeVar("T")
 
 NAMESPACE = "shoal"
-_PATIENCE = 30.0
+_JOIN_TIMEOUT = 30.0
 _WHICH_ADDRESS = "Give the HOST:PORT that `ray start --head` printed, or auto."
 
 
@@ -29,7 +29,7 @@ async def join(address: str) -> None:
         _probe(address)
     try:
         with _without_stderr():
-            await asyncio.wait_for(in_thread(lambda: _init(address)), _PATIENCE)
+            await asyncio.wait_for(in_thread(lambda: _init(address)), _JOIN_TIMEOUT)
     except ray.exceptions.AuthenticationError:
         raise Unavailable(
             f"the Ray cluster at {address} needs its token, and this one is missing or wrong. Set "
@@ -37,7 +37,7 @@ async def join(address: str) -> None:
         ) from None
     except TimeoutError:
         raise Unavailable(
-            f"{address} did not answer as a Ray cluster does within {_PATIENCE:g}s. "
+            f"{address} did not answer as a Ray cluster does within {_JOIN_TIMEOUT:g}s. "
             f"{_WHICH_ADDRESS} Run shoal up on one of the cluster's machines."
         ) from None
     except Exception as error:
@@ -46,7 +46,10 @@ async def join(address: str) -> None:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Ray's calls block, for ever if its head is gone. A daemon thread lets the process exit."""
+    """Run a blocking Ray call in a daemon thread, and return its result.
+
+    Such calls block for ever if Ray's head is gone. A daemon thread still lets the process exit.
+    """
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -62,7 +65,10 @@ async def in_thread(work: Callable[[], T]) -> T:
 
 @contextmanager
 def _without_stderr() -> Iterator[None]:
-    """Until it has joined, Ray's core writes each failed try there, whatever its settings."""
+    """Discard stderr inside the block.
+
+    Ray's core logs each failed attempt to connect there, whatever its settings.
+    """
     with open(os.dup(2), "w") as stderr, open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:

@@ -1,4 +1,4 @@
-"""Nodes that are those of a Ray cluster, each with its agent in a detached actor."""
+"""The Ray engine, whose nodes are those of a Ray cluster."""
 
 import asyncio
 import hashlib
@@ -22,17 +22,20 @@ from shoal.records.nodes import NodeSpec
 
 logger = logging.getLogger(__name__)
 
-_LOOK_INTERVAL = 1.0
+_POLL_INTERVAL = 1.0
 
 
 class RayEngine:
-    """An agent that dies is started again after `restart_delay` seconds, or more if it keeps on."""
+    """Tracks a Ray cluster's nodes, and runs an agent on each in a detached actor.
+
+    An agent that dies is started again after `restart_delay` seconds, with exponential backoff.
+    """
 
     def __init__(self, restart_delay: float) -> None:
         self.host: str = ray.util.get_node_ip_address()
         self.allocator = PlacementGroups()
         self._restart_delay = restart_delay
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._monitors: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
 
     @classmethod
@@ -43,7 +46,7 @@ class RayEngine:
     async def start(self, contact: Contact, secret: str, declare: Declare) -> None:
         self._contact, self._secret, self._declare = contact, secret, declare
         self.allocator.cluster = hashlib.sha256(secret.encode()).hexdigest()[:12]
-        self._follow(await in_thread(_live_nodes))
+        self._update_nodes(await in_thread(_live_nodes))
         self._watcher = asyncio.create_task(self._watch())
 
     def set_nodes(self, nodes: Sequence[NodeSpec]) -> None:
@@ -51,7 +54,7 @@ class RayEngine:
             logger.warning("the config's [nodes] are ignored: with --ray, nodes come from Ray")
 
     async def stop(self) -> None:
-        for task in [self._watcher, *self._keepers.values()]:
+        for task in [self._watcher, *self._monitors.values()]:
             if task is not None:
                 task.cancel()
         with suppress(TimeoutError):
@@ -59,23 +62,23 @@ class RayEngine:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_INTERVAL)
+            await asyncio.sleep(_POLL_INTERVAL)
             try:
                 if (nodes := await in_thread(_live_nodes)) != self.allocator.nodes:
-                    self._follow(nodes)
+                    self._update_nodes(nodes)
             except Exception as error:
                 logger.warning("cannot follow Ray's nodes: %s", error)
 
-    def _follow(self, nodes: dict[str, NodeSpec]) -> None:
+    def _update_nodes(self, nodes: dict[str, NodeSpec]) -> None:
         self._declare(list(nodes.values()))
         self.allocator.nodes = nodes
-        for node_id in self._keepers.keys() - nodes.keys():
-            self._keepers.pop(node_id).cancel()
-        for node_id in nodes.keys() - self._keepers.keys():
-            keeper = self._keep_agent(node_id, nodes[node_id].name)
-            self._keepers[node_id] = asyncio.create_task(keeper)
+        for node_id in self._monitors.keys() - nodes.keys():
+            self._monitors.pop(node_id).cancel()
+        for node_id in nodes.keys() - self._monitors.keys():
+            monitor = self._monitor_agent(node_id, nodes[node_id].name)
+            self._monitors[node_id] = asyncio.create_task(monitor)
 
-    async def _keep_agent(self, node_id: str, name: str) -> None:
+    async def _monitor_agent(self, node_id: str, name: str) -> None:
         loop = asyncio.get_running_loop()
         backoff = ExponentialBackoff(self._restart_delay, max(60.0, self._restart_delay), jitter=0)
         while True:
@@ -103,7 +106,7 @@ class RayEngine:
 
 
 def _live_nodes() -> dict[str, NodeSpec]:
-    """By Ray's id, since host names and addresses can repeat. One with no CPU can run nothing."""
+    """Return Ray's live nodes that have CPUs, keyed by Ray's id, since host names can repeat."""
     return {
         node["NodeID"]: NodeSpec(
             name=_name_of(node),
@@ -122,7 +125,7 @@ def _name_of(node: dict[str, Any]) -> str:
 
 
 def _cause(error: Exception) -> str:
-    """Ray's account is many lines long, and ends with the cause."""
+    """Return the one line of a long Ray error that gives its cause, usually the last."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if missing := next((line for line in lines if "ModuleNotFoundError" in line), None):
         return f"{missing}. Install shoal's dependencies in that node's Python."

@@ -1,4 +1,4 @@
-"""The placement group that holds one worker's room. Every call here blocks.
+"""Blocking calls that create, check and remove Ray placement groups, one for each worker.
 
 A group is detached, so that it outlasts the controller as its worker does, and is named
 CLUSTER/NODE/KEY, so that the next controller finds it.
@@ -13,11 +13,13 @@ from ray.util.placement_group import PlacementGroup
 
 from shoal.resources import Resources
 
-# A group has no place in Ray's line, so one that is not granted at once may never be.
-_PATIENCE = 3
+# Ray does not serve pending groups in order, so one that is not granted at once may never be.
+_GRANT_TIMEOUT = 3
 
 
 class WorkerPlacementGroup(NamedTuple):
+    """The Ray placement group of one worker, and the resources that it reserves."""
+
     group: PlacementGroup
     size: Resources
 
@@ -43,26 +45,32 @@ def create_group(name: str, node_id: str, size: Resources) -> WorkerPlacementGro
 
 
 def is_granted(group: PlacementGroup) -> bool | None:
-    """None if Ray has yet to try. It places one group at a time, so a silent node holds up all."""
-    if group.wait(_PATIENCE):
+    """Return whether Ray has granted a placement group, or None if it has yet to try.
+
+    Ray places one group at a time, so an unresponsive node delays all of them.
+    """
+    if group.wait(_GRANT_TIMEOUT):
         return True
-    facts = ray.util.placement_group_table(group)
-    is_untried = facts["stats"]["scheduling_state"] in ("QUEUED", "SCHEDULING_STARTED")
-    if facts["state"] == "PREPARED" or (facts["state"] == "PENDING" and is_untried):
+    info = ray.util.placement_group_table(group)
+    is_untried = info["stats"]["scheduling_state"] in ("QUEUED", "SCHEDULING_STARTED")
+    if info["state"] == "PREPARED" or (info["state"] == "PENDING" and is_untried):
         return None
-    return bool(facts["state"] == "CREATED")
+    return bool(info["state"] == "CREATED")
 
 
 def remove_groups(prefix: str, keep: Collection[str] = ()) -> dict[str, WorkerPlacementGroup]:
-    """Returns those that were kept, by their keys."""
+    """Remove the placement groups whose names start with `prefix`, except the keys in `keep`.
+
+    Returns the groups that were kept, by key.
+    """
     kept = {}
-    for facts in ray.util.placement_group_table().values():
-        name = facts["name"]
-        if name.startswith(prefix) and facts["state"] != "REMOVED":
+    for info in ray.util.placement_group_table().values():
+        name = info["name"]
+        if name.startswith(prefix) and info["state"] != "REMOVED":
             with suppress(ValueError):  # it has just been removed
                 group = ray.util.get_placement_group(name)
                 if (key := name.rpartition("/")[2]) in keep:
-                    kept[key] = WorkerPlacementGroup(group, resources_of(facts["bundles"][0]))
+                    kept[key] = WorkerPlacementGroup(group, resources_of(info["bundles"][0]))
                 else:
                     ray.util.remove_placement_group(group)
     return kept
