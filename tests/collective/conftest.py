@@ -1,3 +1,5 @@
+"""The fixture of connected rank processes that the tests of collectives share."""
+
 import pytest
 from support.ranks import LAYOUTS, Gang
 

@@ -1,3 +1,5 @@
+"""Which arguments a communicator accepts and refuses, and what importing the package loads."""
+
 import array
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Ranks that die, leave, stall or are interrupted."""
+"""Collectives end with a clear error when a rank dies, leaves, stalls or is interrupted."""
 
 import gc
 import os
@@ -57,7 +57,7 @@ def on(gang, rank, function, *args):
 
 
 def once_waiting(action):
-    """Run `action` in another thread as soon as this one is inside a wait."""
+    """Run `action` in another thread as soon as this thread is waiting for a peer."""
     waiting = threading.get_ident()
     waits = Semaphore.take.__code__, Waiter._sleep.__code__
 

@@ -36,7 +36,7 @@ VIEWS = {
 
 
 def distinct(shape, rank):
-    """Values that differ between all elements and ranks, and add up exactly."""
+    """Return an array whose values differ between all elements and ranks, and add up exactly."""
     return np.array(np.arange(np.prod(shape)).reshape(shape) * 8.0 + rank)
 
 
@@ -141,7 +141,7 @@ def digest_of_inexact_sum(here, length):
 
 
 @pytest.mark.parametrize("length", [1, 1000, 10_000, 300_000])
-def test_all_ranks_get_the_same_bits(gang, length):
+def test_all_ranks_get_bitwise_identical_results(gang, length):
     before, after = zip(*gang.run(digest_of_inexact_sum, length), strict=True)
     assert len(set(before)) == gang.size
     assert len(set(after)) == 1
@@ -158,14 +158,14 @@ def test_overflow_raises_on_no_rank(gang, length):
     gang.run(overflow, length)
 
 
-def mark_and_meet(here, folder):
-    (folder / str(here.rank)).touch()
+def touch_file_then_barrier(here, directory):
+    (directory / str(here.rank)).touch()
     here.world.barrier()
-    return len(list(folder.iterdir()))
+    return len(list(directory.iterdir()))
 
 
 def test_nobody_leaves_a_barrier_before_all_have_entered(gang, tmp_path):
-    assert gang.run(mark_and_meet, tmp_path) == [gang.size] * gang.size
+    assert gang.run(touch_file_then_barrier, tmp_path) == [gang.size] * gang.size
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (5, 2), (50_000, 2)])
@@ -174,7 +174,7 @@ def test_a_world_of_one(shape):
 
 
 def awkward_results(here):
-    """NumPy's loops for packed and strided arrays round these differently."""
+    """Return the bytes of products that NumPy's packed and strided loops round differently."""
     results = []
     for seed in range(20):
         rng = np.random.default_rng([seed, here.rank])
@@ -189,5 +189,5 @@ def awkward_results(here):
     return b"".join(results)
 
 
-def test_ranks_with_different_layouts_get_the_same_bits(gang):
+def test_ranks_with_different_layouts_get_bitwise_identical_results(gang):
     assert len(set(gang.run(awkward_results))) == 1

@@ -1,4 +1,4 @@
-"""Ranks as threads, and each place that their arrays can be in.
+"""Fixtures that run ranks as threads, with arrays on the host, a real GPU or a stand-in GPU.
 
 The stand-in GPU does nothing when work is queued. Work runs only once the host waits for it, or for
 something that waits for it, so a missing wait gives a wrong result every time.
@@ -19,6 +19,8 @@ JUNK = 0xA5
 
 
 class LazyStream:
+    """A stand-in CUDA stream, whose queued work runs only when something waits for it."""
+
     def __init__(self):
         self.queue, self.done = deque(), 0
 
@@ -45,6 +47,8 @@ class LazyStream:
 
 
 class LazyArray:
+    """An array on the stand-in GPU, backed by NumPy."""
+
     def __init__(self, gpu, memory):
         self.gpu, self.memory, self.shape = gpu, memory, memory.shape
 
@@ -59,7 +63,7 @@ class LazyArray:
 
 
 class LazyGpu:
-    """A `Device`, with `put` and `get` for the test's own work on the caller's stream."""
+    """A stand-in GPU that defers all work. `put` and `get` copy a test's arrays to and from it."""
 
     def __init__(self, ordinal=0):
         self.ordinal, self.stream = ordinal, LazyStream()
@@ -139,14 +143,14 @@ def torch_gpu():
 
 @pytest.fixture
 def lazy_gpu(monkeypatch):
-    """Makes a stand-in GPU for one rank."""
+    """A factory of stand-in GPUs, one for each rank."""
     monkeypatch.setattr(libraries, "gpu_library", lambda a: a.gpu)
     return LazyGpu
 
 
 @pytest.fixture(params=["stand-in", "host", "cupy", "torch"])
 def place(request):
-    """Makes the `put` and `get` of one rank."""
+    """A factory of objects whose `put` and `get` copy arrays to and from each kind of device."""
     if request.param == "stand-in":
         return request.getfixturevalue("lazy_gpu")
     make = {"host": host, "cupy": cupy_gpu, "torch": torch_gpu}[request.param]
@@ -161,7 +165,7 @@ def in_threads(size, function):
 
 @pytest.fixture
 def on_ranks():
-    """Runs `function(communicator)` on each rank of a new world."""
+    """A function that runs `function(communicator)` on `size` threads connected by TCP."""
 
     def run(size, function):
         listeners = [Listener("127.0.0.1", b"secret", shared_memory=False) for _ in range(size)]
@@ -183,7 +187,7 @@ def on_ranks():
 
 @pytest.fixture
 def on_parties():
-    """The same, through a federated server."""
+    """A function that runs `function(communicator)` on `size` parties of a federated server."""
     from shoal.federated import FederatedCommunicator, FederatedServer
 
     def run(size, function):

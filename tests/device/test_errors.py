@@ -1,3 +1,5 @@
+"""The GPU communicator's errors for bad arguments, mismatches and failures, and its imports."""
+
 import subprocess
 import sys
 

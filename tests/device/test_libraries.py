@@ -1,4 +1,4 @@
-"""The layers over PyTorch and CuPy: what CPU tensors can show, and what needs a GPU."""
+"""The GPU communicator with PyTorch and CuPy arrays. Some tests run on CPU tensors, too."""
 
 from contextlib import nullcontext
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""Which GPUs a machine is taken to have, and which a worker sees."""
+"""Counting a machine's GPUs under CUDA_VISIBLE_DEVICES, and which of them a worker sees."""
 
 import shutil
 import subprocess

@@ -1,3 +1,5 @@
+"""The GPU communicator's results at sizes around a chunk, and its use of streams and buffers."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -86,7 +88,7 @@ def test_a_strided_array_is_changed_in_place_and_its_gaps_are_not(on_ranks, plac
 
 
 class Watched(Communicator):
-    """Calls `watch` with each chunk that is about to be reduced."""
+    """A communicator that calls `watch` with each chunk that it is about to reduce."""
 
     def allreduce(self, a, op="sum"):
         self.watch(a)

@@ -1,4 +1,4 @@
-"""Parties that send whatever a test says, over real gRPC."""
+"""Helpers that start federated servers and send them raw requests over real gRPC."""
 
 import subprocess
 import sys
@@ -14,6 +14,8 @@ PATIENCE = 30  # far below the servers' round timeout, so a hang cannot pass for
 
 
 class Caller:
+    """A gRPC client that sends whatever request a test gives it, for any rank."""
+
     def __init__(self, address, ca=None, cert=None, key=None):
         options = [*wire.LARGE_MESSAGE_OPTIONS, ("grpc.enable_http_proxy", 0)]
         if ca is None:
@@ -49,12 +51,16 @@ class Caller:
                 assert floats(call) == [sum(range(parties)) + parties * sequence]
 
 
-def bundle(folder):
-    return {"ca": folder / "ca.pem", "cert": folder / "cert.pem", "key": folder / "key.pem"}
+def bundle(directory):
+    return {
+        "ca": directory / "ca.pem",
+        "cert": directory / "cert.pem",
+        "key": directory / "key.pem",
+    }
 
 
-def tls_of(folder):
-    files = bundle(folder)
+def tls_of(directory):
+    files = bundle(directory)
     return {"client_ca": files.pop("ca"), **files}
 
 
@@ -69,7 +75,7 @@ def serving(parties, **settings):
 
 @contextmanager
 def running(*flags):
-    """The real command, and its address."""
+    """Run `shoal federated serve` with `flags`, and yield its process and its address."""
     command = [sys.executable, "-m", "shoal", "federated", "serve", "--port=0", *map(str, flags)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, text=True, **pipes) as process:
@@ -81,9 +87,9 @@ def running(*flags):
             process.kill()
 
 
-def seated(server):
-    """The ranks in the open round. The log tells this too, but only after seconds."""
-    round = server._exchange._rounds.open
+def waiting_ranks(server):
+    """Return the ranks whose requests are in the server's open round."""
+    round = server._coordinator._rounds.open
     return set(round.calls) if round else set()
 
 

@@ -1,4 +1,4 @@
-"""The same parties through XGBoost's server and through ours. Run by `test_stock_parties.py`."""
+"""XGBoost trains the same models with its own server and ours. Run by `test_stock_parties.py`."""
 
 from contextlib import ExitStack, closing
 
@@ -19,19 +19,19 @@ def parties():
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stock")
-    save_breast_cancer(folder / "data.npz")
-    write_bundles(folder / "certs", 3, ["127.0.0.1"], days=1)
-    return folder
+def directory(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("stock")
+    save_breast_cancer(directory / "data.npz")
+    write_bundles(directory / "certs", 3, ["127.0.0.1"], days=1)
+    return directory
 
 
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("security", ["plain", "mutual TLS"])
-def test_the_models_are_byte_identical(parties, folder, size, security, monkeypatch):
+def test_the_models_are_byte_identical(parties, directory, size, security, monkeypatch):
     monkeypatch.setattr("shoal.federated.server._STOP_GRACE", 0.05)  # idle parties use it all
-    certs = None if security == "plain" else folder / "certs"
-    data = folder / "data.npz"
+    certs = None if security == "plain" else directory / "certs"
+    data = directory / "data.npz"
 
     def models(address, split):
         answers = train(parties[:size], address, data, split, certs=certs, trees=TREES)

@@ -1,3 +1,5 @@
+"""The `shoal federated` commands, the server's settings, and the packages that each needs."""
+
 import signal
 import subprocess
 import sys

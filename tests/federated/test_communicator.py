@@ -1,3 +1,5 @@
+"""`FederatedCommunicator` against a real server: results, mismatches, TLS and failures."""
+
 import re
 import runpy
 import signal
@@ -71,7 +73,7 @@ def python(code, *arguments):
 
 @pytest.fixture
 def round_opened(monkeypatch):
-    """Set once the server holds a call that waits for the other parties."""
+    """An event that is set once the server has a request that waits for the other parties."""
     from shoal.federated.coordinator import RoundCoordinator
 
     opened, wait = threading.Event(), RoundCoordinator._wait
@@ -328,7 +330,7 @@ def test_a_session_is_shared_with_a_stock_party_whose_death_is_named(round_opene
             done.result(60)
         said = [stock.stdout.readline() for _ in range(3)]
         assert said == ["[0.0, 3.0, 6.0]\n", "[9, 2]\n", "from XGBoost\n"]
-        while not (round := server._exchange._rounds.open) or 1 not in round.calls:
+        while not (round := server._coordinator._rounds.open) or 1 not in round.calls:
             assert round_opened.wait(20)
             round_opened.clear()
         waiting = in_thread(first.allreduce, np.ones(1))

@@ -1,10 +1,10 @@
-"""Each fault reaches every party with a name in it, and the server lives to serve the next job."""
+"""Each failed round gives every party an error that names the cause, and the next job runs."""
 
 import logging
 import threading
 
 import pytest
-from federated.callers import PATIENCE, assert_fail, floats, seated, serving
+from federated.callers import PATIENCE, assert_fail, floats, serving, waiting_ranks
 from support.cli import wait_until
 
 from shoal.federated import FederatedServer, wire
@@ -12,7 +12,10 @@ from shoal.federated import FederatedServer, wire
 
 @pytest.fixture
 def midway():
-    """Three parties that have finished rounds 0 and 1."""
+    """A server for three parties that have finished rounds 0 and 1.
+
+    After the test, the server must still serve a new job.
+    """
     with serving(3, max_message=1024) as (server, caller):
         caller.run_job(3, rounds=2)
         yield server, caller
@@ -59,7 +62,7 @@ def test_a_fault_in_round_0_reaches_all_and_spares_the_next_job(midway, name):
     server, caller = midway
     usual, odd, code, words = FAULTS[name]
     calls = [caller.send(sequence=0, rank=1, **odd)]
-    wait_until(lambda: seated(server))
+    wait_until(lambda: waiting_ranks(server))
     calls += [caller.send(sequence=0, rank=rank, **usual) for rank in (0, 2)]
     assert_fail(calls, code, words)
 
@@ -81,7 +84,7 @@ def test_two_parties_claim_one_rank(midway):
 def test_a_rank_out_of_range_fails_the_job(midway, rank, is_open):
     server, caller = midway
     calls = [caller.add(2, 0)] if is_open else []
-    wait_until(lambda: len(seated(server)) == len(calls))
+    wait_until(lambda: len(waiting_ranks(server)) == len(calls))
     assert_fail([caller.add(2, rank), *calls], INVALID, f"rank {rank} is out of range", "--parties")
     assert_fail([caller.add(2, 1)], INVALID, f"rank {rank} is out of range")
 
@@ -93,7 +96,7 @@ def test_a_party_restarts(midway, rounds, restarted_comes_first):
     caller.run_job(3, rounds)
     first, second = [(0, 1), (rounds, 0)][:: 1 if restarted_comes_first else -1]
     calls = [caller.add(*first)]
-    wait_until(lambda: seated(server))
+    wait_until(lambda: waiting_ranks(server))
     assert_fail([*calls, caller.add(*second)], "ABORTED", "rank 1 started again")
     assert_fail([caller.add(rounds, 2)], "ABORTED", "rank 1 started again")
 
@@ -107,7 +110,7 @@ def test_a_party_skips_a_round(midway):
 def test_a_party_leaves_while_it_waits(midway):
     server, caller = midway
     stays, leaves = caller.add(2, 0), caller.add(2, 1)
-    wait_until(lambda: seated(server) == {0, 1})
+    wait_until(lambda: waiting_ranks(server) == {0, 1})
     leaves.cancel()
     assert_fail([stays], "ABORTED", "rank 1 left during round 2")
     assert_fail([caller.add(2, 2)], "ABORTED", "rank 1 left during round 2")
@@ -117,7 +120,7 @@ def test_a_straggler_from_a_failed_job_does_not_disturb_the_next(midway):
     server, caller = midway
     assert_fail([caller.add(2, 0), caller.add(2, 0)], DISAGREE)
     calls = [caller.add(0, 0), caller.add(0, 2)]
-    wait_until(lambda: seated(server) == {0, 2})
+    wait_until(lambda: waiting_ranks(server) == {0, 2})
     assert_fail([caller.add(2, 2)], DISAGREE, "two parties claim rank 0")
     assert [floats(call) for call in [*calls, caller.add(0, 1)]] == [[3]] * 3
 
@@ -133,7 +136,7 @@ def test_a_request_so_large_that_grpc_refuses_it(monkeypatch):
     with serving(2, max_message=1024) as (server, caller):
         caller.run_job(2)
         waiting = caller.add(1, 0)
-        wait_until(lambda: seated(server))
+        wait_until(lambda: waiting_ranks(server))
         assert_fail([caller.send("Allgather", 1, 1, bytes(1 << 20))], "RESOURCE_EXHAUSTED")
         assert_fail([waiting], "ABORTED", "--max-message of 1 KiB")
         caller.run_job(2)
@@ -142,7 +145,7 @@ def test_a_request_so_large_that_grpc_refuses_it(monkeypatch):
 def test_a_call_that_ends_without_a_request(midway):
     server, caller = midway
     waiting = caller.add(2, 0)
-    wait_until(lambda: seated(server))
+    wait_until(lambda: waiting_ranks(server))
     empty = caller.channel.stream_unary(wire.PATHS["Allreduce"]).future(iter([]))
     assert_fail([waiting, empty], "ABORTED", "broke off")
 
@@ -183,7 +186,7 @@ def test_the_log_and_then_the_error_name_who_is_missing(monkeypatch, caplog):
 def test_closing_tells_the_parties_and_leaves_no_thread():
     with serving(2) as (server, caller):
         waiting = caller.add(0, 0)
-        wait_until(lambda: seated(server))
+        wait_until(lambda: waiting_ranks(server))
         threads = list(server._threads._threads)
         server.close()
         assert_fail([waiting], "UNAVAILABLE", "stopping")

@@ -1,8 +1,10 @@
+"""Seeded malformed requests get clear errors from the federated server, which keeps serving."""
+
 import random
 from collections import Counter
 
 import pytest
-from federated.callers import seated, serving
+from federated.callers import serving, waiting_ranks
 from support.cli import wait_until
 
 from shoal.federated import wire
@@ -11,7 +13,7 @@ NAMED = {"OK", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED", 
 
 
 def request(rng, method, sequence, rank):
-    """A request that is sound, but for a few fields drawn from the edges."""
+    """Return an encoded request that is valid, except that a few fields may have extreme values."""
     fields = {"sequence_number": sequence, "rank": rank, "send_buffer": rng.randbytes(16)}
     fields |= {
         "Allreduce": {"data_type": 1, "reduce_operation": 2},
@@ -56,14 +58,14 @@ def test_malformed_requests_get_named_errors_and_the_next_job_runs(seed, monkeyp
                 used = rng.choice(wire.METHODS) if rng.random() < 0.1 else method
                 calls.append(caller.send_bytes(used, message))
                 wait_until(
-                    lambda c=calls: sum(not call.done() for call in c) <= len(seated(server))
+                    lambda c=calls: sum(not call.done() for call in c) <= len(waiting_ranks(server))
                 )
             # A sound request whose partner was refused is rightly still waiting. It gives up.
             for call in calls:
                 if not call.cancel():
                     codes[call.code().name] += 1
                     assert call.code().name == "OK" or call.details()
-            wait_until(lambda: not seated(server))
+            wait_until(lambda: not waiting_ranks(server))
         caller.run_job(2, rounds=3)
     assert set(codes) <= NAMED
     assert set(codes) >= {"OK", "INVALID_ARGUMENT", "FAILED_PRECONDITION"}

@@ -1,10 +1,12 @@
+"""The federated server's replies, for every method, data type and operation, down to the bytes."""
+
 import itertools
 import operator
 from functools import reduce
 
 import numpy as np
 import pytest
-from federated.callers import floats, reply, seated, serving
+from federated.callers import floats, reply, serving, waiting_ranks
 from support.cli import wait_until
 
 TYPES = "float16 float32 float64 longdouble int8 int16 int32 int64 uint8 uint16 uint32 uint64"
@@ -39,7 +41,7 @@ def test_sums_follow_rank_order_whoever_comes_first(three, order):
     values = [[1e17, 1e17, 1], [-1e17, 1, 1e17], [1, -1e17, -1e17]]
     calls = []
     for rank in order:
-        wait_until(lambda: len(seated(server)) == len(calls))
+        wait_until(lambda: len(waiting_ranks(server)) == len(calls))
         calls.append(caller.add(0, rank, *values[rank]))
     assert [floats(call) for call in calls] == [[1, 0, 0]] * 3
 

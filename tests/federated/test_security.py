@@ -1,10 +1,12 @@
+"""The federated server's mutual TLS, ties of ranks to certificates, and generated keys."""
+
 import ssl
 import stat
 from datetime import UTC, datetime
 
 import pytest
 import trustme
-from federated.callers import Caller, assert_fail, bundle, floats, seated, tls_of
+from federated.callers import Caller, assert_fail, bundle, floats, tls_of, waiting_ranks
 from support.cli import wait_until
 
 from shoal.errors import InvalidArgument
@@ -14,9 +16,9 @@ from shoal.federated.certificates import write_bundles
 
 @pytest.fixture(scope="module")
 def certs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("certs")
-    write_bundles(folder, 2, ["LocalHost.", "127.0.0.1", "[::1]"], days=1)
-    return folder
+    directory = tmp_path_factory.mktemp("certs")
+    write_bundles(directory, 2, ["LocalHost.", "127.0.0.1", "[::1]"], days=1)
+    return directory
 
 
 @pytest.fixture(scope="module")
@@ -25,14 +27,14 @@ def server(certs):
         yield server
 
 
-def foreign(folder, ca, *identities, name=None):
-    """A bundle from a CA that knows nothing of ranks."""
-    folder.mkdir()
-    files, leaf = bundle(folder), ca.issue_cert(*identities, common_name=name)
+def foreign(directory, ca, *identities, name=None):
+    """Write a certificate, key and CA file from a CA that puts no rank in its certificates."""
+    directory.mkdir()
+    files, leaf = bundle(directory), ca.issue_cert(*identities, common_name=name)
     ca.cert_pem.write_to_path(files["ca"])
     leaf.cert_chain_pems[0].write_to_path(files["cert"])
     leaf.private_key_pem.write_to_path(files["key"])
-    return folder
+    return directory
 
 
 def test_a_certificate_serves_only_for_its_own_rank(certs, server):
@@ -41,7 +43,7 @@ def test_a_certificate_serves_only_for_its_own_rank(certs, server):
         Caller(f"localhost:{server.port}", **bundle(certs / "party-1")) as one,
     ):
         waiting = zero.add(0, 0, 1)
-        wait_until(lambda: seated(server))
+        wait_until(lambda: waiting_ranks(server))
         assert_fail([zero.add(0, 1, 100)], "PERMISSION_DENIED", "'party-0' may not claim rank 1")
         assert_fail([one.add(0, 0, 100)], "PERMISSION_DENIED", "it is for rank 1")
         assert [floats(call) for call in [one.add(0, 1, 2), waiting]] == [[3], [3]]
@@ -58,7 +60,7 @@ def test_strangers_do_not_get_in(certs, server, tmp_path, who):
     }[who]
     with Caller(server.address, **files) as stranger:
         assert_fail([stranger.add(0, 0)], "UNAVAILABLE")
-    assert not seated(server)
+    assert not waiting_ranks(server)
 
 
 def test_ranks_tied_by_name_with_a_ca_of_ones_own(tmp_path):
@@ -75,7 +77,7 @@ def test_ranks_tied_by_name_with_a_ca_of_ones_own(tmp_path):
         Caller(server.address, **bundles[2]) as other,
     ):
         waiting = a.add(0, 0)
-        wait_until(lambda: seated(server))
+        wait_until(lambda: waiting_ranks(server))
         assert_fail([a.add(0, 1)], "PERMISSION_DENIED", "'a'", "it is for rank 0")
         assert_fail([other.add(0, 1)], "PERMISSION_DENIED", "tied to another")
         assert_fail([other.add(0, 7)], "PERMISSION_DENIED", "tied to no rank")
@@ -144,7 +146,7 @@ def test_the_certificates_pass_openssls_strict_checks(certs):
 
 def test_keys_are_never_overwritten(certs):
     before = (certs / "ca/key.pem").read_bytes()
-    with pytest.raises(InvalidArgument, match="Name a new folder"):
+    with pytest.raises(InvalidArgument, match="Name a new directory"):
         write_bundles(certs, 2, ["localhost"], days=1)
     assert (certs / "ca/key.pem").read_bytes() == before
 

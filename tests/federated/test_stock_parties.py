@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from federated.callers import running, seated
+from federated.callers import running, waiting_ranks
 from support.cli import wait_until
 from support.confined import run_inside
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(not find_spec("xgboost"), reason="needs xgboost=
 
 @pytest.fixture(scope="module", autouse=True)
 def quick_stops():
-    """An idle stock party ignores a server's goodbye, so each close would last the whole grace."""
+    """Shorten the server's stop grace. An idle XGBoost party makes each close use all of it."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("shoal.federated.server._STOP_GRACE", 0.05)
         yield
@@ -37,7 +37,7 @@ def pool():
 
 @pytest.fixture
 def join(pool, request):
-    """Put parties, which are kept from test to test, into a job."""
+    """A function that joins XGBoost party processes, which are reused between tests, to a job."""
 
     def join(address, ranks, size=None):
         for party in [party for party in pool if party.process.poll() is not None]:
@@ -89,14 +89,14 @@ def begin(parties):
     return parties
 
 
-def hurry(server):
+def shorten_round_timeout(server):
     """Shorten the round timeout once a job runs. On a busy machine, parties start seconds apart."""
-    exchange = server._exchange
-    with exchange._lock:
-        exchange._rounds._timeout = 0.5
-        if round := exchange._rounds.open:
+    coordinator = server._coordinator
+    with coordinator._lock:
+        coordinator._rounds._timeout = 0.5
+        if round := coordinator._rounds.open:
             round.deadline = round.opened + 0.5
-            exchange._changed.notify_all()
+            coordinator._changed.notify_all()
 
 
 def kill(party):
@@ -134,9 +134,9 @@ def test_two_parties_claim_one_rank(join, two):
 def test_the_parties_believe_in_three_and_the_server_in_two(join, two):
     parties = join(two.address, [0, 1, 2])
     add(parties[:1])
-    wait_until(lambda: seated(two))
+    wait_until(lambda: waiting_ranks(two))
     add(parties[2:])
-    wait_until(lambda: two._exchange._rounds.open.fault)
+    wait_until(lambda: two._coordinator._rounds.open.fault)
     add(parties[1:2])
     assert_errors(parties, "rank 2 is out of range", "--parties 2")
 
@@ -167,7 +167,7 @@ def test_float_sums_do_not_depend_on_who_comes_first(join, three):
     parties = join(three.address, [0, 1, 2])
     for order in [(0, 1, 2), (2, 1, 0), (0, 2, 1)]:
         for arrived, rank in enumerate(order):
-            wait_until(lambda arrived=arrived: len(seated(three)) == arrived)
+            wait_until(lambda arrived=arrived: len(waiting_ranks(three)) == arrived)
             add([parties[rank]], [[1e17, -1e17, 1][rank]])
         assert_results(parties, [1])
 
@@ -183,7 +183,7 @@ def test_the_server_dies_during_a_call(join):
 
 
 def test_messages_far_past_grpcs_default_limit_and_then_past_ours(join, two, tmp_path):
-    """Case F17: one node's histogram is 8 MB."""
+    """With 2,000 features, the histogram of one tree node is 8 MB."""
     x = np.random.default_rng(17).random((4000, 2000), np.float32)
     np.savez(data := tmp_path / "wide.npz", x=x, y=x[:, 0] + x[:, 1] > 1)
     parties = join(two.address, [0, 1])
@@ -200,7 +200,7 @@ def test_messages_far_past_grpcs_default_limit_and_then_past_ours(join, two, tmp
 def test_a_party_dies_after_sending(join, three):
     stays, dies, late = begin(join(three.address, [0, 1, 2]))
     add([stays, dies])
-    wait_until(lambda: seated(three) == {0, 1})
+    wait_until(lambda: waiting_ranks(three) == {0, 1})
     kill(dies)
     assert_errors([stays], "rank 1 left during round 1")
     add([late])
@@ -212,7 +212,7 @@ def test_a_party_freezes_and_another_dies_between_calls(join):
         stays, freezes, dies = begin(join(server.address, [0, 1, 2]))
         freezes.process.send_signal(signal.SIGSTOP)
         kill(dies)
-        hurry(server)
+        shorten_round_timeout(server)
         add([stays])
         assert_errors([stays], "rank 1 and rank 2 did not come to round 1 within 0.5s")
         freezes.process.send_signal(signal.SIGCONT)
@@ -227,9 +227,9 @@ def test_training_ends_in_an_error_when_a_party_is_killed(join, split, tmp_path)
         stays, dies = join(server.address, [0, 1])
         for party in (stays, dies):
             party.tell("train", data=data, split=split, trees=10**6)
-        wait_until(lambda: server._exchange._rounds._expected > 50)
+        wait_until(lambda: server._coordinator._rounds._expected > 50)
         kill(dies)
-        hurry(server)
+        shorten_round_timeout(server)
         assert re.search("rank 1 (left|did not come)|broke off", stays.hear()["error"])
 
 

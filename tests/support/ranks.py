@@ -26,7 +26,7 @@ _processes.set_forkserver_preload(["pytest", "shoal.collective"])
 
 
 class Rank:
-    """What a function gets as its first argument, inside a rank's process."""
+    """One rank's listener, mesh and communicator: the first argument of a test's function."""
 
     def __init__(self, rank, listener, peers):
         self.rank, self.size = rank, len(peers)
@@ -46,7 +46,7 @@ class Rank:
 
 
 class Gang:
-    """Ranks that listen, and are not yet connected."""
+    """A set of rank processes in one of `LAYOUTS`. They listen until `connect()` is called."""
 
     def __init__(self, layout):
         self.processes, self._pipes = [], []
@@ -89,7 +89,7 @@ class Gang:
         self._pipes[rank].send((function.__code__.co_filename, function.__name__, args))
 
     def outcome(self, rank):
-        """What the rank's function returned, or the exception that it raised."""
+        """Wait for the function started on `rank`, and return its result or its exception."""
         assert self._pipes[rank].poll(PATIENCE), f"rank {rank} hangs"
         return self._pipes[rank].recv()
 

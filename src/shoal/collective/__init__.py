@@ -1,7 +1,7 @@
-"""Collective operations over shared memory and TCP, among ranks that are told who their peers are.
+"""Collective operations over shared memory and TCP, among ranks that know each other's addresses.
 
-From the bottom up: `connecting` turns endpoints into one link per peer; a `Mesh` holds the links;
-`agreement` and `bulk` are the algorithms; a `Communicator` checks arguments and chooses among them.
+In `transport`, `connect` turns endpoints into a `Mesh`, which has one connection per peer.
+`algorithms` runs collectives on a mesh. A `Communicator` checks arguments and calls those.
 """
 
 from shoal.collective.communicator import Communicator

@@ -1,4 +1,4 @@
-"""What a collective accepts, and how a call is described to the other ranks. No transport here."""
+"""Validation of a collective's arguments, and the signature by which ranks compare their calls."""
 
 import contextvars
 import hashlib
@@ -17,7 +17,7 @@ from shoal.errors import InvalidArgument
 
 DIGEST_BYTES = HEADER_BYTES - 8  # the rest of a header is the call's number
 
-_MOST_REMEMBERED = 1024
+_MAX_CACHED = 1024
 # Each op, and the kinds of dtype for which it has a meaning.
 _OPS: dict[str, tuple[np.ufunc, str]] = {
     "sum": (np.add, "iufc"),
@@ -34,7 +34,11 @@ _ROOTED = ("reduce", "broadcast")
 
 @dataclass(frozen=True, slots=True)
 class CallSignature:
-    """One rank's call. `text` says all that ranks must agree on, and `digest` stands for it."""
+    """A description of one rank's collective call.
+
+    `text` states everything that the ranks must agree on, and `digest` is the hash of it that they
+    exchange.
+    """
 
     text: str
     digest: bytes
@@ -46,36 +50,37 @@ class CallSignature:
     def of(
         cls, text: str, combine: Combine = np.add, root: int = 0, writes: bool = False
     ) -> "CallSignature":
+        """Return the signature for `text`, computing its digest."""
         digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=DIGEST_BYTES).digest()
         return cls(text, digest, combine, root, writes)
 
 
-class Checker:
-    """Checks one rank's arguments. It remembers its verdicts, because programs repeat calls."""
+class ArgumentChecker:
+    """A validator of one rank's arguments. It caches results, as programs repeat calls."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank = rank
         self._size = size
-        self._known: dict[tuple[object, ...], CallSignature] = {}
+        self._cache: dict[tuple[object, ...], CallSignature] = {}
         # An overflow must not raise on just the rank that computes it. NumPy keeps its error
         # settings in the context, and entering one costs far less than `np.errstate`.
-        self._quietly = contextvars.Context()
-        self._quietly.run(np.seterr, all="ignore")
+        self._no_float_errors = contextvars.Context()
+        self._no_float_errors.run(np.seterr, all="ignore")
 
     def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, CallSignature]:
-        """Return `a` as an array, without a copy, and the call; or raise `InvalidArgument`."""
+        """Return `a` viewed as an array, and the call's signature; or raise `InvalidArgument`."""
         array = a if type(a) is np.ndarray else as_array(a)
         key = name, array.dtype, array.shape, op, root, type(root)
         try:
-            call = self._known[key]
+            call = self._cache[key]
         except (KeyError, TypeError):
             call = None
         if call is None:
             call = self._describe(name, array, op, root)
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known.clear()
+            if len(self._cache) >= _MAX_CACHED:
+                self._cache.clear()
             if isinstance(root, int | np.integer):
-                self._known[key] = call
+                self._cache[key] = call
         if call.writes and not array.flags.carray:
             _check_writable(name, array)
         return array, call
@@ -101,7 +106,9 @@ class Checker:
             text += f", root={root}"
         at_root = root == self._rank
         writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
-        return CallSignature.of(f"{name}({text})", partial(self._quietly.run, ufunc), root, writes)
+        return CallSignature.of(
+            f"{name}({text})", partial(self._no_float_errors.run, ufunc), root, writes
+        )
 
     def _root(self, root: Any) -> int:
         try:
@@ -113,6 +120,7 @@ class Checker:
 
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """Return `value` as an int from `least` to `most`, or raise `InvalidArgument` about `name`."""
     if isinstance(value, Integral) and not isinstance(value, bool):
         number = int(value)
         if number >= least and (most is None or number <= most):

@@ -1,4 +1,4 @@
-"""The collectives that users call."""
+"""The communicator for arrays in host memory, which `shoal.world()` returns."""
 
 from contextlib import suppress
 from typing import Any
@@ -7,7 +7,7 @@ from numpy import ndarray
 
 from shoal.collective.algorithms.consistency_check import NOTHING
 from shoal.collective.algorithms.mesh_collectives import MeshCollectives
-from shoal.collective.arguments import CallSignature, Checker
+from shoal.collective.arguments import ArgumentChecker, CallSignature
 from shoal.collective.base_communicator import BaseCommunicator
 from shoal.collective.transport.base import Array
 from shoal.collective.transport.mesh import Mesh
@@ -15,25 +15,25 @@ from shoal.errors import InvalidArgument, Mismatch
 
 
 class Communicator(BaseCommunicator[Array]):
-    """Collective operations among the ranks of a mesh, which it takes over.
+    """Collective operations among the ranks of a `Mesh`, which the communicator then owns.
 
-    Every rank makes the same calls in the same order, one at a time, and all get the same bits.
-    Arguments are arrays of any layout, or whatever NumPy can view without a copy. `op` is one of
-    sum, prod, min, max, and, or, xor.
+    Every rank makes the same calls in the same order, one at a time, and all get bitwise identical
+    results. Arguments are arrays of any layout, or whatever NumPy can view without a copy. `op` is
+    one of sum, prod, min, max, and, or, xor.
 
-    After `Mismatch` or `InvalidArgument` nothing was changed and the ranks are still in step.
-    After any other error the communicator has failed for good, and its peers get `PeerLost`.
+    After `Mismatch` or `InvalidArgument` nothing was changed and the ranks are still in step. After
+    any other error the communicator has failed for good, and its peers get `PeerLost`.
     """
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh.rank, mesh.size)
         self._mesh = mesh
-        self._checker = Checker(mesh.rank, mesh.size)
-        self._operations = MeshCollectives(mesh)
+        self._checker = ArgumentChecker(mesh.rank, mesh.size)
+        self._collectives = MeshCollectives(mesh)
 
     @classmethod
     def alone(cls) -> "Communicator":
-        """A world of one rank."""
+        """Return a communicator with one rank, which opens no port."""
         return cls(Mesh.alone())
 
     def __repr__(self) -> str:
@@ -46,11 +46,11 @@ class Communicator(BaseCommunicator[Array]):
             # The others are waiting in this call: take part, and tell them why it fails.
             with suppress(Mismatch):
                 refusal = CallSignature.of(f"{name}, refused because {error}")
-                self._operations.barrier(refusal, NOTHING)
+                self._collectives.barrier(refusal, NOTHING)
             return error
         if type(a) is not ndarray or not a.flags.carray or type(root) is not int:
-            return getattr(self._operations, name)(call, array)
-        routine = self._operations.routine(name, call, a)
+            return getattr(self._collectives, name)(call, array)
+        routine = self._collectives.routine(name, call, a)
         self._cache_routine(routine, name, a, op, root)
         return routine(a)
 

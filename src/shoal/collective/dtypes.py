@@ -1,4 +1,4 @@
-"""Element types by name."""
+"""The numeric dtypes that collectives support, looked up by name. They include bfloat16."""
 
 from functools import cache
 from typing import Any

@@ -1,7 +1,7 @@
-"""The collectives of a host communicator, for arrays on a GPU.
+"""Collectives on GPU arrays, staged through host memory and a host communicator.
 
-From the bottom up: `memory` says what a device must offer, and `on_cupy`, `on_torch` and `on_host`
-offer it; a `Pipeline` moves chunks through pinned buffers; `Chunks` cuts each collective into them;
+`memory` defines the interface of a device, and `on_cupy`, `on_torch` and `on_host` implement it. A
+`Pipeline` moves chunks through pinned buffers, a `ChunkedCall` splits a collective into chunks, and
 a `DeviceCommunicator` checks arguments. Only `on_cupy` and `on_torch` touch a GPU.
 """
 

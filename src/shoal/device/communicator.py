@@ -1,4 +1,4 @@
-"""The collectives that users call with GPU arrays."""
+"""The communicator for arrays on a GPU."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shoal.collective.arguments import Checker, whole_number
+from shoal.collective.arguments import ArgumentChecker, whole_number
 from shoal.collective.base_communicator import BaseCommunicator
-from shoal.device.chunks import Chunks
-from shoal.device.consistency_check import agree
+from shoal.device.chunks import ChunkedCall
+from shoal.device.consistency_check import check_consistency
 from shoal.device.libraries import Library, library_for
 from shoal.device.on_host import HostDevice
 from shoal.device.pipeline import Pipeline
@@ -17,18 +17,18 @@ from shoal.errors import InvalidArgument, Mismatch
 
 _LARGEST_ITEM = np.dtype(np.clongdouble).itemsize
 # The method that runs each collective in chunks, and the options that the host's method takes.
-_COLLECTIVES: dict[str, tuple[Callable[[Chunks], Any], tuple[str, ...]]] = {
-    "allreduce": (Chunks.in_place, ("op",)),
-    "reduce": (Chunks.in_place, ("op", "root")),
-    "broadcast": (Chunks.in_place, ("root",)),
-    "allgather": (Chunks.allgather, ()),
-    "allgatherv": (Chunks.allgatherv, ()),
-    "reduce_scatter": (Chunks.reduce_scatter, ("op",)),
+_COLLECTIVES: dict[str, tuple[Callable[[ChunkedCall], Any], tuple[str, ...]]] = {
+    "allreduce": (ChunkedCall.in_place, ("op",)),
+    "reduce": (ChunkedCall.in_place, ("op", "root")),
+    "broadcast": (ChunkedCall.in_place, ("root",)),
+    "allgather": (ChunkedCall.allgather, ()),
+    "allgatherv": (ChunkedCall.allgatherv, ()),
+    "reduce_scatter": (ChunkedCall.reduce_scatter, ("op",)),
 }
 
 
 class DeviceCommunicator(BaseCommunicator[Any]):
-    """The methods of `communicator`, for CuPy arrays and torch tensors on one GPU.
+    """Collectives for CuPy arrays and torch tensors on one GPU, sent through `communicator`.
 
     A call follows the work queued on the library's current stream, and later work on that stream
     sees its result. New arrays are of the argument's library. Host arrays are taken too, need no
@@ -45,7 +45,7 @@ class DeviceCommunicator(BaseCommunicator[Any]):
         super().__init__(communicator.rank, communicator.size)
         self._host = communicator
         self._chunk_bytes = whole_number("chunk_bytes", chunk_bytes, _LARGEST_ITEM * self.size)
-        self._checker = Checker(self.rank, self.size)
+        self._checker = ArgumentChecker(self.rank, self.size)
         self._pipelines: dict[Library, Pipeline] = {}
 
     def __repr__(self) -> str:
@@ -60,9 +60,9 @@ class DeviceCommunicator(BaseCommunicator[Any]):
             return self._host.barrier()
         operation, taken = _COLLECTIVES[name]
         options = {key: value for key, value in (("op", op), ("root", root)) if key in taken}
-        with ExitStack() as turn:
-            chunks = self._check(turn, name, a, options)
-            if chunks.fits_one and isinstance(chunks.pipeline.device, HostDevice):
+        with ExitStack() as stack:
+            chunks = self._check(stack, name, a, options)
+            if chunks.fits_one_chunk and isinstance(chunks.pipeline.device, HostDevice):
                 return getattr(self._host, name)(a, **options)
             return operation(chunks)
 
@@ -75,8 +75,11 @@ class DeviceCommunicator(BaseCommunicator[Any]):
         self._host.close()
         self._pipelines.clear()
 
-    def _check(self, turn: ExitStack, name: str, a: Any, options: dict[str, Any]) -> Chunks:
-        """Select the device for the rest of the turn. The other ranks learn of any refusal."""
+    def _check(self, stack: ExitStack, name: str, a: Any, options: dict[str, Any]) -> ChunkedCall:
+        """Validate the arguments, and select the array's device until `stack` exits.
+
+        If the arguments are refused, the other ranks are told, so that they do not wait.
+        """
         on_host = getattr(self._host, name)
         try:
             library = library_for(a, self.device_ordinal)
@@ -86,7 +89,7 @@ class DeviceCommunicator(BaseCommunicator[Any]):
         if pipeline is None:
             pipeline = Pipeline(library(self.device_ordinal), self._chunk_bytes)
             self._pipelines[library] = pipeline
-        turn.enter_context(pipeline.device.selected())
+        stack.enter_context(pipeline.device.selected())
         probe = a
         if library is not HostDevice:
             try:
@@ -100,20 +103,21 @@ class DeviceCommunicator(BaseCommunicator[Any]):
                 name, probe, options.get("op"), options.get("root", 0)
             )
         except InvalidArgument:
-            on_host(probe, **options)  # which refuses alike, and tells the others why
+            on_host(probe, **options)  # the host refuses it too, and tells the others why
             raise
         if library is HostDevice:
             array, dtype = probe, probe.dtype
         elif call.writes and _overlaps(tuple(array.shape), strides):
             why = f"{name} works in place, but this array's elements overlap. Pass a copy."
             raise self._refusal(name, why)
-        return Chunks(
+        return ChunkedCall(
             self._host, pipeline, self._chunk_bytes, name, options, array, dtype, call.writes
         )
 
     def _refusal(self, name: str, why: str) -> InvalidArgument:
+        """Tell the other ranks why this rank refuses its arguments, and return the error."""
         with suppress(Mismatch):
-            agree(self._host, f"{name}, refused because {why}")
+            check_consistency(self._host, f"{name}, refused because {why}")
         return InvalidArgument(why)
 
 

@@ -1,4 +1,4 @@
-"""Which library reaches an array's memory, as its DLPack device tells."""
+"""Choosing the library (CuPy, PyTorch or NumPy) that copies an array, by its DLPack device."""
 
 import sys
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def library_for(a: Any, ordinal: int) -> Library:
     try:
         kind, index = a.__dlpack_device__()
     except (AttributeError, TypeError, ValueError, BufferError):
-        return HostDevice  # which says what is wrong, if it is no array
+        return HostDevice  # the argument check reports it if this is no array
     if kind not in (_CUDA, _CUDA_MANAGED):
         return HostDevice
     if kind == _CUDA and index != ordinal:

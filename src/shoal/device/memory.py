@@ -1,4 +1,4 @@
-"""What the rest of this package needs from a device and its array library."""
+"""The interface to a device's memory, streams and events, which each array library implements."""
 
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -8,16 +8,18 @@ import numpy as np
 from shoal.collective.transport.base import Array
 
 Native = Any  # an array of the device's library
-Bytes = Any  # a flat, contiguous one of uint8, which can be sliced
+Bytes = Any  # a flat, contiguous device array of uint8, which can be sliced
 
 
 class DeviceEvent(Protocol):
+    """A marker in a stream's queue of work, such as a CUDA event."""
+
     def synchronize(self) -> None:
         """Block this thread until the work queued before the event is done."""
 
 
 class DeviceStream(Protocol):
-    """A queue of work, done in order. Every method only queues, and returns at once."""
+    """An ordered queue of work, such as a CUDA stream. Every method queues and returns at once."""
 
     def record(self) -> DeviceEvent: ...
 
@@ -29,7 +31,10 @@ class DeviceStream(Protocol):
 
 
 class Device(Protocol):
-    """Methods are called inside `selected`, and queue their work on the caller's stream."""
+    """A device's memory and streams, as reached through one array library.
+
+    Methods are called inside `selected()`, and queue their work on the caller's stream.
+    """
 
     def selected(self) -> AbstractContextManager[object]: ...
 
@@ -40,12 +45,12 @@ class Device(Protocol):
     def pinned(self, nbytes: int) -> Array: ...
 
     def view(self, a: Any) -> tuple[Native, np.dtype[Any], tuple[int, ...]]:
-        """`a` without a copy, with its dtype and strides."""
+        """Return `a` as this library's array, without a copy, and its dtype and strides."""
 
     def empty(self, shape: tuple[int, ...], like: Native) -> Native: ...
 
     def contiguous(self, a: Native) -> Native:
-        """`a` itself if it is in C order, or else a copy that is."""
+        """Return `a` itself if it is in C order, or else a copy that is."""
 
     def bytes_of(self, contiguous: Native) -> Bytes: ...
 

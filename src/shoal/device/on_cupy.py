@@ -1,4 +1,4 @@
-"""A GPU, through CuPy."""
+"""GPU memory, streams and copies, implemented with CuPy."""
 
 from importlib import import_module
 from typing import Any
@@ -12,6 +12,8 @@ cupy = import_module("cupy")
 
 
 class _CupyStream:
+    """A CUDA stream of CuPy's, with asynchronous copies to and from pinned memory."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -30,6 +32,8 @@ class _CupyStream:
 
 
 class CupyDevice:
+    """One GPU's memory and streams, reached through CuPy."""
+
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
 

@@ -1,4 +1,4 @@
-"""Host memory as a device, so that ranks with and without a GPU cut their arrays alike."""
+"""Host memory behind a GPU's interface, so that ranks with and without a GPU chunk arrays alike."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -11,7 +11,7 @@ from shoal.device.memory import DeviceEvent, DeviceStream
 
 
 class _SynchronousStream:
-    """A stream that never has work left, and its own event."""
+    """A stream whose copies finish at once. With nothing to wait for, it is also its own event."""
 
     def record(self) -> DeviceEvent:
         return self
@@ -29,6 +29,8 @@ class _SynchronousStream:
 
 
 class HostDevice:
+    """Host memory and NumPy arrays, with the methods of a GPU device."""
+
     def __init__(self, ordinal: int) -> None:
         pass
 

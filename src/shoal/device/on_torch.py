@@ -1,4 +1,4 @@
-"""A GPU, through PyTorch."""
+"""GPU memory, streams and copies, implemented with PyTorch."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from shoal.device.memory import DeviceEvent, DeviceStream
 
 
 class _TorchStream:
+    """A CUDA stream of PyTorch's, with asynchronous copies to and from pinned memory."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -32,6 +34,8 @@ class _TorchStream:
 
 
 class TorchDevice:
+    """One GPU's memory and streams, reached through PyTorch."""
+
     def __init__(self, ordinal: int) -> None:
         self._ordinal = ordinal
 

@@ -1,7 +1,9 @@
 """Collectives among organisations, through a server that speaks XGBoost's federated protocol.
 
-The server, from the bottom up: `wire` is the protocol; `calls` checks requests; `rounds` matches
-them; `combining` makes the reply; `exchange` is where threads wait; `server` is gRPC's side.
+Each organisation is a party with one rank, and a round is one request from every party. `wire`
+defines the protocol, `party_requests` validates requests, `rounds` groups them, `combining`
+computes the reply, `coordinator` blocks the handlers' threads, and `server` runs gRPC. `party` is
+the client side.
 """
 
 from shoal.federated.communicator import FederatedCommunicator

@@ -20,41 +20,48 @@ _HOST_NAME = re.compile(r"(?=.{1,253}$)(\*\.)?[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63
 _CLOCK_SKEW = timedelta(days=1)
 
 
-class _Pair(NamedTuple):
+class _KeyPair(NamedTuple):
+    """A certificate and its private key."""
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
 
-def write_bundles(folder: Path, parties: int, hosts: Sequence[str], days: int) -> None:
-    """Fill a new folder with `ca`, `server` and `party-0` onwards: all of them, or nothing.
+def write_bundles(directory: Path, parties: int, hosts: Sequence[str], days: int) -> None:
+    """Write certificates and keys for `ca`, `server` and `party-0` onwards into a new directory.
 
-    `hosts` are the names and addresses by which the parties will reach the server.
+    All are written, or none. `hosts` are the names and addresses by which the parties will reach
+    the server.
     """
-    places = [_place(host) for host in hosts]
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise InvalidArgument(f"{folder} exists, and may hold keys in use. Name a new folder.")
+    alternative_names = [_alternative_name(host) for host in hosts]
+    if directory.exists() and not (directory.is_dir() and not any(directory.iterdir())):
+        raise InvalidArgument(
+            f"{directory} exists, and may hold keys in use. Name a new directory."
+        )
     ca = _issue("shoal federated CA", None, days, [])
     serves = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
     connects = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH])
     pairs = {
         "ca": ca,
-        "server": _issue("server", ca, days, [serves, x509.SubjectAlternativeName(places)]),
+        "server": _issue(
+            "server", ca, days, [serves, x509.SubjectAlternativeName(alternative_names)]
+        ),
     }
     for rank in range(parties):
         tie = x509.SubjectAlternativeName([x509.UniformResourceIdentifier(f"{RANK_URI}{rank}")])
         pairs[f"party-{rank}"] = _issue(f"party-{rank}", ca, days, [connects, tie])
 
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         for name, pair in pairs.items():
-            _write(folder / name, pair, ca)
+            _write(directory / name, pair, ca)
     except BaseException:
         for name in pairs:
-            shutil.rmtree(folder / name, ignore_errors=True)
+            shutil.rmtree(directory / name, ignore_errors=True)
         raise
 
 
-def _place(host: str) -> x509.GeneralName:
+def _alternative_name(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host.strip().strip("[]")))
     except ValueError:
@@ -67,8 +74,8 @@ def _place(host: str) -> x509.GeneralName:
     return x509.DNSName(name)
 
 
-def _issue(name: str, ca: _Pair | None, days: int, extras: list[x509.ExtensionType]) -> _Pair:
-    """Without `ca`, the certificate is an authority's, signed by itself."""
+def _issue(name: str, ca: _KeyPair | None, days: int, extras: list[x509.ExtensionType]) -> _KeyPair:
+    """Create a key and a certificate signed by `ca`, or, without `ca`, a self-signed authority."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
     issuer, signer = (ca.certificate.subject, ca.key) if ca else (subject, key)
@@ -101,10 +108,10 @@ def _issue(name: str, ca: _Pair | None, days: int, extras: list[x509.ExtensionTy
         *extras,
     ]:
         builder = builder.add_extension(extension, critical=False)
-    return _Pair(builder.sign(signer, hashes.SHA256()), key)
+    return _KeyPair(builder.sign(signer, hashes.SHA256()), key)
 
 
-def _write(bundle: Path, pair: _Pair, ca: _Pair) -> None:
+def _write(bundle: Path, pair: _KeyPair, ca: _KeyPair) -> None:
     pem = serialization.Encoding.PEM
     bundle.mkdir(mode=0o700)
     (bundle / "cert.pem").write_bytes(pair.certificate.public_bytes(pem))

@@ -1,4 +1,4 @@
-"""The reply to a complete round."""
+"""Computing a round's reply, by reducing, broadcasting or gathering the parties' data."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ _UFUNCS: dict[int, np.ufunc] = {
 
 
 def combine(calls: Sequence[PartyRequest], max_message: int) -> bytes | Fault:
-    """The encoded reply that every party gets, for calls that agree and are in rank order."""
+    """Return the encoded reply that every party gets, for matching requests in rank order."""
     first = calls[0]
     if first.method == wire.ALLREDUCE:
         data = _reduce(calls)

@@ -1,10 +1,10 @@
-"""The collectives that a party calls."""
+"""The communicator that a party uses to run collectives through a federated server."""
 
 from contextlib import suppress
 from numbers import Real
 from typing import Any, Self
 
-from shoal.collective.arguments import Checker, whole_number
+from shoal.collective.arguments import ArgumentChecker, whole_number
 from shoal.collective.base_communicator import BaseCommunicator
 from shoal.collective.transport.base import Array
 from shoal.errors import InvalidArgument, Mismatch
@@ -13,19 +13,20 @@ from shoal.federated.party.collectives import FederatedCollectives
 from shoal.federated.party.connection import Disagreement, ServerConnection, connect
 from shoal.federated.tls import File, party_credentials
 
-_FOR_EVER = 1e8  # seconds; gRPC takes a deadline much further off for one that has passed
-_LARGEST_ARRAY = wire.LARGEST_MESSAGE - 1024  # leaves room for a request's other fields
+_FOREVER = 1e8  # seconds; gRPC takes a deadline much further off for one that has passed
+_LARGEST_ARRAY = wire.LARGEST_MESSAGE - 1024  # leaves space for a request's other fields
 
 
 class FederatedCommunicator(BaseCommunicator[Array]):
-    """The methods of `shoal.world()`, through the federated server at `address`.
+    """The collectives of `shoal.world()`, run through the federated server at `address`.
 
-    Give `cert`, `key` and `server_ca`, which are PEM files, or else `insecure=True`. Making one
-    waits up to `connect_timeout` seconds for the server, and not for the other parties. `timeout`
-    bounds each round. None, for either, waits for ever.
+    Give `cert`, `key` and `server_ca`, which are PEM files, or else `insecure=True`. The
+    constructor waits up to `connect_timeout` seconds for the server, and not for the other parties.
+    `timeout` bounds each round, that is, each request to the server. None, for either, waits for
+    ever.
 
     After a `Mismatch` of arguments or an `InvalidArgument` of this rank's, its array is unchanged
-    and the parties are still in step. After any other error it has failed for good.
+    and the parties are still in step. After any other error the communicator has failed for good.
     """
 
     def __init__(
@@ -44,11 +45,13 @@ class FederatedCommunicator(BaseCommunicator[Array]):
         size = whole_number("world_size", world_size, 1, 2**31 - 1)
         super().__init__(whole_number("rank", rank, 0, size - 1), size)
         timeout = _seconds("timeout", timeout)
-        patience = _seconds("connect_timeout", connect_timeout)
-        channel = connect(address, party_credentials(cert, key, server_ca, insecure), patience)
-        self._link = ServerConnection(channel, address, self.rank, timeout)
-        self._checker = Checker(self.rank, self.size)
-        self._operations = FederatedCollectives(self._link, self.rank, self.size)
+        connect_seconds = _seconds("connect_timeout", connect_timeout)
+        channel = connect(
+            address, party_credentials(cert, key, server_ca, insecure), connect_seconds
+        )
+        self._connection = ServerConnection(channel, address, self.rank, timeout)
+        self._checker = ArgumentChecker(self.rank, self.size)
+        self._collectives = FederatedCollectives(self._connection, self.rank, self.size)
 
     def __repr__(self) -> str:
         return f"<FederatedCommunicator: rank {self.rank} of {self.size}>"
@@ -64,18 +67,18 @@ class FederatedCommunicator(BaseCommunicator[Array]):
             array, call = self._checker.check(name, a, op, root)
             _check_size(array)
         except InvalidArgument as error:
-            self._link.description = f"{name}, refused because {error}"
+            self._connection.description = f"{name}, refused because {error}"
             with suppress(Disagreement):  # the others are waiting in this call
-                self._operations.refuse()
+                self._collectives.refuse()
             return error
-        self._link.description = f"{call.text} in a world of {self.size}"
+        self._connection.description = f"{call.text} in a world of {self.size}"
         try:
-            return getattr(self._operations, name)(call, array, op)
+            return getattr(self._collectives, name)(call, array, op)
         except Disagreement as error:
             return Mismatch(f"{error}\n  rank {self.rank} called {call.text}")
 
     def _release(self) -> None:
-        self._link.close()
+        self._connection.close()
 
 
 def _check_size(array: Array) -> None:
@@ -88,7 +91,7 @@ def _check_size(array: Array) -> None:
 
 def _seconds(name: str, value: Any) -> float:
     if value is None:
-        return _FOR_EVER
+        return _FOREVER
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise InvalidArgument(f"{name} must be above 0 seconds, or None, not {value!r}")
-    return min(float(value), _FOR_EVER)
+    return min(float(value), _FOREVER)

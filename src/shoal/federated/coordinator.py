@@ -1,4 +1,4 @@
-"""Where gRPC's threads, one for each open call, wait for their round."""
+"""The federated server's synchronisation: each request's thread waits for the other parties'."""
 
 import logging
 import threading
@@ -8,14 +8,14 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from shoal.federated.combining import combine
-from shoal.federated.party_requests import Fault, PartyRequest, fault_in, name_ranks
+from shoal.federated.party_requests import Fault, PartyRequest, name_ranks, validate
 from shoal.federated.rounds import FederatedRound, RoundMatcher
 from shoal.util.units import counted, format_duration
 
 log = logging.getLogger("shoal.federated")
 
 _FIRST_NOTICE = 2.0
-_LONGEST_SILENCE = 60.0
+_MAX_NOTICE_INTERVAL = 60.0
 _STOPPING = Fault(StatusCode.UNAVAILABLE, "the federated server is stopping.")
 
 # Registers what to do when the call ends, or returns False if it has ended.
@@ -23,6 +23,12 @@ OnEnd = Callable[[Callable[[], None]], bool]
 
 
 class RoundCoordinator:
+    """A barrier for gRPC's handler threads, which blocks each until every party's request is in.
+
+    The last thread to arrive computes the reply for all. Waiting threads enforce the round timeout,
+    and log which ranks are missing.
+    """
+
     def __init__(self, parties: int, round_timeout: float, max_message: int) -> None:
         self._parties = parties
         self._max_message = max_message
@@ -31,11 +37,11 @@ class RoundCoordinator:
         self._rounds = RoundMatcher(parties, round_timeout, self._report_failure)
         self._next_notice = 0.0
         self._stopping = False
-        self._attending: dict[threading.Event, bytes] = {}
+        self._keepalives: dict[threading.Event, bytes] = {}
 
     def answer(self, call: PartyRequest, on_end: OnEnd) -> bytes | Fault:
-        """Wait for the other parties' calls, and return the encoded reply."""
-        fault = fault_in(call, self._parties, self._max_message)
+        """Wait for the other parties' requests, and return the encoded reply or the failure."""
+        fault = validate(call, self._parties, self._max_message)
         if fault:
             call = call._replace(data=b"")
         with self._lock:
@@ -52,24 +58,28 @@ class RoundCoordinator:
             return self._wait(round, call.rank, on_end)
         return round.fault or self._complete(round)
 
-    def attend(self, party: bytes, on_end: OnEnd) -> None:
-        """Wait until the party hangs up. Past a limit, leave it to the round timeout instead."""
+    def serve_keepalive(self, party: bytes, on_end: OnEnd) -> None:
+        """Hold a party's keepalive call open until it disconnects, then record that it has left.
+
+        Past `max_keepalives` this returns at once, and only the round timeout detects that party's
+        loss.
+        """
         ended = threading.Event()
         with self._lock:
-            self._rounds.come_back(party)
-            if not party or self._stopping or len(self._attending) >= self.most_attending:
+            self._rounds.party_reconnected(party)
+            if not party or self._stopping or len(self._keepalives) >= self.max_keepalives:
                 return
-            self._attending[ended] = party
+            self._keepalives[ended] = party
         if on_end(ended.set):
             ended.wait()
         with self._lock:
-            del self._attending[ended]
-            if party not in self._attending.values():  # as when it has connected again already
-                self._rounds.depart(party, time.monotonic())
+            del self._keepalives[ended]
+            if party not in self._keepalives.values():  # as when it has connected again already
+                self._rounds.party_disconnected(party, time.monotonic())
                 self._changed.notify_all()
 
     @property
-    def most_attending(self) -> int:
+    def max_keepalives(self) -> int:
         return 2 * self._parties  # the next job's parties may connect before this one's leave
 
     @property
@@ -77,7 +87,10 @@ class RoundCoordinator:
         return self._rounds.jobs_begun
 
     def fail_job(self, job: int, fault: Fault) -> None:
-        """News of a vanished host takes minutes, by when another job may have begun."""
+        """Log `fault`, and fail job number `job` if it is still the current one.
+
+        Detecting a vanished host takes minutes, by when another job may have begun.
+        """
         log.warning("%s", fault.text)
         with self._lock:
             if job == self.job:
@@ -87,7 +100,7 @@ class RoundCoordinator:
         with self._lock:
             self._stopping = True
             self._rounds.fail_next(_STOPPING)
-            for ended in self._attending:
+            for ended in self._keepalives:
                 ended.set()
 
     def _complete(self, round: FederatedRound) -> bytes | Fault:
@@ -125,12 +138,12 @@ class RoundCoordinator:
                 else:
                     self._changed.wait(min(deadline, self._next_notice) - now)
             while (outcome := round.fault or round.reply) is None:
-                self._changed.wait()  # the last to come is combining
+                self._changed.wait()  # the last thread to arrive is computing the reply
             return outcome
 
     def _report_wait(self, round: FederatedRound, now: float) -> None:
         waited = now - round.opened
-        self._next_notice = now + min(waited, _LONGEST_SILENCE)
+        self._next_notice = now + min(waited, _MAX_NOTICE_INTERVAL)
         missing, span = name_ranks(self._rounds.missing(round)), format_duration(int(waited))
         log.info("round %d: waiting for %s (%s so far)", round.sequence, missing, span)
 

@@ -1,4 +1,4 @@
-"""One party's request: what it says, and whether that makes sense, alone and beside another's."""
+"""Parsing and validating a party's request, and comparing it with another party's."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,13 +12,15 @@ from shoal.util.units import counted, format_size
 
 
 class Fault(NamedTuple):
-    """Why a call fails. Stock parties show the text to their users."""
+    """The gRPC status with which a request fails. XGBoost's own clients show the text to users."""
 
     code: StatusCode
     text: str
 
 
 class PartyRequest(NamedTuple):
+    """One party's request to the federated server, parsed from its message and headers."""
+
     method: str
     sequence: int
     rank: int
@@ -42,9 +44,10 @@ def parse(method: str, message: bytes) -> PartyRequest | Fault:
     return PartyRequest(*common, root=request.root if method == wire.BROADCAST else 0)
 
 
-def fault_in(call: PartyRequest, parties: int, max_message: int) -> Fault | None:
-    if nonsense := _nonsense(call, parties):
-        return Fault(StatusCode.INVALID_ARGUMENT, f"rank {call.rank} {nonsense}")
+def validate(call: PartyRequest, parties: int, max_message: int) -> Fault | None:
+    """Return what is wrong with a request taken alone, or None if it is valid."""
+    if reason := _invalid_reason(call, parties):
+        return Fault(StatusCode.INVALID_ARGUMENT, f"rank {call.rank} {reason}")
     if len(call.data) > max_message:
         return too_large(f"rank {call.rank} sent {format_size(len(call.data))}", max_message)
     return None
@@ -57,7 +60,7 @@ def too_large(what: str, max_message: int) -> Fault:
     )
 
 
-def _nonsense(call: PartyRequest, parties: int) -> str | None:
+def _invalid_reason(call: PartyRequest, parties: int) -> str | None:
     if not 0 <= call.rank < parties:
         return (
             f"is out of range: the server has --parties {parties}, so ranks run from 0 to "
@@ -85,7 +88,7 @@ def _nonsense(call: PartyRequest, parties: int) -> str | None:
 
 
 def disagreement(one: PartyRequest, other: PartyRequest) -> Fault | None:
-    """How two calls to one round differ, each of which makes sense alone."""
+    """Return how two valid requests to the same round conflict, or None if they match."""
     if one.rank > other.rank:
         one, other = other, one
     sides: list[object]
@@ -111,7 +114,7 @@ def disagreement(one: PartyRequest, other: PartyRequest) -> Fault | None:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """A status must fit in gRPC's headers, so a long list is cut short."""
+    """Return the ranks as a phrase. A long list is cut short, to fit in gRPC's headers."""
     names = [f"rank {rank}" for rank in sorted(ranks)]
     if len(names) > 11:
         names[10:] = [f"{len(names) - 10} more"]

@@ -1,4 +1,4 @@
-"""Which ranks a certificate may claim."""
+"""Authorisation on the federated server: which ranks a party's TLS certificate may use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ RANK_URI = "shoal://federated/rank/"
 
 
 class RankBindings:
-    """Ranks are tied to certificates by common name, by a URI in the certificate, or by both."""
+    """The ties of ranks to certificates: by common name, by a URI in the certificate, or both."""
 
     def __init__(self, names: Mapping[int, str], parties: int) -> None:
         for rank, name in names.items():
@@ -27,11 +27,15 @@ class RankBindings:
         self._parties = parties
 
     def is_outsider(self, peer: Peer) -> bool:
-        """Whether every rank is tied to some other name, as when a CA signs for many purposes."""
+        """Return whether every rank is tied to a name other than that in the peer's certificate.
+
+        Such a peer can connect when the CA also signs certificates for other purposes.
+        """
         is_closed = len(self._names) == self._parties
         return is_closed and set(_texts(peer, "x509_common_name")).isdisjoint(self._names.values())
 
     def refusal(self, rank: int, peer: Peer) -> Fault | None:
+        """Return why the peer's certificate may not use `rank`, or None if it may."""
         names = _texts(peer, "x509_common_name")
         uris = _texts(peer, "x509_subject_alternative_name")
         stated = [uri.removeprefix(RANK_URI) for uri in uris if uri.startswith(RANK_URI)]

@@ -1,13 +1,13 @@
 """Matching the parties' calls into rounds, and deciding when a round has failed.
 
 A party has one call open at a time, so one round is open at a time. The protocol has no job id:
-a job begins when its parties send round 0. That shapes how latecomers hear of a failure.
+a job begins when its parties send round 0. That decides how late parties learn of a failure.
 
 - Failures of later rounds are remembered, and a party that comes to one gets its text.
 - A failure of round 0 cannot be remembered, or the next job would inherit it. Instead the round
   stays open for a moment, to tell the parties that started at about the same time.
 
-Time arrives as an argument, and the caller holds a lock.
+The current time is passed in, and the caller holds a lock.
 """
 
 from collections.abc import Callable
@@ -25,6 +25,8 @@ RECONNECT_GRACE = 3.0
 
 @dataclass(eq=False)
 class FederatedRound:
+    """One collective on the server: the request from each rank so far, and its reply or failure."""
+
     sequence: int
     opened: float
     deadline: float
@@ -34,7 +36,10 @@ class FederatedRound:
 
 
 class RoundMatcher:
-    """`on_failure` is called for each round that has ended in a fault."""
+    """The state machine that groups the parties' requests into rounds, and remembers failures.
+
+    `on_failure` is called for each round that fails.
+    """
 
     def __init__(
         self, parties: int, timeout: float, on_failure: Callable[[FederatedRound], None]
@@ -44,8 +49,8 @@ class RoundMatcher:
         self._on_failure = on_failure
         self._failures: dict[int, Fault] = {}
         self._expected = 0
-        self._names: dict[int, bytes] = {}  # of the parties in the last round that all came to
-        self._gone: dict[int, float] = {}  # when some of those hung up
+        self._party_ids: dict[int, bytes] = {}  # by rank, from the last complete round
+        self._disconnected_at: dict[int, float] = {}  # by rank, for those of them that left
         self.open: FederatedRound | None = None
         self.jobs_begun = 0
 
@@ -53,7 +58,11 @@ class RoundMatcher:
         return set(range(self._parties)) - round.calls.keys()
 
     def join(self, call: PartyRequest, fault: Fault | None, now: float) -> FederatedRound | Fault:
-        """Seat a call, with whatever is wrong with it alone. A round that it fills is closed."""
+        """Add a request to the open round, or open one, and return it. A full round is closed.
+
+        `fault` is what is wrong with the request taken alone, if anything. A request to a round
+        that has already failed gets that failure instead.
+        """
         if call.sequence != self._expected and call.sequence in self._failures:
             return self._failures[call.sequence]
         is_party = 0 <= call.rank < self._parties
@@ -70,8 +79,8 @@ class RoundMatcher:
         is_full = len(round.calls) == self._parties
         if fault is None:
             if is_full:
-                self._names = {rank: call.party for rank, call in round.calls.items()}
-                self._gone.clear()
+                self._party_ids = {rank: call.party for rank, call in round.calls.items()}
+                self._disconnected_at.clear()
                 self.jobs_begun += round.sequence == 0
                 self._close(round)
         elif round.sequence == call.sequence == 0 and not is_full:
@@ -84,10 +93,13 @@ class RoundMatcher:
         return round
 
     def deadline(self, round: FederatedRound) -> float:
-        return min([round.deadline, *self._gone_from(round).values()])
+        return min([round.deadline, *self._reconnect_deadlines(round).values()])
 
     def expire(self, round: FederatedRound, now: float) -> None:
-        if gone := [rank for rank, until in self._gone_from(round).items() if until <= now]:
+        """Fail a round whose deadline has passed, naming the ranks that left or did not come."""
+        if gone := [
+            rank for rank, until in self._reconnect_deadlines(round).items() if until <= now
+        ]:
             text = (
                 f"{name_ranks(gone)} left before round {round.sequence}: it died, closed its "
                 "communicator, or lost its connection."
@@ -105,25 +117,30 @@ class RoundMatcher:
         text = f"rank {rank} left during round {round.sequence}: it died, or lost its connection."
         self.fail(round, Fault(StatusCode.ABORTED, text))
 
-    def depart(self, party: bytes, now: float) -> None:
-        """A party has hung up. That is how a job ends too, so only a further round misses it."""
-        self._gone |= {rank: now for rank, name in self._names.items() if name == party}
+    def party_disconnected(self, party: bytes, now: float) -> None:
+        """Record that a party disconnected. Jobs end that way too, so only a later round fails."""
+        self._disconnected_at |= {
+            rank: now for rank, name in self._party_ids.items() if name == party
+        }
 
-    def come_back(self, party: bytes) -> None:
-        self._gone = {rank: at for rank, at in self._gone.items() if self._names[rank] != party}
+    def party_reconnected(self, party: bytes) -> None:
+        self._disconnected_at = {
+            rank: at for rank, at in self._disconnected_at.items() if self._party_ids[rank] != party
+        }
 
-    def _gone_from(self, round: FederatedRound) -> dict[int, float]:
-        gone = self._gone.items() if round.sequence else ()
+    def _reconnect_deadlines(self, round: FederatedRound) -> dict[int, float]:
+        """Return the time by which each disconnected rank that `round` lacks must reconnect."""
+        gone = self._disconnected_at.items() if round.sequence else ()
         return {rank: at + RECONNECT_GRACE for rank, at in gone if rank not in round.calls}
 
     def fail(self, round: FederatedRound, fault: Fault) -> None:
-        """End the round, unless it has ended. Its first fault is the one reported."""
+        """Fail `round` if it is still open. Its first fault is the one reported."""
         if round is self.open:
             round.fault = round.fault or fault
             self._remember(round.sequence, round.fault)
             if not round.sequence:  # its parties may go on, and are not those of the last job
-                self._names.clear()
-                self._gone.clear()
+                self._party_ids.clear()
+                self._disconnected_at.clear()
             self._close(round)
             round.calls.clear()
             self._on_failure(round)
@@ -169,7 +186,7 @@ def _conflict(round: FederatedRound, call: PartyRequest) -> Fault | None:
             f"the parties are out of step: rank {behind.rank} is in round {behind.sequence}, and "
             f"rank {ahead.rank} in round {ahead.sequence}. Start every party again.",
         )
-    # A stock party does not describe its call, so it cannot vouch for two parties that do.
+    # XGBoost's own clients do not describe their calls, so compare with a party that does.
     if call.description and not first.description:
-        first = next((seated for seated in round.calls.values() if seated.description), first)
+        first = next((other for other in round.calls.values() if other.description), first)
     return disagreement(first, call)

@@ -1,4 +1,4 @@
-"""The gRPC server."""
+"""The federated server's gRPC side: settings, the listening port and the request handlers."""
 
 import math
 import socket
@@ -18,14 +18,14 @@ from shoal.federated.rank_bindings import RankBindings
 from shoal.federated.tls import File, server_credentials
 from shoal.util.units import format_size
 
-MOST_PARTIES = 1024
-_LARGEST_BUFFER = wire.LARGEST_MESSAGE - 1024  # leaves room for a request's other fields
+MAX_PARTIES = 1024
+_LARGEST_BUFFER = wire.LARGEST_MESSAGE - 1024  # leaves space for a request's other fields
 # gRPC's own refusal names neither the rank nor the setting, so it is set above our limit.
 _OVERSHOOT = 256 << 20
 _STOP_GRACE = 2.0
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or two servers could share a port, each with half the parties
-    # These find a host that has vanished. A stock party is slow to answer while it computes.
+    # These find a host that has vanished. XGBoost's client answers slowly while it computes.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     # A party may ping for as long as it waits.
@@ -35,12 +35,12 @@ _OPTIONS = (
 
 
 class FederatedServer:
-    """Combines the messages of `parties` parties, for one job after another.
+    """A server for XGBoost's federated protocol, which serves `parties` parties, job after job.
 
     It serves on threads of its own, from when it is made until `close()`. Give `cert`, `key` and
-    `client_ca`, which are PEM files, or else `insecure=True`. `ties` maps a rank to the common
-    name that its certificate must have. `round_timeout` is in seconds, counted from a round's
-    first call, and `max_message` is in bytes.
+    `client_ca`, which are PEM files, or else `insecure=True`. `ties` maps a rank to the common name
+    that its certificate must have. `round_timeout` is in seconds, counted from a round's first
+    call, and `max_message` is in bytes.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class FederatedServer:
         round_timeout: float = 600.0,
         max_message: int = 1 << 30,
     ) -> None:
-        parties = whole_number("--parties", parties, 1, MOST_PARTIES)
+        parties = whole_number("--parties", parties, 1, MAX_PARTIES)
         port = whole_number("--port", port, 0, 65535)
         max_message = whole_number("--max-message, in bytes,", max_message, 1, 2 << 30)
         self._max_message = min(max_message, _LARGEST_BUFFER)
@@ -66,11 +66,11 @@ class FederatedServer:
         tls = server_credentials(cert, key, client_ca, insecure)
         if ties and tls is None:
             raise InvalidArgument("--tie needs TLS: with --insecure there are no certificates.")
-        self._ties = None if tls is None else RankBindings(ties or {}, parties)
-        self._exchange = RoundCoordinator(parties, float(round_timeout), self._max_message)
+        self._bindings = None if tls is None else RankBindings(ties or {}, parties)
+        self._coordinator = RoundCoordinator(parties, float(round_timeout), self._max_message)
 
-        # A party's next call can overlap its last, and surplus parties must be heard to be named.
-        calls = 2 * parties + 16 + self._exchange.most_attending
+        # A party's next call can overlap its last, and surplus parties need a thread to be refused.
+        calls = 2 * parties + 16 + self._coordinator.max_keepalives
         largest = min(self._max_message + _OVERSHOOT, wire.LARGEST_MESSAGE)
         self._threads = ThreadPoolExecutor(calls, thread_name_prefix="shoal-federated")
         self._server = grpc.server(
@@ -89,12 +89,14 @@ class FederatedServer:
 
     @property
     def address(self) -> str:
-        """`host:port`, as a party on this machine would give it."""
-        return _joined("127.0.0.1" if self._host in ("0.0.0.0", "::") else self._host, self._port)
+        """The server's `host:port`, as a party on this machine would give it."""
+        return _host_port(
+            "127.0.0.1" if self._host in ("0.0.0.0", "::") else self._host, self._port
+        )
 
     def close(self) -> None:
-        """Fail the open round, let replies that are on their way arrive, and stop."""
-        self._exchange.stop()
+        """Stop the server. A round in progress fails, but replies already sent still arrive."""
+        self._coordinator.stop()
         self._server.stop(_STOP_GRACE).wait()
         self._threads.shutdown()
 
@@ -105,17 +107,18 @@ class FederatedServer:
         self.close()
 
     def _handlers(self) -> grpc.GenericRpcHandler:
-        # On the wire a stream of one is a unary call. This way we hear of one that gRPC refuses.
+        # On the wire a unary call is a stream of one. A stream handler also sees the requests that
+        # gRPC refuses.
         handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             method: grpc.stream_unary_rpc_method_handler(partial(self._handle, method))
             for method in wire.METHODS
         }
-        handlers[wire.ATTEND] = grpc.stream_unary_rpc_method_handler(self._attend)
+        handlers[wire.ATTEND] = grpc.stream_unary_rpc_method_handler(self._handle_keepalive)
         return grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
 
-    def _attend(self, _: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        if not (self._ties and self._ties.is_outsider(context.auth_context())):
-            self._exchange.attend(_headers(context)[1], context.add_callback)
+    def _handle_keepalive(self, _: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
+        if not (self._bindings and self._bindings.is_outsider(context.auth_context())):
+            self._coordinator.serve_keepalive(_headers(context)[1], context.add_callback)
         return b""
 
     def _handle(self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
@@ -127,7 +130,7 @@ class FederatedServer:
     def _answer(
         self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext
     ) -> bytes | Fault:
-        job = self._exchange.job
+        job = self._coordinator.job
         try:
             call = parse(method, next(stream))
         except (StopIteration, grpc.RpcError):
@@ -136,33 +139,35 @@ class FederatedServer:
                 f"a request from {context.peer()} broke off: that party died, or it sent far more "
                 f"than the server's --max-message of {format_size(self._max_message)}.",
             )
-            if self._ties and self._ties.is_outsider(context.auth_context()):
+            if self._bindings and self._bindings.is_outsider(context.auth_context()):
                 return _refused(fault, context)
-            self._exchange.fail_job(job, fault)
+            self._coordinator.fail_job(job, fault)
             return fault
         if isinstance(call, Fault):
             return _refused(call, context)
-        if self._ties and (refusal := self._ties.refusal(call.rank, context.auth_context())):
+        if self._bindings and (
+            refusal := self._bindings.refusal(call.rank, context.auth_context())
+        ):
             return _refused(refusal, context)
         description, party = _headers(context)
         call = call._replace(description=description, party=party)
-        return self._exchange.answer(call, context.add_callback)
+        return self._coordinator.answer(call, context.add_callback)
 
 
 def _headers(context: grpc.ServicerContext) -> tuple[str, bytes]:
-    """The call's description and the party's name, which are empty for a stock party."""
+    """Return the call's description and the party's id. XGBoost's own clients send neither."""
     sent = {key: value for key, value in context.invocation_metadata() if isinstance(value, bytes)}
     text = sent.get(wire.CALL_HEADER, b"")[: wire.LONGEST_CALL_HEADER].decode(errors="ignore")
     return "".join(filter(str.isprintable, text)), sent.get(wire.PARTY_HEADER, b"")
 
 
 def _refused(fault: Fault, context: grpc.ServicerContext) -> Fault:
-    """For a call that is not known to be a party's, and so must not disturb the job."""
+    """Log and return `fault` without failing the job, for a caller that may not be a party."""
     log.warning("refused a call from %s: %s", context.peer(), fault.text)
     return fault
 
 
-def _joined(host: str, port: int) -> str:
+def _host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
@@ -174,8 +179,8 @@ def _listen(server: grpc.Server, host: str, port: int, tls: grpc.ServerCredentia
     try:
         socket.create_server(address, family=family).close()  # gRPC would not say why it cannot
         if tls is None:
-            return server.add_insecure_port(_joined(host, port))
-        return server.add_secure_port(_joined(host, port), tls)
+            return server.add_insecure_port(_host_port(host, port))
+        return server.add_secure_port(_host_port(host, port), tls)
     except (OSError, RuntimeError) as error:
         raise Unavailable(
             f"cannot listen on {host} port {port}: {error}. Give another --host or --port; "

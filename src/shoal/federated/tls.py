@@ -1,4 +1,7 @@
-"""Mutual TLS for both ends. gRPC would report a bad file as a bad port or an absent server."""
+"""Loading mutual TLS credentials, for the federated server and its parties.
+
+The files are checked here, because gRPC would report a bad one as a bad port or an absent server.
+"""
 
 import ssl
 import time
@@ -14,6 +17,8 @@ File = str | PathLike[str]
 
 
 class _Pems(NamedTuple):
+    """The contents of the certificate, key and CA files of one end of a connection."""
+
     cert: bytes
     key: bytes
     authorities: bytes
@@ -27,7 +32,7 @@ def server_credentials(
     if pems is None:
         return None
     if pems.expiries and max(map(ssl.cert_time_to_seconds, pems.expiries)) < time.time():
-        # Stock parties would wait for ever, without a word.
+        # XGBoost's own clients would wait for ever, with no error.
         raise InvalidArgument(
             f"--client-ca {client_ca} expired on {pems.expiries[0]}. Make new certificates."
         )
@@ -42,20 +47,23 @@ def party_credentials(
     return pems and grpc.ssl_channel_credentials(pems.authorities, pems.key, pems.cert)
 
 
-def _read(files: dict[str, File | None], waiver: str, insecure: bool) -> _Pems | None:
-    """None only if `insecure` asks for it. No error shows a value, which may be a pasted key."""
+def _read(files: dict[str, File | None], insecure_option: str, insecure: bool) -> _Pems | None:
+    """Check and read the certificate, key and CA files, or return None if `insecure` is set.
+
+    No error shows an argument's value, which may be a pasted key.
+    """
     cert_name, key_name, ca_name = files
     cert, key, ca = files.values()
     missing = [name for name, file in files.items() if file is None]
     if insecure:
         if len(missing) < len(files):
-            raise InvalidArgument(f"give either {waiver} or the TLS files, not both.")
+            raise InvalidArgument(f"give either {insecure_option} or the TLS files, not both.")
         return None
     if cert is None or key is None or ca is None:
         raise InvalidArgument(
             f"mutual TLS needs {cert_name}, {key_name} and {ca_name}; missing: "
             f"{', '.join(missing)}. `shoal federated certs` makes the files. To do without TLS, "
-            f"give only {waiver}."
+            f"give only {insecure_option}."
         )
     trial = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:

@@ -28,11 +28,11 @@ METHODS = ALLREDUCE, BROADCAST, ALLGATHER, ALLGATHERV = (
 )
 PATHS = {method: f"/{SERVICE}/{method}" for method in METHODS}
 
-# shoal's parties say in this header what they called. Stock parties send none.
+# shoal's parties say in this header what they called. XGBoost's own clients send none.
 CALL_HEADER = "shoal-call-bin"
 LONGEST_CALL_HEADER = 1000
-# They also keep one call to this method open, so that the server hears when they are gone. It and
-# their other calls have a random name for the party in this header.
+# They also keep one call to this method open, so that the server notices when they are gone. It
+# and their other calls carry a random id of the party in this header.
 ATTEND = "Attend"
 PARTY_HEADER = "shoal-party-bin"
 
@@ -44,6 +44,8 @@ LARGE_MESSAGE_OPTIONS = (
 
 
 class DataType(IntEnum):
+    """The protocol's codes for the element type of an allreduce."""
+
     HALF = 0
     FLOAT = 1
     DOUBLE = 2
@@ -59,6 +61,8 @@ class DataType(IntEnum):
 
 
 class Operation(IntEnum):
+    """The protocol's codes for the reduction operator of an allreduce."""
+
     MAX = 0
     MIN = 1
     SUM = 2

@@ -1,4 +1,4 @@
-"""The unchecked transfers that other code builds on."""
+"""A mesh's sends, receives and broadcasts, over shared memory and TCP."""
 
 import ml_dtypes
 import numpy as np
@@ -20,7 +20,7 @@ def test_memory_is_shared_exactly_within_a_machine(gang):
 
 
 def stream(here):
-    """Rank 0 runs ahead of each peer with arrays and messages of all sizes, interleaved."""
+    """Send interleaved arrays and messages of all sizes from rank 0, and check each one."""
     mesh = here.mesh
     slot = slot_bytes_for(max(map(len, mesh.hosts)))
     lengths = [0, 1, 7, 16_370, 16_376, 16_380, slot - 8, slot - 7, slot, 3_000_001, *range(20)]

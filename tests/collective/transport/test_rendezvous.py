@@ -1,4 +1,4 @@
-"""Forming a mesh. Most ranks here are threads, which shows that they share no state."""
+"""Connecting ranks into a mesh. Most ranks here are threads, which shows they share no state."""
 
 import errno
 import gc
@@ -136,7 +136,7 @@ def test_generations_leak_no_descriptors(listen):
     assert last <= first + len(listeners)
 
 
-def join_without_room(here):
+def join_with_tiny_file_limit(here):
     if here.rank == 2:
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
     join(here)
@@ -145,9 +145,9 @@ def join_without_room(here):
     return [peer for peer in here.mesh.transports if here.mesh.shares_memory_with(peer)]
 
 
-def test_a_pair_without_room_for_shared_memory_uses_tcp():
+def test_a_pair_without_space_for_shared_memory_uses_tcp():
     with Gang("shm3") as gang:
-        assert gang.run(join_without_room) == [[1], [0], []]
+        assert gang.run(join_with_tiny_file_limit) == [[1], [0], []]
 
 
 def test_a_pair_that_may_not_share_memory_uses_tcp(listen, monkeypatch):

@@ -1,7 +1,8 @@
-"""The exchange that opens every collective, and proves that all ranks made the same call.
+"""The message exchange that starts every collective and checks that all ranks made the same call.
 
-Its pattern depends only on where the ranks are, never on their arguments, so ranks that disagree
-still meet, and all learn of it. Small data rides along, and then this is the whole collective.
+Who sends to whom depends only on where the ranks are, never on their arguments, so ranks that
+disagree do not deadlock, and all learn of the mismatch. A small array travels in the same messages,
+and then this exchange is the whole collective.
 """
 
 import json
@@ -15,9 +16,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from shoal.collective.arguments import DIGEST_BYTES, CallSignature
-from shoal.collective.transport.base import HEADER_BYTES, Array, Swap, behind_header
+from shoal.collective.transport.base import HEADER_BYTES, Array, Swap, message_payload
 from shoal.collective.transport.mesh import Mesh
-from shoal.collective.transport.topology import place_across
+from shoal.collective.transport.topology import tree_position_across_hosts
 from shoal.collective.transport.waiting import name_ranks
 from shoal.errors import Mismatch
 
@@ -30,16 +31,18 @@ _DISAGREED = b""
 
 
 def consistency_check_for(mesh: Mesh) -> "ConsistencyCheck":
-    # Each of a pair computes the result itself. Only one kind of CPU makes that the same bits.
+    # Each of a pair computes the result itself. Only on one kind of CPU are both bitwise
+    # identical.
     if mesh.size == 2 and mesh.on_one_host:
         return PairConsistencyCheck(mesh)
     return TreeConsistencyCheck(mesh)
 
 
 class ConsistencyCheck(ABC):
-    """Each method raises `Mismatch` on every rank, with nothing written, or on none.
+    """A check that all ranks made the same call, which can also run a small collective.
 
-    Arrays have any layout, and at most `SMALL_BYTES`.
+    Each method raises `Mismatch` on every rank, with nothing written, or on none. Arrays have any
+    layout, and at most `SMALL_BYTES`.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -48,7 +51,7 @@ class ConsistencyCheck(ABC):
 
     @abstractmethod
     def check(self, call: CallSignature) -> None:
-        """Agree, and carry no data."""
+        """Check that all ranks made `call`, without sending any array data."""
 
     @abstractmethod
     def reduce(self, call: CallSignature, a: Array, out: Array | None) -> None:
@@ -60,7 +63,8 @@ class ConsistencyCheck(ABC):
     @abstractmethod
     def allgather(self, call: CallSignature, a: Array) -> Array: ...
 
-    def _explain(self, call: CallSignature, header: bytes) -> NoReturn:
+    def _raise_mismatch(self, call: CallSignature, header: bytes) -> NoReturn:
+        """Collect every rank's call, and raise a `Mismatch` that lists them."""
         mesh, mine = self._mesh, json.dumps([_HEADER.unpack(header)[0], call.text]).encode()
         if mesh.rank == 0:
             mine = b"\n".join([mine, *map(mesh.recv_message, range(1, mesh.size))])
@@ -77,11 +81,11 @@ class ConsistencyCheck(ABC):
 
 
 class PairConsistencyCheck(ConsistencyCheck):
-    """Two ranks swap one message each."""
+    """The check of calls for two ranks on one host: each sends the other one message."""
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
-        self._links = mesh.transports
+        self._transports = mesh.transports
         self._peer = 1 - mesh.rank
 
     def check(self, call: CallSignature) -> None:
@@ -111,17 +115,23 @@ class PairConsistencyCheck(ConsistencyCheck):
         return out
 
     def swapper(self, call: CallSignature, like: Array) -> Swap:
-        """It returns what both ranks sent, in rank order."""
+        """Return a function that swaps arrays like `like` with the peer.
+
+        The function returns what both ranks sent, in rank order.
+        """
         header = map(_HEADER.pack, self._numbers, repeat(call.digest)).__next__
-        link, explain = self._links[self._peer], partial(self._explain, call)
-        return link.swapper(like, header, explain, is_first=bool(self._peer))
+        transport, explain = self._transports[self._peer], partial(self._raise_mismatch, call)
+        return transport.swapper(like, header, explain, is_first=bool(self._peer))
 
     def _swap(self, call: CallSignature, a: Array, sending: bool) -> tuple[Array, Array]:
         return self.swapper(call, a)(a, sending)
 
 
 class TreeConsistencyCheck(ConsistencyCheck):
-    """Messages merge on their way up a tree, within each host first, and the result comes down."""
+    """The check of calls for any number of ranks, over a tree rooted at rank 0.
+
+    Messages are merged on their way up, within each host first, and the result is broadcast down.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__(mesh)
@@ -129,31 +139,32 @@ class TreeConsistencyCheck(ConsistencyCheck):
         self._positions = np.argsort(self._subtree(0))  # of each rank's data, once joined
 
     def check(self, call: CallSignature) -> None:
-        self._circulate(call, b"", _join)
+        self._merge_and_broadcast(call, b"", _join)
 
     def reduce(self, call: CallSignature, a: Array, out: Array | None) -> None:
         def merge(left: bytes, right: bytes) -> bytes:
             total = np.empty(a.shape, a.dtype)
-            call.combine(behind_header(left, a), behind_header(right, a), out=total)
+            call.combine(message_payload(left, a), message_payload(right, a), out=total)
             return left[:HEADER_BYTES] + total.tobytes()
 
-        result = self._circulate(call, a.tobytes(), merge)
+        result = self._merge_and_broadcast(call, a.tobytes(), merge)
         if out is not None:
-            out[...] = behind_header(result, a)
+            out[...] = message_payload(result, a)
 
     def broadcast(self, call: CallSignature, a: Array) -> None:
-        result = self._circulate(call, b"" if call.writes else a.tobytes(), _join)
+        result = self._merge_and_broadcast(call, b"" if call.writes else a.tobytes(), _join)
         if call.writes:
-            a[...] = behind_header(result, a)
+            a[...] = message_payload(result, a)
 
     def allgather(self, call: CallSignature, a: Array) -> Array:
-        result = self._circulate(call, a.tobytes(), _join)
+        result = self._merge_and_broadcast(call, a.tobytes(), _join)
         joined: Array = np.ndarray((self._mesh.size, *a.shape), a.dtype, result, HEADER_BYTES)
         return joined[self._positions]
 
-    def _circulate(
+    def _merge_and_broadcast(
         self, call: CallSignature, data: bytes, merge: Callable[[bytes, bytes], bytes]
     ) -> bytes:
+        """Merge every rank's header and `data` up the tree, and return the merged message."""
         header = _HEADER.pack(next(self._numbers), call.digest)
         mesh, place = self._mesh, self._place
         message = header + data
@@ -165,11 +176,11 @@ class TreeConsistencyCheck(ConsistencyCheck):
             mesh.send_message(place.parent, message)
         message = mesh.broadcast_message(message, 0)
         if message == _DISAGREED:
-            self._explain(call, header)
+            self._raise_mismatch(call, header)
         return message
 
     def _subtree(self, rank: int) -> list[int]:
-        children = place_across(self._mesh.hosts, rank, 0, chain=False).children
+        children = tree_position_across_hosts(self._mesh.hosts, rank, 0, chain=False).children
         return [rank, *(below for child in reversed(children) for below in self._subtree(child))]
 
 

@@ -1,7 +1,7 @@
-"""Algorithms for one host, where every rank hands chunks straight to every other.
+"""Collective algorithms for one host, where every rank sends chunks directly to every other.
 
-Ranks wait for each other once per chunk, however many they are, which matters most when
-they outnumber the cores.
+Ranks wait for each other once per chunk, however many they are, which matters most when they
+outnumber the cores.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from shoal.collective.transport.mesh import Mesh
 
 
 def allreduce(mesh: Mesh, a: Array, combine: Combine) -> None:
-    """Take a block at a time, so that it stays in the cache. Each rank reduces one slice of it.
+    """Allreduce `a` in place, in cache-sized blocks. Each rank reduces a slice of a block.
 
     A block's totals are fetched once the next block is on its way, which saves a wait for each.
     """
@@ -23,17 +23,17 @@ def allreduce(mesh: Mesh, a: Array, combine: Combine) -> None:
         step = -(-len(block) // mesh.size)
         slices = [block[rank * step : (rank + 1) * step] for rank in range(mesh.size)]
         mine = slices[mesh.rank]
-        for peer, link in others:
-            link.post(slices[peer])
-        for link, total in unfetched:
-            link.recv_into(total)
-        for _, link in reversed(others):
-            link.recv_combine(mine, mine, combine)
-        for _, link in others:
-            link.post(mine)
-        unfetched = [(link, slices[peer]) for peer, link in reversed(others)]
-    for link, total in unfetched:
-        link.recv_into(total)
+        for peer, transport in others:
+            transport.post(slices[peer])
+        for transport, total in unfetched:
+            transport.recv_into(total)
+        for _, transport in reversed(others):
+            transport.recv_combine(mine, mine, combine)
+        for _, transport in others:
+            transport.post(mine)
+        unfetched = [(transport, slices[peer]) for peer, transport in reversed(others)]
+    for transport, total in unfetched:
+        transport.recv_into(total)
     mesh.flush()
 
 
@@ -45,11 +45,11 @@ def reduce_scatter(mesh: Mesh, parts: Sequence[Array], out: Array, combine: Comb
     step = mesh.chunk_bytes // out.itemsize
     for start in range(0, max(map(len, parts)), step):
         chunk = slice(start, start + step)
-        for peer, link in others:
-            link.post(parts[peer][chunk])
+        for peer, transport in others:
+            transport.post(parts[peer][chunk])
         left, total = parts[mesh.rank][chunk], out[chunk]
-        for _, link in reversed(others):
-            link.recv_combine(left, total, combine)
+        for _, transport in reversed(others):
+            transport.recv_combine(left, total, combine)
             left = total
     mesh.flush()
 
@@ -60,15 +60,18 @@ def allgather(mesh: Mesh, mine: Array, parts: Sequence[Array]) -> None:
     for start in range(0, max(map(len, parts)), step):
         chunk = slice(start, start + step)
         piece = mine[chunk]
-        for _, link in others:
-            link.post(piece)
+        for _, transport in others:
+            transport.post(piece)
         parts[mesh.rank][chunk] = piece
-        for peer, link in reversed(others):
-            link.recv_into(parts[peer][chunk])
+        for peer, transport in reversed(others):
+            transport.recv_into(parts[peer][chunk])
     mesh.flush()
 
 
 def _others(mesh: Mesh) -> list[tuple[int, Transport]]:
-    """The peers, starting after this rank. Reversed, it is the order in which they post to it."""
+    """Return each peer and its transport, starting after this rank.
+
+    Reversed, this is the order in which the peers send to this rank.
+    """
     peers = [(mesh.rank + offset) % mesh.size for offset in range(1, mesh.size)]
     return [(peer, mesh.transports[peer]) for peer in peers]

@@ -1,4 +1,4 @@
-"""The collectives, on checked arguments of any shape and layout."""
+"""The seven collectives over a mesh, for validated arrays of any shape and layout."""
 
 import math
 from functools import partial
@@ -19,50 +19,53 @@ from shoal.collective.transport.mesh import Mesh
 
 
 class MeshCollectives:
-    """Elements travel in C order, so ranks may lay out their arrays differently."""
+    """The collectives over a mesh, each of which picks its algorithm by the array's size.
+
+    Elements travel in C order, so ranks may lay out their arrays differently.
+    """
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._agreement = consistency_check_for(mesh)
-        self._bulk = LargeMessages(mesh)
+        self._consistency = consistency_check_for(mesh)
+        self._large = LargeMessages(mesh)
 
     def routine(self, name: str, call: CallSignature, like: Array) -> Routine:
-        """Makes this call with any array that is aligned and has the layout of `like`."""
-        agreement, gathered = self._agreement, 2 if name == "allgather" else 1
+        """Return a function that runs `call` on any aligned array with the layout of `like`."""
+        consistency, gathered = self._consistency, 2 if name == "allgather" else 1
         is_small = like.nbytes * gathered <= SMALL_BYTES
         # NumPy picks its loop by the strides, even by those of an axis of length 1.
         is_usual = is_small and like.strides == np.empty(like.shape, like.dtype).strides
-        if is_usual and isinstance(agreement, PairConsistencyCheck) and name in PAIR_ROUTINES:
-            return PAIR_ROUTINES[name](agreement.swapper(call, like), call, like, self._mesh.rank)
+        if is_usual and isinstance(consistency, PairConsistencyCheck) and name in PAIR_ROUTINES:
+            return PAIR_ROUTINES[name](consistency.swapper(call, like), call, like, self._mesh.rank)
         return partial(getattr(self, name), call)
 
     def barrier(self, call: CallSignature, _: Array) -> None:
-        self._agreement.check(call)
+        self._consistency.check(call)
 
     def allreduce(self, call: CallSignature, a: Array) -> None:
         if a.nbytes <= SMALL_BYTES:
-            self._agreement.reduce(call, a, a)
+            self._consistency.reduce(call, a, a)
             return
-        self._agreement.check(call)
+        self._consistency.check(call)
         flat = a.ravel()
-        self._bulk.allreduce(flat, call.combine)
+        self._large.allreduce(flat, call.combine)
         _write_back(flat, a)
 
     def reduce(self, call: CallSignature, a: Array) -> None:
         if a.nbytes <= SMALL_BYTES:
-            self._agreement.reduce(call, a, a if call.writes else None)
+            self._consistency.reduce(call, a, a if call.writes else None)
             return
-        self._agreement.check(call)
+        self._consistency.check(call)
         flat = a.ravel()
-        self._bulk.reduce(flat, call.combine, call.root)
+        self._large.reduce(flat, call.combine, call.root)
         if call.writes:
             _write_back(flat, a)
 
     def broadcast(self, call: CallSignature, a: Array) -> None:
         if a.nbytes <= SMALL_BYTES:
-            self._agreement.broadcast(call, a)
+            self._consistency.broadcast(call, a)
             return
-        self._agreement.check(call)
+        self._consistency.check(call)
         flat = a.ravel()
         self._mesh.broadcast(flat, call.root)
         if call.writes:
@@ -71,18 +74,18 @@ class MeshCollectives:
     def allgather(self, call: CallSignature, a: Array) -> Array:
         size = self._mesh.size
         if a.nbytes * size <= SMALL_BYTES:
-            return self._agreement.allgather(call, a)
-        self._agreement.check(call)
+            return self._consistency.allgather(call, a)
+        self._consistency.check(call)
         out = np.empty((size, *a.shape), a.dtype)
-        self._bulk.allgather(a.ravel(), list(out.reshape(size, -1)))
+        self._large.allgather(a.ravel(), list(out.reshape(size, -1)))
         return out
 
     def allgatherv(self, call: CallSignature, a: Array) -> tuple[Array, list[int]]:
-        lengths: list[int] = self._agreement.allgather(call, np.array(len(a))).tolist()
+        lengths: list[int] = self._consistency.allgather(call, np.array(len(a))).tolist()
         out = np.empty((sum(lengths), *a.shape[1:]), a.dtype)
         row = math.prod(a.shape[1:])
         bounds = [rows * row for rows in accumulate(lengths, initial=0)]
-        self._bulk.allgather(a.ravel(), cut(out.ravel(), bounds))
+        self._large.allgather(a.ravel(), cut(out.ravel(), bounds))
         return out, lengths
 
     def reduce_scatter(self, call: CallSignature, a: Array) -> Array:
@@ -90,12 +93,12 @@ class MeshCollectives:
         start, stop = split_point(len(a), size, rank), split_point(len(a), size, rank + 1)
         if a.nbytes <= SMALL_BYTES:
             total = np.empty(a.shape, a.dtype)
-            self._agreement.reduce(call, a, total)
+            self._consistency.reduce(call, a, total)
             return total[start:stop]
-        self._agreement.check(call)
+        self._consistency.check(call)
         out = np.empty((stop - start, *a.shape[1:]), a.dtype)
         bounds = [split_point(len(a), size, part) * (a.size // len(a)) for part in range(size + 1)]
-        self._bulk.reduce_scatter(a.ravel(), bounds, out.ravel(), call.combine)
+        self._large.reduce_scatter(a.ravel(), bounds, out.ravel(), call.combine)
         return out
 
 

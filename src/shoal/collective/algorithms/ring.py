@@ -1,7 +1,8 @@
-"""Algorithms between hosts: each leader sends to the next, so every network link is equally busy.
+"""Ring algorithms between hosts, which keep every network link equally busy.
 
-`shares` has, for each of `leaders`, the arrays that it owns. A piece is passed on as soon as it has
-arrived, without waiting for it to leave; that is safe because links between hosts are sockets.
+`leaders` has one rank of each host, and each sends to the next. `shares` has, for each leader, the
+arrays that it owns. A piece is passed on as soon as it has arrived, without waiting for it to
+leave; that is safe because connections between hosts are sockets.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,23 +14,28 @@ Shares = Sequence[Sequence[Array]]
 
 
 def reduce_scatter(mesh: Mesh, leaders: Sequence[int], shares: Shares, combine: Combine) -> None:
-    """Leave each leader with the total of its own share; its other shares are overwritten."""
-    _circle(mesh, leaders, shares, -1, [combine] * (len(leaders) - 1))
+    """Reduce around the ring, so each leader has its own share's total. Others are overwritten."""
+    _pass_around(mesh, leaders, shares, -1, [combine] * (len(leaders) - 1))
 
 
 def allgather(mesh: Mesh, leaders: Sequence[int], shares: Shares) -> None:
-    _circle(mesh, leaders, shares, 0, [None] * (len(leaders) - 1))
+    _pass_around(mesh, leaders, shares, 0, [None] * (len(leaders) - 1))
 
 
 def allreduce(mesh: Mesh, leaders: Sequence[int], shares: Shares, combine: Combine) -> None:
     hops = len(leaders) - 1
-    _circle(mesh, leaders, shares, -1, [combine if hop < hops else None for hop in range(2 * hops)])
+    _pass_around(
+        mesh, leaders, shares, -1, [combine if hop < hops else None for hop in range(2 * hops)]
+    )
 
 
-def _circle(
+def _pass_around(
     mesh: Mesh, leaders: Sequence[int], shares: Shares, first: int, steps: Sequence[Combine | None]
 ) -> None:
-    """Send the share `first` places from our own, then combine or copy each one before it."""
+    """Pass shares around the ring, starting with the one `first` places from this leader's own.
+
+    Each of `steps` receives the share before the last one, and combines it or, for None, copies it.
+    """
     index, count = leaders.index(mesh.rank), len(leaders)
     before, after = (
         mesh.transports[leaders[index - 1]],

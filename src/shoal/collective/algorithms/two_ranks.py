@@ -1,7 +1,8 @@
-"""Small collectives between two ranks of one host, each made ready for one shape and type.
+"""Fast paths for small collectives between two ranks of one host, each for one shape and dtype.
 
-They send what `PairAgreement` sends, so either rank may take either way. At these sizes the time
-goes to Python's calls and look-ups, and here there are as few as can be.
+They send the same messages as the general path, `PairConsistencyCheck`, so the two ranks may take
+different paths. At these sizes the time goes to Python's calls and look-ups, and here there are as
+few as can be.
 """
 
 from collections.abc import Callable

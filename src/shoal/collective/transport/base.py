@@ -1,4 +1,4 @@
-"""What every transport offers between two ranks."""
+"""The interface of a transport between two ranks, which shared memory and TCP both implement."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -10,12 +10,12 @@ Array = NDArray[Any]
 Swap = Callable[[Array, bool], tuple[Array, Array]]
 
 HEADER_BYTES = 32  # a multiple of every itemsize, so the data behind it is aligned
-# Up to here, data rides with the header: its extra copies cost less than another exchange.
+# Up to here, data is sent with the header: its extra copies cost less than another exchange.
 SMALL_BYTES = 64 << 10
 
 
-def behind_header(message: bytes, like: Array) -> Array:
-    """View the data of a message as an array such as `like`, which stands in if there is none."""
+def message_payload(message: bytes, like: Array) -> Array:
+    """View the data after a message's header as an array like `like`, or return `like` if none."""
     if len(message) == HEADER_BYTES:
         return like
     return np.ndarray(like.shape, like.dtype, message, HEADER_BYTES)
@@ -51,13 +51,13 @@ class Transport(Protocol):
         self,
         like: Array,
         header: Callable[[], bytes],
-        differ: Callable[[bytes], NoReturn],
+        on_mismatch: Callable[[bytes], NoReturn],
         is_first: bool,
     ) -> Swap:
-        """Make `swap(a, sending)`, which sends a header, and `a` if `sending`, as the peer does.
+        """Return `swap(a, sending)`, which exchanges a header, and `a` if `sending`, with the peer.
 
-        It returns what both sent, this side's first if `is_first`, or calls `differ` with this
-        side's header if the other's is not the same. A side that was not sending gives an undefined
-        array. `a` is like `like` but has any layout, and at most `SMALL_BYTES`. The results are
-        valid until this link is next used.
+        `swap` returns what both sides sent, this side's first if `is_first`. If the headers differ,
+        it calls `on_mismatch` with this side's. A side that was not sending gives an undefined
+        array. `a` has the shape and dtype of `like`, any layout, and at most `SMALL_BYTES`. The
+        results are valid until this transport is next used.
         """

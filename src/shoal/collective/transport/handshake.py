@@ -1,4 +1,4 @@
-"""How two ranks prove the job's secret to each other and settle on a transport.
+"""The handshake in which two ranks prove the job's secret to each other and choose a transport.
 
     dialer                                         acceptor
     hello: generation, both ranks, nonce     ->
@@ -40,12 +40,15 @@ _SHARED, _TCP = b"S", b"T"
 
 
 class WrongSecret(Exception):
-    """The other side could not prove the secret."""
+    """The error raised when the other side of a handshake cannot prove the job's secret."""
 
 
 @dataclass(frozen=True)
 class Handshake:
-    """One rank's side of its handshakes. Both methods raise `ConnectionError` if turned away."""
+    """One rank's side of the handshakes that authenticate its peers and set up shared memory.
+
+    Both methods raise `ConnectionError` if the connection is rejected.
+    """
 
     secret: bytes
     generation: int
@@ -54,33 +57,33 @@ class Handshake:
     slot_bytes: int
 
     def as_dialer(self, sock: socket.socket, peer: int) -> Steps[RingBuffers | None]:
-        said = _HELLO.pack(_MAGIC, self.generation, self.rank, peer, os.urandom(_NONCE_BYTES))
-        _write(sock, said)
-        said += yield from read(sock, _NONCE_BYTES)
+        transcript = _HELLO.pack(_MAGIC, self.generation, self.rank, peer, os.urandom(_NONCE_BYTES))
+        _write(sock, transcript)
+        transcript += yield from read(sock, _NONCE_BYTES)
         share = peer in self.neighbours
         with offer_segment(self.slot_bytes) if share else nullcontext((NO_OFFER, None)) as made:
             offer, rings = made
-            said += offer
-            _write(sock, offer + self._proof(b"dialer", said))
+            transcript += offer
+            _write(sock, offer + self._proof(b"dialer", transcript))
             answer = yield from read(sock, len(_SHARED) + _PROOF_BYTES)
         transport, proof = answer[:-_PROOF_BYTES], answer[-_PROOF_BYTES:]
-        if not hmac.compare_digest(proof, self._proof(b"acceptor", said + transport)):
+        if not hmac.compare_digest(proof, self._proof(b"acceptor", transcript + transport)):
             raise WrongSecret
         return rings if transport == _SHARED else None
 
     def as_acceptor(
         self, sock: socket.socket, awaited: Container[int]
     ) -> Steps[tuple[int, RingBuffers | None]]:
-        said = yield from read(sock, _HELLO.size)
-        magic, generation, peer, rank, _ = _HELLO.unpack(said)
+        transcript = yield from read(sock, _HELLO.size)
+        magic, generation, peer, rank, _ = _HELLO.unpack(transcript)
         if (magic, generation, rank) != (_MAGIC, self.generation, self.rank):
             raise ConnectionAbortedError
         nonce = os.urandom(_NONCE_BYTES)
         _write(sock, nonce)
         answer = yield from read(sock, OFFER.size + _PROOF_BYTES)
         offer, proof = answer[:-_PROOF_BYTES], answer[-_PROOF_BYTES:]
-        said += nonce + offer
-        if not hmac.compare_digest(proof, self._proof(b"dialer", said)):
+        transcript += nonce + offer
+        if not hmac.compare_digest(proof, self._proof(b"dialer", transcript)):
             # A blank answer tells an honest dialer from another job to stop trying.
             _write(sock, bytes(len(_SHARED) + _PROOF_BYTES))
             raise WrongSecret
@@ -88,11 +91,11 @@ class Handshake:
             raise ConnectionAbortedError
         rings = accept_segment(offer, self.slot_bytes) if peer in self.neighbours else None
         transport = _SHARED if rings else _TCP
-        _write(sock, transport + self._proof(b"acceptor", said + transport))
+        _write(sock, transport + self._proof(b"acceptor", transcript + transport))
         return peer, rings
 
-    def _proof(self, role: bytes, said: bytes) -> bytes:
-        return hmac.digest(self.secret, role + said, "sha256")
+    def _proof(self, role: bytes, transcript: bytes) -> bytes:
+        return hmac.digest(self.secret, role + transcript, "sha256")
 
 
 def read(sock: socket.socket, count: int) -> Steps[bytes]:

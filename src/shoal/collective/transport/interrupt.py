@@ -1,4 +1,4 @@
-"""A way for one thread to end another's waits."""
+"""A flag by which one thread cancels another thread's waits for peers."""
 
 import os
 import weakref
@@ -7,7 +7,7 @@ from shoal.errors import PeerLost
 
 
 class Interrupt:
-    """Once set, makes every current and future wait that was given it raise `PeerLost`."""
+    """A cancellation flag. Once set, current and future waits that use it raise `PeerLost`."""
 
     def __init__(self) -> None:
         self._reason: str | None = None
@@ -16,7 +16,7 @@ class Interrupt:
         weakref.finalize(self, os.close, self._fd).atexit = False
 
     def set(self, reason: str) -> None:
-        """End the waits. Safe from any thread; the first reason is the one that is reported."""
+        """Set the flag, from any thread. The first `reason` becomes the message of `PeerLost`."""
         if self._reason is None:
             self._reason = reason
             os.eventfd_write(self._fd, 1)
@@ -25,10 +25,10 @@ class Interrupt:
         return self._reason is not None
 
     def check(self) -> None:
-        """Raise `PeerLost` if set."""
+        """Raise `PeerLost` if the flag is set."""
         if self._reason is not None:
             raise PeerLost(self._reason)
 
     def fileno(self) -> int:
-        """A descriptor that is readable once set."""
+        """Return a file descriptor that becomes readable once the flag is set."""
         return self._fd

@@ -1,4 +1,4 @@
-"""Where a rank can be reached."""
+"""The listening socket on which a rank accepts its peers, and its address."""
 
 import os
 import socket
@@ -18,10 +18,10 @@ class Endpoint:
 
 
 class Listener:
-    """A process's one port for its peers, kept across generations.
+    """A process's one listening port for its peers, kept when the job's membership changes.
 
-    Connections are accepted only inside `connect`. Until then they wait in the kernel's backlog,
-    which is how a peer that is early gets in the moment this process catches up.
+    Connections are accepted only inside `connect`. Until then they wait in the kernel's backlog, so
+    a peer that is early gets in the moment this process catches up.
     """
 
     def __init__(self, host: str, secret: bytes, *, shared_memory: bool = True) -> None:
@@ -40,7 +40,7 @@ class Listener:
             ) from error
         self.socket.setblocking(False)
         self.secret = secret
-        machine = _machine(host) if shared_memory else ""
+        machine = _machine_id(host) if shared_memory else ""
         self.endpoint = Endpoint(host, self.socket.getsockname()[1], machine)
 
     def close(self) -> None:
@@ -51,8 +51,8 @@ def address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _machine(host: str) -> str:
-    """Name what must be equal for one process to open another's memory through /proc."""
+def _machine_id(host: str) -> str:
+    """Return an id that two processes share if one can open the other's memory through /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         namespaces = [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("pid", "user")]

@@ -1,4 +1,4 @@
-"""The connections of one rank to all the others, in one generation."""
+"""One rank's connections to all the other ranks of a generation, with transfers over them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,11 @@ from shoal.collective.transport.listener import Endpoint
 from shoal.collective.transport.shared_memory import SharedMemoryTransport
 from shoal.collective.transport.shared_segment import RingBuffers, slot_bytes_for
 from shoal.collective.transport.tcp import PeerSocket, TcpTransport
-from shoal.collective.transport.topology import TreePosition, group_by_host, place_across
+from shoal.collective.transport.topology import (
+    TreePosition,
+    group_by_host,
+    tree_position_across_hosts,
+)
 from shoal.collective.transport.waiting import Waiter
 from shoal.errors import InvalidArgument, PeerLost
 
@@ -26,11 +30,13 @@ PeerConnection = tuple[PeerSocket, RingBuffers | None]
 
 
 def shared_chunk_bytes(peers: Sequence[Endpoint]) -> int:
-    """The size of a shared slot. It is the same on every host, so that all cut data alike."""
+    """Return the size of a shared-memory slot. All hosts get the same, so they chunk data alike."""
     return slot_bytes_for(max(map(len, group_by_host(peers))))
 
 
 class _Transports(dict[int, Transport]):
+    """The transport to each peer, by rank. A missing key raises an error that says why."""
+
     def __missing__(self, peer: int) -> Transport:
         if self:
             raise InvalidArgument(f"{peer!r} is not one of this rank's peers, {sorted(self)}")
@@ -38,11 +44,12 @@ class _Transports(dict[int, Transport]):
 
 
 class Mesh:
-    """Ordered, blocking transfers between ranks, for one thread at a time. `connect` makes one.
+    """One rank's connections to all the others, with ordered, blocking transfers over them.
 
-    Nothing is checked: both sides pass the same sizes in the same order, and arrays are flat and
-    contiguous. A send may wait until the peer receives. After an error, all that is left to do is
-    `close`. A mesh that is never closed keeps its connections until the process ends.
+    `connect` makes one, for use by one thread at a time. Nothing is checked: both sides pass the
+    same sizes in the same order, and arrays are flat and contiguous. A send may wait until the peer
+    receives. After an error, only `close` may be called. A mesh that is never closed keeps its
+    connections until the process ends.
     """
 
     def __init__(
@@ -61,12 +68,12 @@ class Mesh:
         self.chunk_bytes = shared_chunk_bytes(peers) if sharing else _SOCKET_CHUNK_BYTES
         self.transports = _Transports()
         self._sockets = {peer: sock for peer, (sock, _) in connections.items()}
-        self._places: dict[tuple[int, bool], TreePosition] = {}
+        self._tree_positions: dict[tuple[int, bool], TreePosition] = {}
         self._owner = os.getpid()
 
         neighbours = sum(peer.host == peers[rank].host for peer in peers)
-        crowded = neighbours > len(os.sched_getaffinity(0))
-        self._waiter = Waiter(rank, self._sockets, interrupt, timeout, crowded)
+        oversubscribed = neighbours > len(os.sched_getaffinity(0))
+        self._waiter = Waiter(rank, self._sockets, interrupt, timeout, oversubscribed)
         scratch = np.empty(PIPELINE_BYTES, np.uint8)
         for peer, (sock, rings) in connections.items():
             self.transports[peer] = (
@@ -77,12 +84,12 @@ class Mesh:
 
     @classmethod
     def alone(cls) -> "Mesh":
-        """A mesh of one rank, which opens no port."""
+        """Return a mesh of one rank, which opens no port."""
         return cls(0, [Endpoint("", 0, "")], {}, Interrupt(), None)
 
     @property
     def sockets(self) -> Mapping[int, PeerSocket]:
-        """Each peer's connection, for a caller that speaks on it instead of using the links."""
+        """The socket to each peer, for a caller that uses it directly instead of the transports."""
         return self._sockets
 
     def set_timeout(self, timeout: float | None) -> None:
@@ -92,9 +99,9 @@ class Mesh:
         return isinstance(self.transports[peer], SharedMemoryTransport)
 
     def send(self, peer: int, a: Array) -> None:
-        link = self.transports[peer]
-        link.post(a)
-        link.flush()
+        transport = self.transports[peer]
+        transport.post(a)
+        transport.flush()
 
     def recv_into(self, peer: int, a: Array) -> None:
         self.transports[peer].recv_into(a)
@@ -104,9 +111,9 @@ class Mesh:
         self.transports[peer].recv_combine(left, out, ufunc)
 
     def send_message(self, peer: int, data: bytes) -> None:
-        link = self.transports[peer]
-        link.post_message(data)
-        link.flush()
+        transport = self.transports[peer]
+        transport.post_message(data)
+        transport.flush()
 
     def recv_message(self, peer: int) -> bytes:
         return self.transports[peer].recv_message()
@@ -126,14 +133,19 @@ class Mesh:
         return data
 
     def place(self, root: int, nbytes: int = 0) -> TreePosition:
-        """This rank's place in the best tree for moving `nbytes` from or to `root`."""
+        """Return this rank's parent and children in a tree for `nbytes` from or to `root`.
+
+        The tree's shape is chosen to suit that size.
+        """
         key = root, nbytes >= CHAIN_BYTES
-        if key not in self._places:
-            self._places[key] = place_across(self.hosts, self.rank, root, chain=key[1])
-        return self._places[key]
+        if key not in self._tree_positions:
+            self._tree_positions[key] = tree_position_across_hosts(
+                self.hosts, self.rank, root, chain=key[1]
+            )
+        return self._tree_positions[key]
 
     def relay(self, a: Array, place: TreePosition) -> None:
-        """Fill `a` from the parent, and pass each piece to the children as it arrives."""
+        """Receive `a` from the parent in a tree, and pass each piece on to the children."""
         step = PIPELINE_BYTES // a.itemsize
         for start in range(0, len(a), step):
             piece = a[start : start + step]
@@ -144,12 +156,12 @@ class Mesh:
         self.flush()
 
     def flush(self) -> None:
-        """Wait until all that was posted on any link has left."""
+        """Wait until all the data queued for any peer has been sent."""
         while self._waiter.unsent:
             self.transports[next(iter(self._waiter.unsent))].flush()
 
     def close(self) -> None:
-        """Hang up. Peers still get what was sent, and then `PeerLost`."""
+        """Close every connection. Peers still get what was sent, and then `PeerLost`."""
         self.transports.clear()
         self._waiter.unsent.clear()
         for sock in self._sockets.values():

@@ -1,4 +1,4 @@
-"""Joining the ranks of one generation into a mesh. Each rank dials those below it."""
+"""Rendezvous: connecting the ranks of one generation to each other. Each dials the lower ranks."""
 
 import errno
 import math
@@ -20,7 +20,7 @@ from shoal.collective.transport.tcp import PeerSocket
 from shoal.collective.transport.topology import group_by_host
 from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 
-_MOST_STRANGERS = 64
+_MAX_UNAUTHENTICATED = 64
 _WATCH_AFTER_SECONDS = 0.05
 
 
@@ -42,33 +42,35 @@ def connect(
         raise InvalidArgument(f"rank must be from 0 to {len(peers) - 1}, not {rank}")
     if timeout is not None and not timeout > 0:
         raise InvalidArgument(f"timeout must be above 0 seconds, or None, not {timeout}")
-    connections = _Rendezvous(listener, rank, peers, generation).hold(interrupt, timeout)
+    connections = _Rendezvous(listener, rank, peers, generation).run(interrupt, timeout)
     return Mesh(rank, peers, connections, interrupt, timeout)
 
 
 class _Rendezvous:
+    """One rank's attempt to connect to all its peers, dialing and accepting at the same time."""
+
     def __init__(
         self, listener: Listener, rank: int, peers: Sequence[Endpoint], generation: int
     ) -> None:
         self._listener = listener
         self._rank = rank
         self._peers = peers
-        home = next(host for host in group_by_host(peers) if rank in host)
+        local_ranks = next(host for host in group_by_host(peers) if rank in host)
         self._handshake = Handshake(
-            listener.secret, generation, rank, home, shared_chunk_bytes(peers)
+            listener.secret, generation, rank, local_ranks, shared_chunk_bytes(peers)
         )
         self._awaited = set(range(len(peers))) - {rank}
         self._connections: dict[int, PeerConnection] = {}
         self._tasks = Tasks()
-        self._unproven: dict[PeerSocket, Steps[None]] = {}
+        self._unauthenticated: dict[PeerSocket, Steps[None]] = {}
 
-    def hold(self, interrupt: Interrupt, timeout: float | None) -> dict[int, PeerConnection]:
+    def run(self, interrupt: Interrupt, timeout: float | None) -> dict[int, PeerConnection]:
         deadline = monotonic() + (math.inf if timeout is None else timeout)
         try:
             interrupt.check()
             self._tasks.start(self._accept())
             for peer in sorted(self._awaited):
-                self._tasks.start(self._reach(peer))
+                self._tasks.start(self._dial_until_connected(peer))
             while self._awaited:
                 if monotonic() >= deadline:
                     late = ", ".join(map(self._describe, sorted(self._awaited)))
@@ -94,26 +96,26 @@ class _Rendezvous:
                 continue
             except OSError as error:
                 raise PeerLost(f"rank {self._rank} cannot accept its peers: {error}") from error
-            # Strangers must not use up the descriptors. A real peer that is dropped dials again.
-            if len(self._unproven) >= _MOST_STRANGERS + len(self._peers):
-                self._tasks.cancel(next(iter(self._unproven.values())))
+            # Unknown callers must not use up the descriptors. A dropped real peer dials again.
+            if len(self._unauthenticated) >= _MAX_UNAUTHENTICATED + len(self._peers):
+                self._tasks.cancel(next(iter(self._unauthenticated.values())))
             sock = PeerSocket(fileno=accepted.detach())
-            self._unproven[sock] = self._admit(sock)
-            self._tasks.start(self._unproven[sock])
+            self._unauthenticated[sock] = self._authenticate(sock)
+            self._tasks.start(self._unauthenticated[sock])
 
-    def _admit(self, sock: PeerSocket) -> Steps[None]:
+    def _authenticate(self, sock: PeerSocket) -> Steps[None]:
         with ExitStack() as unless_kept, suppress(OSError, WrongSecret):
             unless_kept.enter_context(sock)
             try:
                 _configure(sock)
                 peer, rings = yield from self._handshake.as_acceptor(sock, self._awaited)
             finally:
-                del self._unproven[sock]
-            self._keep(peer, sock, rings)
+                del self._unauthenticated[sock]
+            self._add_connection(peer, sock, rings)
             unless_kept.pop_all()
 
-    def _reach(self, peer: int) -> Steps[None]:
-        """Dial until connected. A peer hangs up on us while it is in another generation."""
+    def _dial_until_connected(self, peer: int) -> Steps[None]:
+        """Dial `peer` until connected. A peer rejects us while it is in another generation."""
         if peer > self._rank:
             yield _WATCH_AFTER_SECONDS
         backoff = ExponentialBackoff(initial=0.001, maximum=0.01)
@@ -146,15 +148,15 @@ class _Rendezvous:
             if code:
                 raise OSError(code, os.strerror(code))
             if peer > self._rank:
-                # It is for the peer to dial. This silent connection only shows if it dies first.
+                # The higher rank dials us. This idle connection only detects that it died first.
                 yield from read(sock, 1)
                 raise ConnectionResetError
-            self._keep(peer, sock, (yield from self._handshake.as_dialer(sock, peer)))
+            self._add_connection(peer, sock, (yield from self._handshake.as_dialer(sock, peer)))
             unless_kept.pop_all()
 
-    def _keep(self, peer: int, sock: PeerSocket, rings: RingBuffers | None) -> None:
+    def _add_connection(self, peer: int, sock: PeerSocket, rings: RingBuffers | None) -> None:
         if self._peers[peer].host == self._peers[self._rank].host:
-            # Within a host there is no network to spare, and BBR's pacing only holds data back.
+            # Within a host there is no network to congest, and BBR's pacing only delays data.
             with suppress(OSError):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._awaited.remove(peer)

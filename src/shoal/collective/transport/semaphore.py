@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-# Room for any libc's sem_t, and far enough apart that two never share a cache line.
+# Large enough for any libc's sem_t, and far enough apart that two never share a cache line.
 SEMAPHORE_BYTES = 128
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -23,7 +23,7 @@ class _Timespec(ctypes.Structure):
 
 
 class Semaphore:
-    """A view of the semaphore at `offset`. It keeps the memory mapped for as long as it lives.
+    """A POSIX semaphore at `offset` in shared memory, which stays mapped while this object lives.
 
     `post()` adds one. `missed()` tries to take one without waiting, and is false if it did. Both
     are bare C calls, because a Python method around them would cost as much as they do.
@@ -39,7 +39,10 @@ class Semaphore:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def take(self, seconds: float) -> bool:
-        """Take one, sleeping at most `seconds`. A signal ends the sleep early."""
+        """Decrement the semaphore, and return whether that succeeded within `seconds`.
+
+        A signal ends the wait early.
+        """
         # sem_timedwait, the only choice on musl, oversleeps if the wall clock is set back.
         steady = hasattr(_libc, "sem_clockwait")
         now = time.monotonic_ns() if steady else time.time_ns()

@@ -1,7 +1,7 @@
-"""The memory that two ranks share: one ring of slots in each direction.
+"""The memory segment that two ranks share, with one ring buffer of slots in each direction.
 
-It is a memfd, which the second rank opens through /proc. It never has a name, so the kernel frees
-it when both have gone, however they went.
+The segment is a memfd, which the second rank opens through /proc. It never has a name, so the
+kernel frees it when both ranks have exited, even if they were killed.
 """
 
 import mmap
@@ -28,13 +28,19 @@ _BYTES_PER_RANK = 8 << 20
 
 
 def slot_bytes_for(ranks: int) -> int:
-    """Choose a power of two, smaller among more ranks, so that each rank's share stays bounded."""
+    """Return the slot size for `ranks` ranks on a host.
+
+    The size is a power of two, and smaller for more ranks, so that memory per rank stays bounded.
+    """
     fits = _BYTES_PER_RANK // (SLOTS * ranks)
     return min(max(1 << fits.bit_length() >> 1, _SMALLEST_SLOT), _LARGEST_SLOT)
 
 
 class RingBuffer:
-    """One direction. `filled` counts slots to read, and `freed` batches of slots to write."""
+    """The shared-memory slots for one direction between two ranks, and their two semaphores.
+
+    `filled` counts slots to read, and `freed` counts batches of slots to write.
+    """
 
     def __init__(self, memory: mmap.mmap, direction: int, slot_bytes: int) -> None:
         self.memory = memory
@@ -50,7 +56,10 @@ RingBuffers = tuple[RingBuffer, RingBuffer]  # outgoing, incoming
 
 @contextmanager
 def offer_segment(slot_bytes: int) -> Iterator[tuple[bytes, RingBuffers | None]]:
-    """Make a segment, and an offer that holds inside the block; `NO_OFFER` if there is no room."""
+    """Create a shared segment, and yield the offer by which a peer opens it, and its ring buffers.
+
+    The offer is valid inside the block. It is `NO_OFFER` if the memory cannot be allocated.
+    """
     with ExitStack() as stack:
         rings: RingBuffers | None
         try:
@@ -69,7 +78,7 @@ def offer_segment(slot_bytes: int) -> Iterator[tuple[bytes, RingBuffers | None]]
 
 
 def accept_segment(offer: bytes, slot_bytes: int) -> RingBuffers | None:
-    """Map the segment that a peer offered, or return None if that is not possible."""
+    """Map the shared memory that a peer offered, or return None if that is not possible."""
     if offer == NO_OFFER:
         return None
     pid, fd, inode = OFFER.unpack(offer)

@@ -1,4 +1,4 @@
-"""Runs handshakes side by side in the calling thread, which may already have an asyncio loop."""
+"""A small event loop for concurrent handshakes, as the caller's thread may already run asyncio."""
 
 import select
 from time import monotonic
@@ -8,7 +8,7 @@ from shoal.collective.transport.interrupt import Interrupt
 
 
 class Tasks:
-    """Generators that each wait for a socket or a moment. An error in one reaches the caller."""
+    """A set of generators, each waiting for a socket or a time. Their errors reach the caller."""
 
     def __init__(self) -> None:
         self._polling: dict[Steps[None], tuple[int, int]] = {}

@@ -1,4 +1,4 @@
-"""A link over TCP."""
+"""The TCP transport, for two ranks that cannot share memory."""
 
 import select
 import socket
@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from shoal.collective.transport.base import Array, Combine, Swap, behind_header
+from shoal.collective.transport.base import Array, Combine, Swap, message_payload
 from shoal.collective.transport.waiting import Waiter
 
 _LENGTH = struct.Struct("!Q")
@@ -28,7 +28,7 @@ class PeerSocket(socket.socket):
         self.detach()
 
     def hang_up(self) -> None:
-        """Close, even if a forked child holds a copy, and let what was sent arrive."""
+        """Close the connection, even if a forked child holds a copy, and let sent data arrive."""
         with suppress(OSError):
             self.shutdown(socket.SHUT_RDWR)
             # Closing with unread data would reset the connection and drop what is still queued.
@@ -38,7 +38,11 @@ class PeerSocket(socket.socket):
 
 
 class TcpTransport:
-    """`scratch` holds incoming operands; the links of one mesh can share it."""
+    """A channel to one peer over a non-blocking TCP socket.
+
+    `scratch` is a buffer for the incoming operands of a reduction, which a rank's transports can
+    share.
+    """
 
     def __init__(self, peer: int, sock: socket.socket, scratch: Array, waiter: Waiter) -> None:
         self._peer = peer
@@ -91,7 +95,7 @@ class TcpTransport:
         self,
         like: Array,
         header: Callable[[], bytes],
-        differ: Callable[[bytes], NoReturn],
+        on_mismatch: Callable[[bytes], NoReturn],
         is_first: bool,
     ) -> Swap:
         def swap(a: Array, sending: bool) -> tuple[Array, Array]:
@@ -101,14 +105,14 @@ class TcpTransport:
             theirs = self.recv_message()
             self.flush()
             if not theirs.startswith(head):
-                differ(head)
+                on_mismatch(head)
             first, second = (mine, theirs) if is_first else (theirs, mine)
-            return behind_header(first, a), behind_header(second, a)
+            return message_payload(first, a), message_payload(second, a)
 
         return swap
 
     def _push(self) -> None:
-        """Send as much as the socket takes without waiting."""
+        """Send as much of the queued data as the socket takes without waiting."""
         outbox = self._outbox
         while outbox:
             try:
@@ -133,7 +137,7 @@ class TcpTransport:
             view = view[self._receive(view) :]
 
     def _receive(self, view: memoryview) -> int:
-        """Read at least one byte."""
+        """Read at least one byte into `view`, waiting if need be, and return the count."""
         while True:
             self._waiter.await_data(self._peer)
             try:

@@ -1,4 +1,4 @@
-"""Every wait of a mesh: spin while that pays, then sleep until ready, interrupted or too late."""
+"""Waiting for peers: spin briefly, then sleep until ready, interrupted or timed out."""
 
 import os
 import select
@@ -10,11 +10,11 @@ from shoal.collective.transport.interrupt import Interrupt
 from shoal.collective.transport.semaphore import Semaphore
 from shoal.errors import PeerLost, PeerTimeout
 
-# The longest spin outlasts a peer's page faults; the shortest, the time that it takes to wake one.
+# The longest spin outlasts a peer's page faults. The shortest outlasts waking a sleeping peer.
 _LONGEST_SPIN_SECONDS = 1e-3
 _SHORTEST_SPIN_SECONDS = 100e-6
-_SELFISH_SECONDS = 30e-6
-_MOST_SKIPPED_SPINS = 256
+_YIELD_AFTER_SECONDS = 30e-6
+_MAX_SKIPPED_SPINS = 256
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
 
@@ -23,10 +23,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 class Waiter:
-    """Waits for peers on behalf of one rank.
+    """One rank's waits on its peers' sockets and semaphores, with timeouts and loss detection.
 
-    `unsent` maps each peer whose socket would not take all that was posted to a function that
-    sends more. Every wait calls those, so two ranks that send to each other cannot deadlock.
+    `unsent` maps each peer whose socket would not take all the queued data to a function that sends
+    more. Every wait calls those, so two ranks that send to each other cannot deadlock.
     """
 
     def __init__(
@@ -35,20 +35,20 @@ class Waiter:
         sockets: Mapping[int, socket.socket],
         interrupt: Interrupt,
         timeout: float | None,
-        crowded: bool,
+        oversubscribed: bool,
     ) -> None:
         self.unsent: dict[int, Callable[[], None]] = {}
         self._rank = rank
         self._sockets = sockets
         self._interrupt = interrupt
         self.timeout = timeout
-        self._crowded = crowded
+        self._oversubscribed = oversubscribed
         self._penalty = 0
         self._skips = 0
         self._readable = {peer: _poller({s.fileno(): select.POLLIN}) for peer, s in sockets.items()}
 
     def take(self, semaphore: Semaphore, peer: int) -> None:
-        """Take one from a semaphore that `peer` posts."""
+        """Decrement a semaphore that `peer` posts, waiting for that if need be."""
         if self._spin(semaphore.missed):
             return
         started = monotonic()
@@ -71,7 +71,7 @@ class Waiter:
             self._sleep({self._fileno(peer): select.POLLIN}, peer)
 
     def progress(self, peer: int, event: int) -> None:
-        """Wait for `event` on the socket of `peer`, or until more of what is unsent has gone."""
+        """Wait for `event` on the socket of `peer`, or until more queued data has been sent."""
         wanted = {self._fileno(other): select.POLLOUT | select.POLLRDHUP for other in self.unsent}
         wanted[self._fileno(peer)] = wanted.get(self._fileno(peer), 0) | event
         poll = _poller(wanted).poll
@@ -87,7 +87,7 @@ class Waiter:
             push()
 
     def lost(self, peer: int) -> PeerLost:
-        """Describe the loss of `peer`, which may only have left because another one died."""
+        """Return the error for the loss of `peer`, which may have left because another died."""
         self._interrupt.check()
         others = [other for other in self._sockets if other != peer and self._hung_up(other)]
         return PeerLost(
@@ -97,21 +97,27 @@ class Waiter:
         )
 
     def _spin(self, missed: Callable[[], object]) -> bool:
-        """Try for a moment without sleeping, unless that has been failing lately."""
+        """Busy-wait briefly until `missed()` is false, and return whether it became so.
+
+        Spins are shortened and skipped after recent ones have failed.
+        """
         self._interrupt.check()
         if self._skips:
             self._skips -= 1
             return False
         seconds = max(_LONGEST_SPIN_SECONDS / (1 + self._penalty), _SHORTEST_SPIN_SECONDS)
         now = monotonic()
-        yield_from, deadline = now + (0 if self._crowded else _SELFISH_SECONDS), now + seconds
+        yield_from, deadline = (
+            now + (0 if self._oversubscribed else _YIELD_AFTER_SECONDS),
+            now + seconds,
+        )
         while missed():
             # The peer may be waiting for this very core, even with another one idle: waking puts
             # it there. If both then slept in turn, the kernel would see no reason to part them.
             if now >= yield_from:
                 os.sched_yield()
             if (now := monotonic()) > deadline:
-                self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED_SPINS)
+                self._penalty = min(2 * self._penalty + 1, _MAX_SKIPPED_SPINS)
                 self._skips = self._penalty // 2
                 return False
         self._penalty //= 2
@@ -125,7 +131,7 @@ class Waiter:
         self._interrupt.check()
 
     def _check(self, peer: int, started: float) -> float:
-        """Raise if the wait must end; otherwise return the seconds that it has left."""
+        """Raise if the wait is interrupted or has timed out; otherwise return its seconds left."""
         self._interrupt.check()
         if self.timeout is None:
             return float("inf")

@@ -1,1 +1,1 @@
-"""What `FederatedCommunicator` is made of."""
+"""The client side of the federated protocol, which `FederatedCommunicator` is built on."""

@@ -1,6 +1,6 @@
-"""shoal's collectives in the protocol's four methods, on checked arguments.
+"""shoal's seven collectives, expressed in the four methods of XGBoost's federated protocol.
 
-What XGBoost has too is sent just as XGBoost sends it, so stock parties can take part.
+A collective that XGBoost also has is sent just as XGBoost sends it, so its clients can take part.
 """
 
 import math
@@ -32,10 +32,13 @@ _REFUSAL = b"shoal: this rank refused its own arguments."
 
 
 class FederatedCollectives:
-    """Elements travel in C order, so ranks may lay out their arrays differently."""
+    """One party's collectives on validated arrays, each made of requests to the federated server.
 
-    def __init__(self, link: ServerConnection, rank: int, size: int) -> None:
-        self._link = link
+    Elements travel in C order, so ranks may lay out their arrays differently.
+    """
+
+    def __init__(self, connection: ServerConnection, rank: int, size: int) -> None:
+        self._connection = connection
         self._rank = rank
         self._size = size
 
@@ -43,8 +46,8 @@ class FederatedCollectives:
         self._total(call, np.empty(0, np.uint8), "xor")
 
     def refuse(self) -> None:
-        """Fail the round that the others are in, unless they refuse too."""
-        self._link.round(wire.ALLGATHER, _REFUSAL)
+        """Send a refusal in place of this rank's data, so that the others fail and do not wait."""
+        self._connection.round(wire.ALLGATHER, _REFUSAL)
 
     def reduce(self, call: CallSignature, a: Array, op: str) -> None:
         total = self._total(call, a, op)
@@ -58,7 +61,9 @@ class FederatedCollectives:
         return self._total(call, a, op)[start:stop].astype(a.dtype)
 
     def broadcast(self, call: CallSignature, a: Array, op: None) -> None:
-        sent = self._link.round(wire.BROADCAST, b"" if call.writes else a.tobytes(), root=call.root)
+        sent = self._connection.round(
+            wire.BROADCAST, b"" if call.writes else a.tobytes(), root=call.root
+        )
         if len(sent) != a.nbytes:
             raise Disagreement(
                 f"the parties disagree on the length: rank {call.root} broadcast {len(sent)} "
@@ -75,7 +80,7 @@ class FederatedCollectives:
         unit = row or 1  # the protocol counts bytes, but empty rows must be counted too
         mine = np.int64(len(a) * unit).tobytes()
         sizes: list[int] = _array(self._gathered(mine), np.int64, (self._size,)).tolist()
-        joined = self._link.round(wire.ALLGATHERV, a.tobytes())
+        joined = self._connection.round(wire.ALLGATHERV, a.tobytes())
         lengths = [size // unit for size in sizes]
         if any(size < 0 or size % unit for size in sizes) or len(joined) != sum(lengths) * row:
             raise Disagreement(
@@ -95,7 +100,7 @@ class FederatedCollectives:
         # A complex sum is a sum of twice as many real numbers.
         element = ("f", dtype.itemsize // 2) if dtype.kind == "c" else (dtype.kind, dtype.itemsize)
         with np.errstate(all="ignore"):
-            total = self._link.round(
+            total = self._connection.round(
                 wire.ALLREDUCE,
                 a.astype(dtype, copy=False).tobytes(),
                 data_type=_DATA_TYPES[element],
@@ -104,7 +109,10 @@ class FederatedCollectives:
             return _array(total, dtype, a.shape).astype(a.dtype, copy=False)
 
     def _product(self, call: CallSignature, a: Array) -> Array:
-        """The protocol has none. One rank multiplies, since CPUs differ in complex products."""
+        """Return the elementwise product of every rank's `a`, by an allgather and a broadcast.
+
+        The protocol has no product. Only rank 0 multiplies, since CPUs differ in complex products.
+        """
         joined = self._gathered(call.digest + a.tobytes())
         pieces = _array(joined, np.uint8, (self._size, len(call.digest) + a.nbytes))
         digests, factors = np.hsplit(pieces, [len(call.digest)])
@@ -116,10 +124,10 @@ class FederatedCollectives:
             for other in others:
                 call.combine(total, other, out=total)
             product = total.tobytes()
-        return _array(self._link.round(wire.BROADCAST, product, root=0), a.dtype, a.shape)
+        return _array(self._connection.round(wire.BROADCAST, product, root=0), a.dtype, a.shape)
 
     def _gathered(self, mine: bytes) -> bytes:
-        joined = self._link.round(wire.ALLGATHER, mine)
+        joined = self._connection.round(wire.ALLGATHER, mine)
         if len(mine) == len(_REFUSAL) and _REFUSAL in joined:
             rank = joined.index(_REFUSAL) // len(mine)
             raise Disagreement(f"rank {rank} refused its own arguments.")

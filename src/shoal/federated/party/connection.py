@@ -1,4 +1,4 @@
-"""One party's connection to the server: reaching it, and numbering the calls."""
+"""A party's connection to the federated server: connecting, sending requests and mapping errors."""
 
 import re
 import time
@@ -24,7 +24,7 @@ from shoal.federated.party.keepalive import Keepalive
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.%]+\]):(\d{1,5})", re.ASCII)
 _OPTIONS = (
     *wire.LARGE_MESSAGE_OPTIONS,
-    # Or parties in one process would share a connection, and gRPC's own delays between attempts.
+    # Otherwise parties in one process would share a connection, and gRPC's reconnection delays.
     ("grpc.use_local_subchannel_pool", 1),
     # These find a server that has frozen or vanished during a call.
     ("grpc.keepalive_time_ms", 10_000),
@@ -50,10 +50,12 @@ _ERRORS: dict[StatusCode, type[ShoalError]] = {
 
 
 class Disagreement(Mismatch):
-    """One after which the parties are still in step."""
+    """A `Mismatch` after which the parties are still in step, and can make further calls."""
 
 
 class ServerConnection:
+    """A party's gRPC channel to the federated server, which numbers its requests in sequence."""
+
     def __init__(self, channel: grpc.Channel, address: str, rank: int, timeout: float | None):
         self._channel = channel
         self._address = address
@@ -67,29 +69,32 @@ class ServerConnection:
             )
             for method, request in wire.REQUESTS.items()
         }
-        self._attendance = Keepalive(channel)
-        weakref.finalize(self, self._attendance.end)
+        self._keepalive = Keepalive(channel)
+        weakref.finalize(self, self._keepalive.end)
 
     def round(self, method: str, data: bytes, **fields: int) -> bytes:
-        """Take part in the next round. It is never retried: the server may have counted it."""
+        """Send this party's next request, and return the reply once all parties have sent theirs.
+
+        The request is never retried, because the server may have counted it.
+        """
         sequence, started = self._sequence, time.monotonic()
         self._sequence += 1
         request = wire.REQUESTS[method](
             sequence_number=sequence, rank=self._rank, send_buffer=data, **fields
         )
-        said = self.description.encode(errors="replace")[: wire.LONGEST_CALL_HEADER]
-        headers = self._attendance.header, (wire.CALL_HEADER, said)
+        description = self.description.encode(errors="replace")[: wire.LONGEST_CALL_HEADER]
+        headers = self._keepalive.header, (wire.CALL_HEADER, description)
         try:
             reply: bytes = self._methods[method](request, self._timeout, headers).receive_buffer
         except grpc.RpcError as error:
-            raise self._explain(error, sequence, time.monotonic() - started) from None
+            raise self._to_shoal_error(error, sequence, time.monotonic() - started) from None
         return reply
 
     def close(self) -> None:
-        self._attendance.end()
+        self._keepalive.end()
         self._channel.close()
 
-    def _explain(self, error: grpc.RpcError, sequence: int, waited: float) -> ShoalError:
+    def _to_shoal_error(self, error: grpc.RpcError, sequence: int, waited: float) -> ShoalError:
         code, details = error.code(), error.details() or ""
         server = f"the federated server at {self._address}"
         if code == StatusCode.FAILED_PRECONDITION and details.startswith("the parties disagree"):
@@ -106,13 +111,15 @@ class ServerConnection:
         return PeerLost(f"lost {server} in round {sequence}: {details}")
 
 
-def connect(address: str, tls: grpc.ChannelCredentials | None, patience: float) -> grpc.Channel:
-    """Return a channel that has reached the server, which may start up to `patience` s later."""
+def connect(
+    address: str, tls: grpc.ChannelCredentials | None, connect_timeout: float
+) -> grpc.Channel:
+    """Return a channel to the server, retrying for `connect_timeout` seconds until it answers."""
     parts = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if parts is None or not 0 < int(parts[1]) < 65536:
         raise InvalidArgument(f"the server's address must be 'host:port', not {address!r}")
     target = f"dns:///{address}"  # or a host named unix would be taken for a scheme
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + connect_timeout
     backoff = ExponentialBackoff(initial=0.05, maximum=2.0)
     while True:
         if tls is None:
@@ -130,13 +137,14 @@ def connect(address: str, tls: grpc.ChannelCredentials | None, patience: float) 
         left = deadline - time.monotonic()
         if left <= 0:
             raise PeerTimeout(
-                f"could not reach the federated server at {address} within {patience:g} s: "
+                f"could not reach the federated server at {address} within {connect_timeout:g} s: "
                 f"{obstacle}. Start it, or raise `connect_timeout`. If it runs: {_TLS_ADVICE}"
             )
         time.sleep(min(backoff.next_delay(), left))
 
 
 def _probe(channel: grpc.Channel, timeout: float) -> str | None:
+    """Return None if the server answers on `channel`, or else the reason why it does not."""
     call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_PROBE)
     try:
         call(b"", timeout=min(timeout, 60.0))

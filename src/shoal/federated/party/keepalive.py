@@ -1,4 +1,4 @@
-"""The call that a party keeps open, by which the server tells a dead party from a busy one."""
+"""The gRPC call that a party keeps open, by which the server tells a dead party from a busy one."""
 
 import secrets
 import threading
@@ -13,7 +13,10 @@ _DECLINED = grpc.StatusCode.OK, grpc.StatusCode.UNIMPLEMENTED
 
 
 class Keepalive:
-    """It is renewed if the connection breaks, and given up if the server has no use for it."""
+    """An idle gRPC call that stays open while the party lives, so the server notices its death.
+
+    The call is reopened if the connection breaks, and given up if the server declines it.
+    """
 
     def __init__(self, channel: grpc.Channel) -> None:
         self.header = wire.PARTY_HEADER, secrets.token_bytes(16)
@@ -21,7 +24,7 @@ class Keepalive:
         self._method = channel.unary_unary(f"/{wire.SERVICE}/{wire.ATTEND}")
         self._ended = threading.Event()
         self._call = self._method.future(b"", metadata=(self.header,))
-        threading.Thread(target=self._renew, name="shoal-attendance", daemon=True).start()
+        threading.Thread(target=self._renew, name="shoal-keepalive", daemon=True).start()
 
     def end(self) -> None:
         self._ended.set()
