@@ -1,6 +1,7 @@
-"""`trainer.py` for `shoal.torch.train`: `python torch_trainer.py SETTINGS_JSON`.
+"""A `shoal.torch.train` script for fault injection: `python torch_trainer.py SETTINGS_JSON`.
 
-Its faults and its journal are the same. No worker seeds its model but the first of slot 0.
+It uses the faults and the journal of `trainer.py`. Only the first attempt of slot 0 seeds its
+model, so the workers start with different weights.
 """
 
 import hashlib
@@ -24,11 +25,11 @@ if __name__ == "__main__":
 from support import trainer
 
 PARTITIONS = 7
-PIECES = {(8, 3), (9, 1), (9, 6)}  # where the tied weight's gradient comes in two
+PIECES = {(8, 3), (9, 1), (9, 6)}  # (step, partition) where the tied weight's gradient is split
 
 
 class Network(nn.Module):
-    """It has one of everything that could make workers differ."""
+    """A model with every feature that could make workers differ, such as buffers and dropout."""
 
     def __init__(self):
         super().__init__()
@@ -88,7 +89,7 @@ def loss(model, data, step):
 
 
 def digest(*holders):
-    """Of the `state_dict`s, with their types and shapes."""
+    """Return a hash of the objects' `state_dict`s, including dtypes and shapes."""
 
     def exact(value):
         if isinstance(value, torch.Tensor):
@@ -105,30 +106,32 @@ def digest(*holders):
 
 
 def run(settings, *, is_watched=False):
-    """Train, and return what must be equal everywhere, and whether this is the leader."""
-    note, reach = (trainer.note, trainer.reach) if is_watched else [lambda *_, **__: None] * 2
+    """Train. Return the outcome, which must be equal in all workers, and whether this one leads."""
+    record, fault_point = (
+        (trainer.record, trainer.fault_point) if is_watched else [lambda *_, **__: None] * 2
+    )
     position, device = {}, settings.get("device", "cpu")
     if any(fault["at"] in ("reduce", "broadcast") for fault in settings.get("faults", [])):
         trainer.watch_transfers(position)
     if (trainer.WORKER, trainer.ATTEMPT) == (0, 0):
         torch.manual_seed(0)
     model, optimizer, scheduler = build(device)
-    optimizer.register_step_post_hook(lambda *_: reach("optimizer", **position))
+    optimizer.register_step_post_hook(lambda *_: fault_point("optimizer", **position))
 
     def watched_loss(model, data, step):
         position["iteration"] = step
-        note("loss", partition=data[0], **position)
+        record("loss", partition=data[0], **position)
         value = loss(model, data, step)
-        reach("loss", partition=data[0], **position)
+        fault_point("loss", partition=data[0], **position)
         return value
 
     def on_step(report):
-        note("step", step=report.step, loss=report.loss, norm=report.grad_norm)
+        record("step", step=report.step, loss=report.loss, norm=report.grad_norm)
         report.memory["sum"] = report.memory.get("sum", 0) + report.loss
-        note("memory", step=report.step, sum=report.memory["sum"])
+        record("memory", step=report.step, sum=report.memory["sum"])
         with torch.no_grad():
             model.eval()(torch.randn(2, 2, 4, 4, device=device))
-        reach("on_step", iteration=report.step)
+        fault_point("on_step", iteration=report.step)
         if is_watched and settings.get("steps", 0) is None:
             time.sleep(0.05)
             return Path("enough").exists()
@@ -155,4 +158,4 @@ if __name__ == "__main__":
     if "device" in trainer.SETTINGS:
         torch.use_deterministic_algorithms(True)
     outcome, is_leader = run(trainer.SETTINGS, is_watched=True)
-    trainer.note("result", outcome=outcome, leader=is_leader)
+    trainer.record("result", outcome=outcome, leader=is_leader)

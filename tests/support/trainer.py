@@ -1,6 +1,6 @@
-"""A training script into which tests plant faults: `python trainer.py SETTINGS_JSON`.
+"""A `shoal.iterate` script into which tests inject faults: `python trainer.py SETTINGS_JSON`.
 
-It runs in a test's folder. Every worker appends what it does to `journal`, one JSON object a line.
+It runs in a test's directory. Each worker logs what it does to `journal`, a JSON object a line.
 A fault is {"at": point, ...conditions}; it fires once in the whole job, and is journalled first.
 """
 
@@ -17,14 +17,14 @@ WORKER = int(os.environ.get("SHOAL_WORKER", 0))
 ATTEMPT = int(os.environ.get("SHOAL_RESTARTS", 0))
 
 
-def note(what, **facts):
+def record(what, **facts):
     line = json.dumps({"what": what, "worker": WORKER, "attempt": ATTEMPT, **facts})
     with open("journal", "a") as journal:
         journal.write(line + "\n")
 
 
-def read_journal(folder, what):
-    path = Path(folder, "journal")
+def read_journal(directory, what):
+    path = Path(directory, "journal")
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [entry for entry in map(json.loads, lines) if entry["what"] == what]
 
@@ -36,7 +36,8 @@ def wait_for(condition):
         time.sleep(0.005)
 
 
-def reach(point, **facts):
+def fault_point(point, **facts):
+    """Inject each configured fault whose conditions match this point and has not fired yet."""
     facts |= {"at": point, "worker": WORKER, "attempt": ATTEMPT}
     for number, fault in enumerate(SETTINGS.get("faults", [])):
         conditions = {key: value for key, value in fault.items() if key not in ("do", "after")}
@@ -48,11 +49,11 @@ def reach(point, **facts):
             os.close(os.open(f"fired-{number}", os.O_CREAT | os.O_EXCL))
         except FileExistsError:
             continue
-        note("fault", number=number, pid=os.getpid())
-        strike(fault.get("do", "kill"), number)
+        record("fault", number=number, pid=os.getpid())
+        inject_fault(fault.get("do", "kill"), number)
 
 
-def strike(action, number):
+def inject_fault(action, number):
     if action == "raise":
         raise ZeroDivisionError("planted")
     if action == "exit 0":
@@ -79,7 +80,7 @@ def digest(state):
 
 
 def spread_values(partition, size):
-    """Magnitudes differ so much that almost any other order of sums rounds differently."""
+    """Return values of such varied magnitudes that almost any other order of sums differs."""
     import numpy as np
 
     rng = np.random.default_rng(partition)
@@ -87,28 +88,28 @@ def spread_values(partition, size):
 
 
 def watch_transfers(position):
-    """Offer fault points halfway through the transfers that no user function can see."""
+    """Patch `Mesh` to add fault points in the middle of transfers, outside any user function."""
     from shoal.collective import Mesh
 
-    def halted(name, point):
+    def patch(name, point):
         original = getattr(Mesh, name)
 
         def method(mesh, *args):
             if name == "broadcast" and len(args[0]) > 1:
                 half = len(args[0]) // 2
                 original(mesh, args[0][:half], args[1])
-                reach(point, **position)
+                fault_point(point, **position)
                 return original(mesh, args[0][half:], args[1])
             result = original(mesh, *args)
-            reach(point, **position)
+            fault_point(point, **position)
             return result
 
         setattr(Mesh, name, method)
 
-    halted("send", "reduce")
-    halted("recv_combine", "reduce")
-    halted("broadcast", "broadcast")
-    halted("broadcast_message", "message")
+    patch("send", "reduce")
+    patch("recv_combine", "reduce")
+    patch("broadcast", "broadcast")
+    patch("broadcast_message", "message")
 
 
 def train(call, position):
@@ -119,26 +120,26 @@ def train(call, position):
     size = SETTINGS.get("size", 1000)
 
     def load(partition):
-        note("load", call=call, partition=partition)
-        reach("load", call=call, partition=partition)
+        record("load", call=call, partition=partition)
+        fault_point("load", call=call, partition=partition)
         return spread_values(partition + 100 * call, size)
 
     def gradient(state, data):
-        here = shoal.current()
-        position.update(call=call, iteration=here.iteration)
-        note("map", partition=here.partition, **position)
-        reach("map", partition=here.partition, **position)
+        context = shoal.current()
+        position.update(call=call, iteration=context.iteration)
+        record("map", partition=context.partition, **position)
+        fault_point("map", partition=context.partition, **position)
         time.sleep(
             SETTINGS.get("map_seconds", 0) * SETTINGS.get("slowness", {}).get(str(WORKER), 1)
         )
-        noise = here.rng.standard_normal(size, np.float32)
+        noise = context.rng.standard_normal(size, np.float32)
         return {"g": data * np.cos(state["w"]) + noise, "count": 1}
 
     def update(state, total):
-        note("update", **position)
-        reach("update", **position)
-        hold = SETTINGS.get("slow_until")
-        if hold and not Path(hold).exists():
+        record("update", **position)
+        fault_point("update", **position)
+        release_file = SETTINGS.get("slow_until")
+        if release_file and not Path(release_file).exists():
             time.sleep(0.02)
         state["w"] -= np.float32(0.01) * total["g"]
         state["seen"] += total["count"]
@@ -161,14 +162,14 @@ def train(call, position):
 
 
 def main():
-    reach("start")
+    fault_point("start")
     position = {}
     if any(f["at"] in ("reduce", "broadcast", "message") for f in SETTINGS.get("faults", [])):
         watch_transfers(position)
     for call in range(SETTINGS.get("calls", 1)):
         result = train(call, position)
-        reach("after", call=call, leader=result.is_leader)
-        note(
+        fault_point("after", call=call, leader=result.is_leader)
+        record(
             "result",
             call=call,
             digest=digest(result.state),

@@ -1,4 +1,4 @@
-"""Running `trainer.py`, alone or as a job, and reading what it did."""
+"""Helpers that run the `trainer.py` script, alone or as a job, and read its journal."""
 
 import json
 import subprocess
@@ -18,22 +18,26 @@ def command(settings):
     return [sys.executable, trainer.__file__, json.dumps(settings)]
 
 
-def run_alone(folder, settings):
+def run_alone(directory, settings):
     return subprocess.run(
-        command(settings), cwd=folder, env=clean_environment(folder), capture_output=True, text=True
+        command(settings),
+        cwd=directory,
+        env=clean_environment(directory),
+        capture_output=True,
+        text=True,
     )
 
 
-def digests(folder):
-    """Each call's digest, on which all workers must have agreed."""
+def digests(directory):
+    """Return the digest of each call's result, asserting that all workers agree on it."""
     found = {}
-    for result in trainer.read_journal(folder, "result"):
+    for result in trainer.read_journal(directory, "result"):
         assert found.setdefault(result["call"], result["digest"]) == result["digest"]
     return found
 
 
 def undisturbed(settings):
-    """The digests of the same computation under plain `python`."""
+    """Return the digests of the same computation under plain `python`, with no faults."""
     options = settings.get("options", {})
     plain = {key: settings[key] for key in _MEANINGFUL if key in settings}
     plain["options"] = {key: options[key] for key in _MEANINGFUL_OPTIONS if key in options}
@@ -42,17 +46,18 @@ def undisturbed(settings):
 
 @cache
 def _undisturbed(settings):
-    with tempfile.TemporaryDirectory() as folder:
-        process = run_alone(folder, json.loads(settings))
+    with tempfile.TemporaryDirectory() as directory:
+        process = run_alone(directory, json.loads(settings))
         assert process.returncode == 0, process.stderr
-        assert digests(folder)
-        return digests(folder)
+        assert digests(directory)
+        return digests(directory)
 
 
-def fired(folder):
-    return sorted(entry["number"] for entry in trainer.read_journal(folder, "fault"))
+def fired(directory):
+    """Return the numbers of the faults that have been injected."""
+    return sorted(entry["number"] for entry in trainer.read_journal(directory, "fault"))
 
 
-def leaders(folder, call=0):
-    results = trainer.read_journal(folder, "result")
+def leaders(directory, call=0):
+    results = trainer.read_journal(directory, "result")
     return [r for r in results if r["leader"] and r["call"] == call]

@@ -104,13 +104,13 @@ def test_done_ends_the_call_and_zero_iterations_do_nothing():
 def draws(seed):
     seen = {}
 
-    def note(*_):
-        here = shoal.current()
-        assert (here.iteration, here.partition) not in seen
-        seen[here.iteration, here.partition] = here.rng.random(), here.rng.random()
+    def record(*_):
+        context = shoal.current()
+        assert (context.iteration, context.partition) not in seen
+        seen[context.iteration, context.partition] = context.rng.random(), context.rng.random()
         return 0
 
-    run(partitions=2, load=note, map=note, update=note, iterations=2, seed=seed)
+    run(partitions=2, load=record, map=record, update=record, iterations=2, seed=seed)
     return seen
 
 

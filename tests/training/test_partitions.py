@@ -1,3 +1,5 @@
+"""The assignment of partitions to workers, and the cache of loaded partitions."""
+
 from collections import Counter
 
 import pytest
@@ -42,11 +44,11 @@ def test_with_a_power_of_two_workers_each_owns_one_subtree(count, workers):
     assert [len(plan_reduction(owners, rank).subtrees) for rank in range(workers)] == [1] * workers
 
 
-def test_a_shelf_drops_only_what_exceeds_its_capacity():
-    shelf = PartitionCache(str, seed=0, capacity=3)
+def test_the_cache_drops_only_what_exceeds_its_capacity():
+    cache = PartitionCache(str, seed=0, capacity=3)
     for partition in (0, 1, 2):
-        shelf.get(partition)
-    shelf.make_room_for({2})
-    assert shelf.loaded == [0, 1, 2]
-    shelf.make_room_for({2, 3})
-    assert shelf.loaded == [1, 2]
+        cache.get(partition)
+    cache.evict_for({2})
+    assert cache.loaded == [0, 1, 2]
+    cache.evict_for({2, 3})
+    assert cache.loaded == [1, 2]

@@ -1,4 +1,4 @@
-"""The result depends on the number of partitions, and on nothing about the workers."""
+"""The exact result of `iterate` depends on the number of partitions, and not on the workers."""
 
 import subprocess
 import sys
@@ -55,8 +55,8 @@ def expected(partitions, add=by_halves):
     return state
 
 
-def assert_all_have_the_trees_bits(folder, processes):
-    files = list(folder.glob("*.npz"))
+def assert_all_match_the_tree_order(directory, processes):
+    files = list(directory.glob("*.npz"))
     assert len(files) == processes
     for file in files:
         with np.load(file) as results:
@@ -82,7 +82,7 @@ def test_another_order_of_sums_gives_other_bits(partitions):
 
 def test_plain_python(tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT], cwd=tmp_path, check=True)
-    assert_all_have_the_trees_bits(tmp_path, 1)
+    assert_all_match_the_tree_order(tmp_path, 1)
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -91,18 +91,18 @@ def test_any_number_of_workers(tmp_path, workers, transport):
     flags = ["-n", f"{workers}:{workers}", "--env", f"SHOAL_TRANSPORT={transport}"]
     run = shoal_run(*flags, "--", sys.executable, "-c", SCRIPT, cwd=tmp_path)
     assert run.code == 0, run
-    assert_all_have_the_trees_bits(tmp_path, workers)
+    assert_all_match_the_tree_order(tmp_path, workers)
 
 
 @pytest.mark.parametrize("mode", ["gang", "independent"])
 def test_the_other_modes(tmp_path, mode):
     run = shoal_run("-n", 2, "--mode", mode, "--", sys.executable, "-c", SCRIPT, cwd=tmp_path)
     assert run.code == 0, run
-    assert_all_have_the_trees_bits(tmp_path, 2)
+    assert_all_match_the_tree_order(tmp_path, 2)
 
 
-def run_on_two(folder, script):
-    run = shoal_run("-n", "2:2", "--", sys.executable, "-c", dedent(script), cwd=folder)
+def run_on_two(directory, script):
+    run = shoal_run("-n", "2:2", "--", sys.executable, "-c", dedent(script), cwd=directory)
     assert run.code == 0, run
 
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 if find_spec("torch") is None:
     raise ModuleNotFoundError(
-        "shoal.torch needs PyTorch. In shoal's folder: pip install '.[torch]'", name="torch"
+        "shoal.torch needs PyTorch. In shoal's directory: pip install '.[torch]'", name="torch"
     )
 
 from shoal.torch import backend as backend  # registers itself with torch.distributed

@@ -1,4 +1,4 @@
-"""Copies between a GPU and host memory. Each is complete when it returns."""
+"""Tensor copies between a GPU and host memory. Each is complete when it returns."""
 
 from functools import cache
 
@@ -6,7 +6,7 @@ import torch
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense CPU tensor as it is, or else a copy that follows the current stream's work."""
+    """Return a CPU tensor as it is, or a host copy made after the current stream's queued work."""
     tensor = tensor.detach()
     if not tensor.is_cuda:
         return tensor.cpu()
@@ -16,7 +16,10 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def from_host(target: torch.Tensor, host: torch.Tensor) -> None:
-    """From any thread. Whatever was queued for `target` must be done, as after `to_host`."""
+    """Copy `host` into `target`, from any thread.
+
+    Work that was queued for `target` must be finished, as it is after `to_host`.
+    """
     with torch.inference_mode():  # the one mode in which any tensor may be written
         if not target.is_cuda:
             target.detach().copy_(host)
@@ -29,5 +32,8 @@ def from_host(target: torch.Tensor, host: torch.Tensor) -> None:
 
 @cache
 def _upload_stream(device: torch.device) -> torch.cuda.Stream:
-    """On a thread's default stream, a copy would wait for all that the script has queued there."""
+    """Return the CUDA stream for copies to `device`.
+
+    On a thread's default stream, a copy would wait for all that the script has queued there.
+    """
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Checks on what users pass. Each returns the value in its plain form."""
+"""Validation of the arguments of `iterate` and `train`. Each check returns a normalised value."""
 
 import math
 import numbers
@@ -14,7 +14,7 @@ from shoal.training.replica import TrainingOptions
 MAX_PARTITIONS = 1_000_000
 
 
-def schedule(
+def training_options(
     *,
     partitions: Any,
     iterations: Any,
@@ -28,6 +28,7 @@ def schedule(
     chunk_bytes: Any = None,
     reduce: str = "sum",
 ) -> TrainingOptions:
+    """Validate the arguments that `iterate` and `train` share, and return them as options."""
     timeout = math.inf if round_timeout is None else seconds("round_timeout", round_timeout)
     if timeout == 0:
         raise InvalidArgument("round_timeout must be above 0 seconds, or None for no limit.")
@@ -37,7 +38,7 @@ def schedule(
         seed=whole_number("seed", seed, 0),
         threads=whole_number("threads", threads, 1),
         load=function("load", load),
-        checkpoint=folder("checkpoint", checkpoint),
+        checkpoint=directory("checkpoint", checkpoint),
         checkpoint_every=seconds("checkpoint_every", checkpoint_every),
         round_timeout=None if timeout == math.inf else timeout,
         rebalance=bool(rebalance),
@@ -58,9 +59,9 @@ def function(name: str, value: Any) -> Callable[..., Any]:
     return value  # type: ignore[no-any-return]
 
 
-def folder(name: str, value: Any) -> Path | None:
+def directory(name: str, value: Any) -> Path | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise InvalidArgument(f"{name} must be the path of a folder, not {value!r}.")
+        raise InvalidArgument(f"{name} must be the path of a directory, not {value!r}.")
     return Path(value).expanduser().absolute()

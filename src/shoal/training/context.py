@@ -1,4 +1,4 @@
-"""Calling the user's functions: what they may ask of `shoal.current()`, and their threads."""
+"""The context in which the user's functions run: `shoal.current()`, errors and thread counts."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS
 
 
 class TaskContext:
-    """Where a user's function is running.
+    """The iteration and partition that a user's function is running for.
 
     `iteration` counts from 0. It is None in `load`, whose result must not depend on when a worker
     happens to take a partition. `partition` is None in `update` and in a reducer.
@@ -48,45 +48,49 @@ class TaskContext:
 
 
 class UserFault(Exception):
-    """Carries an error of the user's past the code that recovers from shoal's own."""
+    """Wraps an exception from a user's function, so that fault recovery does not catch it."""
 
-    def __init__(self, here: TaskContext, error: Exception) -> None:
-        super().__init__(f"{here} raised {type(error).__name__}: {error}")
-        error.add_note(f"shoal: raised by {here}")
+    def __init__(self, context: TaskContext, error: Exception) -> None:
+        super().__init__(f"{context} raised {type(error).__name__}: {error}")
+        error.add_note(f"shoal: raised by {context}")
         self.error = error
 
 
-_here: ContextVar[TaskContext | None] = ContextVar("shoal.current", default=None)
+_current_context: ContextVar[TaskContext | None] = ContextVar("shoal.current", default=None)
 
 
 def current() -> TaskContext:
-    """Inside a function given to `iterate`: its `iteration`, `partition` and `rng`."""
-    here = _here.get()
-    if here is None:
+    """Return the `iteration`, `partition` and `rng` of a function run by `iterate` or `train`."""
+    context = _current_context.get()
+    if context is None:
         raise InvalidArgument(
             "shoal.current() works only inside the functions given to iterate or train, "
             "in the thread that they are called in."
         )
-    return here
+    return context
 
 
 def is_inside_user_function() -> bool:
-    return _here.get() is not None
+    return _current_context.get() is not None
 
 
-def call_user(here: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
-    token = _here.set(here)
+def call_user(context: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
+    """Call a user's function with `shoal.current()` set, wrapping its errors in `UserFault`."""
+    token = _current_context.set(context)
     try:
         return function(*arguments)
     except Exception as error:
-        raise UserFault(here, error) from None
+        raise UserFault(context, error) from None
     finally:
-        _here.reset(token)
+        _current_context.reset(token)
 
 
 @contextmanager
 def fixed_threads(count: int) -> Iterator[None]:
-    """Math libraries split sums by thread, so the count must not depend on the machine."""
+    """Set the thread count of torch and the math libraries inside the block.
+
+    They split sums by thread, so results would otherwise depend on the machine's core count.
+    """
     with ExitStack() as restore:
         # The variables are for libraries that a user's function is the first to import.
         for name in _THREAD_VARIABLES:

@@ -1,4 +1,4 @@
-"""A worker's line to the controller. It outlasts the controller's restarts."""
+"""A worker's connection to the controller, which reconnects when the controller restarts."""
 
 import math
 import select
@@ -23,28 +23,35 @@ from shoal.util.notices import warn
 T = TypeVar("T")
 
 _PROGRESS_INTERVAL_MS = 200
-# Long enough for a controller to restart without remark.
+# Long enough for a controller to restart without causing a warning.
 _SILENT_SECONDS = 10.0
 
 
 class ControllerClient:
-    """A thread keeps `view` current, and the controller told of this worker's presence."""
+    """A worker's client for the controller.
 
-    def __init__(self, place: WorkerEnvironment) -> None:
-        self.place = place
+    A background thread keeps `view`, the job's membership, up to date. It also reports this
+    worker's progress and its presence: which call it is in, and whether it is ready.
+    """
+
+    def __init__(self, env: WorkerEnvironment) -> None:
+        self.env = env
         self.view = View()
         self.progress: Callable[[], Progress | None] = lambda: None
         self._presence = Presence()
         self._serial = 1
-        self._heard = 0
+        self._acknowledged = 0
         self._rejection: Rejected | None = None
         self._warn_at = time.monotonic() + _SILENT_SECONDS
         self._channel: Channel | None = None
         self._observers: list[Callable[[View | None], None]] = []
         self._changed = threading.Condition()
-        threading.Thread(target=self._keep_connected, name="shoal-link", daemon=True).start()
+        threading.Thread(
+            target=self._keep_connected, name="shoal-controller-client", daemon=True
+        ).start()
 
-    def present(self, **changes: Any) -> None:
+    def report_presence(self, **changes: Any) -> None:
+        """Change fields of this worker's `Presence`, and send it to the controller."""
         with self._changed:
             presence = replace(self._presence, **changes)
             if presence != self._presence:
@@ -53,13 +60,15 @@ class ControllerClient:
                 self._send(messages.PresenceReport(self._serial, presence))
 
     def wait(self, until: Callable[[View], object], timeout: float | None = None) -> View:
-        """The first view that satisfies `until` and knows all that this worker has presented.
+        """Wait for a view that satisfies `until` and reflects this worker's latest presence.
 
-        After `timeout` seconds it is the latest view, whatever that says.
+        After `timeout` seconds, return the latest view whatever it says.
         """
         with self._changed:
             self._changed.wait_for(
-                lambda: self._rejection or (self._heard == self._serial and until(self.view)),
+                lambda: (
+                    self._rejection or (self._acknowledged == self._serial and until(self.view))
+                ),
                 timeout,
             )
             if self._rejection is not None:
@@ -67,8 +76,11 @@ class ControllerClient:
             return self.view
 
     @contextmanager
-    def observed(self, observer: Callable[[View | None], None]) -> Iterator[None]:
-        """Call `observer` with this view and each new one; with None if the worker is given up."""
+    def observing(self, observer: Callable[[View | None], None]) -> Iterator[None]:
+        """Call `observer` with the current view and each new one, for as long as the block runs.
+
+        It is called with None if the controller rejects this worker.
+        """
         with self._changed:
             self._observers.append(observer)
             observer(None if self._rejection else self.view)
@@ -79,7 +91,7 @@ class ControllerClient:
                 self._observers.remove(observer)
 
     def request(self, exchange: Callable[[Channel], T]) -> T:
-        """Run `exchange` on a connection of its own, retrying while the controller is away."""
+        """Run `exchange` on a new connection, retrying while the controller is unreachable."""
         backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
         while True:
             try:
@@ -90,44 +102,44 @@ class ControllerClient:
 
     def report_progress(self) -> None:
         if (progress := self.progress()) is not None:
-            self.tell(messages.ProgressReport(progress))
+            self.try_send(messages.ProgressReport(progress))
 
-    def tell(self, message: messages.Message) -> None:
-        """Dropped while the controller is away."""
+    def try_send(self, message: messages.Message) -> None:
+        """Send a message, or drop it if the controller is unreachable."""
         with self._changed:
             self._send(message)
 
     def _dial(self) -> Channel:
-        place = self.place
-        where = f"the address in {place.contact_file}"
+        env = self.env
+        where = f"the address in {env.contact_file}"
         try:
-            contact = Contact.read(place.contact_file)
+            contact = Contact.read(env.contact_file)
             where = f"{contact.host}:{contact.port}"
-            return Channel.dial(contact, place.secret, place.node, place.worker)
+            return Channel.dial(contact, env.secret, env.node, env.worker)
         except (OSError, ValueError) as error:
             if self._channel is None and time.monotonic() >= self._warn_at:
                 self._warn_at = math.inf
                 warn(
-                    f"cannot reach the controller at {where}: {error}. Rounds go on, but a start, "
-                    "a recovery or an ending waits for it. If it is running, give it a host "
-                    "address that this node reaches."
+                    f"cannot reach the controller at {where}: {error}. Training goes on, but a "
+                    "start, a recovery or an ending waits for it. If it is running, give it a "
+                    "host address that this node reaches."
                 )
             raise ConnectionError(str(error)) from error
 
     def _send(self, message: messages.Message) -> None:
         if self._channel is not None:
-            with suppress(OSError):  # the thread reconnects, and says it all again
+            with suppress(OSError):  # the thread reconnects, and resends the presence
                 self._channel.send(message)
 
     def _keep_connected(self) -> None:
         try:
-            self.request(self._follow)
+            self.request(self._subscribe)
         except Rejected as rejection:
             with self._changed:
                 self._rejection = rejection
                 self._notify(None)
 
-    def _follow(self, channel: Channel) -> None:
+    def _subscribe(self, channel: Channel) -> None:
         with self._changed:
             self._channel = channel
             self._send(messages.Subscribe())
@@ -138,7 +150,7 @@ class ControllerClient:
         try:
             while True:
                 if poll.poll(_PROGRESS_INTERVAL_MS):
-                    self._hear(unless_refused(channel.receive()[0]))
+                    self._on_message(unless_refused(channel.receive()[0]))
                 if (progress := self.progress()) != reported:
                     reported = progress
                     self.report_progress()
@@ -149,10 +161,10 @@ class ControllerClient:
                 self._warn_at = time.monotonic() + _SILENT_SECONDS
                 self._channel = None
 
-    def _hear(self, message: messages.Message) -> None:
+    def _on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.ViewUpdate):
             with self._changed:
-                self.view, self._heard = message.view, message.heard
+                self.view, self._acknowledged = message.view, message.heard
                 self._notify(self.view)
 
     def _notify(self, view: View | None) -> None:
@@ -162,5 +174,5 @@ class ControllerClient:
 
 
 @cache
-def controller_client_for(place: WorkerEnvironment) -> ControllerClient:
-    return ControllerClient(place)
+def controller_client_for(env: WorkerEnvironment) -> ControllerClient:
+    return ControllerClient(env)

@@ -1,4 +1,4 @@
-"""`shoal.world()`: the ranks of a gang, connected."""
+"""`shoal.world()`: connects the ranks of a gang job, and returns their communicator."""
 
 import threading
 from contextlib import closing
@@ -18,7 +18,7 @@ from shoal.training.worker_environment import (
 
 
 class _Default(float):
-    """Tells a timeout that was left out from one that was given."""
+    """A float subclass that distinguishes the default timeout from one that was passed."""
 
 
 _DEFAULT_TIMEOUT = _Default(1800.0)
@@ -27,7 +27,7 @@ _world: tuple[Communicator, Mesh] | None = None
 
 
 def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
-    """The communicator of this gang, or a world of one under plain `python`.
+    """Return the communicator of this gang, or one of a single rank under plain `python`.
 
     The first call waits for every rank to make it. Later calls return the same communicator.
     `timeout` is how many seconds any one wait for another rank may last. It holds until a later
@@ -39,10 +39,10 @@ def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
         timeout = arguments.seconds("timeout", timeout)
         timeout = timeout if timeout < threading.TIMEOUT_MAX else None
     with _lock:
-        place = worker_environment()
+        env = worker_environment()
         if _world is None:
-            is_alone = place is None or place.max_workers == 1
-            mesh = Mesh.alone() if is_alone or not place else _join(place, timeout)
+            is_alone = env is None or env.max_workers == 1
+            mesh = Mesh.alone() if is_alone or not env else _join(env, timeout)
             _world = Communicator(mesh), mesh
         communicator, mesh = _world
         if is_given:
@@ -50,25 +50,26 @@ def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
         return communicator
 
 
-def _join(place: WorkerEnvironment, timeout: float | None) -> Mesh:
-    if place.mode is not Mode.GANG:
+def _join(env: WorkerEnvironment, timeout: float | None) -> Mesh:
+    """Exchange addresses with the other ranks through the controller, and connect to them."""
+    if env.mode is not Mode.GANG:
         raise InvalidArgument(
             "shoal.world() needs a fixed set of ranks, and this job is elastic. "
-            f"Run it with -n {place.max_workers}, or use shoal.iterate."
+            f"Run it with -n {env.max_workers}, or use shoal.iterate."
         )
-    link, rank = controller_client_for(place), place.worker.slot
+    client, rank = controller_client_for(env), env.worker.slot
     interrupt = Interrupt()
-    with closing(place.listen()) as listener:
+    with closing(env.listen()) as listener:
         address = address_of(listener)
-        link.present(world=address, worlds=place.next_number("worlds"))
-        view = link.wait(lambda view: address in view.world or view.absent, timeout)
+        client.report_presence(world=address, worlds=env.next_number("worlds"))
+        view = client.wait(lambda view: address in view.world or view.absent, timeout)
         if address not in view.world:
-            raise _why_not(view, timeout)
+            raise _join_error(view, timeout)
         peers = [endpoint_of(peer) for peer in view.world]
         return connect(listener, rank, peers, generation=0, interrupt=interrupt, timeout=timeout)
 
 
-def _why_not(view: View, timeout: float | None) -> PeerLost:
+def _join_error(view: View, timeout: float | None) -> PeerLost:
     if view.absent:
         return PeerLost(
             f"rank {view.absent[0]} exited without calling shoal.world(). Every rank must call it."

@@ -1,4 +1,4 @@
-"""`shoal.iterate`: rounds of map, reduce and update."""
+"""`shoal.iterate`: fault-tolerant iterations of map, reduce and update."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from shoal.errors import InvalidArgument
 from shoal.training import arguments
 from shoal.training.context import TaskContext
-from shoal.training.elastic.driver import drive
+from shoal.training.elastic.driver import run_replica
 from shoal.training.map_reduce import (
     INLINE_BYTES,
     OPERATIONS,
@@ -19,7 +19,7 @@ from shoal.training.map_reduce import (
 from shoal.training.partitions import PartitionCache
 from shoal.training.replica import Snapshot, StateVersion, TrainingOptions
 from shoal.training.state.packing import (
-    WORTH_SPARING_A_COPY,
+    ZERO_COPY_BYTES,
     BufferPool,
     Packed,
     decode_layout,
@@ -34,14 +34,17 @@ _DONE, _PAUSE = 1, 2
 
 @dataclass(frozen=True)
 class Done(Generic[State]):
-    """Return this from `update` to end the call with `state`."""
+    """A wrapper for the final state. Return it from `update` to end `iterate` with `state`."""
 
     state: State
 
 
 @dataclass(frozen=True)
 class Result(Generic[State]):
-    """`iterations` counts all rounds, resumed ones too. `is_leader` is true in one worker."""
+    """What `iterate` returns: the final state, and the iterations run, resumed ones included.
+
+    `is_leader` is true in exactly one worker.
+    """
 
     state: State
     iterations: int
@@ -67,27 +70,27 @@ def iterate(
 ) -> Result[State]:
     """Repeat `state = update(state, reduce(map(state, load(p)) for each partition p))`.
 
-    The result has the same bits for any number of workers, whichever of them die on the way,
-    provided that the functions are deterministic. `map` and `update` may run more than once for a
-    round, so all that they remember belongs in the state.
+    The result is bitwise identical for any number of workers, whichever of them die on the way,
+    provided that the functions are deterministic. `map` and `update` may run more than once for an
+    iteration, so all that they remember belongs in the state.
 
     Args:
         state: An array, or dicts, lists and tuples of arrays and scalars.
-        partitions: Into how many parts the data is cut. The bits depend on this number.
+        partitions: Into how many parts the data is cut. The exact result depends on this number.
         load: Called once for each partition that a worker takes.
         map: Returns a value that is nested like a state. The state is read-only here.
         reduce: "sum", "min", "max", or an associative function of two whole values.
         update: Runs on the leader. Returns the next state, or `Done(final_state)`.
-        iterations: At most this many rounds. None runs until `Done`.
+        iterations: At most this many iterations. None runs until `Done`.
         chunk_bytes: The size of the pieces in which a built-in reduction is pipelined.
-        checkpoint: A folder to save to and resume from, also across jobs.
-        checkpoint_every: Seconds between background saves.
+        checkpoint: A directory to save to and resume from, also across jobs.
+        checkpoint_every: Seconds between background checkpoints.
         threads: Threads of the math libraries inside the functions.
         seed: The seed of `current().rng`.
-        round_timeout: Replace a worker that spends more seconds than this on one round.
+        round_timeout: Replace a worker that spends more seconds than this on one iteration.
         rebalance: Move partitions away from a worker that is steadily slower.
     """
-    schedule = arguments.schedule(
+    options = arguments.training_options(
         partitions=partitions,
         iterations=iterations,
         seed=seed,
@@ -101,42 +104,42 @@ def iterate(
         reduce=reduce if isinstance(reduce, str) else "a function",
     )
     functions = arguments.function("map", map), reduce, arguments.function("update", update)
-    replica = _MapReduceUpdate(state, schedule, *functions)
+    replica = _MapReduceUpdate(state, options, *functions)
     del state  # the replica lets go of it once it has a state of its own
-    is_leader = drive(schedule, replica)
-    stamp, final = replica.snapshot()
-    return Result(final.unpack(writable=True), stamp.rounds, is_leader)
+    is_leader = run_replica(options, replica)
+    version, final = replica.snapshot()
+    return Result(final.unpack(writable=True), version.rounds, is_leader)
 
 
 class _MapReduceUpdate:
-    """A `Replica` whose leader updates the state and broadcasts it."""
+    """One worker's copy of an `iterate` computation. The leader broadcasts each new state."""
 
     def __init__(
         self,
         initial: Any,
-        schedule: TrainingOptions,
+        options: TrainingOptions,
         mapper: Callable[[Any, Any], Any],
         reducer: str | Callable[[Any, Any], Any],
         updater: Callable[[Any, Any], Any],
     ) -> None:
         self._initial_layout, self._initial_leaves = flatten(initial, "the state")
-        self._seed = schedule.seed
+        self._seed = options.seed
         self._mapper, self._updater = mapper, updater
         self._pool = BufferPool()
         self._current: Snapshot | None = None
         self._reduction: MapReduce
         if callable(reducer):
-            self._reduction = CustomMapReduce(reducer, lambda: self._here("the reducer"))
+            self._reduction = CustomMapReduce(reducer, lambda: self._context("the reducer"))
         elif isinstance(reducer, str) and reducer in OPERATIONS:
-            self._reduction = ElementwiseMapReduce(reducer, schedule.chunk_bytes)
+            self._reduction = ElementwiseMapReduce(reducer, options.chunk_bytes)
         else:
             raise InvalidArgument(
                 f"reduce must be 'sum', 'min', 'max' or a function, not {reducer!r}."
             )
 
     @property
-    def stamp(self) -> StateVersion | None:
-        return self._current and self._current.stamp
+    def version(self) -> StateVersion | None:
+        return self._current and self._current.version
 
     def initial_state(self) -> Packed:
         return self._pool.pack(self._initial_layout, self._initial_leaves)
@@ -148,55 +151,58 @@ class _MapReduceUpdate:
         assert self._current is not None
         return self._current
 
-    def adopt(self, snapshot: Snapshot) -> None:
+    def load_snapshot(self, snapshot: Snapshot) -> None:
         self._current = snapshot
         self._initial_leaves.clear()
-        self._reduction.forget()
+        self._reduction.clear_subtotals()
 
-    def step(self, team: WorkerGroup, shelf: PartitionCache) -> bool:
-        stamp, state = self.snapshot()
-        mesh, leader = team.mesh, team.plan.root
+    def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
+        version, state = self.snapshot()
+        mesh, leader = group.mesh, group.plan.root
 
         def map_partition(partition: int) -> Any:
-            here = TaskContext("map", self._seed, stamp.rounds, partition)
+            context = TaskContext("map", self._seed, version.rounds, partition)
             # Unpacked anew each time, or a change to a dict would reach the next partition.
-            return team.call(here, self._mapper, state.unpack(writable=False), shelf.get(partition))
+            return group.call(
+                context, self._mapper, state.unpack(writable=False), cache.get(partition)
+            )
 
-        total = self._reduction.run(team, map_partition)
+        total = self._reduction.run(group, map_partition)
         if total is not None:
-            following, is_done = self._update(team, state, total)
-            flags = _DONE * is_done | _PAUSE * team.wants_pause()
+            next_state, is_done = self._update(group, state, total)
+            flags = _DONE * is_done | _PAUSE * group.wants_pause()
             # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
-            self.adopt(
-                Snapshot(StateVersion(stamp.rounds + 1, team.generation, is_done), following)
+            self.load_snapshot(
+                Snapshot(StateVersion(version.rounds + 1, group.generation, is_done), next_state)
             )
             if mesh.size > 1:
-                is_small = following.layout.nbytes <= INLINE_BYTES
-                data = following.buffer.tobytes() if is_small else b""
+                is_small = next_state.layout.nbytes <= INLINE_BYTES
+                data = next_state.buffer.tobytes() if is_small else b""
                 mesh.broadcast_message(
-                    b"%c%b\0%b" % (flags, following.layout.encoded, data), leader
+                    b"%c%b\0%b" % (flags, next_state.layout.encoded, data), leader
                 )
                 if not is_small:
-                    mesh.broadcast(following.buffer, leader)
+                    mesh.broadcast(next_state.buffer, leader)
         else:
             message = mesh.broadcast_message(None, leader)
             flags, (layout, _, data) = message[0], message[1:].partition(b"\0")
-            following = self._pool.take(decode_layout(layout))
+            next_state = self._pool.take(decode_layout(layout))
             if data:
-                following.buffer.data[:] = data
+                next_state.buffer.data[:] = data
             else:
-                mesh.broadcast(following.buffer, leader)
+                mesh.broadcast(next_state.buffer, leader)
             is_done = bool(flags & _DONE)
-            self.adopt(
-                Snapshot(StateVersion(stamp.rounds + 1, team.generation, is_done), following)
+            self.load_snapshot(
+                Snapshot(StateVersion(version.rounds + 1, group.generation, is_done), next_state)
             )
         return bool(flags & _PAUSE)
 
-    def _update(self, team: WorkerGroup, state: Packed, total: Packed) -> tuple[Packed, bool]:
+    def _update(self, group: WorkerGroup, state: Packed, total: Packed) -> tuple[Packed, bool]:
+        """Call the user's `update`. Return the next state, and whether it was `Done`."""
         # A copy, so that `update` may change it in place and yet be run again.
         copy = self._pool.copy(state)
         operands = copy.unpack(writable=True), total.unpack(writable=True)
-        outcome = team.call(self._here("update"), self._updater, *operands)
+        outcome = group.call(self._context("update"), self._updater, *operands)
         del operands
         is_done = isinstance(outcome, Done)
         if outcome is None and state.layout.leaves:
@@ -207,9 +213,9 @@ class _MapReduceUpdate:
             outcome.state if is_done else outcome, "the state that update returned"
         )
         del outcome
-        if layout is copy.layout and layout.nbytes > WORTH_SPARING_A_COPY and copy.absorb(leaves):
+        if layout is copy.layout and layout.nbytes > ZERO_COPY_BYTES and copy.overwrite(leaves):
             return copy, is_done
         return self._pool.pack(layout, leaves), is_done
 
-    def _here(self, function: str) -> TaskContext:
-        return TaskContext(function, self._seed, self.snapshot().stamp.rounds, None)
+    def _context(self, function: str) -> TaskContext:
+        return TaskContext(function, self._seed, self.snapshot().version.rounds, None)

@@ -1,4 +1,4 @@
-"""Who works on which partitions, and the data that one worker has loaded."""
+"""The assignment of data partitions to workers, and a worker's cache of loaded partitions."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from shoal.training.context import TaskContext, call_user
 
 
 def home_blocks(count: int, workers: int, start: int = 0) -> list[range]:
-    """A contiguous run for each worker. Their lengths differ by at most one.
+    """Split `count` partitions into a default range for each worker, of near-equal lengths.
 
     They are found by halving, as the reduction tree is, so they tend to be whole subtrees of it.
     """
@@ -21,13 +21,13 @@ def home_blocks(count: int, workers: int, start: int = 0) -> list[range]:
 
 
 def assign(count: int, loaded: Sequence[Collection[int]], *, avoid_loads: bool) -> list[int]:
-    """The worker for each partition, given what each has loaded.
+    """Return the worker that owns each partition, given the partitions that each has loaded.
 
     Shares are even, and within that as few partitions as possible move. With `avoid_loads`, a
     partition that anybody has loaded stays with somebody who has, even if shares are then uneven.
     """
     homes = home_blocks(count, len(loaded))
-    room = [len(home) for home in homes]
+    vacancies = [len(home) for home in homes]
     holders: list[list[int]] = [[] for _ in range(count)]
     for worker, partitions in enumerate(loaded):
         for partition in partitions:
@@ -36,33 +36,33 @@ def assign(count: int, loaded: Sequence[Collection[int]], *, avoid_loads: bool) 
 
     def give(partition: int, worker: int) -> None:
         owners[partition] = worker
-        room[worker] -= 1
+        vacancies[worker] -= 1
 
-    # Who has loaded least chooses first, as it has the fewest ways to fill its share.
+    # The worker with the fewest loaded chooses first, as it has the fewest ways to fill its share.
     for worker in sorted(range(len(loaded)), key=lambda worker: len(loaded[worker])):
         home = homes[worker]
         for partition in sorted(loaded[worker], key=lambda p: (p not in home, p)):
-            if room[worker] > 0 and owners[partition] < 0:
+            if vacancies[worker] > 0 and owners[partition] < 0:
                 give(partition, worker)
     for worker, home in enumerate(homes):
         for partition in home:
             if owners[partition] < 0 and avoid_loads and holders[partition]:
-                give(partition, max(holders[partition], key=room.__getitem__))
-            elif owners[partition] < 0 and room[worker] > 0:
+                give(partition, max(holders[partition], key=vacancies.__getitem__))
+            elif owners[partition] < 0 and vacancies[worker] > 0:
                 give(partition, worker)
     worker = 0
     for partition in range(count):
         if owners[partition] < 0:
-            while room[worker] <= 0:
+            while vacancies[worker] <= 0:
                 worker += 1
             give(partition, worker)
     return owners
 
 
 class PartitionCache:
-    """The partitions that this worker has loaded.
+    """The data partitions that this worker has loaded.
 
-    Those that it no longer works on are kept for when they come back, as long as the shelf holds
+    Those that it does not own any more are kept in case they come back, as long as the cache holds
     no more than `capacity`: the share that the worker must be able to hold in any case.
     """
 
@@ -78,11 +78,12 @@ class PartitionCache:
 
     def get(self, partition: int) -> Any:
         if partition not in self._data:
-            here = TaskContext("load", self._seed, None, partition)
-            self._data[partition] = call_user(here, self._load, partition)
+            context = TaskContext("load", self._seed, None, partition)
+            self._data[partition] = call_user(context, self._load, partition)
         return self._data[partition]
 
-    def make_room_for(self, wanted: Collection[int]) -> None:
+    def evict_for(self, wanted: Collection[int]) -> None:
+        """Drop other partitions, oldest first, until those in `wanted` fit in the capacity."""
         spare = [partition for partition in self._data if partition not in wanted]
         for partition in spare[: max(0, len(spare) + len(wanted) - self._capacity)]:
             del self._data[partition]

@@ -1,4 +1,4 @@
-"""A computation of which every worker holds a whole copy, as recovery and saving see it."""
+"""The interface of a worker's copy of the training state, as recovery and checkpoints use it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,28 +13,30 @@ from shoal.training.worker_group import WorkerGroup
 
 
 class StateVersion(NamedTuple):
-    """Identifies a state, and orders states by how far on they are."""
+    """The version of a training state. Versions sort by progress, the newest last."""
 
-    rounds: int
+    rounds: int  # iterations finished
     generation: int  # in which it was computed
-    is_done: bool = False  # the user's function said so
+    is_done: bool = False  # the user's function ended the training
 
 
 class Snapshot(NamedTuple):
-    stamp: StateVersion
+    """A training state in one flat buffer, with its version."""
+
+    version: StateVersion
     state: Packed
 
 
 # Field names are spelt out so that renaming an attribute cannot change the checkpoint format.
 class StateSignature(Struct, frozen=True):
-    """What must be equal for two processes, or a process and a save, to be doing the same thing."""
+    """What must match for two workers, or a worker and a checkpoint, to share a training state."""
 
     partitions: int = field(name="partitions")
     seed: int = field(name="seed")
     shapes: dict[str, str] = field(name="shapes")  # of the initial state
 
-    def contrast(self, other: "StateSignature") -> tuple[str, str]:
-        """One way in which two identities differ, put in words for each."""
+    def describe_difference(self, other: "StateSignature") -> tuple[str, str]:
+        """Return the first difference between two signatures, as a phrase for each."""
         if self.partitions != other.partitions:
             return f"partitions={self.partitions}", f"partitions={other.partitions}"
         if self.seed != other.seed:
@@ -45,7 +47,7 @@ class StateSignature(Struct, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """The settings that every kind of replica takes."""
+    """The validated arguments that `iterate` and `train` have in common."""
 
     partitions: int
     iterations: int | None
@@ -59,24 +61,31 @@ class TrainingOptions:
     round_timeout: float | None = None
     rebalance: bool = True
 
-    def is_over(self, stamp: StateVersion) -> bool:
-        return stamp.is_done or (self.iterations is not None and stamp.rounds >= self.iterations)
+    def is_over(self, version: StateVersion) -> bool:
+        return version.is_done or (
+            self.iterations is not None and version.rounds >= self.iterations
+        )
 
 
 class Replica(Protocol):
+    """One worker's full copy of a computation. `iterate` and `train` each implement it."""
+
     @property
-    def stamp(self) -> StateVersion | None:
-        """None until it has adopted a state."""
+    def version(self) -> StateVersion | None:
+        """The version of the current state, or None until a snapshot has been loaded."""
 
     def initial_state(self) -> Packed: ...
 
     def shapes(self) -> dict[str, str]:
-        """The descriptions in the initial state's layout."""
+        """Return a description of each part of the initial state, by its path."""
 
     def snapshot(self) -> Snapshot:
-        """The last finished round, which will never change. Any thread may ask."""
+        """Return an immutable state as of the last finished iteration. Safe from any thread."""
 
-    def adopt(self, snapshot: Snapshot) -> None: ...
+    def load_snapshot(self, snapshot: Snapshot) -> None: ...
 
-    def step(self, team: WorkerGroup, shelf: PartitionCache) -> bool:
-        """Finish one round, or raise with nothing changed. True if the leader wants a pause."""
+    def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
+        """Run one iteration, or raise with nothing changed. Return whether to pause.
+
+        The leader asks for a pause so that the workers can regroup or rebalance.
+        """

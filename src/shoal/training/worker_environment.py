@@ -1,4 +1,4 @@
-"""This process's place in a job, as its environment tells it."""
+"""This worker's identity and its job's settings, read from the `SHOAL_*` environment variables."""
 
 import fcntl
 import hashlib
@@ -16,6 +16,8 @@ from shoal.records.membership import Address
 
 @dataclass(frozen=True)
 class WorkerEnvironment:
+    """The identity, node and controller contact of one worker in a gang or elastic job."""
+
     worker: WorkerId
     mode: Mode
     min_workers: int
@@ -28,9 +30,13 @@ class WorkerEnvironment:
     pid: int
 
     def next_number(self, what: str) -> int:
-        """Count from 0 across all of a worker's processes, for `python a.py && python b.py`."""
-        with (self.scratch / what).open("ab") as tally:
-            return tally.truncate(tally.tell() + 1) - 1  # its length, which needs no room on disk
+        """Return the next value, from 0, of the counter `what`.
+
+        All of a worker's processes share it, so that `python a.py && python b.py` keeps counting.
+        """
+        with (self.scratch / what).open("ab") as counter:
+            # The count is the file's length, which needs no disk space.
+            return counter.truncate(counter.tell() + 1) - 1
 
     def listen(self) -> Listener:
         return Listener(self.address, self.secret.encode(), shared_memory=may_share_memory())
@@ -46,15 +52,18 @@ def may_share_memory() -> bool:
 
 
 def worker_environment() -> WorkerEnvironment | None:
-    """None under plain `python`, and in an independent job, whose workers are each on their own."""
-    found = _read_placement()
+    """Return this worker's environment, or None under plain `python` or in an independent job."""
+    found = _read_environment()
     if found is not None and found.pid != os.getpid():
-        raise _not_the_only_one()
+        raise _second_process_error()
     return found
 
 
 def independent_worker() -> tuple[str, int] | None:
-    """In an independent job: a name that no other controller's job has, and this worker's slot."""
+    """Return a job key and this worker's slot in an independent job, or None in any other case.
+
+    Unlike a job id, the key is unique across controllers.
+    """
     variables = os.environ
     if variables.get(environment.MODE) != Mode.INDEPENDENT:
         return None
@@ -72,7 +81,7 @@ def endpoint_of(address: Address) -> Endpoint:
 
 
 @cache
-def _read_placement() -> WorkerEnvironment | None:
+def _read_environment() -> WorkerEnvironment | None:
     variables = os.environ
     if variables.get(environment.MODE, Mode.INDEPENDENT) == Mode.INDEPENDENT:
         return None
@@ -83,7 +92,7 @@ def _read_placement() -> WorkerEnvironment | None:
         lock = os.open(scratch / "lock", os.O_WRONLY | os.O_CREAT)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
-        raise _not_the_only_one() from None
+        raise _second_process_error() from None
     return WorkerEnvironment(
         worker=WorkerId(variables[environment.JOB_ID], slot, attempt),
         mode=Mode(variables[environment.MODE]),
@@ -98,7 +107,7 @@ def _read_placement() -> WorkerEnvironment | None:
     )
 
 
-def _not_the_only_one() -> InvalidArgument:
+def _second_process_error() -> InvalidArgument:
     return InvalidArgument(
         "another process of this worker already uses shoal's training or collectives. "
         "Only one at a time can: call them from the worker's main process."

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the `torch.distributed` backend."""
+
 import importlib.util
 import sys
 from pathlib import Path
@@ -7,7 +9,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def program():
-    """The command for one of the scripts in ranks/. They import torch; the tests need not."""
+    """A function that returns the command for a script in ranks/. Skips if torch is missing."""
     if importlib.util.find_spec("torch") is None:
         pytest.skip("torch is not installed")
     return lambda name: [sys.executable, str(Path(__file__).parent / "ranks" / f"{name}.py")]

@@ -1,4 +1,4 @@
-"""Real ranks run the scripts in ranks/, which hold most of the assertions."""
+"""The `torch.distributed` backend, on real ranks. The scripts in ranks/ hold most assertions."""
 
 import json
 import os
@@ -11,15 +11,15 @@ from support.cli import clean_environment, shoal_run
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1}
 
 
-def gang(size, command, folder, *options, **env):
-    run = shoal_run("-n", size, *options, "--", *command, cwd=folder, env=LOOPBACK | env)
+def gang(size, command, directory, *options, **env):
+    run = shoal_run("-n", size, *options, "--", *command, cwd=directory, env=LOOPBACK | env)
     assert run.code == 0, run.stderr
     return run
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def on_device(request):
-    """What goes before a rank's command. The ranks share one GPU."""
+    """The command prefix that runs a rank on the CPU or on a GPU, which the ranks share."""
     if request.param == "cpu":
         return []
     if not shutil.which("nvidia-smi") or not pytest.importorskip("torch").cuda.is_available():
@@ -32,7 +32,7 @@ def test_every_operation_gives_the_right_answer(tmp_path, program, on_device):
     assert run.stdout.count("passed over") == 6
 
 
-def test_ddp_has_the_bits_of_gloo(tmp_path, program, on_device):
+def test_ddp_is_bitwise_identical_to_gloo(tmp_path, program, on_device):
     run = gang(2, on_device + program("ddp"), tmp_path, "--max-restarts", 0)
     assert run.stdout.count("matches") == 16
 

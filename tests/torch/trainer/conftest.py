@@ -1,3 +1,5 @@
+"""Fixtures for the tests of `shoal.torch.train`."""
+
 import itertools
 
 import pytest
@@ -7,5 +9,5 @@ from shoal.training.elastic import driver
 
 @pytest.fixture
 def restart(monkeypatch):
-    """After a call of this, `train` takes itself for the first call of a new process."""
+    """A function that resets the call counter, so that `train` acts as in a new process."""
     return lambda: monkeypatch.setattr(driver, "_calls_alone", itertools.count())

@@ -44,7 +44,7 @@ def fit(model, optimizer=None, **options):
 
 
 def plain_loop(model, optimizer, scheduler, batches, loss, steps, clip=None):
-    """Yields each step's mean loss and gradient norm."""
+    """Train with an ordinary torch loop, and yield each step's mean loss and gradient norm."""
     for step in range(steps):
         optimizer.zero_grad()
         total, twins = 0.0, [model, *(copy.deepcopy(model) for _ in batches[1:])]
@@ -63,7 +63,7 @@ def plain_loop(model, optimizer, scheduler, batches, loss, steps, clip=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_it_agrees_with_a_plain_loop_over_the_same_batches(device):
+def test_train_agrees_with_a_plain_loop_over_the_same_batches(device):
     def loss(model, data, step):
         partition, x, y = data
         torch.manual_seed(100 * step + partition)
@@ -130,6 +130,8 @@ def test_sparse_gradients_touch_the_same_rows_as_in_a_plain_loop(kind, tmp_path,
 
 
 class Homemade(rates.LRScheduler):
+    """A user's scheduler whose state holds a function, another scheduler and a deque."""
+
     def __init__(self, optimizer):
         self.shape = lambda step: 1 / (1 + step)
         self.inner = rates.ExponentialLR(optimizer, 0.9)
@@ -162,7 +164,7 @@ RECIPES = {
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_resumed_run_has_the_bits_of_an_unbroken_one(recipe, device, tmp_path, restart):
+def test_a_resumed_run_is_bitwise_identical_to_an_unbroken_one(recipe, device, tmp_path, restart):
     dtype, make_optimizer, make_scheduler = RECIPES[recipe]
 
     def run(steps, **options):
@@ -316,17 +318,17 @@ def test_an_interrupted_step_is_saved_whole_or_not_at_all(place, tmp_path, resta
     assert steps[0] == (0 if place == "error in the optimizer" else 3)
 
 
-def test_background_saves_are_of_whole_steps(tmp_path, monkeypatch, restart):
-    saves, saved = {}, threading.Event()
+def test_background_checkpoints_are_of_whole_steps(tmp_path, monkeypatch, restart):
+    checkpoints, saved = {}, threading.Event()
 
     def write(_, snapshot):
-        saves[snapshot.stamp.rounds] = snapshot.state.unpack(writable=True)["model"]
+        checkpoints[snapshot.version.rounds] = snapshot.state.unpack(writable=True)["model"]
         saved.set()
 
     def loss(model, data, step):
         value = squares(model, data, step)
         if step and not shoal.current().partition:
-            while step not in saves:
+            while step not in checkpoints:
                 assert saved.wait(60)
                 saved.clear()
         return value
@@ -337,12 +339,12 @@ def test_background_saves_are_of_whole_steps(tmp_path, monkeypatch, restart):
     monkeypatch.setattr("shoal.training.checkpoint.in_directory.DirectoryCheckpoints.write", write)
     model, states = mlp(), {}
     fit(model, loss=loss, on_step=remember, checkpoint=tmp_path, checkpoint_every=0)
-    torch.testing.assert_close(from_plain(saves), states, rtol=0, atol=0)
+    torch.testing.assert_close(from_plain(checkpoints), states, rtol=0, atol=0)
 
 
 def test_memory_grows_with_the_logarithm_of_the_partitions():
     def copies_held(partitions):
-        """torch's own gradients that are alive at once, and the flat ones, which NumPy holds."""
+        """Return the peak number of gradient copies alive, in torch and in NumPy buffers."""
         model, alive, peaks = nn.Linear(4, 100_000, bias=False), weakref.WeakSet(), []
 
         def count(weight):
@@ -361,7 +363,7 @@ def test_memory_grows_with_the_logarithm_of_the_partitions():
     assert [copies_held(partitions) for partitions in (2, 8, 64)] == [1, 3, 6]
 
 
-def test_a_save_of_another_model_or_optimizer_is_refused(tmp_path, restart):
+def test_a_checkpoint_of_another_model_or_optimizer_is_refused(tmp_path, restart):
     restart()
     fit(mlp(), checkpoint=tmp_path)
     restart()
@@ -427,4 +429,4 @@ def test_what_cannot_work_is_refused(message):
 def test_without_torch_the_import_says_what_to_install():
     code = "import sys; sys.modules['torch'] = None; import shoal.torch"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stderr.endswith("In shoal's folder: pip install '.[torch]'\n")
+    assert done.stderr.endswith("In shoal's directory: pip install '.[torch]'\n")

@@ -1,4 +1,4 @@
-"""`train` on a GPU, which the workers share. `test_alone.py` has more cases for one."""
+"""`train` on a GPU, which the workers share. `test_alone.py` has more single-process GPU cases."""
 
 import json
 import os
@@ -26,27 +26,27 @@ def command(**settings):
     return ["env", gpu, sys.executable, torch_trainer.__file__, settings]
 
 
-def outcomes(folder):
-    return [result["outcome"] for result in trainer.read_journal(folder, "result")]
+def outcomes(directory):
+    return [result["outcome"] for result in trainer.read_journal(directory, "result")]
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("alone")
-    subprocess.run(command(), cwd=folder, env=clean_environment(folder), check=True)
-    [outcome] = outcomes(folder)
+    directory = tmp_path_factory.mktemp("alone")
+    subprocess.run(command(), cwd=directory, env=clean_environment(directory), check=True)
+    [outcome] = outcomes(directory)
     return outcome
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_workers_end_with_the_bits_of_a_lone_process(workers, alone, tmp_path):
+def test_workers_match_a_single_process_bitwise(workers, alone, tmp_path):
     run = shoal_run("-n", workers, "--", *command(), cwd=tmp_path)
     assert run.code == 0, run
     assert outcomes(tmp_path) == [alone] * workers
     assert len({entry["worker"] for entry in trainer.read_journal(tmp_path, "loss")}) == workers
 
 
-def test_killed_workers_change_no_bit(alone, tmp_path):
+def test_killed_workers_do_not_change_the_result(alone, tmp_path):
     faults = [
         {"at": "loss", "iteration": 3, "worker": 2},
         {"at": "optimizer", "iteration": 6, "worker": 0},
@@ -60,11 +60,11 @@ def test_killed_workers_change_no_bit(alone, tmp_path):
 def test_two_workers_resume_what_three_saved(alone, tmp_path):
     options = {"checkpoint": str(tmp_path / "saves")}
     for workers, steps in [(3, 5), (2, 12)]:
-        (folder := tmp_path / str(workers)).mkdir()
-        run = shoal_run("-n", workers, "--", *command(steps=steps, options=options), cwd=folder)
+        (directory := tmp_path / str(workers)).mkdir()
+        run = shoal_run("-n", workers, "--", *command(steps=steps, options=options), cwd=directory)
         assert run.code == 0, run
-    assert min(entry["iteration"] for entry in trainer.read_journal(folder, "loss")) == 5
-    assert outcomes(folder) == [alone] * 2
+    assert min(entry["iteration"] for entry in trainer.read_journal(directory, "loss")) == 5
+    assert outcomes(directory) == [alone] * 2
 
 
 def squares(model, data, step):
@@ -79,7 +79,7 @@ def fit(model, optimizer, **options):
 
 @pytest.fixture
 def resumes_exactly(tmp_path, restart):
-    """`build` returns a model and its optimizer."""
+    """A check that a resumed run equals an unbroken one. `build` makes a model and optimizer."""
 
     def run(build, steps, **options):
         restart()
@@ -87,8 +87,8 @@ def resumes_exactly(tmp_path, restart):
         model, optimizer = build()
         fit(model, optimizer, steps=steps, **options)
         state = [optimizer.state[parameter] for parameter in model.parameters()]
-        homes = [{key: getattr(x, "device", None) for key, x in each.items()} for each in state]
-        return digest(model, optimizer), homes
+        devices = [{key: getattr(x, "device", None) for key, x in each.items()} for each in state]
+        return digest(model, optimizer), devices
 
     def check(build, **options):
         halfway = run(build, 3, checkpoint=tmp_path, **options)
@@ -159,12 +159,15 @@ def test_code_that_the_backward_pass_runs_again_knows_where_it_is():
     assert seen == [0, 0, 1, 1, 2, 2]
 
 
-def test_a_background_save_waits_for_an_optimizer_on_another_stream(tmp_path, monkeypatch, restart):
-    saves, saved = {}, threading.Condition()
+def test_a_background_checkpoint_waits_for_an_optimizer_on_another_stream(
+    tmp_path, monkeypatch, restart
+):
+    checkpoints, saved = {}, threading.Condition()
 
     def write(_, snapshot):
         with saved:
-            saves[snapshot.stamp.rounds] = snapshot.state.unpack(writable=True)["model"]["bias"][0]
+            state = snapshot.state.unpack(writable=True)
+            checkpoints[snapshot.version.rounds] = state["model"]["bias"][0]
             saved.notify()
 
     def count_slowly(*_):
@@ -173,7 +176,7 @@ def test_a_background_save_waits_for_an_optimizer_on_another_stream(tmp_path, mo
 
     def loss(model, data, step):
         with saved:
-            assert not step or saved.wait_for(lambda: step in saves, 60)
+            assert not step or saved.wait_for(lambda: step in checkpoints, 60)
         return model.weight.sum()
 
     monkeypatch.setattr("shoal.training.checkpoint.in_directory.DirectoryCheckpoints.write", write)
@@ -183,4 +186,4 @@ def test_a_background_save_waits_for_an_optimizer_on_another_stream(tmp_path, mo
         nn.init.zeros_(model.bias)
         (optimizer := optim.SGD(model.parameters())).register_step_post_hook(count_slowly)
         fit(model, optimizer, steps=4, loss=loss, checkpoint=tmp_path, checkpoint_every=0)
-    assert saves == {step: step for step in range(1, 5)}
+    assert checkpoints == {step: step for step in range(1, 5)}

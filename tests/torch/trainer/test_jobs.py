@@ -1,4 +1,4 @@
-"""The same bits on real workers, whatever happens to them."""
+"""`train` gives bitwise identical results on real workers, through kills and preemption."""
 
 import json
 import re
@@ -32,21 +32,23 @@ def command(settings):
     return [sys.executable, torch_trainer.__file__, json.dumps(settings)]
 
 
-def check_outcome(folder, settings):
-    """Every worker ended as a lone process does, and `on_step` saw one unbroken history."""
+def check_outcome(directory, settings):
+    """Assert that every worker ended as a single process does, and `on_step` saw every step."""
     expected, _ = torch_trainer.run(settings)
-    results = trainer.read_journal(folder, "result")
+    results = trainer.read_journal(directory, "result")
     assert all(result["outcome"] == expected for result in results)
     assert any(result["leader"] for result in results)
-    losses = sorted({(e["step"], e["loss"]) for e in trainer.read_journal(folder, "step")})
+    losses = sorted({(e["step"], e["loss"]) for e in trainer.read_journal(directory, "step")})
     assert [step for step, _ in losses] == list(range(expected["steps"]))
-    for entry in trainer.read_journal(folder, "memory"):
+    for entry in trainer.read_journal(directory, "memory"):
         assert entry["sum"] == pytest.approx(sum(x for _, x in losses[: entry["step"] + 1]))
     return results
 
 
-def repeated_steps(folder):
-    runs = Counter((e["iteration"], e["partition"]) for e in trainer.read_journal(folder, "loss"))
+def repeated_steps(directory):
+    runs = Counter(
+        (e["iteration"], e["partition"]) for e in trainer.read_journal(directory, "loss")
+    )
     # The first gradient that comes in pieces makes a worker run its partitions again.
     return {step for (step, _), count in runs.items() if count > 1} - {8, 9}
 
@@ -118,7 +120,7 @@ def test_sigterm_in_the_middle_of_the_optimizer_saves_a_whole_step(tmp_path, res
     restart()
     assert torch_trainer.run({"options": options, "steps": 5}) == torch_trainer.run({"steps": 5})
     restart()
-    with pytest.raises(Exception, match="already has 5 rounds"):
+    with pytest.raises(Exception, match="already has 5 iterations"):
         torch_trainer.run({"options": options, "steps": 4})
 
 
@@ -127,7 +129,7 @@ def test_the_convnet_example_learns_the_digits(capsys):
     assert float(re.search(r"(?m)^accuracy ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
 
 
-def test_a_gradient_that_is_not_a_number_has_the_bits_that_it_has_alone(tmp_path):
+def test_a_nan_gradient_is_the_canonical_nan_on_every_worker(tmp_path):
     script = """if True:
         import torch, shoal.torch
         model = torch.nn.Linear(40, 1, bias=False)

@@ -16,7 +16,7 @@ from support.training import command, digests, fired, run_alone, undisturbed
 
 from shoal.collective.dtypes import NAMES, dtype_named
 from shoal.errors import CheckpointError
-from shoal.training.checkpoint.file_format import saved_rounds
+from shoal.training.checkpoint.file_format import saved_iterations
 from shoal.training.checkpoint.in_directory import DirectoryCheckpoints
 from shoal.training.replica import Snapshot, StateSignature, StateVersion
 from shoal.training.state.packing import BufferPool, flatten
@@ -26,8 +26,8 @@ def saving(**options):
     return {"options": {"checkpoint": "saves", **options}}
 
 
-def updates(folder):
-    return [entry["iteration"] for entry in read_journal(folder, "update")]
+def updates(directory):
+    return [entry["iteration"] for entry in read_journal(directory, "update")]
 
 
 def test_a_job_continues_what_plain_python_began_and_the_other_way_round(tmp_path):
@@ -54,7 +54,7 @@ def snapshot_of(state, rounds=3):
     return Snapshot(StateVersion(rounds, 0), BufferPool().pack(*flatten(state, "the state")))
 
 
-def folder_for(path, state, call=0, partitions=4, seed=0):
+def checkpoints_in(path, state, call=0, partitions=4, seed=0):
     return DirectoryCheckpoints(
         path, call, StateSignature(partitions, seed, flatten(state, "")[0].descriptions)
     )
@@ -67,9 +67,9 @@ def test_every_type_survives_and_other_tools_can_read_the_file(tmp_path):
     state = {name: np.arange(5).astype(dtype_named(name)) for name in sorted(NAMES)}
     state["rest"] = [np.array(1.5, ml_dtypes.bfloat16), np.zeros((0, 3)), 7, "größe", None]
     written = snapshot_of(state)
-    folder_for(tmp_path, state).write(written)
-    read = folder_for(tmp_path, state).read(0, None)
-    assert read.stamp == written.stamp
+    checkpoints_in(tmp_path, state).write(written)
+    read = checkpoints_in(tmp_path, state).read(0, None)
+    assert read.version == written.version
     assert repr(read.state.unpack(writable=False)) == repr(state)
     tensors = safetensors.numpy.load_file(tmp_path / "call-0.safetensors")
     assert tensors["state['float32']"].tolist() == [0, 1, 2, 3, 4]
@@ -85,22 +85,22 @@ def test_every_type_survives_and_other_tools_can_read_the_file(tmp_path):
             None,
             r"\(300,\) as its initial state\['w'\].*\(2,\)",
         ),
-        ({}, 2, "already has 3 rounds"),
+        ({}, 2, "already has 3 iterations"),
     ],
 )
-def test_a_save_that_does_not_match_is_refused(tmp_path, change, iterations, words):
-    folder_for(tmp_path, STATE).write(snapshot_of(STATE))
+def test_a_checkpoint_that_does_not_match_is_refused(tmp_path, change, iterations, words):
+    checkpoints_in(tmp_path, STATE).write(snapshot_of(STATE))
     with pytest.raises(CheckpointError, match=words):
-        folder_for(tmp_path, **{"state": STATE} | change).read(0, iterations)
+        checkpoints_in(tmp_path, **{"state": STATE} | change).read(0, iterations)
 
 
 @pytest.mark.parametrize("name", ["call-0.safetensors", "call-1.safetensors"])
-def test_another_calls_save_is_refused(tmp_path, name):
-    folder_for(tmp_path / "old", STATE).write(snapshot_of(STATE))
-    folder = folder_for(tmp_path / "new", STATE, call=1)
+def test_another_calls_checkpoint_is_refused(tmp_path, name):
+    checkpoints_in(tmp_path / "old", STATE).write(snapshot_of(STATE))
+    directory = checkpoints_in(tmp_path / "new", STATE, call=1)
     (tmp_path / "old/call-0.safetensors").rename(tmp_path / "new" / name)
     with pytest.raises(CheckpointError, match=r"call .*number 1"):
-        folder.read(0, None)
+        directory.read(0, None)
 
 
 @pytest.mark.parametrize(
@@ -113,30 +113,30 @@ def test_another_calls_save_is_refused(tmp_path, name):
         (lambda data: data.replace(b'_format":"1"', b'_format":"9"'), "format 9.*Upgrade"),
     ],
 )
-def test_a_damaged_or_newer_save_is_refused_and_left_alone(tmp_path, damage, words):
-    folder = folder_for(tmp_path, STATE)
-    folder.write(snapshot_of(STATE))
+def test_a_damaged_or_newer_checkpoint_is_refused_and_left_alone(tmp_path, damage, words):
+    directory = checkpoints_in(tmp_path, STATE)
+    directory.write(snapshot_of(STATE))
     path = tmp_path / "call-0.safetensors"
     path.write_bytes(damaged := damage(path.read_bytes()))
     with pytest.raises(CheckpointError, match=words):
-        folder.read(0, None)
+        directory.read(0, None)
     assert path.read_bytes() == damaged
 
 
-def test_a_straggler_cannot_put_an_older_round_back(tmp_path):
-    folder = folder_for(tmp_path, STATE)
-    folder.write(snapshot_of(STATE, rounds=9))
-    folder.write(snapshot_of(STATE, rounds=4))
-    assert folder.read(0, None).stamp.rounds == 9
+def test_a_straggler_cannot_put_an_older_iteration_back(tmp_path):
+    directory = checkpoints_in(tmp_path, STATE)
+    directory.write(snapshot_of(STATE, rounds=9))
+    directory.write(snapshot_of(STATE, rounds=4))
+    assert directory.read(0, None).version.rounds == 9
 
 
-def test_a_folder_that_cannot_be_made_is_refused_before_any_work(tmp_path):
+def test_a_directory_that_cannot_be_made_is_refused_before_any_work(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(CheckpointError, match="cannot keep saves"):
-        folder_for(tmp_path / "file", STATE)
+    with pytest.raises(CheckpointError, match="cannot keep checkpoints"):
+        checkpoints_in(tmp_path / "file", STATE)
 
 
-def test_a_call_of_no_rounds_does_not_spoil_the_folder_for_the_next_run(tmp_path):
+def test_a_call_of_no_iterations_does_not_spoil_the_directory_for_the_next_run(tmp_path):
     script = """
         import shoal
         for rounds in (0, 3):
@@ -149,7 +149,9 @@ def test_a_call_of_no_rounds_does_not_spoil_the_folder_for_the_next_run(tmp_path
 
 
 @pytest.mark.parametrize("flags", [("-n", "1:1"), ("--mode", "independent")], ids=["job", "alone"])
-def test_a_full_disk_keeps_the_earlier_save_and_says_that_the_last_is_missing(tmp_path, flags):
+def test_a_full_disk_keeps_the_earlier_checkpoint_and_says_that_the_last_is_missing(
+    tmp_path, flags
+):
     script = """
         import os, time, safetensors.numpy, shoal
         save, failures = safetensors.numpy.save_file, []
@@ -171,9 +173,9 @@ def test_a_full_disk_keeps_the_earlier_save_and_says_that_the_last_is_missing(tm
     """
     run = shoal_run(*flags, "--", sys.executable, "-c", dedent(script), cwd=tmp_path)
     assert (run.code, run.stdout) == (0, "3\n"), run
-    assert run.stderr.count("could not save round 2") == 1
-    assert re.search("could not save round 3: .*No space.*will not resume from it", run.stderr)
-    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 1
+    assert run.stderr.count("could not save iteration 2") == 1
+    assert re.search("could not save iteration 3: .*No space.*will not resume from it", run.stderr)
+    assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 1
     assert not (tmp_path / "saves/.draft").exists()
 
 
@@ -181,12 +183,12 @@ PAUSED = saving() | {"faults": [{"at": "update", "iteration": 5, "do": "pause"}]
 
 
 @pytest.mark.parametrize("workers", ["2:2", "2"], ids=["elastic", "gang"])
-def test_ctrl_c_on_a_job_saves_the_last_finished_round(tmp_path, workers):
+def test_ctrl_c_on_a_job_saves_the_last_finished_iteration(tmp_path, workers):
     with shoal_running("-n", workers, "--", *command(PAUSED), cwd=tmp_path) as run:
         wait_until(lambda: fired(tmp_path))
         run.press_ctrl_c()
         assert run.wait().code == 130, run
-    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 5
+    assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 5
     assert run_alone(tmp_path, saving()).returncode == 0
     assert digests(tmp_path) == undisturbed({})
 
@@ -196,16 +198,16 @@ def test_sigterm_under_plain_python_saves_and_still_kills(tmp_path):
         wait_until(lambda: fired(tmp_path))
         alone.terminate()
     assert alone.returncode == -signal.SIGTERM
-    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 5
+    assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 5
 
 
-def test_an_exception_in_a_job_saves_the_last_finished_round(tmp_path):
+def test_an_exception_in_a_job_saves_the_last_finished_iteration(tmp_path):
     settings = saving() | {"faults": [{"at": "update", "iteration": 4, "do": "raise"}]}
     assert shoal_run("-n", "1:1", *command(settings), cwd=tmp_path).code == 1
-    assert saved_rounds(tmp_path / "saves/call-0.safetensors") == 4
+    assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 4
 
 
-def test_independent_workers_share_a_finished_save_but_not_one_that_they_write(tmp_path):
+def test_independent_workers_share_a_finished_checkpoint_but_not_one_that_they_write(tmp_path):
     def sweep(iterations):
         arguments = command(saving(iterations=iterations))
         return shoal_run("-n", 2, "--mode", "independent", *arguments, cwd=tmp_path)

@@ -1,4 +1,4 @@
-"""Errors that a restart would only meet again end the job at once."""
+"""Errors that a restart would only repeat, such as a user's exception, fail the job at once."""
 
 import sys
 
@@ -21,18 +21,18 @@ def test_an_exception_fails_the_job_with_its_traceback(tmp_path, fault, place):
     assert run.code == 1
     assert run.count("worker_started") == 2
     assert (run.count("worker_failed"), run.count("job_failed")) == (1, 1)
-    verdict = run.stderr[run.stderr.index("job 1 failed") :]
-    assert f"{place} raised ZeroDivisionError: planted" in verdict
-    assert 'raise ZeroDivisionError("planted")' in verdict
+    summary = run.stderr[run.stderr.index("job 1 failed") :]
+    assert f"{place} raised ZeroDivisionError: planted" in summary
+    assert 'raise ZeroDivisionError("planted")' in summary
 
 
-def run_script(folder, value="0", partitions="2", reduce="'sum'"):
+def run_script(directory, value="0", partitions="2", reduce="'sum'"):
     script = (
         "import os, numpy as np, shoal\n"
         f"shoal.iterate(0, partitions={partitions}, load=int, map=lambda s, p: {value},"
         f" reduce={reduce}, update=lambda s, t: s, iterations=2)"
     )
-    run = shoal_run("-n", "2:2", sys.executable, "-c", script, cwd=folder)
+    run = shoal_run("-n", "2:2", sys.executable, "-c", script, cwd=directory)
     assert run.code == 1
     assert run.count("worker_started") == 2
     return run.events[-1]["reason"]

@@ -1,4 +1,4 @@
-"""Workers die at every point of a call, and the job ends with the bits of an undisturbed one."""
+"""Workers die at every point of `iterate`, and the result is bitwise identical all the same."""
 
 import os
 import signal
@@ -10,20 +10,21 @@ from support.cli import shoal_run, shoal_running, wait_until
 from support.trainer import read_journal
 from support.training import command, digests, fired, leaders, undisturbed
 
-from shoal.training.checkpoint.file_format import saved_rounds
+from shoal.training.checkpoint.file_format import saved_iterations
 
 TCP = {"SHOAL_TRANSPORT": "tcp"}
 CHUNKED = {"options": {"chunk_bytes": 512}}
 
 
-def survive(folder, workers, faults, env=None, flags=(), **settings):
+def survive(directory, workers, faults, env=None, flags=(), **settings):
+    """Run a job with these faults, and assert that it gives the result of a fault-free run."""
     settings["faults"] = faults
-    run = shoal_run("-n", workers, *flags, "--", *command(settings), cwd=folder, env=env)
+    run = shoal_run("-n", workers, *flags, "--", *command(settings), cwd=directory, env=env)
     assert run.code == 0, run
-    assert fired(folder) == list(range(len(faults)))
-    assert digests(folder) == undisturbed(settings)
-    for call in digests(folder):
-        assert len({result["worker"] for result in leaders(folder, call)}) == 1
+    assert fired(directory) == list(range(len(faults)))
+    assert digests(directory) == undisturbed(settings)
+    for call in digests(directory):
+        assert len({result["worker"] for result in leaders(directory, call)}) == 1
     return run
 
 
@@ -45,7 +46,7 @@ def survive(folder, workers, faults, env=None, flags=(), **settings):
         ),
     ],
 )
-def test_one_death_repeats_at_most_one_round(tmp_path, fault):
+def test_one_death_repeats_at_most_one_iteration(tmp_path, fault):
     run = survive(tmp_path, "2:3", [fault])
     assert run.count("worker_failed") == 1
     assert run.count("worker_stopped") == 0
@@ -84,7 +85,7 @@ def test_a_reducer_that_changes_its_operands_is_repeated_safely(tmp_path):
     "second",
     [
         pytest.param({"at": "load", "worker": 2}, id="loading the orphans"),
-        pytest.param({"at": "message", "worker": 0}, id="in the meeting"),
+        pytest.param({"at": "message", "worker": 0}, id="in the state sync"),
         pytest.param({"at": "start", "worker": 1, "attempt": 1}, id="the replacement"),
     ],
 )
@@ -107,12 +108,12 @@ def test_two_at_once_with_the_leader_among_them(tmp_path):
     assert len(read_journal(tmp_path, "update")) == 12
 
 
-def test_all_at_once_without_a_save_start_again(tmp_path):
+def test_all_at_once_without_a_checkpoint_start_again(tmp_path):
     assert survive(tmp_path, "2:3", together(0, 1, 2)).count("worker_failed") == 3
 
 
 @pytest.mark.parametrize("workers", ["3:3", "3"], ids=["elastic", "gang"])
-def test_all_at_once_resume_from_the_last_save(tmp_path, workers):
+def test_all_at_once_resume_from_the_last_checkpoint(tmp_path, workers):
     pause = {"at": "update", "iteration": 5, "do": "pause"}
     settings = {"faults": [pause], "options": {"checkpoint_every": 0}}
     arguments = ["-n", workers, "--max-restarts", 1, "--", *command(settings)]
@@ -127,11 +128,13 @@ def test_all_at_once_resume_from_the_last_save(tmp_path, workers):
     assert digests(tmp_path) == undisturbed(settings)
     updates = [entry["iteration"] for entry in read_journal(tmp_path, "update")]
     assert updates == [*range(6), *range(5, 12)]
-    assert run.stderr.count("restarts every worker from the last save") == (workers == "3")
+    assert run.stderr.count("restarts every worker from the last checkpoint") == (workers == "3")
 
 
-def saved_with_controller(folder):
-    return max(map(saved_rounds, folder.glob("shoal-*/saves/*/state-0.safetensors")), default=0)
+def saved_with_controller(directory):
+    return max(
+        map(saved_iterations, directory.glob("shoal-*/saves/*/state-0.safetensors")), default=0
+    )
 
 
 def test_the_leader_dies_after_the_call_and_its_replacement_recomputes_nothing(tmp_path):
@@ -169,19 +172,19 @@ def test_the_others_work_while_a_joiner_loads_and_then_admit_it(tmp_path):
     ]
     settings = {"faults": faults, "slow_until": "never", "options": {"iterations": None}}
 
-    def rounds():
+    def iterations():
         return len(read_journal(tmp_path, "update"))
 
     with shoal_running("-n", "2:3", "--", *command(settings), cwd=tmp_path) as run:
         wait_until(lambda: fired(tmp_path) == [0, 1])
-        before = rounds()
-        wait_until(lambda: rounds() > before + 5)
+        before = iterations()
+        wait_until(lambda: iterations() > before + 5)
         (tmp_path / "resume-1").touch()
         wait_until(lambda: any(entry["attempt"] for entry in read_journal(tmp_path, "map")))
         (tmp_path / "enough").touch()
         assert run.wait().code == 0, run
-    assert leaders(tmp_path)[0]["rounds"] == rounds()
-    assert digests(tmp_path) == undisturbed({"options": {"iterations": rounds()}})
+    assert leaders(tmp_path)[0]["rounds"] == iterations()
+    assert digests(tmp_path) == undisturbed({"options": {"iterations": iterations()}})
 
 
 def test_two_scripts_in_one_worker_do_not_take_each_others_results(tmp_path):

@@ -1,4 +1,4 @@
-"""The scenario of Apache REEF's TestFailMapperEvaluatorsOnInit."""
+"""Two mappers fail repeatedly while loading, as in Apache REEF's TestFailMapperEvaluatorsOnInit."""
 
 import sys
 
@@ -30,9 +30,9 @@ if result.is_leader:
 """
 
 
-def run_with_restarts(folder, restarts):
+def run_with_restarts(directory, restarts):
     flags = ["-n", "9:9", "--max-restarts", restarts]
-    return shoal_run(*flags, "--", sys.executable, "-c", SCRIPT, cwd=folder, timeout=170)
+    return shoal_run(*flags, "--", sys.executable, "-c", SCRIPT, cwd=directory, timeout=170)
 
 
 def test_two_mappers_fail_three_times_each(tmp_path):

@@ -1,4 +1,4 @@
-"""Workers that hold the others up."""
+"""Rebalancing partitions away from slow workers, and replacing hung or frozen ones."""
 
 import random
 from collections import Counter
@@ -13,7 +13,7 @@ EVEN = [0] * 4 + [1] * 4 + [2] * 4
 
 
 def reviews(balancer, owners, paces_of, count):
-    """The owners after each of `count` reviews."""
+    """Run `count` reviews of a balancer, and return the partition owners after each."""
     seen = []
     for number in range(count):
         paces = paces_of(owners, number)
@@ -52,7 +52,7 @@ def test_a_heavy_partition_is_not_passed_around_for_ever():
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_a_move_shortens_the_round_and_overfills_nobody(seed):
+def test_a_move_shortens_the_iteration_and_overfills_nobody(seed):
     rng = random.Random(seed)
     ranks, each = rng.randint(2, 9), rng.randint(1, 20)
     owners = [rank for rank in range(ranks) for _ in range(each)]
@@ -63,7 +63,7 @@ def test_a_move_shortens_the_round_and_overfills_nobody(seed):
 
 
 @pytest.mark.parametrize(("slow", "rebalance"), [(0, True), (1, True), (1, False)])
-def test_partitions_leave_a_slow_worker_and_the_bits_stay(tmp_path, slow, rebalance):
+def test_partitions_leave_a_slow_worker_and_the_result_is_unchanged(tmp_path, slow, rebalance):
     options = {"iterations": 16, "rebalance": rebalance}
     settings = {"map_seconds": 0.002, "slowness": {slow: 40}, "options": options}
     run = shoal_run("-n", "2:2", "--", *training.command(settings), cwd=tmp_path)
@@ -72,7 +72,7 @@ def test_partitions_leave_a_slow_worker_and_the_bits_stay(tmp_path, slow, rebala
     maps = trainer.read_journal(tmp_path, "map")
     shares = Counter(entry["iteration"] for entry in maps if entry["worker"] == slow)
     assert (len(maps), shares[0], shares[15]) == (16 * 8, 4, 0 if rebalance else 4)
-    assert (f"worker {slow} holds the rounds up" in run.stderr) == rebalance
+    assert (f"worker {slow} slows training down" in run.stderr) == rebalance
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_hung_worker_is_named_and_replaced(tmp_path, fault, words):
     assert training.digests(tmp_path) == training.undisturbed(settings)
 
 
-def test_a_round_that_always_hangs_fails_the_job(tmp_path):
+def test_an_iteration_that_always_hangs_fails_the_job(tmp_path):
     settings = {"map_seconds": 600, "options": {"round_timeout": 0.2}}
     run = shoal_run(
         "-n", "1:1", "--max-restarts", 1, "--", *training.command(settings), cwd=tmp_path

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def _create_group(store: "Store", rank: int, size: int, timeout: timedelta) -> object:
-    # Whoever imports shoal.torch for something else does not pay for these.
+    # Imported lazily, so that a script that only uses `train` does not pay for them.
     from shoal.torch.backend.errors import as_torch_errors
     from shoal.torch.backend.process_group import ShoalProcessGroup
     from shoal.torch.backend.rendezvous import join

@@ -1,4 +1,4 @@
-"""The checks that one rank can make of an operation's arguments, before anything is sent."""
+"""Checks of a collective's arguments that one rank can make before anything is sent."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,6 +12,7 @@ from shoal.torch.backend.errors import InvalidArgument
 
 
 def only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
+    """Return the single tensor of an argument that is a tensor or a list of one."""
     if isinstance(tensors, Tensor):
         return tensors
     if len(tensors) != 1:
@@ -23,7 +24,7 @@ def only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
 
 
 def only_list(lists: Sequence[Any]) -> Sequence[Tensor]:
-    """torch wraps a list of tensors in another list, and some libraries do not."""
+    """Return a list of tensors, whether it is wrapped in another list, as torch does, or not."""
     return lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists
 
 
@@ -50,7 +51,7 @@ def same_dtype(name: str, tensors: Sequence[Tensor], like: Tensor) -> None:
 def parts(
     name: str, tensors: Sequence[Tensor], mine: Tensor, size: int, rank: int | None = None
 ) -> None:
-    """There is a tensor for each rank, and that of `rank` is as large as `mine`."""
+    """Check for one tensor per rank, of the dtype of `mine`, and of its size at index `rank`."""
     if len(tensors) != size:
         raise InvalidArgument(f"{name} needs a list of {size} tensors, not of {len(tensors)}")
     same_dtype(name, tensors, mine)
@@ -62,6 +63,7 @@ def parts(
 
 
 def whole(name: str, tensor: Tensor, part: Tensor, size: int) -> None:
+    """Check that `tensor` has the dtype of `part`, and `size` times as many elements."""
     same_dtype(name, [tensor], part)
     if tensor.numel() != size * part.numel():
         raise InvalidArgument(
@@ -70,7 +72,7 @@ def whole(name: str, tensor: Tensor, part: Tensor, size: int) -> None:
 
 
 def split(flat: Array, tensor: Tensor, rows: Sequence[int], size: int) -> dict[int, Array]:
-    """Cut the array of `tensor` into each rank's `rows`; evenly if there are none."""
+    """Split `flat`, the data of `tensor`, into each rank's `rows`; evenly if `rows` is empty."""
     length = len(tensor) if tensor.dim() else 1
     shares = list(rows) or [length // size] * size
     if len(shares) != size or sum(shares) != length or min(shares) < 0:

@@ -1,4 +1,4 @@
-"""A process group's life: its names, its threads, and how it ends."""
+"""The lifecycle of a `torch.distributed` process group: its names, threads and shutdown."""
 
 import atexit
 import os
@@ -18,17 +18,20 @@ from shoal.torch.backend.work import SerialExecutor, Work
 
 
 class ProcessGroupBase(dist.ProcessGroup):
-    """Methods in camel case are those that torch's C++ looks up."""
+    """The part of the process group that queues operations and shuts them down.
 
-    def __init__(self, store: Store, joined: GroupConnections, timeout: float) -> None:
-        mesh = joined.collectives
+    Methods in camel case are those that torch's C++ looks up.
+    """
+
+    def __init__(self, store: Store, connections: GroupConnections, timeout: float) -> None:
+        mesh = connections.collectives
         super().__init__(mesh.rank, mesh.size)  # type: ignore[call-arg]
         self._store: Store | None = store
-        self._joined = joined
+        self._connections = connections
         self._timeout = timeout
-        self._collectives = Collectives(joined)
-        self._messages = PointToPoint(joined)
-        self._lane = SerialExecutor("shoal-collectives")
+        self._collectives = Collectives(connections)
+        self._point_to_point = PointToPoint(connections)
+        self._executor = SerialExecutor("shoal-collectives")
         self._batch: list[Work] | None = None
         self._name = self._description = ""
         self._owner = os.getpid()
@@ -58,14 +61,14 @@ class ProcessGroupBase(dist.ProcessGroup):
         self._timeout = timeout.total_seconds()
 
     def shutdown(self) -> None:
-        """Finish the collectives that were started, and leave."""
+        """Finish the collectives that were started, and close the connections."""
         try:
-            self._lane.close()
+            self._executor.close()
         finally:
-            self._leave("this process group was destroyed")
+            self._close("this process group was destroyed")
 
     def abort(self) -> None:
-        self._leave("this process group was aborted")
+        self._close("this process group was aborted")
 
     def split_group(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InvalidArgument("the shoal backend cannot split or merge groups. Use new_group.")
@@ -80,7 +83,7 @@ class ProcessGroupBase(dist.ProcessGroup):
         return self._start(Staging(), None, [work.result for work in batch])
 
     def _start(self, staging: Staging, opts: Any, steps: Sequence[Callable[[], object]]) -> Work:
-        """Run `steps` after every collective that was started before."""
+        """Queue `steps` to run after every earlier collective, and return their `Work`."""
         timeout = getattr(opts, "timeout", timedelta()).total_seconds()
         timeout = timeout if timeout > 0 else self._timeout
 
@@ -90,20 +93,20 @@ class ProcessGroupBase(dist.ProcessGroup):
             staging.write_back()
 
         work = Work(staging.outputs)
-        self._lane.submit(
+        self._executor.submit(
             lambda: work.run(operation), is_awaited=not getattr(opts, "asyncOp", True)
         )
-        return self._noted(work)
+        return self._add_to_batch(work)
 
-    def _noted(self, work: Work) -> Work:
+    def _add_to_batch(self, work: Work) -> Work:
         if self._batch is not None:
             self._batch.append(work)
         return work
 
-    def _leave(self, reason: str) -> None:
+    def _close(self, reason: str) -> None:
         self._stop_threads(reason)
         self._collectives.world.close()
-        self._joined.messages.close()
+        self._connections.messages.close()
         self._store = None
         atexit.unregister(self._at_exit)
 
@@ -113,7 +116,7 @@ class ProcessGroupBase(dist.ProcessGroup):
         self._stop_threads("this process is exiting")
 
     def _stop_threads(self, reason: str) -> None:
-        if os.getpid() == self._owner:  # a forked child has none, and shares the interrupt
-            self._joined.interrupt.set(reason)
-            self._lane.close()
-            self._messages.close()
+        if os.getpid() == self._owner:  # a forked child has no threads, and shares the interrupt
+            self._connections.interrupt.set(reason)
+            self._executor.close()
+            self._point_to_point.close()

@@ -1,4 +1,4 @@
-"""torch's collectives on flat arrays. Each blocks, and one runs at a time."""
+"""torch's collectives, implemented on flat NumPy arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -11,35 +11,39 @@ from shoal.errors import InvalidArgument, Mismatch, PeerLost
 from shoal.torch.backend.rendezvous import GroupConnections
 from shoal.torch.backend.tensors import Staging, TensorReduction
 
-_TITLE_BYTES = 64
+_CALL_NAME_BYTES = 64
 
 
 class Collectives:
-    def __init__(self, joined: GroupConnections) -> None:
-        self.world = Communicator(joined.collectives)
-        self._mesh = joined.collectives
-        self._joined = joined
+    """The collectives of one process group. Each blocks, and one runs at a time."""
+
+    def __init__(self, connections: GroupConnections) -> None:
+        self.world = Communicator(connections.collectives)
+        self._mesh = connections.collectives
+        self._connections = connections
 
     def run(self, operation: Callable[[], object], timeout: float) -> None:
-        """Any failure that may leave the ranks out of step ends the whole group."""
+        """Run one collective. A failure that may leave the ranks out of step fails the group."""
         try:
-            self._joined.interrupt.check()
+            self._connections.interrupt.check()
             self._mesh.set_timeout(timeout)
             operation()
         except (InvalidArgument, Mismatch):
             raise
         except BaseException as error:
-            self._joined.fail(error if isinstance(error, PeerLost) else repr(error))
+            self._connections.fail(error if isinstance(error, PeerLost) else repr(error))
             raise
 
-    def allreduce(self, a: Array, how: TensorReduction) -> None:
-        how.finish(self.world.allreduce(how.operand(a), how.op), a)
+    def allreduce(self, a: Array, reduction: TensorReduction) -> None:
+        reduction.finish(self.world.allreduce(reduction.operand(a), reduction.op), a)
 
-    def allreduce_sparse(self, tensor: torch.Tensor, how: TensorReduction) -> Callable[[], None]:
+    def allreduce_sparse(
+        self, tensor: torch.Tensor, reduction: TensorReduction
+    ) -> Callable[[], None]:
         """Stage a sparse tensor, and return the operation that sums every rank's entries."""
         mine, staging = tensor.detach().cpu().coalesce(), Staging()
         indices = mine.indices().T.contiguous().numpy()
-        values = how.operand(staging.read(mine.values())).reshape(mine.values().shape)
+        values = reduction.operand(staging.read(mine.values())).reshape(mine.values().shape)
 
         def operation() -> None:
             shapes = self.world.allgather(np.array(mine.shape))
@@ -53,7 +57,7 @@ class Collectives:
                 where, entries, mine.shape, device="cpu", check_invariants=True
             ).coalesce()
             sums = staging.write(total.values())
-            how.finish(sums, sums)
+            reduction.finish(sums, sums)
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(total)
             if tensor.is_cuda:  # this thread's stream need not be the caller's
@@ -61,10 +65,10 @@ class Collectives:
 
         return operation
 
-    def reduce(self, a: Array, how: TensorReduction, root: int) -> None:
-        total = self.world.reduce(how.operand(a), how.op, root)
+    def reduce(self, a: Array, reduction: TensorReduction, root: int) -> None:
+        total = self.world.reduce(reduction.operand(a), reduction.op, root)
         if root == self.world.rank:
-            how.finish(total, a)
+            reduction.finish(total, a)
 
     def allgather(self, mine: Array, parts: Sequence[Array]) -> None:
         if len(set(map(len, parts))) > 1:
@@ -74,31 +78,36 @@ class Collectives:
         for part, gathered in zip(parts, self.world.allgather(mine), strict=True):
             part[...] = gathered
 
-    def reduce_scatter(self, whole: Array, out: Array, how: TensorReduction) -> None:
-        how.finish(self.world.reduce_scatter(how.operand(whole), how.op), out)
+    def reduce_scatter(self, whole: Array, out: Array, reduction: TensorReduction) -> None:
+        reduction.finish(self.world.reduce_scatter(reduction.operand(whole), reduction.op), out)
 
     def reduce_scatter_parts(
-        self, parts: Sequence[Array], out: Array, how: TensorReduction
+        self, parts: Sequence[Array], out: Array, reduction: TensorReduction
     ) -> None:
         whole = np.concatenate(parts)
         if len(set(map(len, parts))) == 1:
-            self.reduce_scatter(whole, out, how)
+            self.reduce_scatter(whole, out, reduction)
             return
-        self.allreduce(whole, how)
+        self.allreduce(whole, reduction)
         start = sum(map(len, parts[: self.world.rank]))
         out[...] = whole[start : start + len(out)]
 
-    def exchange(self, title: str, sends: Mapping[int, Array], takes: Mapping[int, Array]) -> None:
-        """Send an array to some ranks and take one from some, once all agree on who does which."""
-        self._agree(title, sends, takes)
+    def exchange(
+        self, call_name: str, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> None:
+        """Send arrays to some ranks and receive from others, as in gather or all-to-all.
+
+        The ranks first check that they make the same call, with matching sizes.
+        """
+        self._check_consistency(call_name, sends, receives)
         mesh = self._mesh
         outgoing = {peer: a.view(np.uint8) for peer, a in sends.items()}
-        incoming = {peer: a.view(np.uint8) for peer, a in takes.items()}
+        incoming = {peer: a.view(np.uint8) for peer, a in receives.items()}
         if len(own := outgoing.pop(mesh.rank, ())):
             incoming[mesh.rank][...] = own
         incoming.pop(mesh.rank, None)
         longest = max(map(len, [*outgoing.values(), *incoming.values()]), default=0)
-        # A chunk for each peer at a time, since a link holds only so much that is unread.
+        # A chunk for each peer at a time, since a transport buffers only so much unread data.
         for start in range(0, longest, mesh.chunk_bytes):
             chunk = slice(start, start + mesh.chunk_bytes)
             for peer, a in outgoing.items():
@@ -107,17 +116,22 @@ class Collectives:
                 mesh.recv_into(peer, a[chunk])
         mesh.flush()
 
-    def _agree(self, title: str, sends: Mapping[int, Array], takes: Mapping[int, Array]) -> None:
+    def _check_consistency(
+        self, call_name: str, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> None:
+        """Raise `Mismatch` unless all ranks make the same call and their sizes match."""
         size = self.world.size
-        counts = [len(side.get(peer, ())) for side in (sends, takes) for peer in range(size)]
-        words = np.frombuffer(title.encode().ljust(_TITLE_BYTES), np.int64)
+        counts = [len(side.get(peer, ())) for side in (sends, receives) for peer in range(size)]
+        words = np.frombuffer(call_name.encode().ljust(_CALL_NAME_BYTES), np.int64)
         table = self.world.allgather(np.concatenate([counts, words]))
-        sent, taken, titles = np.split(table, [size, 2 * size], axis=1)
-        if (titles != words).any():
-            calls = (f"\n  rank {n}: {t.tobytes().decode().strip()}" for n, t in enumerate(titles))
+        sent, expected, call_names = np.split(table, [size, 2 * size], axis=1)
+        if (call_names != words).any():
+            calls = (
+                f"\n  rank {n}: {t.tobytes().decode().strip()}" for n, t in enumerate(call_names)
+            )
             raise Mismatch(f"the ranks disagree. All must make the same call:{''.join(calls)}")
-        for source, target in np.argwhere(sent != taken.T):
+        for source, target in np.argwhere(sent != expected.T):
             raise Mismatch(
-                f"in {title}, rank {source} sends {sent[source, target]} elements to rank "
-                f"{target}, which expects {taken[target, source]}. Make the sizes match."
+                f"in {call_name}, rank {source} sends {sent[source, target]} elements to rank "
+                f"{target}, which expects {expected[target, source]}. Make the sizes match."
             )

@@ -1,4 +1,4 @@
-"""shoal's errors, made `RuntimeError`s too, because that is what scripts written for Gloo catch."""
+"""shoal's errors as subclasses of `RuntimeError`, which scripts written for Gloo catch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +9,19 @@ from shoal import errors
 
 
 class InvalidArgument(errors.InvalidArgument, DistBackendError):
-    pass
+    """An operation was given an argument that the backend cannot use."""
 
 
 class Mismatch(errors.Mismatch, DistBackendError):
-    pass
+    """The ranks made different calls, or passed tensors that do not match."""
 
 
 class PeerLost(errors.PeerLost, DistBackendError):
-    pass
+    """Another rank died, failed or left the process group."""
 
 
 class PeerTimeout(errors.PeerTimeout, PeerLost):
-    pass
+    """Another rank did not respond within the timeout."""
 
 
 _FOR_TORCH: dict[type[Exception], type[Exception]] = {
@@ -33,6 +33,7 @@ _FOR_TORCH: dict[type[Exception], type[Exception]] = {
 
 
 def for_torch(error: Exception) -> Exception:
+    """Return a shoal error as its counterpart in this module, and any other error unchanged."""
     kind = _FOR_TORCH.get(type(error))
     return kind(str(error)) if kind else error
 

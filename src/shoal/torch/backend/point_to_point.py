@@ -1,7 +1,7 @@
 """Sends and receives between two ranks, matched by source and tag.
 
 A peer's connection is read only while some receive could match it, so a sender that runs ahead is
-held back by TCP. Messages that stand before the wanted one are kept in memory.
+held back by TCP. Messages that arrive before the wanted one are kept in memory.
 """
 
 import os
@@ -29,6 +29,8 @@ _HEADER = struct.Struct("!qQ24s")  # tag, bytes, dtype
 
 @dataclass(eq=False)
 class _Receive:
+    """A posted receive that is waiting for its message."""
+
     sources: frozenset[int]
     tag: int
     dtype: str
@@ -38,11 +40,13 @@ class _Receive:
 
 
 class PointToPoint:
-    def __init__(self, joined: GroupConnections) -> None:
-        self._rank = joined.messages.rank
-        self._sockets = joined.messages.sockets
-        self._stop = joined.interrupt
-        self._fail_group = joined.fail
+    """The `send` and `recv` operations of one process group, run on background threads."""
+
+    def __init__(self, connections: GroupConnections) -> None:
+        self._rank = connections.messages.rank
+        self._sockets = connections.messages.sockets
+        self._stop = connections.interrupt
+        self._fail_group = connections.fail
         # One for each peer, so that a peer which is not receiving holds up no other.
         self._senders = {peer: SerialExecutor(f"shoal-send-{peer}") for peer in self._sockets}
         self._receiver = SerialExecutor("shoal-receive")
@@ -52,7 +56,7 @@ class PointToPoint:
         self._expiry: PeerTimeout | None = None
         # The rest belongs to the receiver's thread.
         self._open: list[_Receive] = []
-        self._early: dict[tuple[int, int], deque[tuple[str, Array]]] = {}
+        self._unmatched: dict[tuple[int, int], deque[tuple[str, Array]]] = {}
         self._gone: set[int] = set()
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int, timeout: float) -> Work:
@@ -62,7 +66,7 @@ class PointToPoint:
 
         def write() -> None:
             for part in (memoryview(header), data.data):
-                self._move(peer, part, select.POLLOUT)
+                self._transfer(peer, part, select.POLLOUT)
 
         self._senders[peer].submit(partial(work.run, write))
         return work
@@ -79,9 +83,9 @@ class PointToPoint:
         return work
 
     def close(self) -> None:
-        """Wait for the threads, which end once the interrupt is set."""
-        for lane in (self._receiver, *self._senders.values()):
-            lane.close()
+        """Join the sending and receiving threads, which end once the group's interrupt is set."""
+        for executor in (self._receiver, *self._senders.values()):
+            executor.close()
 
     def _expire(self, what: str, timeout: float) -> None:
         reason = (
@@ -98,13 +102,13 @@ class PointToPoint:
         self._stop.check()
 
     def _serve(self) -> None:
-        """Return once no receive is open."""
+        """Read messages and match them to posted receives, until no receive is open."""
         while self._posted or self._open:
             try:
                 while self._posted:
                     self._open.append(self._posted.popleft())
                     self._check()
-                    self._match_early(self._open[-1])
+                    self._match_buffered(self._open[-1])
                 for receive in [r for r in self._open if r.sources <= self._gone]:
                     self._fail(receive, self._lost(*receive.sources))
                 if self._open:
@@ -114,12 +118,13 @@ class PointToPoint:
                 while self._open:
                     self._fail(self._open[0], error)
 
-    def _match_early(self, receive: _Receive) -> None:
+    def _match_buffered(self, receive: _Receive) -> None:
+        """Complete `receive` from a message that arrived before it was posted, if there is one."""
         for peer in sorted(receive.sources):
-            if waiting := self._early.get((peer, receive.tag)):
+            if waiting := self._unmatched.get((peer, receive.tag)):
                 dtype, data = waiting.popleft()
                 if not waiting:
-                    del self._early[peer, receive.tag]
+                    del self._unmatched[peer, receive.tag]
                 self._deliver(receive, peer, dtype, data)
                 return
 
@@ -138,17 +143,17 @@ class PointToPoint:
 
     def _read(self, peer: int) -> None:
         header = bytearray(_HEADER.size)
-        self._move(peer, memoryview(header), select.POLLIN)
+        self._transfer(peer, memoryview(header), select.POLLIN)
         tag, length, name = _HEADER.unpack(header)
         dtype = name.rstrip(b"\0").decode()
         receive = next((r for r in self._open if peer in r.sources and r.tag == tag), None)
         fits = receive and (receive.dtype, len(receive.data)) == (dtype, length)
         data = receive.data if receive and fits else np.empty(length, np.uint8)
-        self._move(peer, data.data, select.POLLIN)
+        self._transfer(peer, data.data, select.POLLIN)
         if receive:
             self._deliver(receive, peer, dtype, data)
         else:
-            self._early.setdefault((peer, tag), deque()).append((dtype, data))
+            self._unmatched.setdefault((peer, tag), deque()).append((dtype, data))
 
     def _deliver(self, receive: _Receive, peer: int, dtype: str, data: Array) -> None:
         def fill() -> None:
@@ -156,7 +161,7 @@ class PointToPoint:
             if dtype != receive.dtype or len(data) > len(receive.data):
                 raise Mismatch(
                     f"rank {peer} sent {len(data)} bytes of {dtype} with tag {receive.tag}, but "
-                    f"rank {self._rank} has room for {len(receive.data)} bytes of {receive.dtype}"
+                    f"rank {self._rank} has space for {len(receive.data)} bytes of {receive.dtype}"
                 )
             if data is not receive.data:
                 receive.data[: len(data)] = data
@@ -170,7 +175,8 @@ class PointToPoint:
         self._open.remove(receive)
         receive.work.finish(error)
 
-    def _move(self, peer: int, view: memoryview, event: int) -> None:
+    def _transfer(self, peer: int, view: memoryview, event: int) -> None:
+        """Fill `view` from a peer's socket for `POLLIN`, or send all of it for `POLLOUT`."""
         sock = self._sockets[peer]
         is_read = event == select.POLLIN
         while view:

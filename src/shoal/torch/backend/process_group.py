@@ -1,6 +1,6 @@
 """The operations of a process group, as `torch.distributed` and DDP call them.
 
-Each checks its arguments and stages its tensors on the caller's thread, then starts the rest.
+Each checks its arguments and stages its tensors on the caller's thread, then queues the transfer.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +24,8 @@ Tensors = Sequence[Tensor]
 
 
 class ShoalProcessGroup(ProcessGroupBase):
+    """The process group of the "shoal" backend of `torch.distributed`."""
+
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         return self.allreduce_coalesced([check.only(tensors)], opts)
 
@@ -31,18 +33,18 @@ class ShoalProcessGroup(ProcessGroupBase):
         staging = Staging()
         steps: list[Callable[[], None]] = []
         for tensor in tensors:
-            how = self._reduction(opts, tensor)
-            if tensor.is_sparse and how.op == "sum":
+            reduction = self._reduction(opts, tensor)
+            if tensor.is_sparse and reduction.op == "sum":
                 staging.outputs.append(tensor)
-                steps.append(self._collectives.allreduce_sparse(tensor, how))
+                steps.append(self._collectives.allreduce_sparse(tensor, reduction))
             else:
-                steps.append(partial(self._collectives.allreduce, staging.write(tensor), how))
+                steps.append(partial(self._collectives.allreduce, staging.write(tensor), reduction))
         return self._start(staging, opts, steps)
 
     def reduce(self, tensors: Tensors | Tensor, opts: Any) -> Work:
         tensor, staging = check.only(tensors), Staging()
-        how, root = self._reduction(opts, tensor), self._root(opts)
-        step = partial(self._collectives.reduce, staging.write(tensor), how, root)
+        reduction, root = self._reduction(opts, tensor), self._root(opts)
+        step = partial(self._collectives.reduce, staging.write(tensor), reduction, root)
         return self._start(staging, opts, [step])
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = 0) -> Work:
@@ -61,7 +63,7 @@ class ShoalProcessGroup(ProcessGroupBase):
     def allgather_coalesced(
         self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
     ) -> Work:
-        """`outputs` has a list for each rank, which is like `inputs`."""
+        """All-gather several tensors. `outputs` has a list for each rank, shaped like `inputs`."""
         staging, steps = Staging(), []
         for mine, *parts in zip(inputs, *outputs, strict=True):
             check.parts("all_gather", parts, mine, self.size(), self.rank())
@@ -85,8 +87,10 @@ class ShoalProcessGroup(ProcessGroupBase):
     def reduce_scatter(self, outputs: Tensors | Tensor, inputs: Any, opts: Any = None) -> Work:
         mine, parts, staging = check.only(outputs), check.only_list(inputs), Staging()
         check.parts("reduce_scatter", parts, mine, self.size(), self.rank())
-        arrays, how = [staging.read(part) for part in parts], self._reduction(opts, mine)
-        step = partial(self._collectives.reduce_scatter_parts, arrays, staging.write(mine), how)
+        arrays, reduction = [staging.read(part) for part in parts], self._reduction(opts, mine)
+        step = partial(
+            self._collectives.reduce_scatter_parts, arrays, staging.write(mine), reduction
+        )
         return self._start(staging, opts, [step])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -98,29 +102,35 @@ class ShoalProcessGroup(ProcessGroupBase):
         staging, steps = Staging(), []
         for mine, whole in zip(outputs, inputs, strict=True):
             check.whole("reduce_scatter_tensor", whole, mine, self.size())
-            a, out, how = staging.read(whole), staging.write(mine), self._reduction(opts, mine)
-            steps.append(partial(self._collectives.reduce_scatter, a, out, how))
+            a, out, reduction = (
+                staging.read(whole),
+                staging.write(mine),
+                self._reduction(opts, mine),
+            )
+            steps.append(partial(self._collectives.reduce_scatter, a, out, reduction))
         return self._start(staging, opts, steps)
 
     def gather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = 0) -> Work:
         mine, staging, root = check.only(inputs), Staging(), self._root(opts)
-        takes = dict(enumerate(map(staging.write, self._at_root("gather", root, outputs, mine))))
-        title = f"gather({dtype_name(mine)}, root={root})"
-        return self._exchange(title, staging, opts, {root: staging.read(mine)}, takes)
+        receives = dict(enumerate(map(staging.write, self._at_root("gather", root, outputs, mine))))
+        call_name = f"gather({dtype_name(mine)}, root={root})"
+        return self._exchange(call_name, staging, opts, {root: staging.read(mine)}, receives)
 
     def scatter(self, outputs: Tensors | Tensor, inputs: Any, opts: Any = 0) -> Work:
         mine, staging, root = check.only(outputs), Staging(), self._root(opts)
         sends = dict(enumerate(map(staging.read, self._at_root("scatter", root, inputs, mine))))
-        title = f"scatter({dtype_name(mine)}, root={root})"
-        return self._exchange(title, staging, opts, sends, {root: staging.write(mine)})
+        call_name = f"scatter({dtype_name(mine)}, root={root})"
+        return self._exchange(call_name, staging, opts, sends, {root: staging.write(mine)})
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         staging = Staging()
         check.parts("all_to_all", inputs, inputs[0], self.size())
         check.parts("all_to_all", outputs, inputs[0], self.size())
         sends = dict(enumerate(map(staging.read, inputs)))
-        takes = dict(enumerate(map(staging.write, outputs)))
-        return self._exchange(f"all_to_all({dtype_name(inputs[0])})", staging, opts, sends, takes)
+        receives = dict(enumerate(map(staging.write, outputs)))
+        return self._exchange(
+            f"all_to_all({dtype_name(inputs[0])})", staging, opts, sends, receives
+        )
 
     def all_to_all_single(
         self,
@@ -133,20 +143,26 @@ class ShoalProcessGroup(ProcessGroupBase):
         staging = Staging()
         check.same_dtype("all_to_all_single", [output], input)
         sends = check.split(staging.read(input), input, input_split_sizes, self.size())
-        takes = check.split(staging.write(output), output, output_split_sizes, self.size())
-        return self._exchange(f"all_to_all({dtype_name(input)})", staging, opts, sends, takes)
+        receives = check.split(staging.write(output), output, output_split_sizes, self.size())
+        return self._exchange(f"all_to_all({dtype_name(input)})", staging, opts, sends, receives)
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         check.peer(peer, self.rank(), self.size())
-        return self._noted(self._messages.send(check.only(tensors), peer, tag, self._timeout))
+        return self._add_to_batch(
+            self._point_to_point.send(check.only(tensors), peer, tag, self._timeout)
+        )
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         check.peer(peer, self.rank(), self.size())
-        return self._noted(self._messages.receive(check.only(tensors), peer, tag, self._timeout))
+        return self._add_to_batch(
+            self._point_to_point.receive(check.only(tensors), peer, tag, self._timeout)
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         check.peer(1 if self.rank() == 0 else 0, self.rank(), self.size())
-        return self._noted(self._messages.receive(check.only(tensors), None, tag, self._timeout))
+        return self._add_to_batch(
+            self._point_to_point.receive(check.only(tensors), None, tag, self._timeout)
+        )
 
     # The older names, which libraries still call.
     _allgather_base = all_gather_single
@@ -157,16 +173,17 @@ class ShoalProcessGroup(ProcessGroupBase):
 
     def _exchange(
         self,
-        title: str,
+        call_name: str,
         staging: Staging,
         opts: Any,
         sends: Mapping[int, Array],
-        takes: Mapping[int, Array],
+        receives: Mapping[int, Array],
     ) -> Work:
-        step = partial(self._collectives.exchange, title, sends, takes)
+        step = partial(self._collectives.exchange, call_name, sends, receives)
         return self._start(staging, opts, [step])
 
     def _at_root(self, name: str, root: int, lists: Any, mine: Tensor) -> Tensors:
+        """Return the checked list of one tensor per rank on the root, and none on other ranks."""
         if root != self.rank():
             return []
         parts = check.only_list(lists)

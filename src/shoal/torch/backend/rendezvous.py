@@ -1,4 +1,4 @@
-"""How the ranks of a process group find each other through torch's store, with no controller."""
+"""The rendezvous of a process group's ranks through torch's store, with no controller."""
 
 import hashlib
 import os
@@ -29,14 +29,17 @@ _kept_store: Store | None = None
 
 @dataclass(frozen=True)
 class GroupConnections:
-    """Sends and receives have connections of their own: they keep no order with collectives."""
+    """A process group's connections to its peers: one mesh for collectives, one for messages.
+
+    Sends and receives have their own because they are not ordered with collectives.
+    """
 
     collectives: Mesh
     messages: Mesh
     interrupt: Interrupt
 
     def fail(self, cause: object) -> None:
-        """End every wait, here and on the peers. Safe from any thread."""
+        """Fail the group, which ends every wait here and on the peers. Safe from any thread."""
         self.interrupt.set(f"this process group has failed: {cause}")
         for sock in [*self.collectives.sockets.values(), *self.messages.sockets.values()]:
             with suppress(OSError):
@@ -45,11 +48,14 @@ class GroupConnections:
 
 @dataclass(frozen=True)
 class _RankInfo:
+    """What a rank publishes in the store: its endpoint, and a nonce that is new for each group."""
+
     endpoint: Endpoint
     nonce: str
 
 
 def join(store: Store, rank: int, size: int, timeout: float) -> GroupConnections:
+    """Find the other ranks through `store`, and connect to all of them."""
     global _kept_store
     if timeout <= 0:
         raise InvalidArgument(f"timeout must be above 0 seconds, not {timeout:g}")
@@ -59,10 +65,10 @@ def join(store: Store, rank: int, size: int, timeout: float) -> GroupConnections
     server = _tcp_store_under(store)
     _kept_store = server or _kept_store
     with closing(_listen(server)) as listener, ExitStack() as unless_joined:
-        cards = _swap_cards(store, rank, size, listener.endpoint, timeout)
+        entries = _exchange_rank_info(store, rank, size, listener.endpoint, timeout)
         # Outside a job there is no secret but the nonces, which only the store's users have seen.
-        listener.secret = os.environ.get(environment.SECRET, "").encode() + _digest(cards)
-        peers = [msgspec.json.decode(card, type=_RankInfo).endpoint for card in cards]
+        listener.secret = os.environ.get(environment.SECRET, "").encode() + _digest(entries)
+        peers = [msgspec.json.decode(entry, type=_RankInfo).endpoint for entry in entries]
         meshes = []
         for number, ends in enumerate([peers, [replace(peer, machine="") for peer in peers]]):
             try:
@@ -80,39 +86,40 @@ def join(store: Store, rank: int, size: int, timeout: float) -> GroupConnections
     return GroupConnections(meshes[0], meshes[1], interrupt)
 
 
-def _swap_cards(
+def _exchange_rank_info(
     store: Store, rank: int, size: int, endpoint: Endpoint, timeout: float
 ) -> list[bytes]:
-    """Return every rank's card, though the store may still hold those of an earlier group.
+    """Return every rank's encoded `_RankInfo`, though the store may hold an earlier group's.
 
-    Each rank keeps publishing a digest of the cards that it sees. Its own card is new, so when all
-    the digests equal its own, all the ranks have just written them, and all the cards are new.
+    Each rank keeps publishing a digest of the entries that it sees. Its own entry is new, so when
+    all the digests equal its own, all the ranks have just written them, and all the entries are
+    new.
     """
-    card_keys = [f"{_KEYS}/card/{peer}" for peer in range(size)]
+    entry_keys = [f"{_KEYS}/card/{peer}" for peer in range(size)]
     seen_keys = [f"{_KEYS}/seen/{peer}" for peer in range(size)]
-    cards: list[bytes] = []
+    entries: list[bytes] = []
 
     def all_agree() -> bool:
-        nonlocal cards
-        if not store.check(card_keys):
+        nonlocal entries
+        if not store.check(entry_keys):
             return False
-        if cards != (latest := store.multi_get(card_keys)):
-            cards = latest
-            store.set(seen_keys[rank], _digest(cards).decode())
-        return store.check(seen_keys) and set(store.multi_get(seen_keys)) == {_digest(cards)}
+        if entries != (latest := store.multi_get(entry_keys)):
+            entries = latest
+            store.set(seen_keys[rank], _digest(entries).decode())
+        return store.check(seen_keys) and set(store.multi_get(seen_keys)) == {_digest(entries)}
 
-    card = _RankInfo(endpoint, secrets.token_hex(16))
-    store.set(card_keys[rank], msgspec.json.encode(card).decode())
-    if not _comes_true(all_agree, timeout):
-        late = [peer for peer, key in enumerate(card_keys) if not store.check([key])]
+    entry = _RankInfo(endpoint, secrets.token_hex(16))
+    store.set(entry_keys[rank], msgspec.json.encode(entry).decode())
+    if not _wait_until(all_agree, timeout):
+        late = [peer for peer, key in enumerate(entry_keys) if not store.check([key])]
         raise PeerTimeout(
             f"rank {rank} waited {timeout:g} s for {name_ranks(late) or 'the other ranks'} to join "
             "the process group. Check that all its ranks make it, or raise `timeout`."
         )
-    return cards
+    return entries
 
 
-def _comes_true(condition: Callable[[], bool], timeout: float) -> bool:
+def _wait_until(condition: Callable[[], bool], timeout: float) -> bool:
     deadline = time.monotonic() + timeout
     backoff = ExponentialBackoff(initial=0.001, maximum=0.1)
     while not condition():
@@ -122,20 +129,20 @@ def _comes_true(condition: Callable[[], bool], timeout: float) -> bool:
     return True
 
 
-def _digest(cards: list[bytes]) -> bytes:
-    return hashlib.sha256(b"\n".join(cards)).hexdigest().encode()
+def _digest(entries: list[bytes]) -> bytes:
+    return hashlib.sha256(b"\n".join(entries)).hexdigest().encode()
 
 
 def _listen(server: TCPStore | None) -> Listener:
-    # Not `placement()`, which admits one process to a worker: a worker may spawn several ranks.
+    # Not `worker_environment()`, which allows one process per worker: one may spawn several ranks.
     address = os.environ.get(environment.NODE_ADDRESS) or _address_towards(server)
     return Listener(address, secrets.token_bytes(), shared_memory=may_share_memory())
 
 
 def _address_towards(server: TCPStore | None) -> str:
-    """This machine's address on the way to the store; loopback if no rank is elsewhere."""
-    here = os.environ.get("LOCAL_WORLD_SIZE")
-    if server is None or (here and here == os.environ.get("WORLD_SIZE")):
+    """Return this machine's address on the route to the store; loopback if all ranks are local."""
+    local_size = os.environ.get("LOCAL_WORLD_SIZE")
+    if server is None or (local_size and local_size == os.environ.get("WORLD_SIZE")):
         return _LOOPBACK
     routes = socket.getaddrinfo(server.host, server.port, type=socket.SOCK_DGRAM)
     family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)

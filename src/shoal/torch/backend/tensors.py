@@ -1,4 +1,4 @@
-"""Tensors as the flat arrays that travel, and torch's reductions in shoal's terms."""
+"""Conversion of tensors to flat host arrays, and of torch's `ReduceOp`s to shoal's reductions."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,7 +32,7 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 
 class Staging:
-    """The arrays of one operation. Contiguous CPU tensors are viewed, and others are copied.
+    """Host arrays for one operation's tensors: views of contiguous CPU tensors, else copies.
 
     Copies are made by the caller's thread, and so follow what its CUDA stream has queued.
     """
@@ -45,7 +45,7 @@ class Staging:
         return _flat(_on_host(tensor))
 
     def write(self, tensor: torch.Tensor) -> Array:
-        """An array with the tensor's values, whose changes `write_back` brings to the tensor."""
+        """Return an output tensor's values as an array, which `write_back` copies to the tensor."""
         host = _on_host(tensor)
         self.outputs.append(tensor)
         if host.data_ptr() != tensor.data_ptr():
@@ -74,6 +74,8 @@ def _flat(host: torch.Tensor) -> Array:
 
 @dataclass(frozen=True)
 class TensorReduction:
+    """A torch `ReduceOp` as a shoal operation, with a factor before it or a divisor after it."""
+
     op: str
     factor: float | None
     divisor: int | None
@@ -102,13 +104,14 @@ class TensorReduction:
         )
 
     def operand(self, a: Array) -> Array:
-        """What this rank contributes: `a` itself, unless it must be scaled."""
+        """Return this rank's contribution: `a` itself, or a scaled copy for `PREMUL_SUM`."""
         if self.factor is None:
             return a
         with np.errstate(all="ignore"):
             return (a * self.factor).astype(a.dtype, copy=False)
 
     def finish(self, total: Array, out: Array) -> None:
+        """Write the reduced `total` to `out`, divided by the group's size for `AVG`."""
         if self.divisor is None:
             if total is not out:
                 out[...] = total

@@ -1,4 +1,4 @@
-"""Operations in flight, and the threads that carry them out."""
+"""Handles for asynchronous operations, and the threads that run them."""
 
 import math
 import queue
@@ -15,7 +15,7 @@ from shoal.torch.backend.errors import PeerTimeout, for_torch
 
 
 class Work(dist.Work):
-    """What each operation returns. Its result is `outputs`, once they are written in place.
+    """The handle of an asynchronous operation. Its result is `outputs`, written in place.
 
     With a `limit`, a wait that is given no timeout calls `give_up` after that many seconds.
     """
@@ -52,7 +52,7 @@ class Work(dist.Work):
             self._settle(self._futures.pop(0))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout:  # torch's word for none is zero
+        if timeout:  # torch passes zero for no timeout
             if not self._ends_within(seconds := timeout.total_seconds()):
                 raise PeerTimeout(f"the operation is still waiting for a rank after {seconds:g} s")
         elif not self._ends_within(self._limit):
@@ -105,7 +105,7 @@ class Work(dist.Work):
 
 
 class SerialExecutor:
-    """Runs tasks one at a time, in the order given, on a thread that starts with the first."""
+    """An executor that runs tasks one at a time, in order, on a thread that starts lazily."""
 
     def __init__(self, name: str) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -116,8 +116,11 @@ class SerialExecutor:
         self._is_closed = False
 
     def submit(self, task: Callable[[], None], *, is_awaited: bool = False) -> None:
-        """`is_awaited` lets the caller run the task itself, which saves waking two threads."""
-        # A future's callback runs on this lane's thread. It may start an operation and wait for
+        """Queue a task. With `is_awaited`, run it on the caller's thread if nothing is ahead.
+
+        That saves waking two threads.
+        """
+        # A future's callback runs on the executor's thread. It may start an operation and wait for
         # it, as PowerSGD does. Going ahead of the queue gives the order of a rank whose future
         # was already done when the callback was added.
         if threading.current_thread() is self._thread:

@@ -1,4 +1,4 @@
-"""What a forward pass can change in a model: buffers, extra state, and train or eval mode."""
+"""Tracks what a forward pass can change in a model: buffers, extra state and train/eval mode."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ _EXTRA = "_extra_state"
 
 
 class Buffers:
-    """Keeps a copy of them as of the last finished step, and puts the model back to it."""
+    """A copy of a model's buffers and extra state as of the last finished step.
+
+    The model can be rolled back to that copy, and to its original train or eval modes.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._modes = [(module, module.training) for module in model.modules()]
@@ -24,39 +27,40 @@ class Buffers:
             is_scripted = isinstance(module, torch.jit.ScriptModule)
             if not is_scripted and type(module).get_extra_state is not nn.Module.get_extra_state:
                 self._extras[prefix + _EXTRA] = module
-        self._homes = {path: self._live(path) for path in self._slots}
-        self._kept: dict[str, torch.Tensor | None] = dict.fromkeys(self._slots)
-        self._kept_extras: dict[str, Any] = {}
-        self.keep()
+        self._originals = {path: self._live(path) for path in self._slots}
+        self._committed: dict[str, torch.Tensor | None] = dict.fromkeys(self._slots)
+        self._committed_extras: dict[str, Any] = {}
+        self.commit()
 
-    def keep(self) -> None:
-        """Take what the model has now as the state to go back to."""
+    def commit(self) -> None:
+        """Record the model's current buffers and extra state as those that `restore` returns to."""
         for path in self._changed():
-            live = self._homes[path] = self._live(path)
-            self._kept[path] = None if live is None else live.detach().clone()
-        self._kept_extras = self._copy_extras()
+            live = self._originals[path] = self._live(path)
+            self._committed[path] = None if live is None else live.detach().clone()
+        self._committed_extras = self._copy_extras()
 
-    def kept(self) -> dict[str, Any]:
-        """As plain values. This does not look at the model, so a forward pass may be running."""
-        return {**to_plain(self._kept, "the model's buffers"), **self._kept_extras}
+    def committed(self) -> dict[str, Any]:
+        """Return the committed copy as plain values. Safe while a forward pass is running."""
+        return {**to_plain(self._committed, "the model's buffers"), **self._committed_extras}
 
     def changes(self) -> dict[str, Any]:
-        """Plain copies of what differs from the kept state. Constant buffers never travel."""
+        """Return plain copies of the extra state, and of the buffers changed since `commit`."""
         changed = {path: self._live(path) for path in self._changed()}
         return _copy(changed) | self._copy_extras()
 
     def write(self, plain: dict[str, Any]) -> None:
-        """Put the result of `kept` or of `changes` into the model."""
+        """Write the result of `committed` or of `changes` into the model."""
         for path, value in plain.items():
             if (module := self._extras.get(path)) is not None:
                 module.set_extra_state(from_plain(value, module.get_extra_state()))
             elif path in self._slots:
-                self._put(path, from_plain(value, self._neighbour(path)))
+                self._put(path, from_plain(value, self._device_hint(path)))
 
     def restore(self) -> None:
+        """Roll the model's buffers, extra state and modes back to the last `commit`."""
         for path in self._changed():
-            self._put(path, self._kept[path])
-        self.write(self._kept_extras)
+            self._put(path, self._committed[path])
+        self.write(self._committed_extras)
         for module, is_training in self._modes:  # parents first, as `train` reaches the children
             if module.training != is_training:
                 module.train(is_training)
@@ -65,32 +69,33 @@ class Buffers:
         # Version counters will not do: batch normalisation writes without raising them.
         return [
             path
-            for path, home in self._homes.items()
-            if self._live(path) is not home or not _is_same(home, self._kept[path])
+            for path, original in self._originals.items()
+            if self._live(path) is not original or not _is_same(original, self._committed[path])
         ]
 
     def _live(self, path: str) -> torch.Tensor | None:
         module, name = self._slots[path]
         return module._buffers[name] if name in module._buffers else None  # noqa: SIM401
 
-    def _neighbour(self, path: str) -> torch.Tensor | None:
-        """A tensor on the device where this buffer belongs."""
-        home = self._homes[path]
-        return next(self._slots[path][0].parameters(), None) if home is None else home
+    def _device_hint(self, path: str) -> torch.Tensor | None:
+        """Return a tensor on the device where the buffer at `path` belongs."""
+        original = self._originals[path]
+        return next(self._slots[path][0].parameters(), None) if original is None else original
 
     def _put(self, path: str, value: torch.Tensor | None) -> None:
-        """Into the buffer's own tensor where it fits, since others may hold that too.
+        """Set a buffer, in its original tensor if the value fits, since others may refer to that.
 
-        One that a forward pass put in its place is left alone: it may be the partition's data.
+        A tensor that a forward pass put in its place is not written to: it may be the partition's
+        data.
         """
-        home = self._homes[path]
-        if not _is_same(home, value):
-            if home is None or value is None or not _fits(value, home):
-                home = self._homes[path] = None if value is None else value.clone()
+        original = self._originals[path]
+        if not _is_same(original, value):
+            if original is None or value is None or not _fits(value, original):
+                original = self._originals[path] = None if value is None else value.clone()
             else:
-                home.detach().copy_(value)
+                original.detach().copy_(value)
         module, name = self._slots[path]
-        module._buffers[name] = home
+        module._buffers[name] = original
 
     def _copy_extras(self) -> dict[str, Any]:
         return _copy({path: module.get_extra_state() for path, module in self._extras.items()})
@@ -101,9 +106,13 @@ def _copy(values: dict[str, Any]) -> dict[str, Any]:
     return pack(to_plain(values, what), what).unpack(writable=True) if values else {}
 
 
-def _fits(value: torch.Tensor, home: torch.Tensor) -> bool:
+def _fits(value: torch.Tensor, original: torch.Tensor) -> bool:
     # An expanded tensor has a stride of 0, and cannot be written to.
-    return _is_alike(value, home) and home.layout == torch.strided and 0 not in home.stride()
+    return (
+        _is_alike(value, original)
+        and original.layout == torch.strided
+        and 0 not in original.stride()
+    )
 
 
 def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -111,7 +120,7 @@ def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _is_same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
-    """Bit for bit, so that a NaN equals itself and 0.0 differs from -0.0."""
+    """Compare two tensors bitwise, so that a NaN equals itself and 0.0 differs from -0.0."""
     if a is None or b is None:
         return a is b
     if not _is_alike(a, b):

@@ -1,4 +1,4 @@
-"""What the `on_step` callback is told, and what it answers."""
+"""The argument and the return value of `train`'s `on_step` callback."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True)
 class Report:
-    """A step that the model has just taken.
+    """What `on_step` is told about the step that the model has just taken.
 
     Attributes:
         step: The number that `loss` was given, from 0.
@@ -26,7 +26,10 @@ class Report:
 
 
 def wants_stop(answer: Any) -> bool:
-    """Only a real truth value counts, or `lambda r: log.write(...)` would end the training."""
+    """Return whether `on_step`'s return value asks to stop. Only a boolean true does.
+
+    Otherwise a callback such as `lambda r: log.write(...)` would end the training.
+    """
     if isinstance(answer, torch.Tensor):
         return answer.dtype == torch.bool and bool(answer)
     if isinstance(answer, np.ndarray) and answer.dtype == bool:

@@ -1,4 +1,4 @@
-"""Refusing, before the first step, what `train` cannot work with."""
+"""Checks that refuse, before the first step, arguments that `train` cannot work with."""
 
 import inspect
 import numbers

@@ -1,4 +1,4 @@
-"""A sum of gradients in one flat buffer of host memory, which is what crosses the wire."""
+"""A sum of gradients in one flat buffer of host memory, the form in which workers send it."""
 
 import math
 from typing import Any
@@ -14,12 +14,13 @@ _WIDE = (torch.float64, torch.complex64, torch.complex128)
 
 
 def summed_as(dtype: torch.dtype) -> torch.dtype:
-    """A sum in 16 bits would lose its small terms."""
+    """Return the dtype in which to sum gradients: at least float32, or small terms are lost."""
     return dtype if dtype in _WIDE else torch.float32
 
 
-def layout_for(learner: TrainState) -> Layout:
-    parameters, sparse = learner.trained, _may_be_sparse(learner)
+def layout_for(train_state: TrainState) -> Layout:
+    """Return the buffer layout of a gradient sum: gradients, loss, and counts of their use."""
+    parameters, sparse = train_state.trained, _may_be_sparse(train_state)
     value = {
         "gradients": [_blank(p.numel(), summed_as(p.dtype)) for p in parameters],
         "loss": _blank(1, torch.float64),
@@ -33,7 +34,7 @@ def layout_for(learner: TrainState) -> Layout:
 
 
 class GradientSum:
-    """A subtotal or the total, seen as tensors that are shaped like the parameters."""
+    """A sum of partitions' gradients, viewed as tensors that are shaped like the parameters."""
 
     def __init__(self, packed: Packed, strides: list[tuple[int, ...]], like: list[Any]) -> None:
         self.packed = packed
@@ -50,6 +51,7 @@ class GradientSum:
         return torch.from_numpy(self._flat[index]).as_strided(shape, self._strides[index])
 
     def count(self, index: int, gradient: torch.Tensor) -> None:
+        """Record that a partition gave parameter `index` a gradient, and which rows if sparse."""
         if index in self.rows and gradient.is_sparse:
             self.rows[index][0] += 1
             self.rows[index][1 + gradient._indices()[0].numpy()] += 1
@@ -57,14 +59,18 @@ class GradientSum:
             self.dense[index] += 1
 
     def used(self) -> list[int]:
+        """Return the indices of the parameters that got a gradient from any partition."""
         return [index for index, count in enumerate(self.dense) if count or self._has_rows(index)]
 
     def norm(self) -> float:
         flats = (torch.from_numpy(self._flat[index]) for index in self.used())
         return math.hypot(*(float(torch.linalg.vector_norm(flat)) for flat in flats))
 
-    def hand_over(self, scale: float) -> None:
-        """Set `grad`, except where no partition used a parameter: optimizers skip those."""
+    def set_grads(self, scale: float) -> None:
+        """Set each parameter's `grad` to its sum times `scale`.
+
+        A parameter that no partition used gets none, so that optimizers skip it.
+        """
         for index in self.used():
             parameter, gradient = self._parameters[index], self.gradient(index)
             if scale != 1:
@@ -81,11 +87,13 @@ class GradientSum:
         return index in self.rows and bool(self.rows[index][0])
 
 
-def _may_be_sparse(learner: TrainState) -> set[torch.Tensor]:
-    """A sparse gradient for any other parameter is handed to the optimizer as a dense one."""
-    if isinstance(learner.optimizer, torch.optim.SparseAdam):
-        return set(learner.trained)
-    tables = (m for m in learner.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+def _may_be_sparse(train_state: TrainState) -> set[torch.Tensor]:
+    """Return the parameters whose gradients may stay sparse. All others are made dense."""
+    if isinstance(train_state.optimizer, torch.optim.SparseAdam):
+        return set(train_state.trained)
+    tables = (
+        m for m in train_state.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)
+    )
     return {table.weight for table in tables if table.sparse}
 
 

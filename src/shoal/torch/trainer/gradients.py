@@ -1,4 +1,4 @@
-"""The sum of the partitions' gradients, in the order of `collective/tree.py`."""
+"""Sums the partitions' gradients, in the fixed tree order of `reduction_order.py`."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ import torch
 from shoal.collective.algorithms.reduction_order import PartitionRange, reduce_across
 from shoal.errors import InvalidArgument
 from shoal.torch.trainer.gradient_sums import GradientSum, layout_for
-from shoal.torch.trainer.subtree import InPieces, Subtree
+from shoal.torch.trainer.subtree import SplitGradient, Subtree
 from shoal.torch.trainer.train_state import TrainState
 from shoal.training.map_reduce import ElementwiseMapReduce, Mapper, unify_nans
 from shoal.training.state.packing import BufferPool, Packed
@@ -18,18 +18,22 @@ from shoal.training.worker_group import WorkerGroup
 
 
 class Gradients(ElementwiseMapReduce):
-    """Its mapper runs a partition's backward pass and returns the loss."""
+    """The map and reduce of one `train` step, which sums gradients over partitions and workers.
 
-    def __init__(self, learner: TrainState) -> None:
+    Its mapper runs one partition's forward and backward passes, and returns the loss.
+    """
+
+    def __init__(self, train_state: TrainState) -> None:
         super().__init__("sum", None)
-        self._parameters = learner.trained
-        self._strides = [torch.empty_like(p, device="meta").stride() for p in learner.trained]
-        self._layout = layout_for(learner)
+        self._parameters = train_state.trained
+        self._strides = [torch.empty_like(p, device="meta").stride() for p in train_state.trained]
+        self._layout = layout_for(train_state)
         self._is_eager = True
         self._subtree: Subtree | None = None
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
+        """Install hooks that add each gradient to the sum as soon as the backward pass has it."""
         with ExitStack() as hooks:
             for index, parameter in enumerate(self._parameters):
                 hook = partial(self._on_gradient, index)
@@ -38,7 +42,10 @@ class Gradients(ElementwiseMapReduce):
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
-        """A backward pass in here may serve the loss, as for an adversarial input, but no more."""
+        """Ignore gradients inside the block, and raise if it leaves any on the parameters.
+
+        The user's `loss` may run a backward pass of its own, as for an adversarial input.
+        """
         subtree, self._subtree = self._subtree, None
         try:
             yield
@@ -53,38 +60,38 @@ class Gradients(ElementwiseMapReduce):
     def view(self, packed: Packed) -> GradientSum:
         return GradientSum(packed, self._strides, self._parameters)
 
-    def room_for_total(self) -> Packed:
-        """A subtotal's memory, which is free once the leader has the total."""
-        self.forget()
+    def buffer_for_total(self) -> Packed:
+        """Return a buffer in which to receive the total, reusing a subtotal's memory."""
+        self.clear_subtotals()
         return self._pool.take(self._layout)
 
     def release(self) -> None:
-        self.forget()
+        self.clear_subtotals()
         self._pool = BufferPool()
 
-    def _subtotal(self, span: PartitionRange, team: WorkerGroup, mapper: Mapper) -> Packed:
+    def _subtotal(self, span: PartitionRange, group: WorkerGroup, mapper: Mapper) -> Packed:
         if span not in self._subtotals:
             if any(
                 span.start <= known.start < known.stop <= span.stop for known in self._subtotals
             ):
-                result, other = (self._subtotal(half, team, mapper) for half in span.halves())
+                result, other = (self._subtotal(half, group, mapper) for half in span.halves())
                 for half in span.halves():
                     del self._subtotals[half]
-                self._absorb(result, other.layout, other.leaves, 0, 0)
+                self._combine_into(result, other.layout, other.leaves, 0, 0)
             else:
                 result = self._pool.take(self._layout)
                 try:
-                    self._fill(result, span, team, mapper)
-                except InPieces:  # as under reentrant checkpointing
+                    self._fill(result, span, group, mapper)
+                except SplitGradient:  # as under reentrant checkpointing
                     self._is_eager = False
-                    self._fill(result, span, team, mapper)
+                    self._fill(result, span, group, mapper)
             self._subtotals[span] = result
         return self._subtotals[span]
 
     def _fill(
-        self, result: Packed, span: PartitionRange, team: WorkerGroup, mapper: Mapper
+        self, result: Packed, span: PartitionRange, group: WorkerGroup, mapper: Mapper
     ) -> None:
-        self._subtree = Subtree(self.view(result), self._parameters, team, mapper)
+        self._subtree = Subtree(self.view(result), self._parameters, group, mapper)
         try:
             self._subtree.fill(span)
         finally:
@@ -94,17 +101,19 @@ class Gradients(ElementwiseMapReduce):
         if self._subtree is not None and self._is_eager:
             self._subtree.take(index)
 
-    def _across(self, team: WorkerGroup, subtotals: dict[int, Packed]) -> Packed | None:
-        """The leader sums into its own first subtotal, which saves a buffer and a pass."""
-        mesh, plan = team.mesh, team.plan
-        # A peer that died in its backward passes is missed here, with the subtotals still whole.
-        for _, _, keeper, giver in plan.steps:
-            if giver != mesh.rank:
-                mesh.recv_message(giver)
-            elif keeper != mesh.rank:
-                mesh.send_message(keeper, b"")
-        if team.is_leader:
-            self.forget()
+    def _reduce_across_workers(
+        self, group: WorkerGroup, subtotals: dict[int, Packed]
+    ) -> Packed | None:
+        """Reduce the workers' subtotals into the leader's first, saving a buffer and a copy."""
+        mesh, plan = group.mesh, group.plan
+        # A peer that died in its backward passes is noticed here, before any subtotal changes.
+        for _, _, receiver, sender in plan.steps:
+            if sender != mesh.rank:
+                mesh.recv_message(sender)
+            elif receiver != mesh.rank:
+                mesh.send_message(receiver, b"")
+        if group.is_leader:
+            self.clear_subtotals()
         for index in range(len(self._layout.segments)):
             parts = {first: packed.segments[index] for first, packed in subtotals.items()}
             reduce_across(mesh, plan, parts, parts.get(0), np.add, self._chunk_bytes, unify_nans)

@@ -1,9 +1,9 @@
-"""A `Replica` in which every worker applies the optimizer to the same reduced gradient.
+"""One step of `train`, in which every worker applies the optimizer to the same reduced gradient.
 
-    on_step (leader) ─ verdict ─ backward passes ─ reduce ─ broadcast ─ optimizer (everyone)
+    on_step (leader) ─ decision ─ backward passes ─ reduce ─ broadcast ─ optimizer (everyone)
 
 Nothing changes before the last of these, which needs no peer. A step's `on_step` call opens the
-next round, so that it sees the updated model and a new leader can make it again.
+next iteration, so that it sees the updated model and a new leader can make it again.
 """
 
 import math
@@ -18,7 +18,7 @@ from shoal.torch.trainer.callbacks import Report, wants_stop
 from shoal.torch.trainer.gradient_sums import GradientSum
 from shoal.torch.trainer.gradients import Gradients
 from shoal.torch.trainer.seeding import reseed
-from shoal.torch.trainer.state_dict import from_plain, pack, share, to_plain
+from shoal.torch.trainer.state_dict import broadcast_value, from_plain, pack, to_plain
 from shoal.torch.trainer.train_state import TrainState
 from shoal.training.context import TaskContext, call_user
 from shoal.training.partitions import PartitionCache
@@ -28,95 +28,109 @@ from shoal.training.worker_group import WorkerGroup
 
 
 class TorchReplica:
-    """A stop takes a round of its own, so a stamp that is done has one more round than steps."""
+    """One worker's copy of a `train` computation, updated in place.
+
+    A stop from `on_step` takes an iteration of its own, so a version with `is_done` counts one more
+    iteration than there were steps.
+    """
 
     def __init__(
         self,
-        learner: TrainState,
-        schedule: TrainingOptions,
+        train_state: TrainState,
+        options: TrainingOptions,
         loss: Callable[..., Any],
         on_step: Callable[[Report], Any] | None,
         clip_norm: float | None,
     ) -> None:
-        self.gradients = Gradients(learner)
-        self.stamp: StateVersion | None = None
+        self.gradients = Gradients(train_state)
+        self.version: StateVersion | None = None
         # Plain values, which are replaced and never changed.
         self.last: dict[str, Any] = {"loss": math.nan, "grad_norm": math.nan, "memory": {}}
-        self._learner, self._schedule = learner, schedule
+        self._train_state, self._options = train_state, options
         self._loss, self._on_step, self._clip_norm = loss, on_step, clip_norm
-        self._latch = learner.latch
-        # What this round has produced so far, in case it is repeated.
-        self._verdict: Packed | None = None
+        self._lock = train_state.lock
+        # What this iteration has produced so far, in case it is repeated.
+        self._decision: Packed | None = None
         self._first_buffers: dict[str, Any] = {}
 
     def initial_state(self) -> Packed:
-        return pack(self._learner.state() | {"last": self.last}, "the training state")
+        return pack(self._train_state.state() | {"last": self.last}, "the training state")
 
     def shapes(self) -> dict[str, str]:
-        return self._learner.shapes()
+        return self._train_state.shapes()
 
     def snapshot(self) -> Snapshot:
-        with self._latch.reading():
-            assert self.stamp is not None
-            return Snapshot(self.stamp, self.initial_state())
+        with self._lock.reading():
+            assert self.version is not None
+            return Snapshot(self.version, self.initial_state())
 
-    def adopt(self, snapshot: Snapshot) -> None:
+    def load_snapshot(self, snapshot: Snapshot) -> None:
         state = snapshot.state.unpack(writable=True)
         last = pack(state["last"], "the state").unpack(writable=True)  # a view would pin it all
-        with self._latch.changing():
-            self._learner.load(state)
-            self._arrive(snapshot.stamp, last)
+        with self._lock.changing():
+            self._train_state.load(state)
+            self._advance_to(snapshot.version, last)
 
-    def step(self, team: WorkerGroup, shelf: PartitionCache) -> bool:
-        assert self.stamp is not None
-        step, mesh, leader = self.stamp.rounds, team.mesh, team.plan.root
-        verdict = share(mesh, leader, self.judge(team.call) if team.is_leader else None)
-        if verdict["stop"]:
-            with self._latch.changing():
-                last = self.last | {"memory": verdict["memory"]}
-                self._arrive(StateVersion(step + 1, team.generation, is_done=True), last)
+    def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
+        assert self.version is not None
+        step, mesh, leader = self.version.rounds, group.mesh, group.plan.root
+        decision = broadcast_value(
+            mesh, leader, self.run_on_step(group.call) if group.is_leader else None
+        )
+        if decision["stop"]:
+            with self._lock.changing():
+                last = self.last | {"memory": decision["memory"]}
+                self._advance_to(StateVersion(step + 1, group.generation, is_done=True), last)
             return False
 
-        packed = self.gradients.run(team, partial(self._run_partition, team, shelf, step))
+        packed = self.gradients.run(group, partial(self._run_partition, group, cache, step))
         total = None if packed is None else self.gradients.view(packed)
-        header = share(mesh, leader, self._sum_up(team, step, total) if total else None)
-        total = total or self.gradients.view(self.gradients.room_for_total())
+        header = broadcast_value(
+            mesh, leader, self._make_header(group, step, total) if total else None
+        )
+        total = total or self.gradients.view(self.gradients.buffer_for_total())
         mesh.broadcast(total.packed.buffer, leader)
 
-        loss = float(total.loss[0]) / self._schedule.partitions
-        last = {"loss": loss, "grad_norm": header["norm"], "memory": verdict["memory"]}
-        here = TaskContext("the optimizer", self._schedule.seed, step, None)
-        with self._latch.changing():
-            team.call(here, self._apply, here, total, header, loss)
-            self._arrive(StateVersion(step + 1, team.generation), last)
+        loss = float(total.loss[0]) / self._options.partitions
+        last = {"loss": loss, "grad_norm": header["norm"], "memory": decision["memory"]}
+        context = TaskContext("the optimizer", self._options.seed, step, None)
+        with self._lock.changing():
+            group.call(context, self._apply, context, total, header, loss)
+            self._advance_to(StateVersion(step + 1, group.generation), last)
         return bool(header["pause"])
 
-    def judge(self, call: Callable[..., Any] = call_user) -> Packed:
-        """Tell `on_step` of the last step, unless this worker has done so."""
-        assert self.stamp is not None
-        if self._verdict is None:
+    def run_on_step(self, call: Callable[..., Any] = call_user) -> Packed:
+        """Call `on_step` for the last step, and return its stop decision and its memory, packed.
+
+        The answer is cached, so a step repeated after a failure does not call it again here.
+        """
+        assert self.version is not None
+        if self._decision is None:
             stop, memory = False, self.last["memory"]
-            if self._on_step is not None and self.stamp.rounds and not self.stamp.is_done:
-                step, last = self.stamp.rounds - 1, self.last
+            if self._on_step is not None and self.version.rounds and not self.version.is_done:
+                step, last = self.version.rounds - 1, self.last
                 report = Report(step, last["loss"], last["grad_norm"], from_plain(memory))
-                here = TaskContext("on_step", self._schedule.seed, step, None)
-                reseed(self._schedule.seed, "on_step", here)
-                with self._learner.undisturbed("on_step", is_strict=True):
-                    stop = wants_stop(call(here, self._on_step, report))
+                context = TaskContext("on_step", self._options.seed, step, None)
+                reseed(self._options.seed, "on_step", context)
+                with self._train_state.isolated("on_step", is_strict=True):
+                    stop = wants_stop(call(context, self._on_step, report))
                 memory = to_plain(report.memory, "on_step's memory")
-            self._verdict = pack({"stop": stop, "memory": memory}, "on_step's memory")
-        return self._verdict
+            self._decision = pack({"stop": stop, "memory": memory}, "on_step's memory")
+        return self._decision
 
     def _run_partition(
-        self, team: WorkerGroup, shelf: PartitionCache, step: int, partition: int
+        self, group: WorkerGroup, cache: PartitionCache, step: int, partition: int
     ) -> float:
-        data, here = shelf.get(partition), TaskContext("loss", self._schedule.seed, step, partition)
-        reseed(self._schedule.seed, "loss", here)
-        self._learner.drop_gradients()
-        with self._learner.undisturbed("loss"):
-            loss: float = team.call(here, self._forward_and_backward, data, step)
+        data, context = (
+            cache.get(partition),
+            TaskContext("loss", self._options.seed, step, partition),
+        )
+        reseed(self._options.seed, "loss", context)
+        self._train_state.drop_gradients()
+        with self._train_state.isolated("loss"):
+            loss: float = group.call(context, self._forward_and_backward, data, step)
             if partition == 0:  # its owner is the leader
-                self._first_buffers = self._learner.buffers.changes()
+                self._first_buffers = self._train_state.buffers.changes()
         return loss
 
     def _forward_and_backward(self, data: Any, step: int) -> float:
@@ -124,15 +138,16 @@ class TorchReplica:
         # A GPU's backward pass would get a thread of its own, which knows no `shoal.current()`.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             with self.gradients.forward_only():
-                loss = self._loss(self._learner.model, data, step)
+                loss = self._loss(self._train_state.model, data, step)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 got = getattr(loss, "shape", type(loss).__name__)
                 raise InvalidArgument(f"loss must return a tensor of one number, not {got}.")
             if loss.requires_grad:  # a partition with nothing to learn from may return a constant
-                (loss / self._schedule.partitions).backward()  # type: ignore[no-untyped-call]
+                (loss / self._options.partitions).backward()  # type: ignore[no-untyped-call]
         return float(loss.detach())
 
-    def _sum_up(self, team: WorkerGroup, step: int, total: GradientSum) -> Packed:
+    def _make_header(self, group: WorkerGroup, step: int, total: GradientSum) -> Packed:
+        """Return what the leader sends ahead of the total: norm, clip scale, buffers and pause."""
         if not total.used():
             raise InvalidArgument(
                 f"in step {step}, no partition's loss depends on a parameter of the optimizer. "
@@ -143,23 +158,24 @@ class TorchReplica:
         # The same rule as that of torch.nn.utils.clip_grad_norm_.
         scale = 1.0 if self._clip_norm is None else min(self._clip_norm / (norm + 1e-6), 1.0)
         header = {"norm": norm, "scale": scale, "buffers": self._first_buffers}
-        return pack(header | {"pause": team.wants_pause()}, "the model's buffers")
+        return pack(header | {"pause": group.wants_pause()}, "the model's buffers")
 
     def _apply(
-        self, here: TaskContext, total: GradientSum, header: dict[str, Any], loss: float
+        self, context: TaskContext, total: GradientSum, header: dict[str, Any], loss: float
     ) -> None:
-        learner = self._learner
-        reseed(self._schedule.seed, "optimizer", here)
-        learner.buffers.write(header["buffers"])
-        learner.drop_gradients()
-        total.hand_over(header["scale"])
-        learner.step(loss)
-        learner.drop_gradients()
-        learner.buffers.keep()
+        train_state = self._train_state
+        reseed(self._options.seed, "optimizer", context)
+        train_state.buffers.write(header["buffers"])
+        train_state.drop_gradients()
+        total.set_grads(header["scale"])
+        train_state.step(loss)
+        train_state.drop_gradients()
+        train_state.buffers.commit()
 
-    def _arrive(self, stamp: StateVersion, last: dict[str, Any]) -> None:
-        self.stamp, self.last = stamp, last
-        self._verdict, self._first_buffers = None, {}
-        self.gradients.forget()
-        if self._schedule.is_over(stamp):
-            self.gradients.release()  # the last save needs the room
+    def _advance_to(self, version: StateVersion, last: dict[str, Any]) -> None:
+        """Move to a new state version, and drop what was cached for the previous step."""
+        self.version, self.last = version, last
+        self._decision, self._first_buffers = None, {}
+        self.gradients.clear_subtotals()
+        if self._options.is_over(version):
+            self.gradients.release()  # the last checkpoint needs the memory

@@ -1,4 +1,4 @@
-"""The global random generators, set anew before each of the user's functions."""
+"""Seeds the global random generators before each of the user's functions."""
 
 import random
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ import torch
 from shoal.training.context import TaskContext
 
 
-def reseed(seed: int, function: str, here: TaskContext) -> None:
-    """From the seed, the step and the partition alone, and differently for each function."""
-    place = [0 if index is None else index + 1 for index in (here.iteration, here.partition)]
-    sequence = np.random.SeedSequence(seed, spawn_key=[*place, *function.encode()])
+def reseed(seed: int, function: str, context: TaskContext) -> None:
+    """Seed torch, `random` and NumPy from only the seed, function name, step and partition."""
+    position = [
+        0 if index is None else index + 1 for index in (context.iteration, context.partition)
+    ]
+    sequence = np.random.SeedSequence(seed, spawn_key=[*position, *function.encode()])
     for_torch, for_python, for_numpy = sequence.generate_state(3, np.uint64).tolist()
     # torch.manual_seed would queue a call, with a traceback, for each kind of idle accelerator.
     torch.default_generator.manual_seed(for_torch)
@@ -24,8 +26,11 @@ def reseed(seed: int, function: str, here: TaskContext) -> None:
 
 
 @contextmanager
-def generators_kept() -> Iterator[None]:
-    """What the script draws afterwards must not depend on which partition its worker ran last."""
+def preserved_rng_state() -> Iterator[None]:
+    """Restore the global random generators when the block ends.
+
+    What the script draws afterwards must not depend on which partition its worker ran last.
+    """
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # Asking a GPU for its state would start it, and a worker that trains on one has done so.
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]

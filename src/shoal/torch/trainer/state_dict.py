@@ -1,7 +1,7 @@
-"""What a `state_dict` holds, as values that shoal can send and save without pickle.
+"""Converts a `state_dict` to plain values that shoal can send and checkpoint without pickle.
 
 A dense tensor becomes an array that shares its memory. Whatever an array or a plain container
-would not bring back exactly becomes a dict with a tag. Tags are part of the save format.
+would not bring back exactly becomes a dict with a tag. Tags are part of the checkpoint format.
 """
 
 import collections
@@ -48,7 +48,7 @@ class _Tag:
 
 
 def to_plain(value: Any, what: str, depth: int = 0) -> Any:
-    """`what` names the value in errors."""
+    """Convert a value to arrays, scalars and plain containers. `what` names it in errors."""
 
     def inner(item: Any, key: Any = None) -> Any:
         return to_plain(item, what if key is None else f"{what}[{key!r}]", depth + 1)
@@ -83,7 +83,11 @@ def to_plain(value: Any, what: str, depth: int = 0) -> Any:
 
 
 def from_plain(plain: Any, local: Any = None) -> Any:
-    """A copy of what `to_plain` was given. `local` is this worker's own version of it, if any."""
+    """Rebuild a copy of the value that `to_plain` was given.
+
+    `local` is this worker's own version of the value, if any. It supplies devices, and the
+    functions and objects that cannot be sent.
+    """
     if isinstance(plain, np.ndarray) or _tag_of(plain) in (_Tag.TENSOR, _Tag.SPARSE):
         device = local.device if isinstance(local, torch.Tensor) else "cpu"
         return as_tensor(plain).to(device, copy=True)
@@ -119,7 +123,7 @@ def from_plain(plain: Any, local: Any = None) -> Any:
 
 
 def as_tensor(plain: Any) -> torch.Tensor:
-    """The tensor that `plain` stands for, on the CPU and in the same memory."""
+    """Return the CPU tensor that a result of `to_plain` stands for, sharing its memory."""
     if isinstance(plain, np.ndarray):
         return torch.from_numpy(plain)
     if plain[_TAG] == _Tag.SPARSE:
@@ -137,8 +141,8 @@ def pack(plain: Any, what: str) -> Packed:
     return BufferPool().pack(*flatten(plain, what))
 
 
-def share(mesh: Mesh, root: int, packed: Packed | None) -> Any:
-    """The value that `root` packed, on every rank."""
+def broadcast_value(mesh: Mesh, root: int, packed: Packed | None) -> Any:
+    """Broadcast the value that `root` packed, and return it unpacked on every rank."""
     encoded = mesh.broadcast_message(packed.layout.encoded if packed else None, root)
     packed = packed or BufferPool().take(decode_layout(encoded))
     mesh.broadcast(packed.buffer, root)

@@ -1,4 +1,4 @@
-"""Keeping readers away from a state while it is changed in place."""
+"""A lock that keeps checkpoints from reading the training state while it is updated in place."""
 
 import signal
 import threading
@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 
 class StateLock:
-    """A lock keeps out other threads, but a signal's handler runs in the middle of this one."""
+    """A lock on the training state, which also defers SIGINT and SIGTERM during an update.
+
+    A signal handler runs on the updating thread, so it could otherwise checkpoint half an update.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -15,7 +18,7 @@ class StateLock:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """After a change that failed halfway, this raises its error again, so nothing is saved."""
+        """Hold the lock to read. If an update failed halfway, raise its error instead."""
         with self._lock:
             if self._failure is not None:
                 raise self._failure
@@ -23,7 +26,8 @@ class StateLock:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        with _signals_put_off(), self._lock:
+        """Hold the lock to update. An exception in the block makes every later read fail."""
+        with _signals_deferred(), self._lock:
             try:
                 yield
             except BaseException as failure:
@@ -32,8 +36,12 @@ class StateLock:
 
 
 @contextmanager
-def _signals_put_off() -> Iterator[None]:
-    """A mask would not do: another thread would take the signal, and Python handle it here."""
+def _signals_deferred() -> Iterator[None]:
+    """Defer the Python handlers of SIGINT and SIGTERM until the block ends.
+
+    A signal mask would not do: another thread would take the signal, and Python would still run the
+    handler on this one.
+    """
     arrived: list[int] = []
     try:
         with ExitStack() as restore:

@@ -1,7 +1,7 @@
-"""Summing the gradients of partitions that form a whole subtree on one worker.
+"""Sums the gradients of partitions that form a whole subtree of the reduction on one worker.
 
-Passes over memory are what this costs. So each gradient is added to all the partial sums that it
-completes as soon as the backward pass has it, while it is still in the cache.
+The cost is in passes over memory. So each gradient is added to all the partial sums that it
+completes as soon as the backward pass has it, while it is still in the CPU's cache.
 """
 
 import torch
@@ -15,22 +15,29 @@ from shoal.training.worker_group import WorkerGroup
 _Partial = dict[int, torch.Tensor]
 
 
-class InPieces(Exception):
-    """A gradient was taken in parts, and (x + a) + b is not x + (a + b)."""
+class SplitGradient(Exception):
+    """Raised when one backward pass delivered a parameter's gradient in several parts.
+
+    The sum must then be redone, since in floating point (x + a) + b is not x + (a + b).
+    """
 
 
 class Subtree:
-    """The partitions of one span on their way into `result`."""
+    """Runs the backward passes of a range of partitions, and sums their gradients into `result`."""
 
     def __init__(
-        self, result: GradientSum, parameters: list[torch.Tensor], team: WorkerGroup, mapper: Mapper
+        self,
+        result: GradientSum,
+        parameters: list[torch.Tensor],
+        group: WorkerGroup,
+        mapper: Mapper,
     ) -> None:
         self._result, self._parameters = result, parameters
-        self._team, self._mapper = team, mapper
+        self._group, self._mapper = group, mapper
         self._filled: _Partial = {}  # views of the result
         self._chain: list[_Partial] = []
         self._taken: set[int] = set()
-        self._is_spoilt = False
+        self._is_split = False
 
     def fill(self, span: PartitionRange) -> None:
         result = self._result
@@ -42,9 +49,10 @@ class Subtree:
             _reals(result.gradient(index)).fill_(-0.0)
 
     def _visit(self, span: PartitionRange, chain: list[_Partial], *, is_first: bool) -> float:
-        """Add the span's sum to the last in `chain`, that to the one before, and so on.
+        """Run a range of partitions, and return the sum of their losses.
 
-        `is_first` says that the chain is one empty partial sum. Returns the sum of the losses.
+        Their gradients' sum is added to the last partial sum in `chain`, that to the one before,
+        and so on. `is_first` says that the chain is one empty partial sum.
         """
         if span.stop - span.start == 1:
             return self._run(span.start, chain)
@@ -54,19 +62,20 @@ class Subtree:
         return loss + self._visit(right, chain, is_first=False)
 
     def _run(self, partition: int, chain: list[_Partial]) -> float:
-        self._team.check()
+        self._group.check()
         self._chain, self._taken = chain, set()
         loss: float = self._mapper(partition)
         for index in set(range(len(self._parameters))) - self._taken:
             self.take(index)
-        if self._is_spoilt:
-            raise InPieces
+        if self._is_split:
+            raise SplitGradient
         return loss
 
     def take(self, index: int) -> None:
+        """Move the gradient of parameter `index` from its `grad` into the partial sums."""
         parameter = self._parameters[index]
         gradient, parameter.grad = parameter.grad, None
-        self._is_spoilt |= index in self._taken
+        self._is_split |= index in self._taken
         self._taken.add(index)
         if gradient is not None:
             gradient = gradient.detach().cpu()
@@ -91,5 +100,8 @@ def _add(into: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 def _reals(tensor: torch.Tensor) -> torch.Tensor:
-    """A complex addition multiplies by 1 first, which can change the sign of a zero."""
+    """View a complex tensor as reals, for exact addition.
+
+    A complex addition multiplies by 1 first, which can change the sign of a zero.
+    """
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

@@ -1,4 +1,4 @@
-"""`shoal.torch.train`: elastic data-parallel training, with the same bits for any worker count."""
+"""`shoal.torch.train`: elastic data-parallel training, bitwise identical for any worker count."""
 
 import os
 from collections.abc import Callable
@@ -11,11 +11,11 @@ import torch
 from shoal.torch.trainer import checks
 from shoal.torch.trainer.callbacks import Report
 from shoal.torch.trainer.replica import TorchReplica
-from shoal.torch.trainer.seeding import generators_kept, reseed
+from shoal.torch.trainer.seeding import preserved_rng_state, reseed
 from shoal.torch.trainer.train_state import TrainState
 from shoal.training import arguments
 from shoal.training.context import UserFault, current, fixed_threads
-from shoal.training.elastic.driver import drive
+from shoal.training.elastic.driver import run_replica
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Data = TypeVar("Data")
@@ -23,7 +23,7 @@ Data = TypeVar("Data")
 
 @dataclass(frozen=True)
 class Result:
-    """All but `is_leader`, which is true in one worker, are the same in every worker.
+    """What `train` returns. It is the same in every worker, but `is_leader` is true in only one.
 
     Attributes:
         steps: The steps taken, resumed ones too.
@@ -55,31 +55,31 @@ def train(
     round_timeout: float | None = None,
     rebalance: bool = True,
 ) -> Result:
-    """Update the model, the optimizer and the scheduler in place, in every worker.
+    """Train a model, updating it, the optimizer and the scheduler in place in every worker.
 
     A step applies the mean of the partitions' gradients, and buffers follow partition 0. The
-    result has the same bits for any number of workers, whichever of them die on the way.
+    result is bitwise identical for any number of workers, whichever of them die on the way.
 
     Args:
         model: If workers start with different weights, one worker's are used.
         optimizer: Any that needs no closure.
-        partitions: Into how many parts the data is cut. The bits depend on this number.
+        partitions: Into how many parts the data is cut. The exact result depends on this number.
         steps: At most this many. None runs until `on_step` says to stop.
         load: Called once for each partition that a worker takes.
         loss: Called as `loss(model, data, step)`. It may run more than once for a step.
         scheduler: Stepped after every step; `ReduceLROnPlateau` with the mean loss.
         on_step: Called on the leader with a `Report` after each step. Return True to stop.
         clip_norm: Scale the mean gradient down to at most this 2-norm.
-        checkpoint: A folder to save to and resume from, also across jobs.
-        checkpoint_every: Seconds between background saves.
-        threads: Threads of torch and the math libraries. The bits depend on this number.
+        checkpoint: A directory to save to and resume from, also across jobs.
+        checkpoint_every: Seconds between background checkpoints.
+        threads: Threads of torch and the math libraries. The exact result depends on this number.
         seed: With the step and the partition, it seeds the global random generators.
         round_timeout: Replace a worker that spends more seconds than this on one step.
         rebalance: Move partitions away from a worker that is steadily slower.
     """
     checks.require_trainable(model, optimizer, scheduler)
     checks.require_loss(loss)
-    schedule = arguments.schedule(
+    options = arguments.training_options(
         partitions=partitions,
         iterations=None if steps is None else arguments.whole_number("steps", steps, 0),
         seed=seed,
@@ -90,21 +90,21 @@ def train(
         round_timeout=round_timeout,
         rebalance=rebalance,
     )
-    learner = TrainState(model, optimizer, scheduler)
+    train_state = TrainState(model, optimizer, scheduler)
     replica = TorchReplica(
-        learner,
-        schedule,
+        train_state,
+        options,
         arguments.function("loss", loss),
         None if on_step is None else arguments.function("on_step", on_step),
         checks.clip_limit(clip_norm),
     )
-    with generators_kept(), replica.gradients.hooked():
-        is_leader = drive(schedule, replica)
+    with preserved_rng_state(), replica.gradients.hooked():
+        is_leader = run_replica(options, replica)
         if is_leader:
-            _report_last_step(replica, schedule.threads)
-    learner.drop_gradients()
-    assert replica.stamp is not None
-    rounds, _, stopped = replica.stamp
+            _report_last_step(replica, options.threads)
+    train_state.drop_gradients()
+    assert replica.version is not None
+    rounds, _, stopped = replica.version
     return Result(rounds - stopped, replica.last["loss"], stopped, is_leader)
 
 
@@ -114,9 +114,10 @@ def _load(load: Callable[[int], Any], seed: int, partition: int) -> Any:
 
 
 def _report_last_step(replica: TorchReplica, threads: int) -> None:
+    """Call `on_step` for the final step, which has no next step to do so."""
     try:
         with fixed_threads(threads):
-            replica.judge()
+            replica.run_on_step()
         return
     except UserFault as fault:
         error = fault.error

@@ -1,4 +1,4 @@
-"""A model with its optimizer and scheduler: stepping them, and moving their state."""
+"""The state that `train` replicates: a model with its optimizer and learning rate scheduler."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +25,8 @@ _NO_SCHEDULER_PHRASE = "None"
 
 
 class TrainState:
+    """A model, optimizer and scheduler, with methods to step them and to export and load state."""
+
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
         self.model, self.optimizer, self._scheduler = model, optimizer, scheduler
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -41,10 +43,12 @@ class TrainState:
         self.trained = list(dict.fromkeys(p for p in optimized if p.requires_grad))
         self._frozen = {names[p]: p for p in optimized if not p.requires_grad}
         self.buffers = Buffers(model)
-        self.latch = StateLock()
-        pack(self._rules(), "the optimizer or the scheduler")  # refused now, not at the first save
+        self.lock = StateLock()
+        # State that cannot be saved is refused here, and not at the first checkpoint.
+        pack(self._hyperparameters(), "the optimizer or the scheduler")
 
     def shapes(self) -> dict[str, str]:
+        """Describe the parameters, optimizer and scheduler, for comparing with a checkpoint."""
         groups = [len(group["params"]) for group in self.optimizer.param_groups]
         return {
             _PARAMETER_PATH.format(name=name): _PARAMETER_PHRASE.format(
@@ -61,26 +65,30 @@ class TrainState:
         }
 
     def state(self) -> dict[str, Any]:
-        """Plain values that share the tensors' memory."""
+        """Return the whole state as plain values, which share the CPU tensors' memory."""
         for gpu in {p.device for p in self._parameters.values() if p.is_cuda}:
             torch.cuda.synchronize(gpu)  # a saving thread's stream need not be the optimizer's
-        model = to_plain(self._parameters, "the model's parameters") | self.buffers.kept()
+        model = to_plain(self._parameters, "the model's parameters") | self.buffers.committed()
         optimizer = to_plain(self.optimizer.state_dict(), "optimizer.state_dict()")
-        state = {"model": model, "optimizer": optimizer, "scheduler": self._rules()["scheduler"]}
-        homes = self._homes()
-        return state | {"homes": homes} if homes else state
+        state = {
+            "model": model,
+            "optimizer": optimizer,
+            "scheduler": self._hyperparameters()["scheduler"],
+        }
+        devices = self._state_devices()
+        return state | {"homes": devices} if devices else state
 
     def load(self, state: dict[str, Any]) -> None:
         for name, parameter in self._parameters.items():
             parameter.detach().copy_(as_tensor(state["model"][name]))
         self.buffers.write(state["model"])
-        self.buffers.keep()
+        self.buffers.commit()
         # The optimizer is last because a scheduler may set the learning rate as it loads.
         if self._scheduler is not None:
             ours = self._scheduler.state_dict()
             self._scheduler.load_state_dict(from_plain(state["scheduler"], ours))
         self._load_optimizer(from_plain(state["optimizer"], self.optimizer.state_dict()))
-        self._send_home(state.get("homes", {}))
+        self._restore_devices(state.get("homes", {}))
 
     def step(self, loss: float) -> None:
         self.optimizer.step()
@@ -95,10 +103,11 @@ class TrainState:
                 parameter.grad = None
 
     @contextmanager
-    def undisturbed(self, function: str, *, is_strict: bool = False) -> Iterator[None]:
-        """Undo what a function does to the buffers, and refuse changes that cannot be undone.
+    def isolated(self, function: str, *, is_strict: bool = False) -> Iterator[None]:
+        """Undo what the block does to the model's buffers, and refuse other changes to the state.
 
-        It runs on one worker, so any change would make that worker's copy differ from the rest.
+        The user's `function` runs on one worker, so any change would make that worker's copy differ
+        from the rest. `is_strict` also checks the optimizer's and the scheduler's settings.
         """
         versions = [parameter._version for parameter in self._parameters.values()]
         settings = self._settings() if is_strict else None
@@ -106,11 +115,11 @@ class TrainState:
             yield
         finally:
             self.buffers.restore()
-        if complaint := self._complaint(versions, settings):
-            with self.latch.changing():  # the state is spoilt, and must not be saved
-                raise InvalidArgument(f"{function} {complaint}")
+        if change := self._forbidden_change(versions, settings):
+            with self.lock.changing():  # the state is corrupt, and must not be saved
+                raise InvalidArgument(f"{function} {change}")
 
-    def _complaint(self, versions: list[int], settings: object) -> str | None:
+    def _forbidden_change(self, versions: list[int], settings: object) -> str | None:
         for (name, parameter), version in zip(self._parameters.items(), versions, strict=True):
             if parameter._version != version:
                 return (
@@ -127,7 +136,8 @@ class TrainState:
             )
         return None
 
-    def _rules(self) -> dict[str, Any]:
+    def _hyperparameters(self) -> dict[str, Any]:
+        """Return the optimizer's parameter groups and the scheduler's state as plain values."""
         groups = [group | {"params": len(group["params"])} for group in self.optimizer.param_groups]
         scheduler = None if self._scheduler is None else self._scheduler.state_dict()
         return {
@@ -136,7 +146,8 @@ class TrainState:
         }
 
     def _settings(self) -> object:
-        packed = pack(self._rules(), "the optimizer or the scheduler")
+        """Return a comparable copy of the hyperparameters, and of which parameters are trained."""
+        packed = pack(self._hyperparameters(), "the optimizer or the scheduler")
         values = [view.tobytes() for view in packed.leaves]
         return (
             packed.layout.encoded,
@@ -151,10 +162,12 @@ class TrainState:
             for number, parameter in zip(saved_group["params"], group["params"], strict=True):
                 if number in saved["state"] and parameter in self.optimizer.state:
                     loaded = self.optimizer.state[parameter]
-                    self.optimizer.state[parameter] = _uncast(saved["state"][number], loaded)
+                    self.optimizer.state[parameter] = _restore_dtypes(
+                        saved["state"][number], loaded
+                    )
 
-    def _homes(self) -> dict[str, dict[Any, str]]:
-        """Where the optimizer keeps each tensor of a parameter that is not on the CPU."""
+    def _state_devices(self) -> dict[str, dict[Any, str]]:
+        """Return the device type of each optimizer state tensor, for parameters not on the CPU."""
         state = self.optimizer.state
         return {
             name: {key: x.device.type for key, x in state[p].items() if torch.is_tensor(x)}
@@ -162,21 +175,30 @@ class TrainState:
             if not p.is_cpu and p in state
         }
 
-    def _send_home(self, homes: dict[str, dict[Any, str]]) -> None:
-        """`load_state_dict` guesses the devices, and the two kinds round differently."""
-        for name, kinds in homes.items():
+    def _restore_devices(self, devices: dict[str, dict[Any, str]]) -> None:
+        """Move the optimizer's state tensors to the device types that were recorded for them.
+
+        `load_state_dict` guesses the devices, and a CPU and a GPU round differently.
+        """
+        for name, kinds in devices.items():
             parameter = self._parameters[name]
             state = self.optimizer.state[parameter]
             for key in kinds.keys() & state.keys():
                 state[key] = state[key].to("cpu" if kinds[key] == "cpu" else parameter.device)
 
 
-def _uncast(saved: Any, loaded: Any) -> Any:
-    """`load_state_dict` casts to each parameter's type, where a worker that stayed has not."""
+def _restore_dtypes(saved: Any, loaded: Any) -> Any:
+    """Return the `loaded` optimizer state with the dtypes that it has in `saved`.
+
+    `load_state_dict` casts state to each parameter's dtype, which would make this worker differ
+    from one that never reloaded.
+    """
     if isinstance(saved, torch.Tensor) and isinstance(loaded, torch.Tensor):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(saved, dict) and isinstance(loaded, dict):
-        return loaded | {key: _uncast(value, loaded.get(key)) for key, value in saved.items()}
+        return loaded | {
+            key: _restore_dtypes(value, loaded.get(key)) for key, value in saved.items()
+        }
     if type(saved) in (list, tuple) and type(loaded) is type(saved):
-        return type(saved)(map(_uncast, saved, loaded))
+        return type(saved)(map(_restore_dtypes, saved, loaded))
     return saved

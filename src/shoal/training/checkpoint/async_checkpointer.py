@@ -1,4 +1,4 @@
-"""Saving in the background, while the rounds go on."""
+"""Writes checkpoints in the background while training continues, and on an abnormal exit."""
 
 import os
 import signal
@@ -18,14 +18,14 @@ _LONGEST_WAIT = 3600.0
 
 @contextmanager
 def checkpoint_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> Iterator[None]:
-    """Save the last finished round before an exception or SIGTERM ends the call.
+    """Checkpoint the last finished iteration if an exception or SIGTERM ends the block.
 
     The process still dies of the signal. A script that handles SIGTERM itself keeps its handler.
     """
     owner = os.getpid()
 
     def save() -> None:
-        if os.getpid() == owner:  # a forked child inherits the handler, but not the duty
+        if os.getpid() == owner:  # a forked child inherits the handler, but must not save
             AsyncCheckpointer(replica, write, 0).save(is_last=True)
 
     def save_and_die(*_: object) -> None:
@@ -49,10 +49,13 @@ def checkpoint_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> I
 
 
 class AsyncCheckpointer:
-    """While `on_duty`, saves the last finished round every `interval` seconds."""
+    """A background thread that checkpoints the last finished iteration.
+
+    It does so every `interval` seconds while `is_periodic` is set, and whenever it is asked to.
+    """
 
     def __init__(self, replica: Replica, write: Callable[[Snapshot], None], interval: float):
-        self.on_duty = False
+        self.is_periodic = False
         self._replica = replica
         self._write = write
         self._interval = max(interval, _SHORTEST_INTERVAL)
@@ -61,7 +64,7 @@ class AsyncCheckpointer:
         self._is_urgent = self._is_closed = False
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="shoal-saver", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="shoal-checkpointer", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -72,32 +75,34 @@ class AsyncCheckpointer:
         self._wake.set()
         self._thread.join()
 
-    def hurry(self) -> None:
-        """Save now, in the background, on duty or not."""
+    def save_soon(self) -> None:
+        """Have the thread write a checkpoint at once, even if periodic checkpoints are off."""
         self._is_urgent = True
         self._wake.set()
 
     def save(self, *, is_last: bool = False) -> None:
-        """A save that fails is no reason to lose the rounds in memory as well, so it only warns.
+        """Write a checkpoint on the calling thread, unless this iteration is already saved.
 
-        It warns once for a run of failures, and again if no later save will make up for them.
+        A failed write only warns, since raising would lose the state in memory too. It warns once
+        for a run of failures, and again if `is_last` says that no later checkpoint will follow.
         """
         with self._lock:
-            stamp = self._replica.stamp
-            if stamp is None or stamp.rounds <= self._saved:
+            version = self._replica.version
+            if version is None or version.rounds <= self._saved:
                 return
             snapshot = self._replica.snapshot()
             try:
                 self._write(snapshot)
             except (OSError, ShoalError) as error:
                 if is_last or not self._has_warned:
-                    sequel = (
+                    consequence = (
                         "A later run will not resume from it" if is_last else "Training goes on"
                     )
-                    warn(f"could not save round {snapshot.stamp.rounds}: {error}. {sequel}.")
+                    iteration = snapshot.version.rounds
+                    warn(f"could not save iteration {iteration}: {error}. {consequence}.")
                 self._has_warned = True
             else:
-                self._saved, self._has_warned = snapshot.stamp.rounds, False
+                self._saved, self._has_warned = snapshot.version.rounds, False
 
     def _run(self) -> None:
         due = time.monotonic() + self._interval
@@ -106,7 +111,7 @@ class AsyncCheckpointer:
             self._wake.clear()
             is_urgent, self._is_urgent = self._is_urgent, False
             is_due = time.monotonic() >= due
-            if not self._is_closed and (is_urgent or (is_due and self.on_duty)):
+            if not self._is_closed and (is_urgent or (is_due and self.is_periodic)):
                 self.save()
             if is_due:
                 due = time.monotonic() + self._interval

@@ -1,4 +1,4 @@
-"""The folder that `checkpoint=` names. It holds one file for each call that uses it."""
+"""Checkpoints in the user's `checkpoint=` directory."""
 
 import fcntl
 import threading
@@ -7,7 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shoal.errors import CheckpointError
-from shoal.training.checkpoint.file_format import read_checkpoint, saved_rounds, write_checkpoint
+from shoal.training.checkpoint.file_format import (
+    read_checkpoint,
+    saved_iterations,
+    write_checkpoint,
+)
 from shoal.training.replica import Snapshot, StateSignature
 from shoal.util.durability import sync
 
@@ -17,10 +21,15 @@ _writing = threading.RLock()
 
 
 class DirectoryCheckpoints:
-    def __init__(self, root: Path, call: int, identity: StateSignature) -> None:
+    """Reads and writes the checkpoint of one `iterate` or `train` call in a directory.
+
+    The directory holds one file for each of the script's calls that uses it.
+    """
+
+    def __init__(self, root: Path, call: int, signature: StateSignature) -> None:
         self._root = root
         self._call = call
-        self._identity = identity
+        self._signature = signature
         self._path = root / f"call-{call}.safetensors"
         self._is_first_use = root not in _used_by_this_process
         try:
@@ -28,50 +37,59 @@ class DirectoryCheckpoints:
             (root / ".lock").touch()
         except OSError as error:
             raise CheckpointError(
-                f"cannot keep saves in {root}: {error.strerror}. Give checkpoint= another folder."
+                f"cannot keep checkpoints in {root}: {error.strerror}. "
+                "Give checkpoint= another directory."
             ) from None
         _used_by_this_process.add(root)
 
     def read(self, generation: int, iterations: int | None) -> Snapshot | None:
+        """Return this call's checkpoint, or None. Refuse one that is past `iterations`."""
         if not self._path.exists():
             other = min(self._root.glob("call-*.safetensors"), default=None)
-            # A call of no rounds saves nothing, so the saves of later calls are no surprise.
+            # A call of zero iterations saves nothing, so later calls' checkpoints are expected.
             if other and self._is_first_use and iterations != 0:
                 raise CheckpointError(
                     f"{other} is from another call of iterate or train than this one, number "
-                    f"{self._call}. Make the calls in the same order, or use a new folder."
+                    f"{self._call}. Make the calls in the same order, or use a new directory."
                 )
             return None
         snapshot = read_checkpoint(
-            self._path, str(self._path), self._call, self._identity, generation
+            self._path, str(self._path), self._call, self._signature, generation
         )
-        if iterations is not None and snapshot.stamp.rounds > iterations:
+        if iterations is not None and snapshot.version.rounds > iterations:
             raise CheckpointError(
-                f"{self._path} already has {snapshot.stamp.rounds} rounds, more than the "
-                f"{iterations} asked for. Ask for more, or give checkpoint= a new folder."
+                f"{self._path} already has {snapshot.version.rounds} iterations, more than the "
+                f"{iterations} asked for. Ask for more, or give checkpoint= a new directory."
             )
         return snapshot
 
-    def claim(self, job: str, slot: int, *, will_write: bool) -> None:
-        """Keep the workers of an independent job from taking each other's saves for their own."""
+    def register_writer(self, job: str, slot: int, *, will_write: bool) -> None:
+        """Record that worker `slot` of an independent job uses this checkpoint.
+
+        Raises if another worker of the job already writes it: each trains its own state, and must
+        not resume from another's.
+        """
         path = self._root / f".call-{self._call}.owner"
         with self._locked():
             owner_job, _, owner = (path.read_text() if path.exists() else "").partition(" ")
             if owner_job == job and owner != str(slot):
                 raise CheckpointError(
                     f"workers {owner} and {slot} of this independent job both save to "
-                    f"{self._root}. Give each its own checkpoint= folder, named by SHOAL_WORKER."
+                    f"{self._root}. Give each its own checkpoint= directory, named by SHOAL_WORKER."
                 )
             if will_write:
                 path.write_text(f"{job} {slot}")
 
     def write(self, snapshot: Snapshot) -> None:
-        """Never goes back, so a worker that was given up for lost cannot undo later rounds."""
+        """Replace the checkpoint atomically, unless it already has as many iterations.
+
+        A worker that was declared lost but still runs therefore cannot undo later iterations.
+        """
         with self._locked():
-            if saved_rounds(self._path) < snapshot.stamp.rounds:
+            if saved_iterations(self._path) < snapshot.version.rounds:
                 draft = self._root / ".draft"
                 try:
-                    write_checkpoint(draft, self._call, self._identity, snapshot)
+                    write_checkpoint(draft, self._call, self._signature, snapshot)
                     sync(draft)
                     draft.replace(self._path)
                 finally:

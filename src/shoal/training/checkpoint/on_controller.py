@@ -1,4 +1,4 @@
-"""The saves and results that a worker keeps with the controller."""
+"""Checkpoints and final results that a worker stores on the controller."""
 
 import tempfile
 from functools import partial
@@ -16,34 +16,44 @@ from shoal.training.replica import Snapshot, StateSignature
 
 
 class ControllerCheckpoints:
-    """Files pass through the worker's scratch folder, so a transfer takes no memory."""
+    """Uploads and downloads the checkpoints and the result of one `iterate` or `train` call.
 
-    def __init__(self, link: ControllerClient, call: int, identity: StateSignature) -> None:
-        self._link = link
+    Files pass through the worker's scratch directory, so a transfer takes no memory.
+    """
+
+    def __init__(self, client: ControllerClient, call: int, signature: StateSignature) -> None:
+        self._client = client
         self._call = call
-        self._identity = identity
+        self._signature = signature
 
     def write(self, snapshot: Snapshot, commit: Commit | None = None) -> None:
-        with tempfile.TemporaryDirectory(dir=self._link.place.scratch) as scratch:
+        """Upload a checkpoint. With `commit`, it is the call's final result."""
+        with tempfile.TemporaryDirectory(dir=self._client.env.scratch) as scratch:
             path = Path(scratch, "save")
-            write_checkpoint(path, self._call, self._identity, snapshot)
+            write_checkpoint(path, self._call, self._signature, snapshot)
             put = messages.PutCheckpoint(
-                self._call, snapshot.stamp.rounds, path.stat().st_size, commit
+                self._call, snapshot.version.rounds, path.stat().st_size, commit
             )
-            self._link.request(partial(_upload, put, path))
+            self._client.request(partial(_upload, put, path))
 
-    def note_saved_elsewhere(self, rounds: int) -> None:
-        self._link.request(partial(_upload, messages.PutCheckpoint(self._call, rounds, 0), None))
+    def report_saved_in_directory(self, rounds: int) -> None:
+        """Tell the controller how many iterations the `checkpoint=` directory has."""
+        self._client.request(partial(_upload, messages.PutCheckpoint(self._call, rounds, 0), None))
 
     def read(self, generation: int) -> tuple[Snapshot | None, int | None]:
-        """The call's result and its leader or, before it is committed, its latest save."""
-        with tempfile.TemporaryDirectory(dir=self._link.place.scratch) as scratch:
+        """Download the call's final state, and return it with the slot of its leader.
+
+        Before the call is committed, the state is its latest checkpoint, if there is one.
+        """
+        with tempfile.TemporaryDirectory(dir=self._client.env.scratch) as scratch:
             path = Path(scratch, "save")
-            save = self._link.request(partial(_download, self._call, path))
-            if not save.size:
-                return None, save.leader
-            name = f"the job's save of call {self._call}"
-            return read_checkpoint(path, name, self._call, self._identity, generation), save.leader
+            download = self._client.request(partial(_download, self._call, path))
+            if not download.size:
+                return None, download.leader
+            name = f"the job's checkpoint of call {self._call}"
+            return read_checkpoint(
+                path, name, self._call, self._signature, generation
+            ), download.leader
 
 
 def _upload(put: messages.PutCheckpoint, path: Path | None, channel: Channel) -> None:

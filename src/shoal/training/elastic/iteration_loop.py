@@ -1,4 +1,4 @@
-"""One generation's rounds, from its meeting until the call is over or a newer one is due."""
+"""The iteration loop of one generation, that is, of one fixed set of connected workers."""
 
 import math
 import time
@@ -26,86 +26,103 @@ from shoal.util.units import counted
 
 
 class _Report(Struct, frozen=True):
+    """What a worker tells rank 0 in a pause. `pace` is its seconds for one partition."""
+
     is_outdated: bool
     pace: float | None
 
 
 class _LeaderDecision(Struct, frozen=True):
+    """How to go on after a pause: in a new generation, with new partition owners, or as before."""
+
     regroup: bool = False
     owners: list[int] | None = None
 
 
 class IterationLoop:
-    """Between two rounds the leader may call a pause, in which all agree on how to go on."""
+    """Runs iterations until training is finished or the job's membership changes.
+
+    Between two iterations the leader may call a pause, in which the workers agree whether to move
+    to a newer generation or to rebalance their partitions.
+    """
 
     def __init__(
         self,
-        link: ControllerClient,
+        client: ControllerClient,
         view: View,
-        schedule: TrainingOptions,
+        options: TrainingOptions,
         replica: Replica,
-        saver: AsyncCheckpointer,
+        checkpointer: AsyncCheckpointer,
     ) -> None:
-        self._link, self._view, self._schedule = link, view, schedule
-        self._replica, self._saver = replica, saver
-        self._stopwatch = Watchdog()
+        self._client, self._view, self._options = client, view, options
+        self._replica, self._checkpointer = replica, checkpointer
+        self._watchdog = Watchdog()
         self._review_at = math.inf
         ranks = len(view.members)
-        self._balancer = Balancer(ranks, most=2 * math.ceil(schedule.partitions / ranks))
+        self._balancer = Balancer(ranks, most=2 * math.ceil(options.partitions / ranks))
 
     def run(
-        self, mesh: Mesh, interrupt: Interrupt, shelf: PartitionCache, owners: list[int]
+        self, mesh: Mesh, interrupt: Interrupt, cache: PartitionCache, owners: list[int]
     ) -> WorkerGroup | None:
-        """The team that finished the call's last round, or None if it is to regroup."""
+        """Run the loop. Return the group that finished training, or None for a new generation.
+
+        `owners` has the rank that owns each partition.
+        """
         while True:
             plan = plan_reduction(owners, mesh.rank)
-            generation, call = self._view.generation, self._stopwatch.call
-            team = WorkerGroup(mesh, generation, plan, interrupt, self._wants_pause, call)
-            if self._schedule.is_over(self._stamp()):
-                return team
+            generation, call = self._view.generation, self._watchdog.call
+            group = WorkerGroup(mesh, generation, plan, interrupt, self._wants_pause, call)
+            if self._options.is_over(self._version()):
+                return group
             share = [partition for span in plan.subtrees for partition in range(*span)]
-            shelf.make_room_for(set(share))
-            for partition in share:  # ahead of the round, since a load has no time limit
-                team.check()
-                shelf.get(partition)
-            with self._at_work(team):
-                verdict = self._work(team, shelf, owners)
-            if verdict.owners is None:
-                return None if verdict.regroup else team
-            owners = verdict.owners
+            cache.evict_for(set(share))
+            for partition in share:  # before the iteration, since a load has no time limit
+                group.check()
+                cache.get(partition)
+            with self._iterating(group):
+                decision = self._iterate(group, cache, owners)
+            if decision.owners is None:
+                return None if decision.regroup else group
+            owners = decision.owners
 
-    def _work(self, team: WorkerGroup, shelf: PartitionCache, owners: list[int]) -> _LeaderDecision:
-        is_over, stopwatch = self._schedule.is_over, self._stopwatch
-        self._plan_review(team.mesh)
-        while not is_over(stamp := self._stamp()):
-            stopwatch.in_round = 0.0
+    def _iterate(
+        self, group: WorkerGroup, cache: PartitionCache, owners: list[int]
+    ) -> _LeaderDecision:
+        """Run iterations until training is finished or a pause decides on a change."""
+        is_over, watchdog = self._options.is_over, self._watchdog
+        self._schedule_review(group.mesh)
+        while not is_over(version := self._version()):
+            watchdog.iteration_seconds = 0.0
             try:
-                is_paused = self._replica.step(team, shelf)
+                is_paused = self._replica.step(group, cache)
             except PeerLost:
-                self._link.present(begun=Reached(team.generation, stamp.rounds + 1))
+                self._client.report_presence(begun=Reached(group.generation, version.rounds + 1))
                 raise
-            if is_paused and not is_over(self._stamp()):
-                if (verdict := self._confer(team.mesh, owners)) != _LeaderDecision():
-                    return verdict
-                self._plan_review(team.mesh)
+            if is_paused and not is_over(self._version()):
+                if (decision := self._agree_in_pause(group.mesh, owners)) != _LeaderDecision():
+                    return decision
+                self._schedule_review(group.mesh)
         return _LeaderDecision()
 
     def _wants_pause(self) -> bool:
         return self._is_outdated() or time.monotonic() >= self._review_at
 
     def _is_outdated(self) -> bool:
-        return self._link.view.generation > self._view.generation
+        return self._client.view.generation > self._view.generation
 
-    def _plan_review(self, mesh: Mesh) -> None:
-        if self._schedule.rebalance and mesh.size > 1:
+    def _schedule_review(self, mesh: Mesh) -> None:
+        if self._options.rebalance and mesh.size > 1:
             self._review_at = time.monotonic() + REVIEW_INTERVAL
 
-    def _confer(self, mesh: Mesh, owners: list[int]) -> _LeaderDecision:
-        """This also sees to it that nobody hangs up before everybody has the round."""
-        ours = _Report(self._is_outdated(), self._stopwatch.pace())
+    def _agree_in_pause(self, mesh: Mesh, owners: list[int]) -> _LeaderDecision:
+        """Gather every worker's report on rank 0, and broadcast its decision.
+
+        This also ensures that no worker disconnects before all have finished the iteration.
+        """
+        ours = _Report(self._is_outdated(), self._watchdog.pace())
         reports = [decode(data, _Report) for data in gather(mesh, encode(ours))]
-        verdict = encode(self._decide(reports, owners)) if reports else None
-        return decode(mesh.broadcast_message(verdict, 0), _LeaderDecision)
+        decision = encode(self._decide(reports, owners)) if reports else None
+        return decode(mesh.broadcast_message(decision, 0), _LeaderDecision)
 
     def _decide(self, reports: list[_Report], owners: list[int]) -> _LeaderDecision:
         if any(report.is_outdated for report in reports):
@@ -113,38 +130,42 @@ class IterationLoop:
         better = self._balancer.review(owners, [report.pace for report in reports])
         for rank, count in (Counter(owners) - Counter(better or owners)).items():
             slot = self._view.members[rank].slot
-            warn(f"worker {slot} holds the rounds up, and gives {counted(count, 'partition')} away")
+            warn(f"worker {slot} slows training down, and gives {counted(count, 'partition')} away")
         return _LeaderDecision(owners=better)
 
     @contextmanager
-    def _at_work(self, team: WorkerGroup) -> Iterator[None]:
-        link, timeout = self._link, self._schedule.round_timeout
-        with ExitStack() as duties:
-            link.present(start=Reached(team.generation, self._stamp().rounds), timeout=timeout)
-            duties.callback(link.present, start=None, timeout=None)
+    def _iterating(self, group: WorkerGroup) -> Iterator[None]:
+        """Report this worker as iterating, and run its watchdog and any duties of the leader."""
+        client, timeout = self._client, self._options.round_timeout
+        with ExitStack() as stack:
+            client.report_presence(
+                start=Reached(group.generation, self._version().rounds), timeout=timeout
+            )
+            stack.callback(client.report_presence, start=None, timeout=None)
             if timeout is not None:
-                duties.enter_context(self._stopwatch.watched(timeout, link.tell))
-            if team.is_leader:
-                duties.enter_context(self._leading())
+                stack.enter_context(self._watchdog.watching(timeout, client.try_send))
+            if group.is_leader:
+                stack.enter_context(self._leading())
             yield
 
     @contextmanager
     def _leading(self) -> Iterator[None]:
-        link, view = self._link, self._view
-        self._saver.on_duty = True
-        link.progress = lambda: Progress(
+        """Turn on periodic checkpoints and progress reports, which only the leader makes."""
+        client, view = self._client, self._view
+        self._checkpointer.is_periodic = True
+        client.progress = lambda: Progress(
             call=view.call,
-            rounds=self._stamp().rounds,
-            iterations=self._schedule.iterations,
+            rounds=self._version().rounds,
+            iterations=self._options.iterations,
             workers=len(view.members),
         )
         try:
             yield
         finally:
-            link.report_progress()
-            self._saver.on_duty, link.progress = False, lambda: None
+            client.report_progress()
+            self._checkpointer.is_periodic, client.progress = False, lambda: None
 
-    def _stamp(self) -> StateVersion:
-        stamp = self._replica.stamp
-        assert stamp is not None
-        return stamp
+    def _version(self) -> StateVersion:
+        version = self._replica.version
+        assert version is not None
+        return version

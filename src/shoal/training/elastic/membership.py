@@ -1,6 +1,8 @@
-"""One worker's part in one call, through as many generations as it takes.
+"""A worker's membership in an elastic call of `iterate` or `train`.
 
-enter ─ load ─ wait for a generation ─ meet ─ rounds ─ commit ─ return
+The controller starts a new generation whenever the set of workers changes.
+
+enter ─ load ─ wait for a generation ─ sync ─ iterate ─ commit ─ return
                  ▲          │            │      │
                  │        leave          │      │
                  └───── a peer is lost, or a newer generation is due
@@ -29,67 +31,70 @@ _COMMIT_TRIES = 20
 
 
 class Membership:
+    """Takes one worker through one `iterate` or `train` call, recovering from lost peers."""
+
     def __init__(
-        self, link: ControllerClient, call: int, schedule: TrainingOptions, replica: Replica
+        self, client: ControllerClient, call: int, options: TrainingOptions, replica: Replica
     ) -> None:
-        self._link = link
-        self._slot = link.place.worker.slot
+        self._client = client
+        self._slot = client.env.worker.slot
         self._call = call
-        self._schedule = schedule
+        self._options = options
         self._replica = replica
-        self._identity = StateSignature(schedule.partitions, schedule.seed, replica.shapes())
-        capacity = -(-schedule.partitions // link.place.min_workers)
-        self._shelf = PartitionCache(schedule.load, schedule.seed, capacity)
-        self._vault = ControllerCheckpoints(link, call, self._identity)
-        self._folder = (
-            DirectoryCheckpoints(schedule.checkpoint, call, self._identity)
-            if schedule.checkpoint
+        self._signature = StateSignature(options.partitions, options.seed, replica.shapes())
+        capacity = -(-options.partitions // client.env.min_workers)
+        self._cache = PartitionCache(options.load, options.seed, capacity)
+        self._on_controller = ControllerCheckpoints(client, call, self._signature)
+        self._directory = (
+            DirectoryCheckpoints(options.checkpoint, call, self._signature)
+            if options.checkpoint
             else None
         )
-        self._saver = AsyncCheckpointer(replica, self._save, schedule.checkpoint_every)
+        self._checkpointer = AsyncCheckpointer(replica, self._save, options.checkpoint_every)
 
     def run(self) -> bool:
-        """Bring the replica to the call's committed result. True if this worker is its leader."""
-        link = self._link
-        link.present(call=self._call, ready=None, holds_state=False, begun=None)
-        self._load_ahead(link.wait(lambda _: True))
-        link.present(ready=address_of(_listener(link.place)))
+        """Bring the replica to the call's committed result. Return whether this worker led it."""
+        client = self._client
+        client.report_presence(call=self._call, ready=None, holds_state=False, begun=None)
+        self._preload(client.wait(lambda _: True))
+        client.report_presence(ready=address_of(_listener(client.env)))
         tried = 0
-        with ExitStack() as parting, self._saver, link.observed(self._save_if_asked):
-            if self._folder is not None:  # on every member, since the leader may be gone
-                parting.enter_context(checkpoint_on_exit(self._replica, self._folder.write))
-            while (view := link.wait(partial(self._has_news, tried))).call <= self._call:
+        with ExitStack() as on_exit, self._checkpointer, client.observing(self._save_if_asked):
+            if self._directory is not None:  # on every member, since the leader may be gone
+                on_exit.enter_context(checkpoint_on_exit(self._replica, self._directory.write))
+            while (view := client.wait(partial(self._needs_action, tried))).call <= self._call:
                 if self._slot in view.leaving:
-                    parting.close()  # leaving saves only if it must
+                    on_exit.close()  # `_leave` writes a checkpoint only if one is needed
                     self._leave()
                 tried = view.generation
                 try:
-                    self._serve(view)
+                    self._run_generation(view)
                 except PeerLost as error:
-                    link.present(stuck=tried, trouble=str(error))
-        return self._take_result(view)
+                    client.report_presence(stuck=tried, trouble=str(error))
+        return self._load_result(view)
 
-    def _load_ahead(self, view: View) -> None:
-        """Load the share that this worker is likely to get, while the others go on working."""
+    def _preload(self, view: View) -> None:
+        """Load the partitions that this worker is likely to own, while the others keep training."""
         if view.call == self._call and self._slot in view.slots:
-            blocks = home_blocks(self._schedule.partitions, len(view.slots))
+            blocks = home_blocks(self._options.partitions, len(view.slots))
             for partition in blocks[view.slots.index(self._slot)]:
-                if self._link.view.call == self._call:
-                    self._shelf.get(partition)
+                if self._client.view.call == self._call:
+                    self._cache.get(partition)
 
-    def _has_news(self, tried: int, view: View) -> bool:
+    def _needs_action(self, tried: int, view: View) -> bool:
+        """Return whether the call is committed, or this worker must leave or join a generation."""
         is_member = any(member.slot == self._slot for member in view.members)
         is_new = view.generation > max(tried, view.broken)
         return view.call > self._call or self._slot in view.leaving or (is_member and is_new)
 
-    def _serve(self, view: View) -> None:
-        """Take part in one generation, until it has committed the call or is replaced."""
-        link, generation = self._link, view.generation
+    def _run_generation(self, view: View) -> None:
+        """Connect to one generation and train, until it commits the result or is replaced."""
+        client, generation = self._client, view.generation
         interrupt = Interrupt()
         mesh: Mesh | None = None
 
         def interrupt_if_over(latest: View | None) -> None:
-            # Members that are not yet connected have no round boundary to wait for.
+            # Members that are not yet connected have no iteration boundary to wait for.
             if latest is None or latest.broken >= generation:
                 interrupt.set(f"generation {generation} is over")
             elif mesh is None and latest.generation > generation:
@@ -97,69 +102,75 @@ class Membership:
 
         rank = [member.slot for member in view.members].index(self._slot)
         peers = [endpoint_of(member.address) for member in view.members]
-        with link.observed(interrupt_if_over):
-            listener = _listener(link.place)
+        with client.observing(interrupt_if_over):
+            listener = _listener(client.env)
             mesh = connect(
                 listener, rank, peers, generation=generation, interrupt=interrupt, timeout=None
             )
             with closing(mesh):
-                rounds = IterationLoop(link, view, self._schedule, self._replica, self._saver)
-                if team := rounds.run(mesh, interrupt, self._shelf, self._meet(mesh, view)):
-                    if team.is_leader:
+                loop = IterationLoop(client, view, self._options, self._replica, self._checkpointer)
+                if group := loop.run(mesh, interrupt, self._cache, self._sync_state(mesh, view)):
+                    if group.is_leader:
                         self._commit()
-                    # Waiting on the leader, and not only on the controller, sees it give up.
-                    mesh.broadcast_message(b"", team.plan.root)
+                    # Wait on the leader as well as the controller, to notice if its commit fails.
+                    mesh.broadcast_message(b"", group.plan.root)
 
-    def _meet(self, mesh: Mesh, view: View) -> list[int]:
-        schedule = self._schedule
+    def _sync_state(self, mesh: Mesh, view: View) -> list[int]:
+        """Sync state with the other members, and return the rank that owns each partition."""
+        options = self._options
         settings: dict[str, bool | int | str | None] = {
-            "iterations": schedule.iterations,
-            "threads": schedule.threads,
-            "chunk_bytes": schedule.chunk_bytes,
-            "reduce": schedule.reduce,
-            "rebalance": schedule.rebalance,
+            "iterations": options.iterations,
+            "threads": options.threads,
+            "chunk_bytes": options.chunk_bytes,
+            "reduce": options.reduce,
+            "rebalance": options.rebalance,
         }
-        standing = MemberState(self._identity, settings, self._replica.stamp, self._shelf.loaded)
-        owners = sync_state(mesh, view, standing, self._replica, partial(self._resume, view))
-        self._link.present(holds_state=True)
+        member_state = MemberState(
+            self._signature, settings, self._replica.version, self._cache.loaded
+        )
+        owners = sync_state(mesh, view, member_state, self._replica, partial(self._resume, view))
+        self._client.report_presence(holds_state=True)
         return owners
 
     def _resume(self, view: View) -> Snapshot:
-        if self._folder is not None:
-            snapshot = self._folder.read(view.generation, self._schedule.iterations)
+        """Return the latest checkpoint or else the initial state, when no member has a state."""
+        if self._directory is not None:
+            snapshot = self._directory.read(view.generation, self._options.iterations)
         else:
-            snapshot = None if view.saved is None else self._vault.read(view.generation)[0]
+            snapshot = None if view.saved is None else self._on_controller.read(view.generation)[0]
         if snapshot is None:
             snapshot = Snapshot(StateVersion(0, view.generation), self._replica.initial_state())
-        if snapshot.stamp.rounds < (view.saved or 0):
+        if snapshot.version.rounds < (view.saved or 0):
             warn(
-                f"the save of round {view.saved} is not to be found, so the job goes on from round "
-                f"{snapshot.stamp.rounds}. A checkpoint= folder must be one that all nodes share."
+                f"the checkpoint of iteration {view.saved} is missing, so the job goes on from "
+                f"iteration {snapshot.version.rounds}. A checkpoint= directory must be one that "
+                "all nodes share."
             )
         return snapshot
 
     def _save(self, snapshot: Snapshot) -> None:
-        if self._folder is None:
-            self._vault.write(snapshot)
+        if self._directory is None:
+            self._on_controller.write(snapshot)
         else:
-            self._folder.write(snapshot)
-            self._vault.note_saved_elsewhere(snapshot.stamp.rounds)
+            self._directory.write(snapshot)
+            self._on_controller.report_saved_in_directory(snapshot.version.rounds)
 
     def _save_if_asked(self, view: View | None) -> None:
-        # The round in flight may outlast the grace, so the one before it is saved at once.
+        # The current iteration may outlast the grace period, so the previous one is saved at once.
         if view is not None and view.saver == self._slot:
-            self._saver.hurry()
+            self._checkpointer.save_soon()
 
     def _commit(self) -> None:
-        if self._folder is not None:
-            self._saver.save(is_last=True)
+        """Store the final state on the controller, which ends the call for every worker."""
+        if self._directory is not None:
+            self._checkpointer.save(is_last=True)
         snapshot = self._replica.snapshot()
-        rounds, generation, _ = snapshot.stamp
+        rounds, generation, _ = snapshot.version
         commit = Commit(rounds=rounds, generation=generation, leader=self._slot)
         backoff = ExponentialBackoff(maximum=30.0)
         for tries_left in reversed(range(_COMMIT_TRIES)):
             try:
-                self._vault.write(snapshot, commit)
+                self._on_controller.write(snapshot, commit)
             except (OSError, CheckpointError) as error:
                 if not tries_left:
                     raise CheckpointError(f"the result could not be stored: {error}") from None
@@ -168,32 +179,33 @@ class Membership:
             else:
                 return
 
-    def _take_result(self, view: View) -> bool:
-        commit, stamp = view.last_commit, self._replica.stamp
+    def _load_result(self, view: View) -> bool:
+        """Download the committed state if the replica lacks it. Return whether this worker led."""
+        commit, version = view.last_commit, self._replica.version
         is_latest = commit is not None and view.call == self._call + 1
-        if commit and is_latest and stamp and stamp[:2] == (commit.rounds, commit.generation):
+        if commit and is_latest and version and version[:2] == (commit.rounds, commit.generation):
             return commit.leader == self._slot
-        snapshot, leader = self._vault.read(view.generation)
+        snapshot, leader = self._on_controller.read(view.generation)
         if snapshot is None:
             raise CheckpointError(f"the controller has lost the result of call {self._call}.")
-        self._replica.adopt(snapshot)
+        self._replica.load_snapshot(snapshot)
         return leader == self._slot
 
     def _leave(self) -> None:
-        """Exit once the state is safe: with a worker that stays, or else in a save."""
-        stamp = self._replica.stamp
-        if stamp is not None:
-            view = self._link.wait(
-                lambda view: view.saver in (None, self._slot) or (view.saved or 0) >= stamp.rounds
+        """Exit as the controller asked, once the state is on a remaining worker or checkpointed."""
+        version = self._replica.version
+        if version is not None:
+            view = self._client.wait(
+                lambda view: view.saver in (None, self._slot) or (view.saved or 0) >= version.rounds
             )
-            if view.saver == self._slot and (view.saved or 0) < stamp.rounds:
-                self._saver.save(is_last=True)
-        self._link.present(left=True)
-        self._link.wait(lambda _: True)
+            if view.saver == self._slot and (view.saved or 0) < version.rounds:
+                self._checkpointer.save(is_last=True)
+        self._client.report_presence(left=True)
+        self._client.wait(lambda _: True)
         # Not 0, so that a wrapper script does not go on as though the training were over.
         raise SystemExit(128 + signal.SIGTERM)
 
 
 @cache
-def _listener(place: WorkerEnvironment) -> Listener:
-    return place.listen()
+def _listener(env: WorkerEnvironment) -> Listener:
+    return env.listen()

@@ -1,4 +1,7 @@
-"""Moving partitions away from a worker that is steadily slower. No bit depends on who has which."""
+"""Straggler mitigation: moves partitions away from a worker that is steadily slower.
+
+The result of training does not depend on which worker owns which partition.
+"""
 
 import heapq
 from collections import Counter
@@ -6,13 +9,13 @@ from collections.abc import Sequence
 
 REVIEW_INTERVAL = 0.5
 _STEADY_REVIEWS = 3
-# A move costs a load, so it must promise to cut the round to this share, and by this many seconds.
+# A move costs a load, so it must cut the iteration's time to this share, and by this many seconds.
 _WORTHWHILE_SHARE = 0.75
 _WORTHWHILE_SECONDS = 0.002
 
 
 class Balancer:
-    """`most` is how many partitions one rank may be given."""
+    """Decides when to move partitions between ranks. No rank is given more than `most`."""
 
     def __init__(self, ranks: int, most: int) -> None:
         self._most = most
@@ -22,7 +25,7 @@ class Balancer:
         self._before_move: float | None = None
 
     def review(self, owners: Sequence[int], paces: Sequence[float | None]) -> list[int] | None:
-        """New owners, if some rank has held the rounds up for several reviews in a row.
+        """Return new partition owners if a rank was too slow in several reviews in a row.
 
         `paces` has each rank's seconds for one partition, or None if it had none to measure.
         """
@@ -46,7 +49,10 @@ class Balancer:
         return _moved(owners, shares)
 
     def _shares(self, counts: Counter[int], paces: list[float]) -> list[int]:
-        """Move one partition at a time from the rank that ends last, for as long as that helps."""
+        """Return how many partitions each rank should have.
+
+        One partition at a time moves from the rank that ends last, for as long as that helps.
+        """
         shares = [counts[rank] for rank in range(len(paces))]
         givers = [(-share * paces[rank], rank) for rank, share in enumerate(shares)]
         takers = [((n + 1) * paces[rank], rank) for rank, n in enumerate(shares) if n < self._most]
@@ -63,13 +69,17 @@ class Balancer:
 
 
 def _moved(owners: Sequence[int], shares: list[int]) -> list[int]:
-    """Each rank keeps its first partitions, and takes runs, so that few subtrees are cut."""
-    room = list(shares)
+    """Return new partition owners, such that each rank has its count in `shares`.
+
+    Each rank keeps its first partitions and takes consecutive ones, so that few subtrees of the
+    reduction tree are split between ranks.
+    """
+    vacancies = list(shares)
     spare = []
     for partition, owner in enumerate(owners):
-        room[owner] -= 1
-        if room[owner] < 0:
+        vacancies[owner] -= 1
+        if vacancies[owner] < 0:
             spare.append(partition)
-    takers = (rank for rank, count in enumerate(room) for _ in range(count))
+    takers = (rank for rank, count in enumerate(vacancies) for _ in range(count))
     moves = dict(zip(spare, takers, strict=True))
     return [moves.get(partition, owner) for partition, owner in enumerate(owners)]

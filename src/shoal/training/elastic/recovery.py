@@ -1,8 +1,8 @@
-"""How a new generation begins: its members agree on the state, and on who does what."""
+"""State sync: after a membership change, the workers agree on the state and on partition owners."""
 
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from shoal.collective import Mesh
 from shoal.errors import Mismatch
@@ -15,56 +15,64 @@ from shoal.training.worker_group import gather
 
 
 class MemberState(Struct, frozen=True):
-    """What a member brings to the meeting."""
+    """What a worker tells rank 0 in a state sync: its arguments, state version and partitions."""
 
-    identity: StateSignature
+    signature: StateSignature = field(name="identity")
     settings: dict[str, bool | int | str | None]
-    stamp: StateVersion | None
+    version: StateVersion | None = field(name="stamp")
     loaded: list[int]
 
 
 class _Decision(Struct, frozen=True):
+    """Rank 0's answer in a state sync: who sends the state, who needs it, and partition owners."""
+
     source: int  # the rank whose state everybody takes
     behind: list[int]
     owners: list[int]
 
 
 def sync_state(
-    mesh: Mesh, view: View, standing: MemberState, replica: Replica, resume: Callable[[], Snapshot]
+    mesh: Mesh,
+    view: View,
+    member_state: MemberState,
+    replica: Replica,
+    resume: Callable[[], Snapshot],
 ) -> list[int]:
-    """Bring every replica to the furthest state, and return the rank that owns each partition.
+    """Bring every replica to the newest state, and return the rank that owns each partition.
 
     If no member has a state, rank 0 gets one from `resume`.
     """
-    standings = [decode(data, MemberState) for data in gather(mesh, encode(standing))]
-    proposal = encode(_decide(standings, view)) if standings else None
+    member_states = [decode(data, MemberState) for data in gather(mesh, encode(member_state))]
+    proposal = encode(_decide(member_states, view)) if member_states else None
     decision = decode(mesh.broadcast_message(proposal, 0), _Decision)
-    if mesh.rank == decision.source and replica.stamp is None:
-        replica.adopt(resume())
+    if mesh.rank == decision.source and replica.version is None:
+        replica.load_snapshot(resume())
     if decision.behind:
         _share_state(mesh, decision, replica)
     return decision.owners
 
 
-def _decide(standings: list[MemberState], view: View) -> _Decision:
-    for member, standing in zip(view.members, standings, strict=True):
-        _require_same_call(view.members[0].slot, standings[0], member.slot, standing)
-    stamps = [standing.stamp for standing in standings]
-    furthest = max((stamp for stamp in stamps if stamp is not None), default=None)
-    source = stamps.index(furthest)
+def _decide(member_states: list[MemberState], view: View) -> _Decision:
+    for member, member_state in zip(view.members, member_states, strict=True):
+        _require_same_call(view.members[0].slot, member_states[0], member.slot, member_state)
+    versions = [member_state.version for member_state in member_states]
+    newest = max((version for version in versions if version is not None), default=None)
+    source = versions.index(newest)
     behind = [
-        r for r, stamp in enumerate(stamps) if r != source and (not stamp or stamp != furthest)
+        r
+        for r, version in enumerate(versions)
+        if r != source and (not version or version != newest)
     ]
     # Loading for the sake of even shares is wasted if more workers are about to join.
     more_will_join = len(view.slots) > len(view.members)
-    loaded = [standing.loaded for standing in standings]
-    owners = assign(standings[0].identity.partitions, loaded, avoid_loads=more_will_join)
+    loaded = [member_state.loaded for member_state in member_states]
+    owners = assign(member_states[0].signature.partitions, loaded, avoid_loads=more_will_join)
     return _Decision(source, behind, owners)
 
 
 def _require_same_call(first_slot: int, first: MemberState, slot: int, other: MemberState) -> None:
-    if first.identity != other.identity:
-        ours, theirs = first.identity.contrast(other.identity)
+    if first.signature != other.signature:
+        ours, theirs = first.signature.describe_difference(other.signature)
     elif first.settings != other.settings:
         name = next(
             name for name, value in first.settings.items() if other.settings.get(name) != value
@@ -79,10 +87,13 @@ def _require_same_call(first_slot: int, first: MemberState, slot: int, other: Me
 
 
 def _share_state(mesh: Mesh, decision: _Decision, replica: Replica) -> None:
+    """Send the state from the source rank to the ranks that are behind."""
     source, is_for_all = decision.source, len(decision.behind) == mesh.size - 1
     snapshot = replica.snapshot() if mesh.rank == source else None
-    header = encode((snapshot.stamp, snapshot.state.layout.encoded.decode())) if snapshot else None
-    stamp, layout = decode(mesh.broadcast_message(header, source), tuple[StateVersion, str])
+    header = (
+        encode((snapshot.version, snapshot.state.layout.encoded.decode())) if snapshot else None
+    )
+    version, layout = decode(mesh.broadcast_message(header, source), tuple[StateVersion, str])
     if snapshot is not None and is_for_all:
         mesh.broadcast(snapshot.state.buffer, source)
     elif snapshot is not None:
@@ -94,4 +105,4 @@ def _share_state(mesh: Mesh, decision: _Decision, replica: Replica) -> None:
             mesh.broadcast(state.buffer, source)
         else:
             mesh.recv_into(source, state.buffer)
-        replica.adopt(Snapshot(stamp, state))
+        replica.load_snapshot(Snapshot(version, state))

@@ -1,4 +1,4 @@
-"""How long a worker spends in the user's functions, and saying so when that is too long."""
+"""Times the user's functions, and reports a worker that hangs in one."""
 
 import sys
 import threading
@@ -17,36 +17,43 @@ T = TypeVar("T")
 
 
 class Watchdog:
-    """Waiting for peers is not counted, so it is the slow or hung worker itself that stands out."""
+    """Measures the time that a worker spends in the user's functions in each iteration.
+
+    Waiting for peers is not counted, so only the slow or hung worker itself stands out.
+    """
 
     def __init__(self) -> None:
-        self.in_round = 0.0
-        self._mapping, self._maps = 0.0, 0
-        # The function, and when it would have begun had all of the round's time been spent in it.
+        self.iteration_seconds = 0.0
+        self._map_seconds, self._map_count = 0.0, 0
+        # The running function, and its start time minus the time already spent in this iteration.
         self._running: tuple[TaskContext, float] | None = None
 
-    def call(self, here: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
+    def call(self, context: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a user's function, and add its time to the iteration's."""
         start = perf_counter()
-        self._running = here, start - self.in_round
+        self._running = context, start - self.iteration_seconds
         try:
-            return call_user(here, function, *arguments)
+            return call_user(context, function, *arguments)
         finally:
             self._running = None
             spent = perf_counter() - start
-            self.in_round += spent
-            if here.partition is not None:
-                self._mapping += spent
-                self._maps += 1
+            self.iteration_seconds += spent
+            if context.partition is not None:
+                self._map_seconds += spent
+                self._map_count += 1
 
     def pace(self) -> float | None:
-        """Seconds for one partition since it was last asked, if it has had any."""
-        pace = self._mapping / self._maps if self._maps else None
-        self._mapping, self._maps = 0.0, 0
+        """Return the mean seconds for a partition since the last call, or None if none ran."""
+        pace = self._map_seconds / self._map_count if self._map_count else None
+        self._map_seconds, self._map_count = 0.0, 0
         return pace
 
     @contextmanager
-    def watched(self, timeout: float, tell: Callable[[messages.Message], None]) -> Iterator[None]:
-        """Send pulses, whose absence shows a frozen process, or else word that it has hung."""
+    def watching(self, timeout: float, send: Callable[[messages.Message], None]) -> Iterator[None]:
+        """Send heartbeats from a thread, or report a hang once an iteration exceeds `timeout`.
+
+        The controller detects a frozen process by the absence of heartbeats.
+        """
         is_over, worker = threading.Event(), threading.get_ident()
 
         def watch() -> None:
@@ -54,14 +61,14 @@ class Watchdog:
             while not is_over.wait(min(timeout / 4, messages.HEARTBEAT_INTERVAL / 2)):
                 running = self._running
                 if running is None or perf_counter() - running[1] < timeout:
-                    tell(messages.WorkerHeartbeat())
+                    send(messages.WorkerHeartbeat())
                     continue
                 reason = f"hung in {running[0]}, past round_timeout={format_duration(timeout)}"
                 if not has_warned:
                     has_warned = True
                     stack = traceback.format_stack(sys._current_frames()[worker], limit=8)
                     warn(f"this worker {reason}. It is at:\n{''.join(stack).rstrip()}")
-                tell(messages.Hung(reason))
+                send(messages.Hung(reason))
 
         threading.Thread(target=watch, name="shoal-watchdog", daemon=True).start()
         try:

@@ -1,7 +1,7 @@
-"""A nested value in one flat buffer, laid out alike in every process.
+"""Packs a nested value into one flat buffer, with the same layout in every process.
 
-One buffer is one transfer. It also keeps the bits equal: math libraries can round differently for
-another memory order or alignment, so user functions only ever see values that were packed.
+One buffer takes one transfer. Packing also keeps results bitwise reproducible: math libraries can
+round differently for another memory order or alignment, so user functions only see packed values.
 """
 
 import json
@@ -21,10 +21,12 @@ from shoal.training.state.pytree import Skeleton
 
 _ALIGNMENT = 64
 _POOL_SIZE = 32
-WORTH_SPARING_A_COPY = 256 << 10  # bytes
+ZERO_COPY_BYTES = 256 << 10  # above this size, the checks that avoid a copy pay off
 
 
 class ArraySpec(NamedTuple):
+    """One array of a nested value: its path, shape, dtype and byte offset in the buffer."""
+
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -32,7 +34,7 @@ class ArraySpec(NamedTuple):
 
 
 class Layout:
-    """Where each array of a value lies. Arrays of one type adjoin, and form a segment.
+    """The offsets of a nested value's arrays in a buffer. Arrays of one dtype form a segment.
 
     The order of a dict's keys is kept, but decides neither offsets nor the `signature`.
     """
@@ -61,7 +63,7 @@ class Layout:
 
     @cached_property
     def signature(self) -> bytes:
-        """Equal for values that can be combined element by element."""
+        """Bytes that are equal for two layouts whose values can be combined elementwise."""
         return json.dumps(self.descriptions, sort_keys=True).encode()
 
     def views(self, buffer: Array) -> list[Array]:
@@ -69,13 +71,14 @@ class Layout:
 
 
 class Packed:
-    """A value in an aligned buffer. Making a view costs more than a small sum, so they are kept.
+    """A nested value stored in one aligned buffer.
 
-    `leaves` and `segments` are valid for as long as the `Packed` itself is held.
+    `leaves` and `segments` are views of the buffer, cached because making a view costs more than a
+    small sum. They are valid for as long as the `Packed` itself is held.
     """
 
     def __init__(self, layout: Layout, only_leaf: Array | None = None) -> None:
-        """With `only_leaf` it takes that array over, and may not be aligned."""
+        """Allocate a buffer or, given `only_leaf`, use that array's memory, aligned or not."""
         self.layout = layout
         self.is_aligned = only_leaf is None
         if only_leaf is None:
@@ -92,12 +95,15 @@ class Packed:
         self._own_references = self._references()
 
     def unpack(self, *, writable: bool) -> Any:
-        """The value, with arrays that are new views of the buffer."""
+        """Return the nested value, with arrays that are new views of the buffer."""
         views = map(np.ndarray.view, self.leaves if writable else self._frozen)
-        return pytree.put_together(self.layout.skeleton, views)
+        return pytree.unflatten(self.layout.skeleton, views)
 
-    def absorb(self, leaves: list[Any]) -> bool:
-        """Become the value with these leaves, if that is safe. Its own are not copied."""
+    def overwrite(self, leaves: list[Any]) -> bool:
+        """Overwrite the buffer with `leaves`. Return False instead if other views of it exist.
+
+        Leaves that are already in their place in the buffer are not copied.
+        """
         for index, own in enumerate(self.leaves):
             if getattr(leaves[index], "__array_interface__", None) == own.__array_interface__:
                 leaves[index] = own
@@ -110,7 +116,7 @@ class Packed:
         return True
 
     def is_viewed(self) -> bool:
-        """Whether anything else refers to its memory."""
+        """Return whether any array outside this object refers to its memory."""
         return self._references() > self._own_references
 
     def _references(self) -> int:
@@ -118,8 +124,10 @@ class Packed:
 
 
 class BufferPool:
-    """A buffer is handed out again only when nothing refers to it any more, so user code may keep
-    any array that it was given, and a save may read one in the background.
+    """A pool of reusable `Packed` buffers of one layout.
+
+    A buffer is reused only when nothing refers to it any more, so user code may keep any array that
+    it was given, and a checkpoint may read one in the background.
     """
 
     def __init__(self) -> None:
@@ -128,6 +136,7 @@ class BufferPool:
         self._unshared = 0
 
     def take(self, layout: Layout) -> Packed:
+        """Return an unused buffer of this layout, whose contents are arbitrary."""
         if layout is not self._layout:
             self._layout, self._kept = layout, []
         for packed in self._kept:
@@ -144,9 +153,9 @@ class BufferPool:
             view[...] = leaf
         return packed
 
-    def keep(self, layout: Layout, leaves: list[Any]) -> Packed:
-        """Like `pack`, but one large array that nobody else holds is taken over as it is."""
-        if len(leaves) == 1 and layout.nbytes > WORTH_SPARING_A_COPY:
+    def pack_or_wrap(self, layout: Layout, leaves: list[Any]) -> Packed:
+        """Pack a value, without a copy if it is one large array that nothing else refers to."""
+        if len(leaves) == 1 and layout.nbytes > ZERO_COPY_BYTES:
             flags, probe = leaves[0].flags, [object()]
             is_fit = flags.owndata and flags.carray and leaves[0].dtype == layout.leaves[0].dtype
             del flags  # it refers to the array
@@ -156,16 +165,16 @@ class BufferPool:
         return self.pack(layout, leaves)
 
     def copy(self, packed: Packed) -> Packed:
-        twin = self.take(packed.layout)
-        twin.buffer[...] = packed.buffer
-        return twin
+        duplicate = self.take(packed.layout)
+        duplicate.buffer[...] = packed.buffer
+        return duplicate
 
 
 def flatten(value: Any, what: str) -> tuple[Layout, list[Any]]:
-    """`what` names the value in errors."""
+    """Return a nested value's layout and its leaves. `what` names the value in errors."""
     leaves: list[Any] = []
     try:
-        return layout_of(pytree.take_apart(value, leaves)), leaves
+        return layout_of(pytree.flatten_into(value, leaves)), leaves
     except InvalidArgument as error:
         raise InvalidArgument(f"{what} {error}.") from None
 
@@ -179,7 +188,7 @@ decode_layout = lru_cache(maxsize=32)(Layout)
 
 
 def difference(ours: dict[str, str], theirs: dict[str, str]) -> tuple[str, str, str]:
-    """The first path at which two layouts' descriptions differ, and what each has there."""
+    """Return the first path at which two layouts' descriptions differ, and what each has there."""
     path = next(path for path in ours | theirs if ours.get(path) != theirs.get(path))
     return path, ours.get(path, "nothing"), theirs.get(path, "nothing")
 

@@ -1,4 +1,4 @@
-"""Nested values taken apart into a skeleton and arrays, and put together again.
+"""Flattens nested values (pytrees) into a skeleton and a list of arrays, and rebuilds them.
 
 A skeleton is nested tuples of plain JSON values. It is hashable, which makes it a cheap cache key,
 and it can cross a network or sit in a file without pickle.
@@ -39,11 +39,11 @@ _MAPPINGS: dict[str, Any] = {
     _ORDERED_DICT: collections.OrderedDict,
     _COUNTER: lambda items: collections.Counter(dict(items)),
 }
-# A class cannot travel, so a named tuple is rebuilt from the one of its name that was seen here.
+# A class cannot be sent, so a named tuple is rebuilt from the one of its name that was seen here.
 _named_tuples: dict[tuple[str, tuple[str, ...]], Any] = {}
 
 
-def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
+def flatten_into(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
     """Return the skeleton of `value`, and append its arrays and numbers to `leaves`."""
     kind = type(value)
     if kind is np.ndarray:
@@ -53,21 +53,22 @@ def take_apart(value: Any, leaves: list[Any], depth: int = 0) -> Skeleton:
         leaves.append(value)
         return PYTHON, _PYTHON_DTYPES[kind], ()
     if isinstance(value, dict | list | tuple):
-        return _take_container_apart(value, leaves, depth)
+        return _flatten_container(value, leaves, depth)
     if value is None or kind is int or isinstance(value, str):
         return CONSTANT, value
     if isinstance(value, np.generic):
         leaves.append(value)
         return SCALAR, _name_of(value.dtype), ()
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ma.MaskedArray):
-        return take_apart(_as_numpy(value), leaves, depth)
+        return flatten_into(_as_numpy(value), leaves, depth)
     raise InvalidArgument(
         f"holds a {kind.__name__}, which shoal cannot send or save. Use arrays, numbers and "
         "strings, nested in dicts, lists and tuples"
     )
 
 
-def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
+def unflatten(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
+    """Rebuild the nested value that `skeleton` describes, taking its leaves from `arrays`."""
     kind = skeleton[0]
     if kind == ARRAY:
         return next(arrays)
@@ -78,7 +79,7 @@ def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
     if kind == CONSTANT:
         return skeleton[1]
     _, keys, children = skeleton
-    values = [put_together(child, arrays) for child in children]
+    values = [unflatten(child, arrays) for child in children]
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](zip(keys, values, strict=True))
     if kind == _NAMED_TUPLE:
@@ -89,7 +90,7 @@ def put_together(skeleton: Skeleton, arrays: Iterator[Array]) -> Any:
 
 
 def walk(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Skeleton]]:
-    """Every part of a skeleton with its path, such as `['w'][0]`, parents first."""
+    """Yield every part of a skeleton with its path, such as `['w'][0]`, parents first."""
     yield path, skeleton
     if skeleton[0] not in (ARRAY, SCALAR, PYTHON, CONSTANT):
         kind, keys, children = skeleton
@@ -99,7 +100,7 @@ def walk(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Skeleton]]:
 
 
 def retyped(skeleton: Skeleton, old: str, new: str) -> Skeleton:
-    """The same skeleton with one dtype in place of another."""
+    """Return the skeleton with the dtype `old` replaced by `new` throughout."""
     kind = skeleton[0]
     if kind in (ARRAY, SCALAR, PYTHON):
         return kind, new if skeleton[1] == old else skeleton[1], skeleton[2]
@@ -109,6 +110,7 @@ def retyped(skeleton: Skeleton, old: str, new: str) -> Skeleton:
 
 
 def describe(part: Skeleton) -> str:
+    """Return a phrase for one part of a skeleton, such as "float32 of shape (3,)"."""
     kind = part[0]
     if kind == ARRAY:
         return _ARRAY_PHRASE.format(dtype=part[1], shape=part[2])
@@ -135,7 +137,10 @@ def _as_numpy(tensor: Any) -> Array:
 
 
 def _find_named_tuple(name: str, fields: tuple[str, ...]) -> type | None:
-    """The script's own class, with its methods, for a value that only another process has made."""
+    """Find this process's named tuple class of the given name and fields, if it has one.
+
+    A value that another process made then gets the script's own class, with its methods.
+    """
     classes: list[type] = [tuple]
     for known in classes:
         classes += type.__subclasses__(known)
@@ -144,13 +149,13 @@ def _find_named_tuple(name: str, fields: tuple[str, ...]) -> type | None:
     return next((known for known in namesakes if getattr(known, "_fields", None) == fields), None)
 
 
-def _take_container_apart(value: Any, leaves: list[Any], depth: int) -> Skeleton:
+def _flatten_container(value: Any, leaves: list[Any], depth: int) -> Skeleton:
     if depth >= MAX_DEPTH:
         raise InvalidArgument(f"is nested more than {MAX_DEPTH} deep, or contains itself")
     name = type(value).__name__
     is_mapping = isinstance(value, dict)
     items = value.values() if is_mapping else value
-    children = tuple([take_apart(item, leaves, depth + 1) for item in items])
+    children = tuple([flatten_into(item, leaves, depth + 1) for item in items])
     if is_mapping:
         return name if name in _MAPPINGS else _DICT, tuple(value), children
     if hasattr(value, "_fields"):

@@ -1,4 +1,4 @@
-"""Trains each kind of DDP model on Gloo and on shoal, and compares the bits."""
+"""Trains each kind of DDP model on Gloo and on shoal, and checks for bitwise identical results."""
 
 import os
 
@@ -16,6 +16,8 @@ DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 class Net(nn.Module):
+    """A small model, with optional sparse gradients and a head that depends on the rank."""
+
     def __init__(self, sparse, branching):
         super().__init__()
         self.branching = branching

@@ -1,4 +1,4 @@
-"""Under plain python, where nothing stops a survivor: rank 1 fails, and rank 0 must carry on.
+"""Checks that rank 0 gets an error and can carry on when rank 1 dies or hangs, outside any job.
 
 Prints each case's name and rank 0's exit code. Ranks are forked, to import torch only once, and
 end as any script does, with the interpreter's shutdown.

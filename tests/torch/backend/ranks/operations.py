@@ -1,4 +1,4 @@
-"""Every operation, on three ranks, against answers that each rank works out alone."""
+"""Checks every backend operation on three ranks, against answers that each rank computes alone."""
 
 import functools
 import os
@@ -26,7 +26,7 @@ def data(seed, length=5, dtype=torch.float32):
 
 
 def blank(length=5, dtype=torch.float32):
-    """Not contiguous."""
+    """Return a non-contiguous tensor to receive into."""
     return torch.full([length, 2], 99, device=DEVICE).to(dtype)[:, 0]
 
 
@@ -202,7 +202,7 @@ def subgroups():
 
 
 def refusals():
-    """None of them ends the group."""
+    """Check that bad calls raise clear errors, and that none of them fails the group."""
     for error, words, call in [
         (Mismatch, "disagree", lambda: dist.all_reduce(data(0, 1 + RANK))),
         (Mismatch, "root=2", lambda: dist.gather(data(0), [blank()] * SIZE, RANK)),
@@ -218,7 +218,7 @@ def refusals():
             call()
         assert isinstance(caught.value, RuntimeError)
     dist.send(data(0, 6), (RANK + 1) % SIZE)
-    with pytest.raises(Mismatch, match="room for 20 bytes"):
+    with pytest.raises(Mismatch, match="space for 20 bytes"):
         dist.recv(blank(), (RANK - 1) % SIZE)
     dist.barrier()
 

@@ -1,4 +1,4 @@
-"""A script for torchrun, which knows nothing of shoal. Rank 1 dies in the first attempt."""
+"""A plain torchrun script that resumes from its checkpoint. Rank 1 dies in the first attempt."""
 
 import os
 import shutil

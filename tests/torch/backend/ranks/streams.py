@@ -1,4 +1,4 @@
-"""Two ranks on a GPU, whose work is queued on streams that do not wait for each other."""
+"""Checks that operations follow the caller's CUDA stream, with two ranks on one GPU."""
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,7 @@ def stall():
 
 
 def late(value, columns):
-    """A strided tensor, which gets its value well after this returns."""
+    """Return a strided tensor that the current stream fills well after this returns."""
     tensor = torch.zeros(ROWS, 2 * columns)[:, ::2]
     stall()
     return tensor.fill_(value)
@@ -36,7 +36,7 @@ for columns in (1, 500):
         assert work.get_future().wait()[0].eq(2).all()
         assert received.eq(6 - rank).all()
 
-# Nor does an operation wait for work on the default stream, which is none of its business.
+# Nor does an operation wait for work on the default stream, which it does not depend on.
 with torch.cuda.stream(torch.cuda.Stream()):
     got = late(rank + 1, 1)
     with torch.cuda.stream(torch.cuda.default_stream()):
