@@ -32,18 +32,18 @@ class Party:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen([*_COMMAND, "party"], cwd=_ROOT, text=True, **pipes)
 
-    def tell(self, command, **arguments):
+    def send(self, command, **arguments):
         """Send the party a command (join, train or allreduce) without waiting for its answer."""
         print(json.dumps([command, arguments], default=str), file=self.process.stdin, flush=True)
 
-    def hear(self):
+    def receive(self):
         """Wait for the party's next answer, and return it."""
         return json.loads(self.process.stdout.readline())
 
     def join(self, address, size, rank, bundle=None):
         """Join a federated job as `rank`, leaving any earlier job. Calls count from 0 again."""
-        self.tell("join", address=address, size=size, rank=rank, bundle=bundle)
-        if "error" in (answer := self.hear()):
+        self.send("join", address=address, size=size, rank=rank, bundle=bundle)
+        if "error" in (answer := self.receive()):
             raise RuntimeError(answer["error"])
 
     def close(self):
@@ -56,8 +56,8 @@ def train(parties, address, data, split, *, certs=None, **settings):
     for rank, party in enumerate(parties):
         party.join(address, len(parties), rank, certs and certs / f"party-{rank}")
     for party in parties:
-        party.tell("train", data=data, split=split, **settings)
-    return [party.hear() for party in parties]
+        party.send("train", data=data, split=split, **settings)
+    return [party.receive() for party in parties]
 
 
 def save_breast_cancer(path):

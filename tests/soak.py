@@ -73,7 +73,7 @@ class Soak:
                 ("failing", "gang", size, "exit 3"),
             ]
         )
-        (directory := self.cluster.folder / f"job-{len(self.jobs)}").mkdir()
+        (directory := self.cluster.directory / f"job-{len(self.jobs)}").mkdir()
         job = self.cluster.submit(
             f"cd {directory.name}; {script}",
             mode=mode,

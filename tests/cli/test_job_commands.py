@@ -52,7 +52,7 @@ def test_a_job_from_submission_to_its_records(cluster):
         (1, "n", "succeeded"),
     ]
     assert status in cluster.json("jobs")
-    line = f"{cluster.folder} 7 {job}\n"
+    line = f"{cluster.directory} 7 {job}\n"
     assert cluster.ok("logs", job) == f"[0] {line}[0] oops\n[1] {line}[1] oops\n"
     assert cluster.ok("logs", job, "--worker", 1) == f"{line}oops\n"
     events = [json.loads(line) for line in cluster.ok("events", job, "--json").splitlines()]
@@ -109,7 +109,7 @@ def test_f6_output_that_is_not_utf8_survives_every_route(cluster):
     exact = b"first\n\x80\xff\x00\xe2\x82\xac\nlast\n"
     with cluster.popen("logs", job, "--follow", stdout=subprocess.PIPE) as follower:
         assert follower.stdout.read(11) == exact[:11]
-        (cluster.folder / "go").touch()
+        (cluster.directory / "go").touch()
         assert follower.stdout.read() == exact[11:]
     assert follower.returncode == 0
     assert cluster.ok("logs", job, text=False) == exact

@@ -64,15 +64,15 @@ SHOAL_DIFFERS = {
 }
 
 
-def load_cases(mark_of=lambda case: None, only=None):
-    """Return all cases, or the one named `only`, as pytest parameters marked by `mark_of(case)`."""
+def load_cases(where=lambda case: True, mark_of=lambda case: None):
+    """Return the cases that `where` accepts, as pytest parameters marked by `mark_of(case)`."""
     if not CASES.exists():
         return [pytest.param(None, marks=pytest.mark.skip(reason=f"{CASES} is absent"))]
     cases = json.loads(CASES.read_text())
     return [
         pytest.param(case, id=case["id"], marks=mark_of(case) or ())
         for case in cases
-        if only in (None, case["id"])
+        if where(case)
     ]
 
 
@@ -81,8 +81,8 @@ def xfail_if_upstream_slips(case):
     return slip and pytest.mark.xfail(reason=slip, strict=True)
 
 
-def skip_unless_jobs_can_state(case):
-    """Return a skip mark if no set of jobs adds up to the case's queue amounts.
+def can_be_stated_as_jobs(case):
+    """Return whether some set of jobs adds up to the case's queue amounts.
 
     Usage above a maximum or above a node's total is no obstacle: both can shrink under their jobs.
     """
@@ -94,10 +94,10 @@ def skip_unless_jobs_can_state(case):
     for queue in case["queues"]:
         for label, on in queue["on"].items():
             if on.get("used", 0) != in_containers[queue["path"], label]:
-                return pytest.mark.skip(reason="a queue's usage is not the sum of its containers")
+                return False  # a queue's usage is not the sum of its containers
             if on.get("reserved", 0) > on.get("pending", 0):
-                return pytest.mark.skip(reason="a queue has reserved more than it asks for")
-    return None
+                return False  # a queue has reserved more than it asks for
+    return True
 
 
 def settings_of(case):
@@ -355,17 +355,19 @@ def check(runner, rounds, unchecked=()):
             assert got == expected[field], f"{field} at {expected['at_ms']} ms"
 
 
-@pytest.mark.parametrize("case", load_cases(xfail_if_upstream_slips))
+@pytest.mark.parametrize("case", load_cases(mark_of=xfail_if_upstream_slips))
 def test_upstream_case_as_a_snapshot(case):
     check(AsSnapshot(case), case["rounds"])
 
 
-@pytest.mark.parametrize("case", load_cases(skip_unless_jobs_can_state))
+@pytest.mark.parametrize("case", load_cases(can_be_stated_as_jobs))
 def test_upstream_case_as_jobs(case):
     check(AsJobs(case), SHOAL_DIFFERS.get(case["id"], case["rounds"]), unchecked=["ideal"])
 
 
-@pytest.mark.parametrize("case", load_cases(only="preemption-to-balance-enabled"))
+@pytest.mark.parametrize(
+    "case", load_cases(lambda case: case["id"] == "preemption-to-balance-enabled")
+)
 def test_balancing_follows_once_the_guarantee_is_reclaimed(case):
     scheduler = AsJobs(case).scheduler
     graces = []
@@ -380,7 +382,7 @@ def test_balancing_follows_once_the_guarantee_is_reclaimed(case):
     assert sorted([used["b"], used["c"]]) == [33, 34]  # the ideals of 33 leave one over
 
 
-@pytest.mark.parametrize("case", load_cases(only="observe-only"))
+@pytest.mark.parametrize("case", load_cases(lambda case: case["id"] == "observe-only"))
 def test_an_observing_round_does_choose_victims(case):
     runner = AsJobs(case)
     assert not runner.run_round(0)["marked"]

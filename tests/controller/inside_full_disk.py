@@ -69,7 +69,7 @@ def test_a_controller_refuses_what_it_cannot_store_and_keeps_the_rest(cluster, d
         refusal = cluster.refused("submit", "--", "touch", "refused")
         assert "disk is full" in refusal
         assert health(cluster) == 503
-        (cluster.folder / "go").touch()
+        (cluster.directory / "go").touch()
         with pytest.raises(shoal.ShoalError, match="disk is full"):
             cluster.client.add_token("ana")
         assert waiting in [job.id for job in cluster.client.jobs()]
@@ -80,21 +80,21 @@ def test_a_controller_refuses_what_it_cannot_store_and_keeps_the_rest(cluster, d
         cluster.start()
     assert [cluster.wait(job).state for job in (running, waiting)] == ["succeeded"] * 2
     assert cluster.wait(cluster.submit("true")).state == "succeeded"
-    assert (cluster.folder / "starts").read_text() == f"{waiting}\n"
-    assert not (cluster.folder / "refused").exists()
+    assert (cluster.directory / "starts").read_text() == f"{waiting}\n"
+    assert not (cluster.directory / "refused").exists()
     assert health(cluster) == 200
 
 
 def test_training_that_ends_on_a_full_disk_keeps_its_result(cluster, disk):
     settings = {"calls": 2, "faults": [{"at": "update", "iteration": 5, "do": "pause"}]}
     job = cluster.submit(f"{shlex.join(training.command(settings))} 2>> said", workers="2:2")
-    wait_until(lambda: training.fired(cluster.folder))
+    wait_until(lambda: training.fired(cluster.directory))
     with filled(disk):
-        (cluster.folder / "resume-0").touch()
-        wait_until(lambda: "could not store the result" in (cluster.folder / "said").read_text())
+        (cluster.directory / "resume-0").touch()
+        wait_until(lambda: "could not store the result" in (cluster.directory / "said").read_text())
     status = cluster.wait(job)
     assert (status.state, status.rounds_repeated) == ("succeeded", 0), status
-    assert training.digests(cluster.folder) == training.undisturbed(settings)
+    assert training.digests(cluster.directory) == training.undisturbed(settings)
 
 
 def test_a_run_without_disk_space_for_its_own_controller_says_so(tmp_path, disk):

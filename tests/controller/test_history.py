@@ -65,7 +65,7 @@ def test_an_export_replays_and_holds_no_formula(up):
     held = [cluster.wait(job).worker_seconds for job in jobs]
     cluster.await_running(cluster.submit("sleep 600", queue="a", cpus=2))
     cluster.client.cancel(cluster.submit("true", queue="a"))
-    (cluster.folder / "history.csv").write_text(text := cluster.ok("export"))
+    (cluster.directory / "history.csv").write_text(text := cluster.ok("export"))
     rows = list(csv.DictReader(text.splitlines()))
     assert [row["state"] for row in rows] == ["succeeded", "failed", "cancelled"]
     assert rows[0]["name"] == '\'=HYPERLINK("x"), 1'

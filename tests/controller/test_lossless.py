@@ -30,7 +30,7 @@ class Training:
     """An endless training job in the borrowing queue, with methods to observe and finish it."""
 
     def __init__(self, cluster, workers="2:4", faults=(), **flags):
-        self.cluster, self.folder = cluster, cluster.folder
+        self.cluster, self.directory = cluster, cluster.directory
         command = training.command(ENDLESS | {"faults": list(faults)})
         self.job = cluster.submit(command, queue="borrower", workers=workers, **flags)
 
@@ -50,21 +50,21 @@ class Training:
         return {worker.worker: worker.pid for worker in self.cluster.running(self.job)}
 
     def journal(self, what):
-        return trainer.read_journal(self.folder, what)
+        return trainer.read_journal(self.directory, what)
 
     def resume(self, fault):
-        (self.folder / f"resume-{fault}").touch()
+        (self.directory / f"resume-{fault}").touch()
 
     def finish(self):
         """End the job, and check that its result is bitwise identical to an undisturbed run's.
 
         Returns the number of iterations in which some partition was computed twice.
         """
-        (self.folder / "enough").touch()
+        (self.directory / "enough").touch()
         status = self.cluster.wait(self.job)
         assert status.state == "succeeded", status
         iterations = self.journal("result")[0]["rounds"]
-        assert training.digests(self.folder) == training.undisturbed(
+        assert training.digests(self.directory) == training.undisturbed(
             {"options": {"iterations": iterations}}
         )
         assert status.progress.rounds == iterations
@@ -94,7 +94,7 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     loads = len(job.journal("load"))
 
     if trouble == "controller killed":
-        pause_next_iteration(cluster.folder)
+        pause_next_iteration(cluster.directory)
     first = submit_owner(cluster)
     if trouble == "controller killed":
         wait_until(lambda: sum(bool(worker.leaving) for worker in job.status.workers) == 2)
@@ -107,7 +107,7 @@ def test_a_borrower_shrinks_is_suspended_resumes_and_regrows(up, trouble):
     assert len(job.journal("load")) - loads == 4
 
     if trouble in ("writer killed", "other killed"):
-        pause_next_iteration(cluster.folder)
+        pause_next_iteration(cluster.directory)
     second = submit_owner(cluster)
     if trouble in ("writer killed", "other killed"):
         wait_until(lambda: all(worker.leaving for worker in cluster.running(job.job)))
@@ -136,7 +136,7 @@ def test_an_iteration_that_outlasts_the_grace_is_the_only_one_repeated(up, recla
     cluster = up(CONFIG.format(grace="2s"))
     job = Training(cluster, faults=[{"at": "map", "worker": 3, "do": "pause", "after": "cue"}])
     job.await_work(4)
-    pause_next_iteration(cluster.folder)
+    pause_next_iteration(cluster.directory)
     owner = submit_owner(cluster, reclaimed)
     cluster.await_running(owner, reclaimed)
     cluster.client.cancel(owner)
@@ -186,16 +186,16 @@ def test_a_preemption_in_the_last_iteration_of_a_call_repeats_nothing(up, calls,
     cluster = up(CONFIG.format(grace="10m"))
     settings = {"calls": calls, "faults": [{"at": "update", "iteration": 11, "do": "pause"}]}
     job = cluster.submit(training.command(settings), queue="borrower", workers="2:4")
-    wait_until(lambda: training.fired(cluster.folder))
+    wait_until(lambda: training.fired(cluster.directory))
     owner = submit_owner(cluster, reclaimed)
     wait_until(lambda: any(worker.leaving for worker in cluster.running(job)))
-    (cluster.folder / "resume-0").touch()
+    (cluster.directory / "resume-0").touch()
     cluster.await_running(owner, reclaimed)
     cluster.client.cancel(owner)
     status = cluster.wait(job)
     assert (status.state, status.rounds_repeated) == ("succeeded", 0)
-    assert len(trainer.read_journal(cluster.folder, "map")) == calls * 12 * 8
-    assert training.digests(cluster.folder) == training.undisturbed(settings)
+    assert len(trainer.read_journal(cluster.directory, "map")) == calls * 12 * 8
+    assert training.digests(cluster.directory) == training.undisturbed(settings)
 
 
 @pytest.mark.parametrize(
@@ -211,4 +211,4 @@ def test_a_wrapper_that_outlives_its_script_is_replaced(up, wrapper, words):
     assert cluster.wait(job).state == "succeeded"
     (failure,) = cluster.events(job, "worker_failed")
     assert re.match(words, failure.reason)
-    assert training.digests(cluster.folder) == training.undisturbed(settings)
+    assert training.digests(cluster.directory) == training.undisturbed(settings)

@@ -106,7 +106,7 @@ def test_a_reload_changes_queues_and_nodes_without_stopping_jobs(up):
         assert [queue.guaranteed for queue in cluster.client.queues()] == [0.4, 0.6]
 
     assert nodes(cluster)["a"].draining
-    (cluster.folder / "go").touch()
+    (cluster.directory / "go").touch()
     assert cluster.wait(job).state == "succeeded"
     wait_until(lambda: list(nodes(cluster)) == ["b"] and not is_alive(agent))
 

@@ -35,7 +35,7 @@ def test_f2_a_rank_that_will_not_leave_is_killed_before_anyone_takes_its_resourc
         trap '' TERM
         while :; do echo "gang $SHOAL_RESTARTS" >> trace; sleep 0.02; done
     """
-    gang, trace = cluster.submit(stubborn, queue="borrower", workers=2), cluster.folder / "trace"
+    gang, trace = cluster.submit(stubborn, queue="borrower", workers=2), cluster.directory / "trace"
     trace.touch()
     for attempt in range(3):
         wait_until(lambda attempt=attempt: f"gang {attempt}" in trace.read_text())
@@ -65,7 +65,7 @@ def test_status_shows_the_victims_and_the_resources_reserved_for_the_owner(up):
     cluster.restart()
     assert cluster.client.why(owner).reason == "preempting"
     assert cluster.client.status(borrower).workers[0].leaving is None
-    (cluster.folder / "go").touch()
+    (cluster.directory / "go").touch()
     assert cluster.wait(owner).state == "succeeded"
 
 

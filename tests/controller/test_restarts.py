@@ -31,11 +31,11 @@ def test_f11_all_jobs_are_known_and_keep_their_order(up):
     assert [job.state for job in jobs] == ["succeeded"] * 2 + ["running"] * 2 + ["queued"] * 5
     assert [cluster.running(job)[0].pid for job in running] == pids
     last = cluster.submit(log_start, cpus=2)
-    (cluster.folder / "go").touch()
+    (cluster.directory / "go").touch()
     for job in [*finished, *running, *waiting, last]:
         assert cluster.wait(job).state == "succeeded"
         assert cluster.client.logs(job) == f"{job}\n"
-    starts = (cluster.folder / "starts").read_text().split()
+    starts = (cluster.directory / "starts").read_text().split()
     assert sorted(starts[:4]) + starts[4:] == [*finished, *running, *waiting, last]
 
 
@@ -63,7 +63,7 @@ def test_kills_at_random_moments_leave_each_acknowledged_job_to_run_once(up, see
     assert acknowledged.items() <= jobs.items()
     assert all(cluster.wait(job).state == "succeeded" for job in jobs)
     expected = [f"{job}.{slot}" for job, workers in jobs.items() for slot in range(workers)]
-    assert sorted((cluster.folder / "starts").read_text().split()) == sorted(expected)
+    assert sorted((cluster.directory / "starts").read_text().split()) == sorted(expected)
 
 
 def test_commands_stay_with_their_jobs_when_the_controller_comes_back_on_another_port(up):
@@ -74,7 +74,7 @@ def test_commands_stay_with_their_jobs_when_the_controller_comes_back_on_another
         cluster.kill()
         old_address = cluster.address
         with socket.create_server(("127.0.0.1", int(old_address.rpartition(":")[2]))):
-            (cluster.folder / "go").touch()
+            (cluster.directory / "go").touch()
             cluster.start()
         assert cluster.address != old_address
         assert run.stdout.read() == b"after\n"
@@ -84,7 +84,7 @@ def test_commands_stay_with_their_jobs_when_the_controller_comes_back_on_another
 def test_a_wait_ends_when_the_controller_stays_away(up, monkeypatch):
     cluster = up(TWO_SLOTS)
     job = cluster.submit("sleep 600")
-    monkeypatch.setattr("shoal.client.connection.PATIENCE", 0.2)
+    monkeypatch.setattr("shoal.client.connection.RETRY_SECONDS", 0.2)
     threading.Timer(0.2, cluster.process.kill).start()
     with pytest.raises(shoal.ShoalError, match="the controller at"):
         cluster.wait(job)
@@ -101,7 +101,7 @@ def test_ctrl_c_leaves_running_jobs_and_ends_idle_agents(up):
     assert "1 job left unfinished" in cluster.log
     wait_until(lambda: not is_alive(idle))
     assert is_alive(worker.pid)
-    (cluster.folder / "go").touch()
+    (cluster.directory / "go").touch()
     wait_until(lambda: not is_alive(busy))
     cluster.start()
     assert cluster.wait(job).failure.exit_code == 5

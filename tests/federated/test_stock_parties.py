@@ -70,16 +70,16 @@ def three():
 
 def add(parties, values=(1,), **how):
     for party in parties:
-        party.tell("allreduce", values=values, **how)
+        party.send("allreduce", values=values, **how)
 
 
 def assert_results(parties, expected):
-    assert [party.hear() for party in parties] == [{"result": expected}] * len(parties)
+    assert [party.receive() for party in parties] == [{"result": expected}] * len(parties)
 
 
 def assert_errors(parties, *words):
     for party in parties:
-        answer = party.hear()
+        answer = party.receive()
         assert all(word in answer.get("error", "") for word in words), answer
 
 
@@ -226,11 +226,11 @@ def test_training_ends_in_an_error_when_a_party_is_killed(join, split, tmp_path)
     with FederatedServer(2, insecure=True) as server:
         stays, dies = join(server.address, [0, 1])
         for party in (stays, dies):
-            party.tell("train", data=data, split=split, trees=10**6)
+            party.send("train", data=data, split=split, trees=10**6)
         wait_until(lambda: server._coordinator._rounds._expected > 50)
         kill(dies)
         shorten_round_timeout(server)
-        assert re.search("rank 1 (left|did not come)|broke off", stays.hear()["error"])
+        assert re.search("rank 1 (left|did not come)|broke off", stays.receive()["error"])
 
 
 def test_the_example():

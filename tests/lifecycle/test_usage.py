@@ -98,7 +98,9 @@ def test_a_charge_is_spread_over_its_hours():
     shared.run("ana", 2 * HOUR, cpus=3, gpus=1)
     assert shared.charges == [Charge("default", "ana", 1800, 9000, Resources.of(3, 0, 1))]
     for since, until, hours in [(0, 9e9, 2), (0, HOUR, 0.5), (1.9 * HOUR, 2.1 * HOUR, 1.5)]:
-        (found,) = usage.add_up(usage.by_hour(shared.charges), usage.hours_between(since, until))
+        (found,) = usage.total_by_user_and_queue(
+            usage.by_hour(shared.charges), usage.hours_between(since, until)
+        )
         assert (found.cpu_hours, found.gpu_hours) == (3 * hours, hours)
 
 

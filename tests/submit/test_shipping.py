@@ -72,13 +72,13 @@ def test_a_missing_directory_and_a_link_out_of_it_are_refused(tmp_path):
 @contextmanager
 def blocked_before_download(cluster, command):
     """Yield a job whose worker is blocked, as while another worker downloads the directory."""
-    make(cluster.folder, {"code/data": "shipped"})
+    make(cluster.directory, {"code/data": "shipped"})
     (node,) = cluster.home.glob("nodes/*")
     files = NodeFiles(node)
     files.job("1").mkdir(parents=True)
     with files.shipped("1").with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        job = cluster.client.submit(command, ship=cluster.folder / "code")
+        job = cluster.client.submit(command, ship=cluster.directory / "code")
         wait_until(files.log(WorkerId(job, 0, 0)).exists)
         yield job
 

@@ -21,14 +21,14 @@ import shoal
 class Cluster:
     """A controller process and its node agents, which a test can start, kill and send commands to.
 
-    Commands run in the directory `folder`, and find the controller through SHOAL_HOME.
+    Commands run in `directory`, and find the controller through SHOAL_HOME.
     """
 
-    def __init__(self, folder, config=None, flags=(), env=None):
-        self.folder = Path(folder)
-        self.env = clean_environment(folder, env)
+    def __init__(self, directory, config=None, flags=(), env=None):
+        self.directory = Path(directory)
+        self.env = clean_environment(directory, env)
         self.home = Path(self.env["SHOAL_HOME"])
-        self.config_file = self.folder / "cluster.toml"
+        self.config_file = self.directory / "cluster.toml"
         self.flags = list(map(str, flags))
         self.process = None
         if config is not None:
@@ -40,7 +40,7 @@ class Cluster:
 
     def launch(self):
         """Start a controller, without waiting for it to be ready."""
-        self._log = Path(tempfile.mkstemp(prefix="up-", dir=self.folder)[1])
+        self._log = Path(tempfile.mkstemp(prefix="up-", dir=self.directory)[1])
         with self._log.open("wb") as log:
             self.process = self.popen("up", "--port", 0, *self.flags, stdout=log, stderr=log)
 
@@ -71,7 +71,7 @@ class Cluster:
     def popen(self, *args, env=None, **options):
         return subprocess.Popen(
             [sys.executable, "-m", "shoal", *map(str, args)],
-            cwd=self.folder,
+            cwd=self.directory,
             env=self.env | {name: str(value) for name, value in (env or {}).items()},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
@@ -111,7 +111,7 @@ class Cluster:
         """
         script = dedent(command) if isinstance(command, str) else 'exec "$@"'
         arguments = [] if isinstance(command, str) else list(map(str, command))
-        shell = ["sh", "-c", f'cd "$0"\n{script}', self.folder, *arguments]
+        shell = ["sh", "-c", f'cd "$0"\n{script}', self.directory, *arguments]
         return (client or self.client).submit(shell, **flags)
 
     def client_of(self, user):
@@ -150,9 +150,9 @@ class Cluster:
 
 
 @contextmanager
-def cluster_up(folder, config=None, flags=(), env=None):
+def cluster_up(directory, config=None, flags=(), env=None):
     """Start a cluster and yield it. On exit, every process of it and of its jobs is ended."""
-    cluster = Cluster(folder, config, flags, env)
+    cluster = Cluster(directory, config, flags, env)
     try:
         cluster.start()
         yield cluster

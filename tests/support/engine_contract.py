@@ -32,7 +32,7 @@ class EngineContract:
 
     @pytest.fixture(autouse=True)
     def _start_afresh(self, cluster, tmp_path):
-        cluster.folder = tmp_path
+        cluster.directory = tmp_path
         wait_until(lambda: len(up_nodes(cluster)) == 3)
         yield
         for job in cluster.client.jobs(history=0):
@@ -93,7 +93,7 @@ class EngineContract:
         cluster.restart()
         assert cluster.running(job) == workers
         assert {n.pid for n in up_nodes(cluster).values()} == {n.pid for n in nodes.values()}
-        (cluster.folder / "go").touch()
+        (cluster.directory / "go").touch()
         assert cluster.wait(job).state == cluster.wait(waiting).state == "succeeded"
         assert cluster.client.logs(job, 3) == "a\nb\n"
 
@@ -114,13 +114,13 @@ class EngineContract:
     def test_an_elastic_job_that_loses_a_node_ends_bitwise_identical(self, cluster, machines):
         settings = {"faults": [{"at": "update", "iteration": 5, "do": "pause"}]}
         job = cluster.submit(training.command(settings), workers="2:4", max_restarts=0)
-        wait_until(lambda: training.fired(cluster.folder))
-        (leader,) = [entry["worker"] for entry in trainer.read_journal(cluster.folder, "fault")]
+        wait_until(lambda: training.fired(cluster.directory))
+        (leader,) = [entry["worker"] for entry in trainer.read_journal(cluster.directory, "fault")]
         machines.remove(cluster.running(job)[leader].node)
         assert cluster.wait(job).state == "succeeded"
         assert len(cluster.events(job, "worker_lost")) == 2
-        assert training.digests(cluster.folder) == training.undisturbed(settings)
-        assert len(training.leaders(cluster.folder)) == 1
+        assert training.digests(cluster.directory) == training.undisturbed(settings)
+        assert len(training.leaders(cluster.directory)) == 1
         machines.add()
 
     def test_no_process_outlives_its_agent_and_the_agent_is_replaced(self, cluster):

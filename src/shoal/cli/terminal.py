@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from shoal.display.line_prefix import marked
+from shoal.display.line_prefix import prefix_lines
 from shoal.protocol.api import Output
 from shoal.records.jobs import Progress, WorkerId
 
@@ -124,7 +124,7 @@ class Screen:
         unfinished = self._unfinished[is_stderr]
         self._unfinished[is_stderr] = None if data.endswith(b"\n") else worker
         if self._prefixed:
-            data = marked(data, worker, unfinished)
+            data = prefix_lines(data, worker, unfinished)
         stream = (sys.stderr if is_stderr else sys.stdout).buffer
         stream.write(data)
         stream.flush()

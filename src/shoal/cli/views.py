@@ -7,13 +7,13 @@ from shoal.cli.terminal import escape_controls
 from shoal.display.descriptions import (
     clock,
     elapsed,
-    facts_of,
     hours,
-    note_on,
+    job_details,
     percent,
     sentence,
     until,
-    workers_of,
+    worker_counts,
+    worker_note,
 )
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
 from shoal.records.jobs import Event
@@ -24,7 +24,7 @@ from shoal.util.units import format_size
 def print_jobs(jobs: Sequence[JobStatus]) -> None:
     print_table(
         ["job", "user", "queue", "state", "workers", "time", "name"],
-        [(j.id, j.user, j.queue, j.state, workers_of(j), elapsed(j), j.name) for j in jobs],
+        [(j.id, j.user, j.queue, j.state, worker_counts(j), elapsed(j), j.name) for j in jobs],
     )
 
 
@@ -33,14 +33,14 @@ def print_status(job: JobStatus, why: Why | None) -> None:
         "job": f"{job.id} ({job.name})",
         "state": f"{job.state}: {job.reason}" if job.reason else job.state,
         "waiting": why and why.message,
-        **facts_of(job),
+        **job_details(job),
     }
     print_table([], [fact for fact in facts.items() if fact[1]])
     if job.workers:
         print()
         print_table(
             ["worker", "node", "pid", "state", "restarts", "note"],
-            [(w.worker, w.node, w.pid, w.state, w.attempt, note_on(w)) for w in job.workers],
+            [(w.worker, w.node, w.pid, w.state, w.attempt, worker_note(w)) for w in job.workers],
         )
 
 

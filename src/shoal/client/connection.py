@@ -20,7 +20,7 @@ from shoal.protocol.home import ApiAddress, Home
 logger = logging.getLogger(__name__)
 
 # For how many seconds a call that waits on a job is retried while the controller is unreachable.
-PATIENCE = 30.0
+RETRY_SECONDS = 30.0
 
 _TIMEOUT = httpx.Timeout(LONGEST_WAIT + 20, connect=10)
 _ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
@@ -65,7 +65,7 @@ class ApiConnection:
     ) -> Any:
         """Send a request, and return the reply decoded as `reply_type`.
 
-        With `retry`, the request is repeated for up to `PATIENCE` seconds while the controller is
+        With `retry`, the request is repeated for up to `RETRY_SECONDS` seconds while the controller is
         unreachable, provided that it has answered this connection before.
         """
         backoff = ExponentialBackoff(initial=0.05, maximum=0.5)
@@ -78,9 +78,9 @@ class ApiConnection:
                 if not (retry and self._has_answered):
                     raise Unavailable(str(error)) from None
                 if deadline is None:
-                    deadline = time.monotonic() + PATIENCE
+                    deadline = time.monotonic() + RETRY_SECONDS
                     logger.warning(
-                        "the controller is unreachable. Waiting up to %gs for it.", PATIENCE
+                        "the controller is unreachable. Waiting up to %gs for it.", RETRY_SECONDS
                     )
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{error} Its jobs are not lost.") from None
@@ -130,7 +130,7 @@ class ApiConnection:
         """Return an HTTP client for the controller's current address and token."""
         endpoint, token = self._endpoint, self._token
         if endpoint is None:
-            endpoint = self._home.endpoint() if self._home.is_claimed() else None
+            endpoint = self._home.endpoint() if self._home.is_locked() else None
             if endpoint is None or not (token or self._home.token.exists()):
                 raise _Unreachable(
                     f"no controller is running in {self._home.root}. Start one with `shoal up`, "

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 
-from shoal.display.line_prefix import marked
+from shoal.display.line_prefix import prefix_lines
 from shoal.errors import NotFound, Unavailable
 from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output
 from shoal.protocol.messages import MAX_TAIL_BYTES, LogPosition
@@ -26,7 +26,7 @@ def read_logs(
     reader = _LogReader(jobs, job, worker)
     unfinished: WorkerId | None = None
     for writer, data in reader.read(tail, follow):
-        yield marked(data, writer, unfinished) if worker is None and workers > 1 else data
+        yield prefix_lines(data, writer, unfinished) if worker is None and workers > 1 else data
         unfinished = None if data.endswith(b"\n") else writer
     if reader.unreadable:
         slots = ", ".join(map(str, sorted({lost.slot for lost in reader.unreadable})))

@@ -57,7 +57,7 @@ class Controller:
         """Authenticate the peer, and then serve it as a node agent or as a worker."""
         try:
             with closing(stream), suppress(OSError, Unavailable):
-                hello = await stream.greet(self.secret)
+                hello = await stream.authenticate(self.secret)
                 if hello.worker is None:
                     await self.agents.serve(hello.node, stream)
                 else:

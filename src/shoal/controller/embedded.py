@@ -20,7 +20,7 @@ from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
 from shoal.protocol.api import JobStatus, News
-from shoal.protocol.framing import PIECE_BYTES
+from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.protocol.home import Home
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
@@ -55,7 +55,7 @@ class EmbeddedController:
 
     def upload(self, archive: IO[bytes]) -> str:
         async def pieces() -> AsyncIterator[bytes]:
-            while piece := archive.read(PIECE_BYTES):
+            while piece := archive.read(FILE_CHUNK_BYTES):
                 yield piece
 
         return _call(self._loop, self._jobs.bundles.receive(pieces()))

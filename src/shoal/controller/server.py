@@ -16,7 +16,7 @@ from shoal.config import Config
 from shoal.controller.core import run_controller
 from shoal.controller.service import Service
 from shoal.controller.web.app import make_app
-from shoal.controller.web.listening import Listening
+from shoal.controller.web.listening import ListenOptions
 from shoal.engines import Engine
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
@@ -43,7 +43,7 @@ async def serve(
     home: Home,
     config_file: Path | None,
     config: Config,
-    listening: Listening,
+    listening: ListenOptions,
     ray: str | None,
     autoscaling: bool,
     announce: Callable[[str], None],
@@ -54,7 +54,7 @@ async def serve(
     """
     tls = listening.tls()
     async with AsyncExitStack() as cleanup:
-        cleanup.enter_context(home.claimed())
+        cleanup.enter_context(home.locked())
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
         engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)

@@ -48,7 +48,9 @@ class Service:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
         hours = usage.hours_between(since, until)
         unbilled_entries = usage.by_hour(self.committer.cluster.meters.unbilled(time.time()))
-        return usage.add_up([*self.committer.store.usage(hours), *unbilled_entries], hours)
+        return usage.total_by_user_and_queue(
+            [*self.committer.store.usage(hours), *unbilled_entries], hours
+        )
 
     def reload(self) -> Config:
         """Read the config file again and apply it, either all of it or none."""

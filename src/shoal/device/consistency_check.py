@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.collective.transport.waiting import name_ranks
+from shoal.collective.transport.waiting import format_ranks
 from shoal.errors import Mismatch
 
 _VERSION = b"shoal device 1"
@@ -32,7 +32,7 @@ def check_consistency(host: Any, text: str, length: int = 0) -> list[int]:
         call = theirs.rstrip(b"\0").decode(errors="replace")
         sides.setdefault(call if version == _VERSION else "another call", []).append(rank)
     if len(sides) > 1:
-        listing = "".join(f"\n  {name_ranks(ranks)}: {call}" for call, ranks in sides.items())
+        listing = "".join(f"\n  {format_ranks(ranks)}: {call}" for call, ranks in sides.items())
         raise Mismatch(
             f"the ranks disagree. All must make the same calls, in the same order:{listing}"
         )

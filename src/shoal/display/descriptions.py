@@ -33,7 +33,7 @@ def until(moment: float) -> str:
     return format_duration(max(0, round(moment - time.time())))
 
 
-def facts_of(job: JobStatus) -> dict[str, str]:
+def job_details(job: JobStatus) -> dict[str, str]:
     """Return a job's details as labelled text, without its name, its state or any empty value."""
     kept = ", ".join(f"{counted(r.workers, 'worker')} on {r.node}" for r in job.reservations)
     facts = {
@@ -43,7 +43,7 @@ def facts_of(job: JobStatus) -> dict[str, str]:
         "priority": job.priority,
         "label": job.node_label,
         "command": job.command and shlex.join(job.command),
-        "workers": f"{workers_of(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
+        "workers": f"{worker_counts(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
         "time limit": job.time_limit and format_duration(job.time_limit),
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
@@ -54,7 +54,7 @@ def facts_of(job: JobStatus) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
-def workers_of(job: JobStatus, of: str = "/", to: str = ":") -> str:
+def worker_counts(job: JobStatus, of: str = "/", to: str = ":") -> str:
     """Format a job's running and requested workers, as in "3/2:4".
 
     For a job that has ended, only the requested number is given.
@@ -71,7 +71,7 @@ def elapsed(job: JobStatus) -> str:
     return format_duration(max(0, round((job.finished_at or time.time()) - start)))
 
 
-def note_on(worker: WorkerStatus) -> str:
+def worker_note(worker: WorkerStatus) -> str:
     """Return the note beside a worker in a table: why it is being stopped, or else its GPUs."""
     if (leaving := worker.leaving) is None:
         return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""

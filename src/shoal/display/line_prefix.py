@@ -3,7 +3,7 @@
 from shoal.records.jobs import WorkerId
 
 
-def marked(data: bytes, worker: WorkerId, unfinished: WorkerId | None) -> bytes:
+def prefix_lines(data: bytes, worker: WorkerId, unfinished: WorkerId | None) -> bytes:
     """Return `data` with the worker's number before each line.
 
     `unfinished` is the worker whose last write did not end in a newline, if any. Its line is

@@ -28,10 +28,10 @@ class ExternalAllocator(Protocol):
     async def keep_only(self, keys: Collection[str]) -> None:
         """Take over these of an earlier controller's allocations, and release the rest."""
 
-    async def taken(self) -> Mapping[str, Resources]:
+    async def used_by_others(self) -> Mapping[str, Resources]:
         """Return the resources that programs outside shoal use, by node name."""
 
-    async def want(self, demand: Demand) -> None:
+    async def request_nodes(self, demand: Demand) -> None:
         """Ask the autoscaler for nodes for all these workers.
 
         An empty demand withdraws the last request.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from grpc import StatusCode
 
 from shoal.federated.combining import combine
-from shoal.federated.party_requests import Fault, PartyRequest, name_ranks, validate
+from shoal.federated.party_requests import Fault, PartyRequest, format_ranks, validate
 from shoal.federated.rounds import FederatedRound, RoundMatcher
 from shoal.util.units import counted, format_duration
 
@@ -144,7 +144,7 @@ class RoundCoordinator:
     def _report_wait(self, round: FederatedRound, now: float) -> None:
         waited = now - round.opened
         self._next_notice = now + min(waited, _MAX_NOTICE_INTERVAL)
-        missing, span = name_ranks(self._rounds.missing(round)), format_duration(int(waited))
+        missing, span = format_ranks(self._rounds.missing(round)), format_duration(int(waited))
         log.info("round %d: waiting for %s (%s so far)", round.sequence, missing, span)
 
     def _report_failure(self, round: FederatedRound) -> None:

@@ -113,7 +113,7 @@ def disagreement(one: PartyRequest, other: PartyRequest) -> Fault | None:
     )
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Return the ranks as a phrase. A long list is cut short, to fit in gRPC's headers."""
     names = [f"rank {rank}" for rank in sorted(ranks)]
     if len(names) > 11:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from shoal.federated.party_requests import Fault, PartyRequest, disagreement, name_ranks
+from shoal.federated.party_requests import Fault, PartyRequest, disagreement, format_ranks
 from shoal.util.units import format_duration
 
 REMEMBERED_FAILURES = 64
@@ -101,13 +101,13 @@ class RoundMatcher:
             rank for rank, until in self._reconnect_deadlines(round).items() if until <= now
         ]:
             text = (
-                f"{name_ranks(gone)} left before round {round.sequence}: it died, closed its "
+                f"{format_ranks(gone)} left before round {round.sequence}: it died, closed its "
                 "communicator, or lost its connection."
             )
             self.fail(round, Fault(StatusCode.ABORTED, text))
             return
         text = (
-            f"{name_ranks(self.missing(round))} did not come to round {round.sequence} within "
+            f"{format_ranks(self.missing(round))} did not come to round {round.sequence} within "
             f"{format_duration(self._timeout)}. If that party is only slow, raise the server's "
             "--round-timeout."
         )

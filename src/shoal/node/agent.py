@@ -11,7 +11,7 @@ from shoal.node.files import AgentSettings, NodeFiles
 from shoal.node.logs import read_extent
 from shoal.node.workers import Workers
 from shoal.protocol import messages
-from shoal.protocol.framing import PIECE_BYTES
+from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.protocol.handshake import Contact, Rejected, unless_refused
 from shoal.protocol.streams import MessageStream
 
@@ -104,7 +104,7 @@ class NodeAgent:
                 self._idle_timeout = 0
 
     def _read_logs(self, request: messages.ReadLogs) -> None:
-        limit = PIECE_BYTES // max(1, len(request.positions))
+        limit = FILE_CHUNK_BYTES // max(1, len(request.positions))
         found = [
             read_extent(self._files, at, limit, closed=not self._workers.is_running(at.worker))
             for at in request.positions

@@ -139,7 +139,7 @@ class JobFilter(Struct, frozen=True, kw_only=True):
     queue: str | None = None  # or any below it
     state: JobState | None = None
 
-    def takes(self, user: str, queue: str, state: JobState) -> bool:
+    def matches(self, user: str, queue: str, state: JobState) -> bool:
         in_queue = self.queue is None or f"{queue}.".startswith(f"{self.queue}.")
         return in_queue and self.user in (None, user) and self.state in (None, state)
 

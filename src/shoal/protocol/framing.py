@@ -14,7 +14,7 @@ M = TypeVar("M", bound=Message)
 LENGTHS = struct.Struct("!II")
 MAX_FRAME_BYTES = 32 << 20
 MAX_HANDSHAKE_BYTES = 4096  # before a peer has proved the secret
-PIECE_BYTES = 1 << 20
+FILE_CHUNK_BYTES = 1 << 20
 
 
 def pack(message: Message, payload: bytes = b"") -> bytes:

@@ -44,7 +44,7 @@ class Home:
         return cls(root.absolute())
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Lock the directory inside the block, so that no second controller can use it.
 
         The lock ends with the process, however that dies.
@@ -67,7 +67,7 @@ class Home:
                 ) from None
             yield
 
-    def is_claimed(self) -> bool:
+    def is_locked(self) -> bool:
         """Return whether a running controller has locked this directory.
 
         The controller itself must not call this: closing the file would release its lock.
@@ -96,4 +96,4 @@ class Home:
 
 def is_controller_expected() -> bool:
     """Return whether SHOAL_ADDRESS names a controller, or one is running in SHOAL_HOME."""
-    return bool(os.environ.get(environment.ADDRESS)) or Home.default().is_claimed()
+    return bool(os.environ.get(environment.ADDRESS)) or Home.default().is_locked()

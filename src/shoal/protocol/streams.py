@@ -30,7 +30,7 @@ class MessageStream:
                 raise
         return stream
 
-    async def greet(self, cluster_secret: str) -> Hello:
+    async def authenticate(self, cluster_secret: str) -> Hello:
         """Authenticate an incoming connection on the controller, and return who is calling."""
         async with asyncio.timeout(handshake.TIMEOUT):
             set_socket_options(self._writer.get_extra_info("socket"))

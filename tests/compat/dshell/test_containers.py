@@ -58,14 +58,14 @@ def test_arguments_and_variables_reach_the_command(cluster):
 
 
 def test_a_script_travels_with_the_job_and_may_come_from_windows(cluster):
-    script = cluster.folder / "it's a script.sh"
+    script = cluster.directory / "it's a script.sh"
     script.write_bytes(b'\xef\xbb\xbf#!/bin/bash\r\necho "$YARN_SHELL_ID $# $2"\r\n')
     assert cluster.ok("dshell", "--shell_script", script, "--shell_args", "a", "b") == "1 2 b\n"
 
 
 def test_localized_files_are_in_a_directory_that_is_then_removed(cluster):
-    (cluster.folder / "data").mkdir()
-    (cluster.folder / "data/a $b.txt").write_text("inside\n")
+    (cluster.directory / "data").mkdir()
+    (cluster.directory / "data/a $b.txt").write_text("inside\n")
     done = dshell(cluster, "cat 'a $b.txt'; pwd; exit 3", "--localize_files 'data/a $b.txt'")
     content, directory = done.stdout.splitlines()
     assert (done.returncode, content) == (2, "inside")

@@ -96,7 +96,7 @@ class TestRay(EngineContract):
         cluster.await_running(job, 3)
         cluster.kill()
         wait_until(lambda: free("CPU") == 3)
-        (cluster.folder / "go").touch()
+        (cluster.directory / "go").touch()
         cluster.start()
         cluster.wait(job)
         wait_until(lambda: free("CPU") == 6)
@@ -189,7 +189,7 @@ def test_a_gpu_in_use_inside_our_own_group_is_not_held_by_others(machines):
         user = Neighbour.options(num_cpus=1, num_gpus=1, scheduling_strategy=inside).remote()
         await user.gpus.remote()
         wait_until(lambda: free("GPU") == 1 and free("CPU") == 5)
-        assert await allocator.taken() == {"n": Resources()}
+        assert await allocator.used_by_others() == {"n": Resources()}
         allocator.release("a")
         await allocator.close()
 

@@ -40,7 +40,7 @@ def up(
 
     from shoal.config import load_config
     from shoal.controller.server import serve
-    from shoal.controller.web.listening import Listening
+    from shoal.controller.web.listening import ListenOptions
     from shoal.protocol.home import Home
 
     if autoscaling and ray is None:
@@ -49,7 +49,7 @@ def up(
     warn_of_ignored_keys(settings.ignored)
     logging.getLogger("shoal").setLevel(logging.INFO)
     home = Home.default()
-    listening = Listening(host=host, port=port, cert=cert, key=key, insecure=insecure)
+    listening = ListenOptions(host=host, port=port, cert=cert, key=key, insecure=insecure)
 
     def announce(url: str) -> None:
         say(f"its state is in {home.root}. Sign in to the dashboard with the token in {home.token}")

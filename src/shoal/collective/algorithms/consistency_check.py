@@ -19,7 +19,7 @@ from shoal.collective.arguments import DIGEST_BYTES, CallSignature
 from shoal.collective.transport.base import HEADER_BYTES, Array, Swap, message_payload
 from shoal.collective.transport.mesh import Mesh
 from shoal.collective.transport.topology import tree_position_across_hosts
-from shoal.collective.transport.waiting import name_ranks
+from shoal.collective.transport.waiting import format_ranks
 from shoal.errors import Mismatch
 
 NOTHING = np.empty(0, np.uint8)
@@ -74,7 +74,7 @@ class ConsistencyCheck(ABC):
         sides: dict[str, list[int]] = {}
         for rank, (number, text) in enumerate(calls):
             sides.setdefault(f"call {number} is {text}", []).append(rank)
-        listing = "".join(f"\n  {name_ranks(ranks)}: {text}" for text, ranks in sides.items())
+        listing = "".join(f"\n  {format_ranks(ranks)}: {text}" for text, ranks in sides.items())
         raise Mismatch(
             f"the ranks disagree. All must make the same calls, in the same order:{listing}"
         )

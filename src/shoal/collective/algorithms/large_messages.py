@@ -24,7 +24,7 @@ def split_point(length: int, parts: int, part: int) -> int:
     return part * (length // parts) + (part if part < extra else extra)
 
 
-def cut(a: Array, bounds: Sequence[int]) -> list[Array]:
+def split_at(a: Array, bounds: Sequence[int]) -> list[Array]:
     """Return the views of `a` between consecutive `bounds`."""
     return [a[start:stop] for start, stop in pairwise(bounds)]
 
@@ -80,11 +80,11 @@ class LargeMessages:
     def reduce_scatter(self, a: Array, bounds: Sequence[int], out: Array, combine: Combine) -> None:
         mesh = self._mesh
         if mesh.on_one_host:
-            direct.reduce_scatter(mesh, cut(a, bounds), out, combine)
+            direct.reduce_scatter(mesh, split_at(a, bounds), out, combine)
         elif self._is_leader:
             total = a.copy()
             self._reduce_up(total, total, combine, self._local_position)
-            parts = cut(total, bounds)
+            parts = split_at(total, bounds)
             ring.reduce_scatter(mesh, self._leaders, self._by_host(parts), combine)
             for member in self._local_ranks[1:]:
                 mesh.send(member, parts[member])

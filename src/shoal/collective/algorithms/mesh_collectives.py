@@ -11,7 +11,7 @@ from shoal.collective.algorithms.consistency_check import (
     Routine,
     consistency_check_for,
 )
-from shoal.collective.algorithms.large_messages import LargeMessages, cut, split_point
+from shoal.collective.algorithms.large_messages import LargeMessages, split_at, split_point
 from shoal.collective.algorithms.two_ranks import PAIR_ROUTINES
 from shoal.collective.arguments import CallSignature
 from shoal.collective.transport.base import SMALL_BYTES, Array
@@ -85,7 +85,7 @@ class MeshCollectives:
         out = np.empty((sum(lengths), *a.shape[1:]), a.dtype)
         row = math.prod(a.shape[1:])
         bounds = [rows * row for rows in accumulate(lengths, initial=0)]
-        self._large.allgather(a.ravel(), cut(out.ravel(), bounds))
+        self._large.allgather(a.ravel(), split_at(out.ravel(), bounds))
         return out, lengths
 
     def reduce_scatter(self, call: CallSignature, a: Array) -> Array:

@@ -18,7 +18,7 @@ _MAX_SKIPPED_SPINS = 256
 _HUNG_UP = select.POLLRDHUP | select.POLLHUP | select.POLLERR | select.POLLNVAL
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(f"rank {rank}" for rank in ranks)
 
 
@@ -92,7 +92,7 @@ class Waiter:
         others = [other for other in self._sockets if other != peer and self._hung_up(other)]
         return PeerLost(
             f"rank {self._rank} lost rank {peer}, which died, failed or left early"
-            + (f" (also gone: {name_ranks(sorted(others))})" if others else "")
+            + (f" (also gone: {format_ranks(sorted(others))})" if others else "")
             + ". The output of the first rank to go should say why."
         )
 

@@ -83,7 +83,7 @@ class JobService:
     ) -> list[JobStatus]:
         """Return the queued and running jobs that match `wanted`, oldest first."""
         jobs = self._cluster.jobs.values()
-        matching = (j for j in jobs if wanted.takes(j.request.user, j.request.queue, j.state))
+        matching = (j for j in jobs if wanted.matches(j.request.user, j.request.queue, j.state))
         return [self._status(caller, job) for job in islice(matching, limit)]
 
     def finished(

@@ -36,7 +36,7 @@ class ExternalAllocations:
     async def start(self) -> None:
         """Take over the previous controller's allocations that are in use, and release the rest."""
         # An earlier controller's autoscaling request can be withdrawn only if this one repeats it.
-        await self._allocator.want(self._demand())
+        await self._allocator.request_nodes(self._demand())
         await self._allocator.keep_only(kept := self._keys_in_use())
         for key in kept - self._keys_in_use():  # their workers ended meanwhile
             self._allocator.release(key)
@@ -49,8 +49,8 @@ class ExternalAllocations:
         """Poll what other programs use on each node, and report demand for autoscaling."""
         while True:
             try:
-                self._node_tracker.set_taken(await self._allocator.taken())
-                await self._allocator.want(self._demand())
+                self._node_tracker.set_taken(await self._allocator.used_by_others())
+                await self._allocator.request_nodes(self._demand())
             except Exception as error:
                 logger.warning("cannot learn what is free on the nodes: %s", error)
             self._polled.set()

@@ -14,7 +14,7 @@ from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
 from shoal.lifecycle import Effects
 from shoal.protocol import messages
-from shoal.protocol.framing import PIECE_BYTES, expect
+from shoal.protocol.framing import FILE_CHUNK_BYTES, expect
 from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import WorkerId
 from shoal.util.durability import sync
@@ -127,7 +127,7 @@ async def send_file(path: Path, stream: MessageStream, leader: int | None = None
         return
     with file:
         stream.send(messages.Download(os.fstat(file.fileno()).st_size, leader))
-        while chunk := file.read(PIECE_BYTES):
+        while chunk := file.read(FILE_CHUNK_BYTES):
             stream.send(messages.FileChunk(), chunk)
             await stream.drain()
 

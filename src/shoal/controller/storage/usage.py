@@ -37,7 +37,7 @@ def hours_between(since: float, until: float) -> range:
     return range(math.floor(since / HOUR), math.ceil(until / HOUR))
 
 
-def add_up(entries: Iterable[Entry], hours: range) -> list[Usage]:
+def total_by_user_and_queue(entries: Iterable[Entry], hours: range) -> list[Usage]:
     """Sum the entries within `hours` by user and queue, and return them heaviest first."""
     totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for hour, user, queue, cpu_seconds, gpu_seconds in entries:

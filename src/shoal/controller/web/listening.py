@@ -13,7 +13,7 @@ from shoal.protocol.home import ApiAddress
 
 
 @dataclass(frozen=True, kw_only=True)
-class Listening:
+class ListenOptions:
     """Where the HTTP API listens, and with which certificate.
 
     An address other than loopback needs either TLS or `insecure`.

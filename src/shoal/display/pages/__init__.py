@@ -22,13 +22,13 @@ _environment.filters.update(
     counted=counted,
     duration=format_duration,
     elapsed=descriptions.elapsed,
-    facts=descriptions.facts_of,
+    facts=descriptions.job_details,
     hours=descriptions.hours,
-    note=descriptions.note_on,
+    note=descriptions.worker_note,
     percent=descriptions.percent,
     sentence=descriptions.sentence,
     size=format_size,
-    workers=descriptions.workers_of,
+    workers=descriptions.worker_counts,
 )
 
 

@@ -81,7 +81,7 @@ class PlacementGroups:
             self._groups[key] = asyncio.Future()
             self._groups[key].set_result(allocation)
 
-    async def taken(self) -> Mapping[str, Resources]:
+    async def used_by_others(self) -> Mapping[str, Resources]:
         taken = await self._read_taken()
         if not all(
             used.fits_in(self._taken.get(name, Resources())) for name, used in taken.items()
@@ -95,7 +95,7 @@ class PlacementGroups:
         self._taken = taken
         return taken
 
-    async def want(self, demand: Demand) -> None:
+    async def request_nodes(self, demand: Demand) -> None:
         # Ray keeps one request for the whole cluster, so another program's stays while it can.
         if demand == self._demand:
             return
@@ -111,7 +111,7 @@ class PlacementGroups:
         self._demand = demand
 
     async def close(self) -> None:
-        await asyncio.gather(self.want({}), *self._removals)
+        await asyncio.gather(self.request_nodes({}), *self._removals)
 
     async def _read_taken(self) -> dict[str, Resources]:
         """Return the resources that other Ray programs use, by node name.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shoal.collective.algorithms.large_messages import cut
+from shoal.collective.algorithms.large_messages import split_at
 from shoal.collective.transport.base import Array
 from shoal.torch.backend.errors import InvalidArgument
 
@@ -81,4 +81,4 @@ def split(flat: Array, tensor: Tensor, rows: Sequence[int], size: int) -> dict[i
             f"{f'as {shares}' if rows else 'evenly'}. Give {size} sizes that add up to {length}."
         )
     row = len(flat) // max(length, 1)
-    return dict(enumerate(cut(flat, [row * end for end in accumulate(shares, initial=0)])))
+    return dict(enumerate(split_at(flat, [row * end for end in accumulate(shares, initial=0)])))

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from shoal.collective.transport.base import Array
-from shoal.collective.transport.waiting import name_ranks
+from shoal.collective.transport.waiting import format_ranks
 from shoal.errors import Mismatch, PeerLost, PeerTimeout
 from shoal.torch.backend.rendezvous import GroupConnections
 from shoal.torch.backend.tensors import Staging, dtype_name
@@ -202,6 +202,6 @@ class PointToPoint:
 
     def _lost(self, *peers: int) -> PeerLost:
         return PeerLost(
-            f"rank {self._rank} lost {name_ranks(sorted(peers))}, which died, failed or left "
+            f"rank {self._rank} lost {format_ranks(sorted(peers))}, which died, failed or left "
             "early. The output of the first rank to go should say why."
         )

@@ -14,7 +14,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from shoal.backoff import ExponentialBackoff
 from shoal.collective import Endpoint, Interrupt, Listener, Mesh, connect
-from shoal.collective.transport.waiting import name_ranks
+from shoal.collective.transport.waiting import format_ranks
 from shoal.errors import InvalidArgument, PeerLost, PeerTimeout
 from shoal.protocol import environment
 from shoal.training.worker_environment import may_share_memory
@@ -113,7 +113,7 @@ def _exchange_rank_info(
     if not _wait_until(all_agree, timeout):
         late = [peer for peer, key in enumerate(entry_keys) if not store.check([key])]
         raise PeerTimeout(
-            f"rank {rank} waited {timeout:g} s for {name_ranks(late) or 'the other ranks'} to join "
+            f"rank {rank} waited {timeout:g} s for {format_ranks(late) or 'the other ranks'} to join "
             "the process group. Check that all its ranks make it, or raise `timeout`."
         )
     return entries

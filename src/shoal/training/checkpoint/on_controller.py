@@ -7,7 +7,7 @@ from pathlib import Path
 from shoal.errors import CheckpointError
 from shoal.protocol import messages
 from shoal.protocol.blocking import Channel
-from shoal.protocol.framing import PIECE_BYTES
+from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.protocol.handshake import unless_refused
 from shoal.records.membership import Commit
 from shoal.training.checkpoint.file_format import read_checkpoint, write_checkpoint
@@ -60,7 +60,7 @@ def _upload(put: messages.PutCheckpoint, path: Path | None, channel: Channel) ->
     channel.send(put)
     if path is not None:
         with path.open("rb") as file:
-            while piece := file.read(PIECE_BYTES):
+            while piece := file.read(FILE_CHUNK_BYTES):
                 channel.send(messages.FileChunk(), piece)
     if isinstance(answer := unless_refused(channel.receive()[0]), messages.Failed):
         raise CheckpointError(answer.reason)

@@ -54,17 +54,17 @@ class Balancer:
         One partition at a time moves from the rank that ends last, for as long as that helps.
         """
         shares = [counts[rank] for rank in range(len(paces))]
-        givers = [(-share * paces[rank], rank) for rank, share in enumerate(shares)]
-        takers = [((n + 1) * paces[rank], rank) for rank, n in enumerate(shares) if n < self._most]
-        heapq.heapify(givers)
-        heapq.heapify(takers)
-        while takers and takers[0][0] < -givers[0][0]:
-            giver, taker = givers[0][1], heapq.heappop(takers)[1]
-            shares[giver] -= 1
-            shares[taker] += 1
-            heapq.heapreplace(givers, (-shares[giver] * paces[giver], giver))
-            if shares[taker] < self._most:
-                heapq.heappush(takers, ((shares[taker] + 1) * paces[taker], taker))
+        sources = [(-share * paces[rank], rank) for rank, share in enumerate(shares)]
+        targets = [((n + 1) * paces[rank], rank) for rank, n in enumerate(shares) if n < self._most]
+        heapq.heapify(sources)
+        heapq.heapify(targets)
+        while targets and targets[0][0] < -sources[0][0]:
+            source, target = sources[0][1], heapq.heappop(targets)[1]
+            shares[source] -= 1
+            shares[target] += 1
+            heapq.heapreplace(sources, (-shares[source] * paces[source], source))
+            if shares[target] < self._most:
+                heapq.heappush(targets, ((shares[target] + 1) * paces[target], target))
         return shares
 
 
@@ -80,6 +80,6 @@ def _moved(owners: Sequence[int], shares: list[int]) -> list[int]:
         vacancies[owner] -= 1
         if vacancies[owner] < 0:
             spare.append(partition)
-    takers = (rank for rank, count in enumerate(vacancies) for _ in range(count))
-    moves = dict(zip(spare, takers, strict=True))
+    targets = (rank for rank, count in enumerate(vacancies) for _ in range(count))
+    moves = dict(zip(spare, targets, strict=True))
     return [moves.get(partition, owner) for partition, owner in enumerate(owners)]
