@@ -152,7 +152,7 @@ class Soak:
         return f"{kind}, {status.mode}"
 
 
-@pytest.marker.timeout(SECONDS + 600)
+@pytest.mark.timeout(SECONDS + 600)
 def test_soak(tmp_path):
     print(f"\nSOAK_SEED={SEED}, for {SECONDS:g} s, in {tmp_path}")
     marker, shared_before = {"SOAK": str(tmp_path)}, set(os.listdir("/dev/shm"))

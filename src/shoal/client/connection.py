@@ -65,7 +65,7 @@ class ApiConnection:
     ) -> Any:
         """Send a request, and return the reply decoded as `reply_type`.
 
-        With `retry`, the request is repeated for up to `RETRY_SECONDS` seconds while the controller is
+        With `retry`, the request is repeated for up to `RETRY_SECONDS` while the controller is
         unreachable, provided that it has answered this connection before.
         """
         backoff = ExponentialBackoff(initial=0.05, maximum=0.5)

@@ -113,8 +113,8 @@ def _exchange_rank_info(
     if not _wait_until(all_agree, timeout):
         late = [peer for peer, key in enumerate(entry_keys) if not store.check([key])]
         raise PeerTimeout(
-            f"rank {rank} waited {timeout:g} s for {format_ranks(late) or 'the other ranks'} to join "
-            "the process group. Check that all its ranks make it, or raise `timeout`."
+            f"rank {rank} waited {timeout:g} s for {format_ranks(late) or 'the other ranks'} to "
+            "join the process group. Check that all its ranks make it, or raise `timeout`."
         )
     return entries
 
