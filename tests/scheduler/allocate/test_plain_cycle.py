@@ -21,6 +21,7 @@ from shoal.scheduler.allocate import dispatch
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.allocate.cycle import SchedulingCycle
 from shoal.scheduler.allocate.placement import place
+from shoal.scheduler.allocate.shortcuts import Shortcuts
 from shoal.scheduler.state.resource_index import ResourceIndex
 
 SEEDS = range(16)
@@ -29,14 +30,14 @@ SEEDS = range(16)
 class PlainCycle(SchedulingCycle):
     """A cycle that tries every pending job of every leaf, from the top, after each grant."""
 
-    def _serve(self, asking):
-        while any(self._try(job) for job in self._pending_in_order(asking)):
+    def _serve(self, source):
+        while any(self._try(job) for job in self._pending_in_order(source)):
             pass
 
-    def _pending_in_order(self, asking):
-        for queue_state in asking.root.walk():
+    def _pending_in_order(self, source):
+        for queue_state in source.root.walk():
             queue_state._changed_children = set(queue_state.children)  # so all are sorted anew
-        return [job for leaf in asking.root.waiting_leaves() for job in leaf.pending_jobs]
+        return [job for leaf in source.root.waiting_leaves() for job in leaf.pending_jobs]
 
     def _try(self, job):
         partition, reservations = self._partition, self.reservations
@@ -146,18 +147,18 @@ def seen(monkeypatch, timing_is_fixed):
             return has_started
 
     def count(name, label, took_shortcut):
-        method = getattr(SchedulingCycle, name)
+        method = getattr(Shortcuts, name)
 
         def counting(self, *args):
             result = method(self, *args)
             counts[label] += took_shortcut(result)
             return result
 
-        setattr(CheckedCycle, name, counting)
+        monkeypatch.setattr(Shortcuts, name, counting)
 
-    count("_any_worker_fits", "ended early", lambda fits: not fits)
-    count("_only_guaranteed_can_start", "skipped borrowers", bool)
-    count("_shapes_that_may_fit", "filtered jobs", bool)
+    count("any_worker_fits", "ended early", lambda fits: not fits)
+    count("only_guaranteed_can_start", "skipped borrowers", bool)
+    count("shapes_that_may_fit", "filtered jobs", bool)
 
     monkeypatch.setattr(Resources, "__deepcopy__", lambda self, _: self, raising=False)
     monkeypatch.setattr(dispatch, "SchedulingCycle", CheckedCycle)

@@ -5,13 +5,11 @@ the least of its guarantee gets one grant, for its first job that can start, and
 """
 
 import math
+from typing import Literal
 
-from shoal.scheduler.allocate.backfill_reservations import (
-    MAX_PER_LEAF,
-    IgnoredReservations,
-    Reservations,
-)
+from shoal.scheduler.allocate.backfill_reservations import MAX_PER_LEAF, Reservations
 from shoal.scheduler.allocate.placement import place
+from shoal.scheduler.allocate.shortcuts import Shortcuts
 from shoal.scheduler.model import Allocation
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
@@ -33,10 +31,8 @@ class SchedulingCycle:
         self.granted: list[Allocation] = []
         self.reservations = Reservations(partition, now, state.last_end)
         self._state, self._partition, self._now, self._dry = state, partition, now, dry
-        self._fitting: dict[
-            IgnoredReservations, set[Shape]
-        ] = {}  # may list too many, as free resources only shrink
-        self._misses = 0
+        self._shortcuts: Shortcuts  # made anew for each partition whose jobs are served
+        self._misses = 0  # jobs that were tried and did not fit
 
     def run(self) -> "SchedulingCycle":
         partition = self._partition
@@ -57,12 +53,9 @@ class SchedulingCycle:
         partition.nominate(job, {})
         # The user's limit was checked for the nomination. It can have fallen since then only
         # because the victims have become pending too.
-        size, count = (
-            job.request.resources,
-            min(sum(nomination.values()), partition.leaf(job).headroom(job)),
-        )
+        count = min(sum(nomination.values()), partition.leaf(job).headroom(job))
         if count >= job.at_least and not self._state.full_queue(job):
-            places = place(partition.by_available, size, count)
+            places = place(partition.by_available, job.request.resources, count)
             if sum(places.values()) >= job.at_least:
                 self.granted += self._state.grant(job, places, self._now)
                 nomination = _remainder(nomination, places)
@@ -71,157 +64,129 @@ class SchedulingCycle:
         else:
             job.awaited = []
 
-    def _serve(self, asking: NodePartition) -> None:
-        """Make grants to the jobs pending in `asking`: this partition, or one that it lends to."""
+    def _serve(self, source: NodePartition) -> None:
+        """Make grants to the jobs pending in `source`: this partition, or one that it lends to."""
+        self._shortcuts = shortcuts = Shortcuts(self._partition, source, self.reservations)
+        on_nodes = self.reservations.on_nodes
         done: set[QueueState] = set()
-        skips: dict[QueueState, int] = {}
-        self._fitting.clear()
-        while self._any_worker_fits(asking):
-            reserved, only_guaranteed = (
-                len(self.reservations.on_nodes),
-                self._only_guaranteed_can_start(asking),
-            )
-            for leaf in asking.root.waiting_leaves(done):
-                if (
-                    only_guaranteed
-                    and leaf.pending_jobs.fewest_cpus
-                    > leaf.guaranteed.millicpus - leaf.used.millicpus
+        while self._is_worth_going_on():
+            reserved, only_guaranteed = len(on_nodes), shortcuts.only_guaranteed_can_start()
+            for leaf in source.root.waiting_leaves(done):
+                if only_guaranteed and (
+                    leaf.pending_jobs.fewest_cpus > leaf.guaranteed.millicpus - leaf.used.millicpus
                 ):
                     done.add(leaf)
                     continue
-                if self._serve_leaf(asking, leaf, skips):
-                    break
+                if self._serve_leaf(leaf, source is self._partition):
+                    break  # the grant may have changed the order of the leaves
                 done.add(leaf)
                 if self._misses > _LOOKAHEAD:
                     return
-                if len(self.reservations.on_nodes) > reserved:
-                    break
+                if len(on_nodes) > reserved:
+                    break  # the reservation may have left nothing that fits
             else:
                 return
 
-    def _any_worker_fits(self, asking: NodePartition) -> bool:
-        """Return whether any pending worker may fit on any node.
+    def _is_worth_going_on(self) -> bool:
+        """Return whether a job could still start or, in a dry cycle, reserve nodes."""
+        return not self.reservations.are_full if self._dry else self._shortcuts.any_worker_fits()
 
-        In a busy cluster this check ends most cycles. A dry cycle goes on until it can reserve no
-        more.
+    def _serve_leaf(self, source_leaf: QueueState, is_home: bool) -> bool:
+        """Make one grant, to the leaf's first job that can start. Return whether there was one.
+
+        `is_home` is false if the leaf's jobs borrow this partition's nodes.
         """
-        if self._dry:
-            return not self.reservations.are_full
-        sizes = asking.least_sizes()
-        for size in sizes:
-            if self._partition.by_available.covers(size):
-                return True
-        for reservation in self.reservations.ignored_within_guarantee(
-            None, self.reservations.ignored_by_time(asking.shortest_time_limit)
-        ):
-            for node in reservation.places:
-                for size in sizes:
-                    if size.fits_in(node.free):
-                        return True
-        return False
-
-    def _only_guaranteed_can_start(self, asking: NodePartition) -> bool:
-        """Return whether only jobs within their queues' guarantees can still start."""
-        reservations = self.reservations
-        if asking is not self._partition or not reservations.are_full:
+        if is_home and source_leaf.is_stalled:
             return False
-        return not self._fitting_without(
-            asking, reservations.ignored_by_time(asking.shortest_time_limit)
-        )
-
-    def _serve_leaf(
-        self, asking: NodePartition, asker: QueueState, skips: dict[QueueState, int]
-    ) -> bool:
-        """Make one grant, to the first job that can have one."""
-        is_home, pending_jobs = asking is self._partition, asker.pending_jobs
-        leaf = asker if is_home else self._partition.queue_states[asker.queue.path]
-        if is_home and leaf.is_stalled:
-            return False
-        first, fitting = skips.get(asker, 0), None
+        leaf = source_leaf if is_home else self._partition.queue_states[source_leaf.queue.path]
+        shapes = None
         if self._misses and not self.reservations.is_open_to(leaf):
-            fitting = self._shapes_that_may_fit(asking, leaf, asker)
-            if not fitting:
+            shapes = self._shortcuts.shapes_that_may_fit(leaf, source_leaf)
+            if not shapes:
                 return False
-        # The first few may have a maximum to reserve, even if they fit on no node.
-        always = MAX_PER_LEAF if leaf.maximum != leaf.total else 0
+        return self._try_jobs(leaf, source_leaf, shapes)
+
+    def _try_jobs(
+        self, leaf: QueueState, source_leaf: QueueState, shapes: set[Shape] | None
+    ) -> bool:
+        """Try the jobs of `source_leaf` in order until one starts, and return whether one did.
+
+        `leaf` is the same queue in this partition. Jobs whose (worker size, count) is not among
+        `shapes` are skipped, unless that is None.
+        """
+        heads, is_home = source_leaf.pending_jobs.heads, leaf is source_leaf
+        first = self._shortcuts.resume_at.get(source_leaf, 0)
+        # The first few may have headroom under a maximum to reserve, even if they fit on no node.
+        never_skipped = MAX_PER_LEAF if leaf.maximum != leaf.total else 0
         is_stalled = is_home and not first
-        for at in range(first, len(pending_jobs.heads)):
-            job = pending_jobs.heads[at][1]
-            is_hopeless = fitting is not None and job.shape not in fitting and at >= always
-            if is_hopeless or job.nomination or self._state.full_queue(job):
+        for position in range(first, len(heads)):
+            job = heads[position][1]
+            if shapes is not None and job.shape not in shapes and position >= never_skipped:
                 is_stalled = False
-            elif is_home and leaf.limits_users and leaf.user_headroom(job) < job.at_least:
-                continue
-            elif limit := self.reservations.blocking_maximum(leaf, job):
-                is_stalled = is_stalled and limit is leaf
+            elif blocker := self._blocker(leaf, job, is_home):
+                is_stalled = is_stalled and blocker == "own limit"
             elif self._start(leaf, job):
-                # A grant can raise the limit of a user who was skipped.
-                skips[asker] = 0 if leaf.limits_users else at
+                self._shortcuts.after_grant(source_leaf, position)
                 return True
-            elif self._misses > _LOOKAHEAD:
-                return False
-            elif fitting is not None:
-                is_stalled = False
-            elif not self._any_worker_fits(asking):
-                return False
             else:
-                is_stalled = False
-                if not self.reservations.is_open_to(leaf):
-                    fitting = self._shapes_that_may_fit(asking, leaf, asker)
-                    if not fitting:
-                        return False
+                is_stalled, shapes = False, self._shapes_after_miss(leaf, source_leaf, shapes)
+                if shapes is not None and not shapes:
+                    return False
         if is_stalled:
             leaf.is_stalled = True
         return False
 
-    def _shapes_that_may_fit(
-        self, asking: NodePartition, leaf: QueueState, asker: QueueState
-    ) -> set[Shape]:
-        """Return the leaf's pending (worker size, count) pairs that may fit on the nodes."""
-        pending_jobs, reservations = asker.pending_jobs, self.reservations
-        narrow = reservations.ignored_by_time(pending_jobs.shortest_time_limit)
-        anyway = self._fitting_without(asking, narrow)
-        shapes = pending_jobs.shapes.keys() & anyway if anyway else set()
-        if pending_jobs.fewest_cpus <= (
-            cpus := leaf.guaranteed.millicpus - leaf.used.millicpus
-        ) and ((wide := reservations.ignored_within_guarantee(leaf, narrow)) != narrow):
-            for shape in self._fitting_without(asking, wide):
-                size, count = shape
-                if (
-                    size.millicpus * count <= cpus
-                    and shape in pending_jobs.shapes
-                    and size.fits_left(count, leaf.guaranteed, leaf.used)
-                ):
-                    shapes.add(shape)
-        return shapes
+    def _blocker(
+        self, leaf: QueueState, job: SchedulerJob, is_home: bool
+    ) -> Literal["own limit", "other"] | None:
+        """Return what keeps the job from starting even if it fits on the nodes, or None.
 
-    def _fitting_without(self, asking: NodePartition, ignored: IgnoredReservations) -> set[Shape]:
-        """Return the pending (worker size, count) pairs that fit if `ignored` are not in force."""
-        if (fitting := self._fitting.get(ignored)) is None:
-            self.reservations.ignore(ignored)
-            fitting = self._fitting[ignored] = asking.shapes_that_fit(self._partition.by_available)
-        return fitting
+        "own limit" is the leaf's maximum or user limit, which lifts only when the leaf changes.
+        """
+        if job.nomination or self._state.full_queue(job):
+            return "other"
+        if is_home and leaf.limits_users and leaf.user_headroom(job) < job.at_least:
+            return "own limit"
+        if at_maximum := self.reservations.blocking_maximum(leaf, job):
+            return "own limit" if at_maximum is leaf else "other"
+        return None
+
+    def _shapes_after_miss(
+        self, leaf: QueueState, source_leaf: QueueState, shapes: set[Shape] | None
+    ) -> set[Shape] | None:
+        """Return the (worker size, count) pairs still worth trying after a job did not fit.
+
+        None stands for all: while the leaf may reserve nodes, a job that does not fit matters too.
+        """
+        if self._misses > _LOOKAHEAD:
+            return set()
+        if shapes is not None:
+            return shapes
+        if not self._is_worth_going_on():
+            return set()
+        if self.reservations.is_open_to(leaf):
+            return None
+        return self._shortcuts.shapes_that_may_fit(leaf, source_leaf)
 
     def _start(self, leaf: QueueState, job: SchedulerJob) -> bool:
         """Start the job if it fits, and return whether it did. If not, reserve nodes if allowed."""
-        reservations = self.reservations
+        reservations, shortcuts = self.reservations, self._shortcuts
         ignored = reservations.ignored_for(leaf, job)
         may_reserve = reservations.is_open_to(leaf) and reservations.may_reserve(leaf, job)
-        fitting = self._fitting.get(ignored)
+        fitting = shortcuts.fitting.get(ignored)
         if may_reserve or fitting is None or job.shape in fitting:
             reservations.ignore(ignored)
             places = place(self._partition.by_available, job.request.resources, job.at_least)
-            if sum(places.values()) < job.at_least:
-                if fitting is not None:
-                    fitting.discard(job.shape)
-                if may_reserve:
-                    reserved = reservations.reserve(leaf, job, places)
-                    job.last_reservation = job.last_reservation if self._dry else reserved
-                    self._fitting.clear()
-            elif not self._dry:
-                self.granted += self._state.grant(job, places, self._now)
-                self._fitting.clear()
-                return True
+            if sum(places.values()) >= job.at_least:
+                if not self._dry:
+                    self.granted += self._state.grant(job, places, self._now)
+                    return True
+            elif may_reserve:
+                reserved = reservations.reserve(leaf, job, places)
+                job.last_reservation = job.last_reservation if self._dry else reserved
+                shortcuts.after_reservation()
+            else:
+                shortcuts.after_failed_placement(ignored, job.shape)
         self._misses += 1
         return False
 
