@@ -89,12 +89,11 @@ class Reservations:
 
         The first job that a maximum blocks reserves the headroom under it, as a side effect.
         """
-        is_lent = job.request.label != self._partition.label
         for queue_state in leaf.chain:
-            if queue_state.maximum == queue_state.total or (
-                is_lent and not queue_state.maximum.millicpus
-            ):
+            if queue_state.maximum == queue_state.total:
                 continue
+            if not queue_state.maximum.millicpus and job.request.label != self._partition.label:
+                continue  # a queue without access to these nodes may still borrow them
             left = queue_state.maximum.minus(queue_state.used)
             reservation = self.on_maximums.get(queue_state)
             end = job.end_if_started(self._now)

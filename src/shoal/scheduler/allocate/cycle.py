@@ -143,7 +143,7 @@ class SchedulingCycle:
 
         "own limit" is the leaf's maximum or user limit, which lifts only when the leaf changes.
         """
-        if job.nomination or self._state.full_queue(job):
+        if job.nomination or (self._state.limits_jobs and self._state.full_queue(job)):
             return "other"
         if is_home and leaf.limits_users and leaf.user_headroom(job) < job.at_least:
             return "own limit"
