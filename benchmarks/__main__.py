@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import figures, report
+from benchmarks.support import figures, report
 
 NAMES = [
     *("collectives", "between_hosts", "rounds", "growth", "recovery", "torch_steps", "federated"),

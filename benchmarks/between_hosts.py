@@ -15,8 +15,9 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks import loopback, wires
-from benchmarks.figures import print_figure
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure
+from benchmarks.support.network import SimulatedNetwork, address
 from shoal.collective import Communicator, Endpoint, Interrupt, Listener, connect
 
 SIZES = [16 << 10, 96 << 10, 256 << 10, 1 << 20, 4 << 20]
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] = ()) -> None:
         _run_rank(options)
         return
     loopback.enter()
-    network = wires.SimulatedNetwork(options.hosts, options.delay, options.gbits * 1e9 / 8)
+    network = SimulatedNetwork(options.hosts, options.delay, options.gbits * 1e9 / 8)
     command = [sys.executable, "-m", "benchmarks.between_hosts", *argv, "--rank"]
     ranks = [
         subprocess.Popen(
@@ -76,9 +77,9 @@ def main(argv: Sequence[str] = ()) -> None:
 
 
 def _run_rank(options: argparse.Namespace) -> None:
-    listener = Listener(wires.address(options.rank), b"between hosts", shared_memory=False)
+    listener = Listener(address(options.rank), b"between hosts", shared_memory=False)
     print(listener.endpoint.port, flush=True)
-    peers = [Endpoint(wires.address(n), port, "") for n, port in enumerate(json.load(sys.stdin))]
+    peers = [Endpoint(address(n), port, "") for n, port in enumerate(json.load(sys.stdin))]
     mesh = connect(listener, options.rank, peers, generation=0, interrupt=Interrupt(), timeout=120)
     world, rows = Communicator(mesh), []
     for operation, variants in VARIANTS.items():

@@ -15,7 +15,7 @@ import psutil
 
 import shoal
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure
+from benchmarks.support.figures import print_figure
 
 
 def main(argv: Sequence[str] = ()) -> None:

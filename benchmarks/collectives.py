@@ -16,8 +16,8 @@ from collections.abc import Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from benchmarks import loopback
-from benchmarks.figures import print_figure, record
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, record
 from shoal.util.units import format_size
 
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] = ()) -> None:
 
 def _measure(ranks: int, plan: dict) -> list[dict]:
     with tempfile.TemporaryDirectory() as directory:
-        script = str(Path(__file__).with_name("collectives_rank.py"))
+        script = str(Path(__file__).parent / "workers" / "collectives_rank.py")
         worker = [sys.executable, script, json.dumps(plan | {"directory": directory})]
         settings = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         subprocess.run(loopback.mpiexec(ranks) + worker, env=os.environ | settings, check=True)

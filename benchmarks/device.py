@@ -16,7 +16,7 @@ from importlib.util import find_spec
 import numpy as np
 
 import shoal
-from benchmarks.figures import print_figure
+from benchmarks.support.figures import print_figure
 from shoal.device import DeviceCommunicator
 
 

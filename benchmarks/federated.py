@@ -13,9 +13,9 @@ import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from benchmarks import loopback
-from benchmarks.federated_party import Party, save_breast_cancer, stock_server, train
-from benchmarks.figures import print_figure
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure
+from benchmarks.workers.federated_party import Party, save_breast_cancer, stock_server, train
 
 _SHOAL = [sys.executable, "-m", "shoal", "federated"]
 

@@ -18,7 +18,7 @@ from time import perf_counter
 
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure
+from benchmarks.support.figures import print_figure
 
 MIB = 1 << 20
 

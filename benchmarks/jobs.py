@@ -12,8 +12,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from benchmarks import loopback
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, print_ratio
 from examples import demo
 
 STALL_TARGET = 0.5

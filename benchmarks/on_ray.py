@@ -9,10 +9,10 @@ import sys
 import time
 from collections.abc import Sequence
 
-from benchmarks import loopback
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, print_ratio
 
 
 def main(argv: Sequence[str] = ()) -> None:

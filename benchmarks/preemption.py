@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 import shoal
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure
+from benchmarks.support.figures import print_figure
 
 CONFIG = """
 [queues.owner]

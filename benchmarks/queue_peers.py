@@ -18,10 +18,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks import loopback
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
-from benchmarks.figures import print_figure, print_ratio, record
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, print_ratio, record
 
 CORES = len(os.sched_getaffinity(0))
 SLURM_CONF = """

@@ -1,8 +1,8 @@
 """Time the recovery from SIGKILL beside torchrun and Ray Train: `python -m benchmarks.recovery`.
 
-All train `recovery_model.py`, in turns, and must end with the same loss. One worker is killed, the
-first and the last in alternation. The figure is the time from then to the next finished step.
-shoal's job may go on with one worker fewer, which is what a user would ask for.
+All train `workers/recovery_model.py`, in turns, and must end with the same loss. One worker is
+killed, the first and the last in alternation. The figure is the time from then to the next finished
+step. shoal's job may go on with one worker fewer, which is what a user would ask for.
 
 Then, for shoal alone: the throughput that is kept when one of 4 workers is killed every 5.5 steps
 of 0.5 s. Its steps are sleeps, since four busy workers would need four cores.
@@ -21,10 +21,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks import loopback
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, print_ratio
 
-MODEL = ["-m", "benchmarks.recovery_model"]
+MODEL = ["-m", "benchmarks.workers.recovery_model"]
 KILL_AFTER_STEPS = 30
 STEP_SECONDS, STEPS_BETWEEN_KILLS, STEPS, PARTITIONS = 0.5, 5.5, 60, 16
 

@@ -18,8 +18,8 @@ from time import perf_counter
 
 import numpy as np
 
-from benchmarks import loopback
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure, print_ratio
 
 ITERATIONS = {100: 500, 1_000_000: 100}  # by floats in the state
 TARGETS = {"Ray actors": {100: 0.05, 1_000_000: 0.25}, "mpi4py": {}}

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from benchmarks.figures import print_figure
+from benchmarks.support.figures import print_figure
 from shoal.records.jobs import JobSpec, Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources

@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.figures import print_figure, print_ratio
+from benchmarks.support.figures import print_figure, print_ratio
 
 TARGET = 10
 JOBS = 10_000

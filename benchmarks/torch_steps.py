@@ -15,8 +15,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import loopback
-from benchmarks.figures import print_figure
+from benchmarks.support import loopback
+from benchmarks.support.figures import print_figure
 
 SIDES = {"train": "shoal.torch.train", "shoal": "DDP on shoal", "gloo": "DDP on Gloo"}
 
@@ -75,7 +75,11 @@ def _run_gang(options: argparse.Namespace, **changes: object) -> list[dict]:
     with tempfile.TemporaryDirectory() as directory:
         plan = json.dumps(vars(options) | changes | {"directory": directory})
         launch = [sys.executable, "-m", "shoal", "run", "-n", str(options.workers), "--"]
-        worker = [sys.executable, str(Path(__file__).with_name("torch_steps_rank.py")), plan]
+        worker = [
+            sys.executable,
+            str(Path(__file__).parent / "workers" / "torch_steps_rank.py"),
+            plan,
+        ]
         settings = {name: value for name, value in os.environ.items() if "SHOAL_" not in name}
         settings |= {"SHOAL_HOME": directory, "GLOO_SOCKET_IFNAME": "lo"}
         settings |= {"SHOAL_TRANSPORT": "tcp"} if options.tcp else {}

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 from federated.callers import tls_of
 
-from benchmarks.federated_party import Party, save_breast_cancer, stock_server, train
+from benchmarks.workers.federated_party import Party, save_breast_cancer, stock_server, train
 from shoal.federated import FederatedServer
 from shoal.federated.certificates import write_bundles
 

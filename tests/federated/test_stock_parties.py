@@ -13,7 +13,7 @@ from federated.callers import running, waiting_ranks
 from support.cli import wait_until
 from support.confined import run_inside
 
-from benchmarks.federated_party import Party, save_breast_cancer, train
+from benchmarks.workers.federated_party import Party, save_breast_cancer, train
 from shoal.federated import FederatedServer
 
 pytestmark = pytest.mark.skipif(not find_spec("xgboost"), reason="needs xgboost==3.2.0")

@@ -12,11 +12,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+from benchmarks.loopback import require_confinement
 from support.cli import TIMEOUT
 from support.cluster import Cluster
 from support.manual import PAGES, ROOT, blocks
-
-from benchmarks.loopback import require_confinement
 
 YOUR_XML = """<configuration>
 <property><name>yarn.scheduler.capacity.root.queues</name><value>default</value></property>

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import loopback
+from benchmarks.support import loopback
 
 
 def run_inside(path):

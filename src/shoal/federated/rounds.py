@@ -146,7 +146,7 @@ class RoundMatcher:
             self._on_failure(round)
 
     def fail_next(self, fault: Fault) -> None:
-        """Fail the job in progress, if there is one, whether or not a round is open."""
+        """Fail the parties' open call or, between the calls of a job, their next one."""
         if self.open is not None:
             self.fail(self.open, fault)
         elif self._expected:

@@ -44,7 +44,10 @@ class LogWriter:
 def read_extent(
     files: NodeFiles, position: LogPosition, limit: int, closed: bool
 ) -> tuple[LogExtent, bytes]:
-    """Read up to `limit` bytes of a worker's log, and return their description and the bytes."""
+    """Read up to `limit` bytes of a worker's log, and return where they lie in it, and the bytes.
+
+    `closed` says that the worker has ended, so that its log will not grow.
+    """
     worker = position.worker
     try:
         with files.log(worker).open("rb") as log:

@@ -31,7 +31,11 @@ class Reached(Struct, frozen=True):
 
 
 class Presence(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A worker's report to the controller of its own training state."""
+    """A worker's report to the controller on its part in the job's training.
+
+    It says which training call the worker is in, whether it is ready to join the others, and
+    whether it holds the training state.
+    """
 
     # Set once it has called shoal.world().
     world: Address | None = field(name="world", default=None)

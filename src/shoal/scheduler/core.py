@@ -158,7 +158,7 @@ class Scheduler:
         if record.deadline != deadline:
             record.deadline = deadline
             for worker in record.workers.values():
-                worker.node.outlook = None
+                worker.node.free_over_time = None
             if at is not None:
                 self._state.last_end = max(self._state.last_end, at)
             self._state.home(record).leaf(record).is_stalled = False

@@ -17,7 +17,7 @@ from support.cli import wait_until
 from support.cluster import cluster_up, is_alive
 from support.engine_contract import up_nodes
 
-from benchmarks import loopback
+from benchmarks.support import loopback
 
 HEAD = "10.99.0.1"
 

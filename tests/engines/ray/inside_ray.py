@@ -18,7 +18,7 @@ from support.cli import wait_until
 from support.cluster import Cluster, cluster_up
 from support.engine_contract import QUEUES, EngineContract, up_nodes
 
-from benchmarks import loopback
+from benchmarks.support import loopback
 from shoal.engines.ray import placement_groups
 from shoal.engines.ray.allocator import PlacementGroups
 from shoal.records.nodes import NodeSpec

@@ -37,7 +37,7 @@ class PlainCycle(SchedulingCycle):
     def _pending_in_order(self, source):
         for queue_state in source.root.walk():
             queue_state._changed_children = set(queue_state.children)  # so all are sorted anew
-        return [job for leaf in source.root.waiting_leaves() for job in leaf.pending_jobs]
+        return [job for leaf in source.root.pending_leaves() for job in leaf.pending_jobs]
 
     def _try(self, job):
         partition, reservations = self._partition, self.reservations

@@ -119,8 +119,13 @@ def test_no_cache_goes_stale(monkeypatch):
 
     def check(state):
         for node in state.nodes.values():
-            assert node.outlook in (None, backfill_planning._look_ahead(dataclasses.replace(node)))
-            seen["ends"] += len(node.outlook or backfill_planning._look_ahead(node)) > 1
+            assert node.free_over_time in (
+                None,
+                backfill_planning._compute_free_over_time(dataclasses.replace(node)),
+            )
+            seen["ends"] += (
+                len(node.free_over_time or backfill_planning._compute_free_over_time(node)) > 1
+            )
         for leaf in (
             leaf
             for partition in state.partitions.values()

@@ -1,4 +1,7 @@
-"""Detection of frozen workers by their missed heartbeats, in jobs that set a `round_timeout`."""
+"""Detection of frozen workers by their missed heartbeats, in jobs that set a `round_timeout`.
+
+A worker that dies is noticed by `node/supervisor.py`, and a node that dies by `agents.py`.
+"""
 
 import asyncio
 import time

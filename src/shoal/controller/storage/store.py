@@ -130,7 +130,7 @@ class Store:
     ) -> list[Job]:
         """Return up to `limit` ended jobs that match, with ids below `before`, newest first.
 
-        The SQL condition must select the same jobs as `JobFilter.takes` does in Python.
+        The SQL condition must select the same jobs as `JobFilter.matches` does in Python.
         """
         # The unary plus stops SQLite from using the index on finished_at, which would need a sort.
         return self._jobs(

@@ -133,7 +133,7 @@ class PlacementGroups:
             used = node.resources.minus(resources_of(amounts))
             for group_id in ours.keys() & {name.rpartition("_")[2] for name in amounts}:
                 used = used.minus(ours[group_id])
-            taken[node.name] = Resources(*(max(0, amount) for amount in used))
+            taken[node.name] = used.at_least_zero()
         return taken
 
     async def _create(

@@ -52,7 +52,7 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
 
 def _count_after_known_ends(size: Resources, node: SchedulerNode) -> int:
     """Return how many workers fit, unreserved, once all workers with a known end have gone."""
-    _, free_at_last = (node.outlook or _look_ahead(node))[-1]
+    _, free_at_last = (node.free_over_time or _compute_free_over_time(node))[-1]
     return size.count_left(free_at_last, node.reserved)
 
 
@@ -77,24 +77,24 @@ def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
     The list is shorter if time limits and graces do not free that much.
     """
     times: list[float] = []
-    for time, free in node.outlook or _look_ahead(node):
+    for time, free in node.free_over_time or _compute_free_over_time(node):
         times += [time] * (min(most, size.count_in(free)) - len(times))
         if len(times) == most:
             break
     return times
 
 
-def _look_ahead(node: SchedulerNode) -> list[tuple[float, Resources]]:
+def _compute_free_over_time(node: SchedulerNode) -> list[tuple[float, Resources]]:
     """Compute and cache (time, free resources) for now and after each known end of a worker."""
-    outlook = node.outlook = [(-math.inf, node.free)]
+    free_over_time = node.free_over_time = [(-math.inf, node.free)]
     endings = [
         (worker.ends_by, worker.size)
         for worker in node.workers.values()
         if worker.job.deadline < math.inf or worker.leaves_by < math.inf
     ]
     for ends_by, freed in sorted(endings):
-        outlook.append((ends_by, outlook[-1][1].plus(freed)))
-    return outlook
+        free_over_time.append((ends_by, free_over_time[-1][1].plus(freed)))
+    return free_over_time
 
 
 def headroom_at(queue_state: QueueState, need: Resources) -> float:

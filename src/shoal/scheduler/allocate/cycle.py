@@ -71,7 +71,7 @@ class SchedulingCycle:
         done: set[QueueState] = set()
         while self._is_worth_going_on():
             reserved, only_guaranteed = len(on_nodes), shortcuts.only_guaranteed_can_start()
-            for leaf in source.root.waiting_leaves(done):
+            for leaf in source.root.pending_leaves(done):
                 if only_guaranteed and (
                     leaf.pending_jobs.fewest_cpus > leaf.guaranteed.millicpus - leaf.used.millicpus
                 ):

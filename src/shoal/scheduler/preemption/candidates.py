@@ -23,7 +23,10 @@ _BY_SORT_KEY = attrgetter("sort_key")
 
 
 class JobCandidates(NamedTuple):
-    """One job's preemption candidates. They stay valid while `cache_key` is unchanged."""
+    """The sets of one running job's workers that could be preempted.
+
+    They stay valid while `cache_key` is unchanged.
+    """
 
     cache_key: tuple[int, bool, float]  # the job's change counter, `lossless` and precedence
     candidates: list[Candidate]

@@ -33,7 +33,7 @@ class DryRun:
         """Free a worker's resources on its node and queue (`sign` 1), or restore them (-1)."""
         node, partition = worker.node, self._state.partitions[worker.node.spec.label]
         node.free = node.free.plus(worker.size, sign)
-        partition.refile(node)
+        partition.reindex(node)
         partition.leaf(worker.job).charge(worker.job, -sign)
         if sign > 0:
             self.gone[worker] = None

@@ -134,7 +134,7 @@ class Preemptor:
             self._state.changes += 1
 
     def _renew(self, job: SchedulerJob, leaving_workers: list[SchedulerWorker]) -> None:
-        """Nominate for a job the resources that its victims free, if the job fits in them."""
+        """Keep for a job the resources that its departing victims will free, if it fits there."""
         partition, size, freed = self._state.home(job), job.request.resources, NOTHING
         for worker in leaving_workers:
             freed = freed.plus(worker.size)

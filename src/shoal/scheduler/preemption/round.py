@@ -51,7 +51,7 @@ class PreemptionRound:
         be resumed.
         """
         for partition in list(self._state.partitions.values()):
-            if leaves := list(partition.root.waiting_leaves()):
+            if leaves := list(partition.root.pending_leaves()):
                 inter_queue = InterQueuePreemption(
                     self._state, partition, self._cache, self._selection
                 )
@@ -73,7 +73,7 @@ class PreemptionRound:
     ) -> None:
         """Find victims for a leaf queue's pending jobs, in other queues or in the leaf itself.
 
-        Of jobs that ask for the same, the next is tried only if the one before it has a nomination.
+        Among jobs with identical requests, the next is tried only if the previous one was served.
         """
         if is_intra_queue:
             intra_queue = IntraQueuePreemption(
@@ -89,7 +89,7 @@ class PreemptionRound:
                 break
             if not (job.nomination or self._state.full_queue(job)):
                 self._serve(partition, inter_queue, job, find(job))
-            if job.nomination and (behind := leaf.pending_jobs.behind(job)):
+            if job.nomination and (behind := leaf.pending_jobs.next_in_class(job)):
                 insort(heads, behind)  # further on, so the loop will come to it
 
     def _serve(

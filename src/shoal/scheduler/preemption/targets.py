@@ -44,7 +44,7 @@ class PreemptionTargets:
 def compute_targets(
     roots: Mapping[str, QueueSnapshot], settings: Preemption, selector: Selector, budget: Resources
 ) -> PreemptionTargets:
-    """Return each leaf queue's ideal allocation and preemption target under one selector.
+    """Return each leaf queue's ideal allocation, and how much to preempt from it by `selector`.
 
     `roots` maps a node label to its root queue. Each resource is divided separately. `budget` is
     the most that the round may still preempt.

@@ -54,8 +54,8 @@ class NodePartition:
         """Add a node, and charge any workers that it has to their queues."""
         self.nodes[node.spec.name], self.is_stale = node, True
         node.available = node.reserved = NOTHING
-        node.outlook = None
-        self.refile(node)
+        node.free_over_time = None
+        self.reindex(node)
         for worker in node.workers.values():
             worker.job.changes += 1
             self.leaf(worker.job).charge(worker.job, 1)
@@ -72,7 +72,7 @@ class NodePartition:
         self.recently_released.pop(node, None)
         self.is_stale = True
 
-    def refile(self, node: SchedulerNode) -> None:
+    def reindex(self, node: SchedulerNode) -> None:
         """Recompute what is available on a node, and update its entry in `by_available`."""
         if node.available.millicpus:
             self.by_available.remove(node.available, node)
@@ -137,7 +137,7 @@ class NodePartition:
                 touched[node] = touched.pop(node, None)
         for node in touched:
             if node.available.millicpus or node.free.millicpus > node.reserved.millicpus:
-                self.refile(node)
+                self.reindex(node)
 
     def nominate(self, job: SchedulerJob, places: Placement) -> None:
         """Reserve `places` for a preempting job, and charge them to its queue.

@@ -50,7 +50,7 @@ class PendingJobs:
             else:
                 (_, job), at = self.heads[at], at + 1
             yield job
-            if behind := self.behind(job):
+            if behind := self.next_in_class(job):
                 heapq.heappush(followers, behind)
 
     @property
@@ -98,7 +98,7 @@ class PendingJobs:
             else:
                 del self._classes[class_key]
 
-    def behind(self, job: SchedulerJob) -> tuple[SortKey, SchedulerJob] | None:
+    def next_in_class(self, job: SchedulerJob) -> tuple[SortKey, SchedulerJob] | None:
         """Return the next job in this job's equivalence class, with its sort key, or None."""
         sort_key, class_key = self._places[job]
         members = self._classes[class_key]

@@ -55,7 +55,7 @@ class QueueState:
         for child in self.children:
             yield from child.walk()
 
-    def waiting_leaves(self, skipped: Container["QueueState"] = ()) -> Iterator["QueueState"]:
+    def pending_leaves(self, skipped: Container["QueueState"] = ()) -> Iterator["QueueState"]:
         """Yield the leaves that have pending jobs, in scheduling order, except those `skipped`."""
         ahead = self._sorted_children()[::-1]
         while ahead:

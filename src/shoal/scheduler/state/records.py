@@ -21,7 +21,7 @@ class SchedulerNode:
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict, repr=False)
     busy_gpus: set[int] = field(default_factory=set)
     # What will be free after each known end of a worker. Cached; any change resets it to None.
-    outlook: list[tuple[float, Resources]] | None = None
+    free_over_time: list[tuple[float, Resources]] | None = None
 
     @property
     def held(self) -> Resources:
@@ -89,5 +89,5 @@ class SchedulerWorker:
 
     def expect_gone(self, by: float) -> None:
         """Record the time by which the worker, having been told to stop, will have exited."""
-        self.leaves_by, self.node.outlook = by, None
+        self.leaves_by, self.node.free_over_time = by, None
         self.job.changes += 1

@@ -147,9 +147,9 @@ class SchedulerState:
     def _charge(self, job: SchedulerJob, node: SchedulerNode, workers: int) -> NodePartition:
         """Add `workers` (negative to subtract) to node and queue usage. Return the partition."""
         partition = self.partitions[node.spec.label]
-        node.free, node.outlook = node.free.plus(job.request.resources, -workers), None
+        node.free, node.free_over_time = node.free.plus(job.request.resources, -workers), None
         job.changes += 1
-        partition.refile(node)
+        partition.reindex(node)
         partition.leaf(job).charge(job, workers)
         partition.is_stale |= not node.usable
         if job.at_most:

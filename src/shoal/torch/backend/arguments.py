@@ -51,7 +51,7 @@ def same_dtype(name: str, tensors: Sequence[Tensor], like: Tensor) -> None:
 def parts(
     name: str, tensors: Sequence[Tensor], mine: Tensor, size: int, rank: int | None = None
 ) -> None:
-    """Check for one tensor per rank, of the dtype of `mine`, and of its size at index `rank`."""
+    """Raise unless each rank has a tensor of `mine`'s dtype, and this rank's is of its size."""
     if len(tensors) != size:
         raise InvalidArgument(f"{name} needs a list of {size} tensors, not of {len(tensors)}")
     same_dtype(name, tensors, mine)

@@ -40,7 +40,10 @@ class Buffers:
         self._committed_extras = self._copy_extras()
 
     def committed(self) -> dict[str, Any]:
-        """Return the committed copy as plain values. Safe while a forward pass is running."""
+        """Return the buffers and extra state as of the last `commit`, as checkpoints hold them.
+
+        This is safe while a forward pass is running.
+        """
         return {**to_plain(self._committed, "the model's buffers"), **self._committed_extras}
 
     def changes(self) -> dict[str, Any]:

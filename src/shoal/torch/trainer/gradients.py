@@ -104,7 +104,7 @@ class Gradients(ElementwiseMapReduce):
     def _reduce_across_workers(
         self, group: WorkerGroup, subtotals: dict[int, Packed]
     ) -> Packed | None:
-        """Reduce the workers' subtotals into the leader's first, saving a buffer and a copy."""
+        """Sum all workers' partial gradients in place in the leader's first, which saves a copy."""
         mesh, plan = group.mesh, group.plan
         # A peer that died in its backward passes is noticed here, before any subtotal changes.
         for _, _, receiver, sender in plan.steps:

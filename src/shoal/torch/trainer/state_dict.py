@@ -31,7 +31,7 @@ _FIXED = (type, functools.partial, enum.Enum, PurePath, bytes, range, frozenset,
 
 
 class _Tag:
-    """The tags of values that are not plain.
+    """The tags that mark values of a `state_dict` which a checkpoint cannot store directly.
 
     They and the keys beside them are stored in checkpoints, and must not be reworded. This is not
     an enum because a state holds only plain strings.

@@ -96,7 +96,8 @@ def under_ray_train(directory, workers):
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from benchmarks import loopback, recovery_model
+    from benchmarks.support import loopback
+    from benchmarks.workers import recovery_model
 
     loopback.require_confinement()
     # Spare CPUs make Ray keep spare processes ready, which helps it.

@@ -15,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import loopback
+from benchmarks.support import loopback
 from shoal.backoff import FixedBackoff
 
-_COMMAND = [sys.executable, "-m", "benchmarks.federated_party"]
-_ROOT = Path(__file__).parents[1]
+_COMMAND = [sys.executable, "-m", "benchmarks.workers.federated_party"]
+_ROOT = Path(__file__).parents[2]
 
 
 class Party:
