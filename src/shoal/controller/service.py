@@ -1,7 +1,6 @@
 """The object behind the HTTP routes: a controller with its config, tokens and metrics."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from shoal.errors import ConfigError
 from shoal.protocol.api import Usage
 from shoal.protocol.home import Home
 from shoal.records.nodes import NodeSpec
+from shoal.util import clock
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Service:
     def usage(self, since: float, until: float) -> list[Usage]:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
         hours = usage.hours_between(since, until)
-        unbilled_entries = usage.by_hour(self.committer.cluster.meters.unbilled(time.time()))
+        unbilled_entries = usage.by_hour(self.committer.cluster.meters.unbilled(clock.now()))
         return usage.total_by_user_and_queue(
             [*self.committer.store.usage(hours), *unbilled_entries], hours
         )

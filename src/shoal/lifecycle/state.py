@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
 from shoal.records.membership import Commit, Member, Presence
+from shoal.records.stalls import Stall
 from shoal.scheduler import Allocation, Request
 
 _WITH_PROCESS = frozenset([WorkerState.STARTING, WorkerState.RUNNING])
@@ -170,6 +171,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
+        self.stall: Stall | None = None  # not stored: the workers report it again
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())

@@ -77,6 +77,7 @@ class _Supervisor:
             stdout=stdout_end,
             stderr=stderr_end,
             start_new_session=True,
+            umask=-1 if launch.umask is None else launch.umask,
             preexec_fn=partial(processes.die_with, os.getpid()),  # safe: there are no threads
         )
         os.close(stdout_end)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from shoal.node import processes
 from shoal.node.files import NodeFiles
 from shoal.node.ports import ReservedPort
+from shoal.node.worker_variables import worker_variables
 from shoal.protocol import environment
 from shoal.protocol.codec import decode
 from shoal.protocol.framing import expect
@@ -77,7 +78,8 @@ class Workers:
                 ending = Exit(never_started=True, reason=f"could not start on its node: {error}")
                 self._end(WorkerReport(worker, exit=ending))
                 return
-            supervisor.send(replace(launch, environment=self._environment(launch, port)))
+            variables = worker_variables(launch, self._files, self._import_path, port)
+            supervisor.send(replace(launch, environment=variables))
             running = self._running[worker] = _Running(WorkerReport(worker), supervisor)
             running.task = asyncio.create_task(self._watch(running, cleanup.pop_all()))
 
@@ -131,24 +133,6 @@ class Workers:
         if not self._files.report(report.worker).exists():
             self._unwritten[report.worker] = report
         self._send_report(report)
-
-    def _environment(self, launch: Launch, port: int) -> dict[str, str]:
-        # The scheduler numbers a node's GPUs from 0, among those that the node itself may use.
-        allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
-        devices = [dict[int | str, str](enumerate(allowed)).get(g, str(g)) for g in launch.gpus]
-        variables = launch.environment | {
-            "CUDA_VISIBLE_DEVICES": ",".join(devices),
-            environment.CONTACT_FILE: str(self._files.contact),
-            environment.SCRATCH: str(self._files.scratch(launch.worker)),
-        }
-        if "TORCHELASTIC_RUN_ID" in variables:
-            variables["TORCHELASTIC_ERROR_FILE"] = str(self._files.error_file(launch.worker))
-        if self._import_path is not None:
-            paths = [variables.get("PYTHONPATH"), str(self._import_path)]
-            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        if port:
-            variables["MASTER_PORT"] = str(port)
-        return variables
 
     async def _new_supervisor(self) -> MessageStream:
         if self._fork_server.poll() is not None:

@@ -35,6 +35,7 @@ from shoal.records.jobs import (
     WorkerState,
 )
 from shoal.records.scheduling import QueueStatus, Reservation, Why
+from shoal.records.stalls import Stall
 from shoal.resources import Resources
 
 PREFIX = "/api/v1"
@@ -130,6 +131,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     progress: Progress | None
     rounds_repeated: int
     workers_over_time: list[Size]  # the latest changes
+    stall: Stall | None = None
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):

@@ -131,6 +131,7 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     is_shipped: bool = False  # it runs in the directory sent with --ship
     memory_limit: int = 0
     pick_port: bool = False
+    umask: int | None = None  # None leaves the node's own
 
 
 class Adopt(Message, frozen=True, tag="Adopt"):

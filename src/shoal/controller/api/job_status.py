@@ -1,13 +1,13 @@
 """Conversion of a job's internal state into the `JobStatus` that clients receive."""
 
 import os
-import time
 
 from msgspec.structs import replace
 
 from shoal.lifecycle import Job, Worker
 from shoal.protocol.api import Amount, JobStatus, Leaving, WorkerStatus
 from shoal.scheduler import Scheduler
+from shoal.util import clock
 
 
 def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
@@ -36,10 +36,11 @@ def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
         started_at=job.started_at,
         finished_at=job.finished_at,
         workers=[_worker_status(worker) for _, worker in sorted(job.workers.items())],
-        worker_seconds=job.worker_seconds + sum(max(0.0, time.time() - at) for at in held_since),
+        worker_seconds=job.worker_seconds + sum(max(0.0, clock.now() - at) for at in held_since),
         reservations=[] if job.state.is_final else scheduler.reservations(job.id),
         failure=failure if in_full or failure is None else replace(failure, output=""),
         progress=job.progress,
+        stall=job.stall,
         rounds_repeated=job.recovery_stats.repeated,
         workers_over_time=list(job.recovery_stats.sizes),
     )

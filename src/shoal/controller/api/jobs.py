@@ -23,6 +23,7 @@ from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, JobSpec, JobState, WorkerId
 from shoal.records.scheduling import Why
+from shoal.util import clock
 
 MAX_UNFINISHED_JOBS = 100_000
 
@@ -52,19 +53,19 @@ class JobService:
         # After a database is restored from a backup, the nodes may know of higher job numbers.
         number = max(self._last_number, self._agents.last_job_seen) + 1
         with self.bundles.attached(str(number), spec.bundle):
-            job = self._cluster.submit(time.time(), number, caller.name, spec, caller.groups)
+            job = self._cluster.submit(clock.now(), number, caller.name, spec, caller.groups)
         self._last_number = number
         try:
             await self._committer.committed()
         except Unavailable:
             # The user is told that it failed, so it must not run when the disk recovers.
-            self._cluster.cancel(time.time(), job.id, "its submission could not be stored")
+            self._cluster.cancel(clock.now(), job.id, "its submission could not be stored")
             raise
         return job.id
 
     async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
         self._require_may_manage(caller, job_id, "cancel it")
-        self._cluster.cancel(time.time(), job_id, f"cancelled by {caller.name}", grace)
+        self._cluster.cancel(clock.now(), job_id, f"cancelled by {caller.name}", grace)
         await self._committer.committed()
 
     async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
@@ -100,7 +101,7 @@ class JobService:
         return [self._status(caller, job) for job in jobs]
 
     def why(self, job_id: str) -> Why:
-        return why(self._job(job_id), self._cluster.scheduler, time.time())
+        return why(self._job(job_id), self._cluster.scheduler, clock.now())
 
     def events(self, job_id: str, after: int) -> list[Event]:
         """Return one page of a job's events, those with a sequence number above `after`."""

@@ -1,6 +1,5 @@
 """The controller's Prometheus metrics. Counters begin at zero each time the controller starts."""
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -23,6 +22,7 @@ from shoal.protocol.api import Amount
 from shoal.records.jobs import Event, JobState
 from shoal.records.scheduling import QueueStatus
 from shoal.resources import Resources
+from shoal.util import clock
 
 _WAIT_BUCKETS = (0.1, 1, 10, 60, 300, 900, 3600, 4 * 3600, 12 * 3600, 86400, 7 * 86400)
 _QUEUE_GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
@@ -111,7 +111,7 @@ class Metrics(Collector):
         yield self._longest_waits()
 
     def _longest_waits(self) -> Metric:
-        now, longest = time.time(), dict.fromkeys(self._leaves(), 0.0)
+        now, longest = clock.now(), dict.fromkeys(self._leaves(), 0.0)
         for job in self._cluster.jobs.values():
             if (counts := self._counts.get(job.id)) and counts.queued_at is not None:
                 queue = job.request.queue

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import math
-import time
 from contextlib import suppress
 
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.store import Store
 from shoal.errors import Unavailable
+from shoal.util import clock
 from shoal.util.units import counted, format_duration
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Retention:
 
     async def _delete_expired(self) -> None:
         deleted = 0
-        while count := self._store.delete_jobs(time.time() - self._seconds, _BATCH):
+        while count := self._store.delete_jobs(clock.now() - self._seconds, _BATCH):
             deleted, age = deleted + count, self._seconds
             await asyncio.sleep(0.01)
         if deleted:

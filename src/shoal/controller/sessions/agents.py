@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import time
 
 from shoal.controller.sessions.launch import launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
@@ -13,6 +12,7 @@ from shoal.protocol import messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
 from shoal.protocol.streams import MessageStream
+from shoal.util import clock
 
 MISSED_HEARTBEATS = 8
 
@@ -114,7 +114,7 @@ class AgentSessions:
     ) -> None:
         match message:
             case messages.WorkerReport(worker, pid, port, ending):
-                self._cluster.worker_reported(time.time(), worker, pid, port, ending)
+                self._cluster.worker_reported(clock.now(), worker, pid, port, ending)
                 self._committer.changed()
             case messages.LogData(request, extents):
                 answer = reads.pop(request, None)
@@ -131,7 +131,7 @@ class AgentSessions:
 
         A command for a disconnected agent is dropped, and issued again when that agent reconnects.
         """
-        now = time.time()
+        now = clock.now()
         for action in effects.actions:
             node = self._node_tracker.nodes.get(action.node)
             if node is None or node.agent is None:

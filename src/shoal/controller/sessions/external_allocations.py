@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 
 from shoal.controller.sessions.node_tracker import NodeTracker
@@ -11,6 +10,7 @@ from shoal.engines import Demand, ExternalAllocator
 from shoal.lifecycle import Effects, Job, Worker
 from shoal.resources import Resources
 from shoal.scheduler import Allocation
+from shoal.util import clock
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class ExternalAllocations:
             # Wait for the next poll, or the scheduler would allocate the same busy resources again.
             self._polled.clear()
             await self._polled.wait()
-        self._cluster.allocation_confirmed(time.time(), worker.slot, allocation, gpus)
+        self._cluster.allocation_confirmed(clock.now(), worker.slot, allocation, gpus)
         self._committer.changed()
 
     def _demand(self) -> Demand:

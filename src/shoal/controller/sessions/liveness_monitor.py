@@ -4,12 +4,12 @@ A worker that dies is noticed by `node/supervisor.py`, and a node that dies by `
 """
 
 import asyncio
-import time
 
 from shoal.controller.storage.committer import Committer
 from shoal.lifecycle import Effects
 from shoal.protocol.messages import HEARTBEAT_INTERVAL
 from shoal.records.jobs import WorkerId
+from shoal.util import clock
 from shoal.util.units import format_duration
 
 # Extra intervals, for a heartbeat in transit and for reconnecting to a restarted controller.
@@ -48,7 +48,7 @@ class LivenessMonitor:
                     self._missed_heartbeats[worker] += 1
                 else:
                     reason = f"gave no sign of life for round_timeout={format_duration(timeout)}"
-                    self._cluster.worker_hung(time.time(), worker, reason)
+                    self._cluster.worker_hung(clock.now(), worker, reason)
                     self._committer.changed()
 
     def _register_workers(self, effects: Effects) -> None:

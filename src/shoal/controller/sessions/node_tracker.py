@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from shoal.protocol.api import Amount, NodeStatus
 from shoal.protocol.streams import MessageStream
 from shoal.records.nodes import NodeSpec, check_label
 from shoal.resources import Resources
+from shoal.util import clock
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class NodeTracker:
             node.is_declared = name in records
             self._publish(node)
             if node.is_draining:
-                self._cluster.evict(time.time(), name)
+                self._cluster.evict(clock.now(), name)
         self._committer.changed()
 
     def set_taken(self, taken: Mapping[str, Resources]) -> None:
@@ -98,7 +98,7 @@ class NodeTracker:
         """Stop placing workers on a node, and evict elastic jobs' workers, or all with `force`."""
         node = self._get(name)
         self._update_record(node, replace(node.record, draining=True))
-        self._cluster.evict(time.time(), name, force=force)
+        self._cluster.evict(clock.now(), name, force=force)
 
     def resume(self, name: str) -> None:
         node = self._get(name)
@@ -110,13 +110,13 @@ class NodeTracker:
         """Record that a node's agent has connected, and which workers it is running."""
         node.agent, node.pid, node.lost, node.missed_heartbeats = agent, inventory.pid, False, 0
         self._settle(node)
-        self._cluster.node_connected(time.time(), node.spec.name, inventory.running)
+        self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 
     def mark_lost(self, node: TrackedNode, why: str) -> None:
         logger.warning("node %s is lost: %s", node.spec.name, why)
         node.agent, node.lost = None, True
         self._settle(node)
-        self._cluster.node_lost(time.time(), node.spec.name, why)
+        self._cluster.node_lost(clock.now(), node.spec.name, why)
 
     async def settled(self) -> None:
         """Wait until every node has either connected or been marked as lost."""

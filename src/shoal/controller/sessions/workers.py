@@ -1,7 +1,6 @@
 """The controller's side of its connections to workers that use shoal's training or collectives."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
@@ -12,6 +11,7 @@ from shoal.lifecycle import Effects
 from shoal.protocol import messages
 from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import WorkerId
+from shoal.util import clock
 
 _SUPERSEDED = messages.Refused("the controller has given this worker up")
 # A worker that has only lost its connection reconnects well within this many seconds.
@@ -62,7 +62,7 @@ class WorkerSessions:
             case messages.GetBundle():
                 await send_file(self._bundles.path_of(worker.job), stream)
             case messages.Fatal(reason, traceback):
-                self._cluster.worker_gave_up(time.time(), worker, reason, traceback)
+                self._cluster.worker_gave_up(clock.now(), worker, reason, traceback)
                 await self._committer.committed()
                 stream.send(messages.Accepted())
 
@@ -82,12 +82,12 @@ class WorkerSessions:
                 match message:
                     case messages.PresenceReport(serial, presence):
                         subscriber.last_serial = serial
-                        self._cluster.worker_present(time.time(), worker, presence)
+                        self._cluster.worker_present(clock.now(), worker, presence)
                         self._committer.changed()
                     case messages.ProgressReport(progress):
                         self._cluster.worker_advanced(worker, progress)
                     case messages.Hung(reason):
-                        self._cluster.worker_hung(time.time(), worker, reason)
+                        self._cluster.worker_hung(clock.now(), worker, reason)
                         self._committer.changed()
         finally:
             if subscribers.get(worker) is subscriber:
@@ -104,7 +104,7 @@ class WorkerSessions:
         A script can die under a wrapper process that lives on, so the node agent sees no exit.
         """
         if worker not in self._subscribers.get(worker.job, ()):
-            self._cluster.worker_hung_up(time.time(), worker)
+            self._cluster.worker_hung_up(clock.now(), worker)
             self._committer.changed()
 
     def _send_views(self, effects: Effects) -> None:

@@ -7,7 +7,6 @@ import asyncio
 import os
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 from shoal.controller.storage.committer import Committer
@@ -17,6 +16,7 @@ from shoal.protocol import messages
 from shoal.protocol.framing import FILE_CHUNK_BYTES, expect
 from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import WorkerId
+from shoal.util import clock
 from shoal.util.durability import sync
 
 
@@ -60,7 +60,7 @@ class CheckpointStore:
                 if temporary is not None:
                     temporary.replace(target)
                     self._sync(target.parent)
-                self._cluster.saved(time.time(), worker.job, put.rounds, put.commit)
+                self._cluster.saved(clock.now(), worker.job, put.rounds, put.commit)
                 await self._committer.committed()
                 if is_final:
                     self._path(worker.job, put.call, is_final=False).unlink(missing_ok=True)

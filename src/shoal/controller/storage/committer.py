@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Callable
 
 from shoal.backoff import ExponentialBackoff
 from shoal.controller.storage.store import Store
 from shoal.errors import Unavailable
 from shoal.lifecycle import Cluster, Effects
+from shoal.util import clock
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Committer:
 
         If the database cannot be written, this schedules a retry and returns the error.
         """
-        self._uncommitted.extend(self.cluster.advance(time.time()))
+        self._uncommitted.extend(self.cluster.advance(clock.now()))
         try:
             if self._uncommitted.jobs:
                 self.store.commit(self._uncommitted)
@@ -102,5 +102,5 @@ class Committer:
         for listener in self.listeners:
             listener(effects)
         if (deadline := self.cluster.next_deadline()) < math.inf:
-            self._timer = self._loop.call_later(deadline - time.time(), self._flush)
+            self._timer = self._loop.call_later(deadline - clock.now(), self._flush)
         return None

@@ -1,6 +1,5 @@
 """The routes of the dashboard's pages. Lists are capped, so a large cluster has small pages too."""
 
-import time
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
@@ -13,6 +12,7 @@ from shoal.controller.web.dashboard.timeline import timeline_of
 from shoal.controller.web.dependencies import ServiceDep
 from shoal.protocol.api import LATEST_TIME, MAX_COUNT, JobFilter
 from shoal.records.jobs import JobState
+from shoal.util import clock
 
 _OVERVIEW_ROWS = 12
 _PAGE_ROWS = 100
@@ -54,7 +54,7 @@ async def usage_list(
     _: VisitorDep,
     days: Annotated[int, Query(ge=1, le=10_000)] = 30,
 ) -> Response:
-    usage = service.usage(time.time() - days * 86400, LATEST_TIME)
+    usage = service.usage(clock.now() - days * 86400, LATEST_TIME)
     return page(request, "usage.html", usage=usage, days=days)
 
 
@@ -104,7 +104,7 @@ async def job_page(
         job=status,
         is_own=is_own,
         why=why,
-        timeline=timeline_of(status, events, time.time()),
+        timeline=timeline_of(status, events, clock.now()),
         workers=status.workers[:_PAGE_ROWS],
         events=events[-_PAGE_ROWS:],
         chosen=worker,
