@@ -5,9 +5,11 @@ import time
 
 from shoal.protocol.api import JobStatus, WorkerStatus
 from shoal.records.jobs import WorkerState
+from shoal.records.stalls import Stall
 from shoal.util.units import counted, format_duration
 
 _SIZES_SHOWN = 10
+_WORKERS_NAMED = 10
 
 
 def clock(moment: float) -> str:
@@ -49,6 +51,7 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
         "iterations": _iterations(job),
+        "held up": job.stall and stall_note(job.stall),
         "at work": _workers_over_time(job),
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
@@ -77,6 +80,17 @@ def worker_note(worker: WorkerStatus) -> str:
         return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""
     cause = f"marked as a victim for job {leaving.for_job}" if leaving.for_job else leaving.reason
     return f"{cause}; it is killed in {until(leaving.kill_at)} unless it has left"
+
+
+def stall_note(stall: Stall, now: float | None = None) -> str:
+    """Say how long ago a job's last iteration ended, and which workers the others wait for."""
+    age = max(0, round((time.time() if now is None else now) - stall.since))
+    text = f"the last iteration ended {format_duration(age)} ago"
+    if not (slots := stall.workers):
+        return text
+    named = ", ".join(map(str, slots[:_WORKERS_NAMED]))
+    rest = f" and {len(slots) - _WORKERS_NAMED} more" if len(slots) > _WORKERS_NAMED else ""
+    return f"{text}, and the others wait for worker{'s' * (len(slots) > 1)} {named}{rest}"
 
 
 def _iterations(job: JobStatus) -> str:

@@ -1,5 +1,6 @@
 """The explanation of a job's current state, as `shoal why` prints it."""
 
+from shoal.display.descriptions import stall_note
 from shoal.lifecycle import Job
 from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
@@ -13,7 +14,10 @@ def why(job: Job, scheduler: Scheduler, now: float) -> Why:
         return Why(reason=job.state.value, message=f"it has ended as {job.state}{cause}.")
     if job.teardown is not None:
         return Why(reason="stopping", message=f"its workers are stopping: {job.teardown.reason}.")
+    held = counted(len(job.holding), "worker")
+    if job.stall is not None:
+        message = f"it is running with {held}, but {stall_note(job.stall, now)}."
+        return Why(reason="stalled", message=message)
     if not job.vacancies:
-        held = counted(len(job.holding), "worker")
         return Why(reason="running", message=f"it is running with {held}, and waits for no more.")
     return scheduler.explain(job.id, now)
