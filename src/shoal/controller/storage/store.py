@@ -59,6 +59,10 @@ class Store:
         self._write("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [secrets.token_hex(32)])
         return str(self._read("SELECT value FROM settings WHERE name = 'secret'")[0][0])
 
+    def probe(self) -> None:
+        """Make a small write that means nothing, to learn whether the database can be written."""
+        self._write("INSERT OR REPLACE INTO settings VALUES ('probe', ?)", [secrets.token_hex(8)])
+
     # Tokens and nodes
 
     def tokens(self) -> list[tuple[str, str, int]]:
