@@ -5,12 +5,16 @@ import logging
 import os
 import signal
 import sys
+from typing import Any
 
 import typer
 
 from shoal.cli.app import app
 from shoal.cli.terminal import say
 from shoal.errors import InvalidArgument, ShoalError
+
+# Click's UsageError. Typer does not export it, and some of its releases have their own Click.
+_UsageError: Any = typer.BadParameter.__base__
 
 
 def main() -> None:
@@ -19,7 +23,7 @@ def main() -> None:
     logging.basicConfig(format="shoal: %(message)s")
     try:
         status = app(prog_name="shoal", standalone_mode=False)
-    except typer.TyperException as error:
+    except _UsageError as error:
         if message := error.format_message():
             say(message)
         status = error.exit_code
