@@ -84,6 +84,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     max_restarts: int = field(name="max_restarts", default=0)
     # The SHA-256 of an uploaded archive, to run in instead of `directory`.
     bundle: str | None = field(name="bundle", default=None)
+    # The names in `environment` that `--env` gave. These win over what a node declares.
+    explicit_variables: tuple[str, ...] = field(name="explicit_variables", default=())
+    umask: int | None = field(name="umask", default=None)  # None leaves the node's own
+    no_local_rank: bool = field(name="no_local_rank", default=False)
 
     def __post_init__(self) -> None:
         self._check_command()
@@ -104,6 +108,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
         if self.bundle is not None and not re.fullmatch("[0-9a-f]{64}", self.bundle):
             raise InvalidArgument("a job's bundle must be the digest that its upload was given.")
+        if self.umask is not None and not 0 <= self.umask <= 0o777:
+            raise InvalidArgument(f"a job's umask is from 0 to 511 (octal 777), not {self.umask}.")
         if len(self.name) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
 
@@ -112,6 +118,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("no command was given. Put it after --, as in: -- python x.py")
         if any(not name or "=" in name for name in self.environment):
             raise InvalidArgument("the name of an environment variable is empty or holds '='.")
+        if len(self.environment.keys() & self.explicit_variables) < len(self.explicit_variables):
+            raise InvalidArgument("explicit_variables must name variables of environment, once.")
         text = "".join(
             [*self.command, self.directory, *self.environment, *self.environment.values()]
         )

@@ -21,6 +21,10 @@ class NodeSpec(Struct, frozen=True, kw_only=True):
     label: str = field(name="label", default="")
     # Where workers on other nodes reach the workers of this one.
     address: str = field(name="address", default="127.0.0.1")
+    # The variables that the config gives this node's workers, as names and values.
+    variables: tuple[tuple[str, str], ...] = field(name="variables", default=())
+    # The GPUs of a local node, by UUID where NVML knows them. Ray chooses those of its own nodes.
+    gpu_names: tuple[str, ...] = field(name="gpu_names", default=())
 
 
 def check_label(label: str) -> str:

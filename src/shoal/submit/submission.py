@@ -7,10 +7,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from shoal.errors import InvalidArgument
+from shoal.protocol import inheritance
 from shoal.protocol.api import Jobs
 from shoal.records.jobs import JobSpec, Mode
 from shoal.resources import Resources
+from shoal.submit.advice import advice_on
 from shoal.submit.options import parse_options
+from shoal.util.notices import warn
 
 ELASTIC_RESTARTS = 3
 
@@ -18,7 +21,7 @@ ELASTIC_RESTARTS = 3
 def describe_job(command: Sequence[str | os.PathLike[str]], **options: Any) -> JobSpec:
     """Return the JobSpec for a command and job options, which are those of `Client.submit`.
 
-    The job runs in this process's directory, with its environment and the `env` option on top.
+    The job runs in this process's directory, with what it inherits and the `env` option on top.
     """
     if isinstance(command, str):
         raise InvalidArgument(f"give the command as a list, as in ['sh', '-c', {command!r}].")
@@ -28,11 +31,13 @@ def describe_job(command: Sequence[str | os.PathLike[str]], **options: Any) -> J
     if values["max_restarts"] is None:
         values["max_restarts"] = ELASTIC_RESTARTS if values["mode"] is Mode.ELASTIC else 0
     resources = Resources.of(values.pop("cpus"), values.pop("memory"), values.pop("gpus"))
-    environment = {**os.environ, **(values.pop("env") or {})}
+    explicit = dict(values.pop("env") or {})
     return JobSpec(
         command=tuple(os.fspath(word) for word in command),
         directory=_working_directory(),
-        environment=environment,
+        environment=inheritance.inheritable(os.environ) | explicit,
+        explicit_variables=tuple(explicit),
+        umask=inheritance.current_umask(),
         min_workers=min_workers,
         max_workers=max_workers,
         resources=resources,
@@ -42,6 +47,8 @@ def describe_job(command: Sequence[str | os.PathLike[str]], **options: Any) -> J
 
 def submit_job(jobs: Jobs, spec: JobSpec, ship: str | os.PathLike[str] | None) -> str:
     """Submit a job and return its id. The directory `ship`, if given, is uploaded to run it in."""
+    for line in advice_on(spec):
+        warn(line)
     if ship is not None:
         from shoal.submit.shipping import packed  # slow to load, and most jobs ship nothing
 

@@ -1,25 +1,41 @@
 """Reading the [nodes] tables of a TOML config."""
 
-import os
 from typing import Any
-
-import psutil
 
 from shoal.config import values
 from shoal.config.draft import check_count
-from shoal.config.error_messages import error_context
+from shoal.config.error_messages import error_context, shown
 from shoal.config.toml.table import entries, read_table
 from shoal.errors import ConfigError
+from shoal.protocol.inheritance import is_set_by_shoal
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
+from shoal.util.machine_size import usable_cpus, usable_memory
 
 MAX_NODES = 10_000
+
+
+def _variables(table: object) -> tuple[tuple[str, str], ...]:
+    """Read a node's `env` table into pairs of name and value."""
+    if not isinstance(table, dict):
+        raise ConfigError('write it as a table, like { NCCL_SOCKET_IFNAME = "eth0" }.')
+    for name, value in table.items():
+        if not name or "=" in name or "\0" in name:
+            raise ConfigError(f"{shown(name)} cannot be the name of a variable.")
+        if type(value) not in (str, int) or "\0" in str(value):
+            raise ConfigError(f"give {shown(name)} a text in quotes, without a NUL character.")
+        if is_set_by_shoal(name, in_gang=True):
+            raise ConfigError(f"shoal sets {name} for each worker. Remove it.")
+    return tuple((name, str(value)) for name, value in table.items())
+
+
 _KEYS: dict[str, values.Reader[Any]] = {
     "cpus": values.number(0.001, 100_000),
     "memory": values.size,
     "gpus": values.whole(0, 1024),
     "label": values.label,
     "address": values.host,
+    "env": _variables,
     "count": values.whole(1, MAX_NODES),
 }
 
@@ -32,7 +48,7 @@ def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], f
     """
     unstated: set[str] = set()
     nodes: dict[str, NodeSpec] = {}
-    machine = {"cpus": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().total}
+    machine = {"cpus": usable_cpus(), "memory": usable_memory()}
     spellings = {label.lower(): label for label in labels}
     for place, key, body in entries("nodes", table):
         if not isinstance(body, dict):
@@ -46,6 +62,7 @@ def read_nodes(table: object, labels: set[str]) -> tuple[tuple[NodeSpec, ...], f
         label = given.get("label", "")
         if label not in labels and (meant := spellings.get(label.lower())):
             raise ConfigError(f"{place}.label: letter case matters. Did you mean {meant}?")
+        given["variables"] = given.pop("env", ())
         count = given.pop("count", None)
         with error_context(place):
             name = values.node_name(key)
