@@ -189,8 +189,13 @@ class ProgressReport(Message, frozen=True, tag="Advanced"):
     progress: Progress
 
 
-class WorkerHeartbeat(Message, frozen=True, tag="Pulse"):
-    """A training worker's periodic message to show the controller that it is alive."""
+class WorkerHeartbeat(Message, frozen=True, omit_defaults=True, tag="Pulse"):
+    """A training worker's periodic message to show the controller that it is alive.
+
+    `is_waiting` is true while it waits for its peers or the controller, or None if unknown.
+    """
+
+    is_waiting: bool | None = None
 
 
 class Hung(Message, frozen=True, tag="Hung"):
