@@ -1,13 +1,15 @@
 """The soak test, `make soak`: jobs of every mode run under random faults.
 
-SOAK_SECONDS and SOAK_SEED vary it. In the last third no agent or controller is killed, so that
-anything they leak accumulates.
+Processes are killed, or frozen and woken, and the wall clock is stepped inside them. SOAK_SECONDS
+and SOAK_SEED vary it. In the last third no agent or controller is killed, so that anything they
+leak accumulates.
 """
 
 import os
 import random
 import shlex
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import suppress
@@ -17,11 +19,18 @@ import psutil
 import pytest
 from support import training
 from support.cli import wait_until
+from support.clock import SteppedClock
 from support.cluster import cluster_up
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 600))
 SEED = int(os.environ.get("SOAK_SEED", random.randrange(10**6)))
 MAX_UNFINISHED = 6
+CPUS = 9
+# Shorter and longer than the silence after which a node is lost.
+FREEZE_SECONDS = [0.2, 1, 3, 12]
+# No job runs this long, but each step of the clock is longer.
+TIME_LIMIT = 3000
+CLOCK_STEPS = [3600, -7200, 86400, -86400]
 CONFIG = """
     [queues.a]
     capacity = {share}
@@ -49,14 +58,21 @@ for turn in range(100):
 LOG_THE_END = "echo $SHOAL_WORKER >> ends"
 
 
+def wake(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
 class Soak:
     """The state of a soak run: it submits random jobs, injects faults and checks the outcomes.
 
     `marker` is an environment variable that identifies the run's processes.
     """
 
-    def __init__(self, cluster, marker):
+    def __init__(self, cluster, marker, clock):
         self.cluster, self.marker, self.rng = cluster, marker, random.Random(SEED)
+        self.clock, self.frozen, self.alarms = clock, [], []
         self.jobs, self.cancelled, self.injected = {}, set(), Counter()
 
     def submit(self):
@@ -81,7 +97,8 @@ class Soak:
             queue=rng.choice("ab"),
             priority=rng.choice([0, 0, 0, 1]),
             max_restarts=1 if kind == "failing" else 100,
-            env=self.marker,
+            time_limit=rng.choice([None, TIME_LIMIT]),
+            env=self.marker | self.clock.env,
         )
         self.jobs[job] = kind, directory, settings
 
@@ -93,9 +110,64 @@ class Soak:
             fault()
             self.injected[fault.__name__] += 1
 
-    def kill_a_worker(self):
+    def a_worker(self):
         pids = {worker.pid for job in self.unfinished() for worker in job.workers}
-        self.rng.choice([process for process in self.processes() if process.pid in pids]).kill()
+        return self.rng.choice([process for process in self.processes() if process.pid in pids])
+
+    def a_fork_server(self):
+        return self.rng.choice(self.rng.choice(self.cluster.agents()).children())
+
+    def a_supervisor(self):
+        return self.rng.choice(self.a_fork_server().children())
+
+    def freeze(self, *processes, for_good=False):
+        """Stop the processes, and wake them after a while unless `for_good`."""
+        self.frozen += processes
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        if not for_good:
+            in_any_order = self.rng.sample(processes, len(processes))
+            alarm = threading.Timer(self.rng.choice(FREEZE_SECONDS), wake, [in_any_order])
+            self.alarms.append(alarm)
+            alarm.start()
+
+    def freeze_a_worker(self):
+        self.freeze(self.a_worker())
+
+    def freeze_a_supervisor(self):
+        self.freeze(self.a_supervisor())
+
+    def freeze_a_fork_server(self):
+        self.freeze(self.a_fork_server())
+
+    def freeze_an_agent(self):
+        self.freeze(self.rng.choice(self.cluster.agents()))
+
+    def freeze_a_node(self):
+        agent = self.rng.choice(self.cluster.agents())
+        self.freeze(agent, *agent.children(recursive=True))
+
+    def freeze_one_for_good(self):
+        """Freeze a process of shoal's own, which shoal must then treat as dead."""
+        agent = self.rng.choice(self.cluster.agents())
+        victim = self.rng.choice([lambda: agent, self.a_fork_server, self.a_supervisor])()
+        self.freeze(victim, for_good=True)
+
+    def freeze_the_controller(self):
+        self.freeze(psutil.Process(self.cluster.process.pid))
+        self.alarms[-1].join()
+
+    def step_the_clock(self):
+        self.clock.step(self.rng.choice(CLOCK_STEPS))
+
+    def wake_all(self):
+        for alarm in self.alarms:
+            alarm.cancel()
+        wake(self.frozen)
+
+    def kill_a_worker(self):
+        self.a_worker().kill()
 
     def kill_an_agent(self):
         self.rng.choice(self.cluster.agents()).kill()
@@ -153,15 +225,32 @@ class Soak:
 
 
 @pytest.mark.timeout(SECONDS + 600)
-def test_soak(tmp_path):
+def test_soak(tmp_path, request):
     print(f"\nSOAK_SEED={SEED}, for {SECONDS:g} s, in {tmp_path}")
     marker, shared_before = {"SOAK": str(tmp_path)}, set(os.listdir("/dev/shm"))
-    with cluster_up(tmp_path, CONFIG.format(share=50, rest=50, grace=5), env=marker) as cluster:
-        soak, end = Soak(cluster, marker), time.monotonic() + SECONDS
-        cluster.wait(warm_up := cluster.submit("true", queue="a", workers=9))
+    clock, config = SteppedClock(tmp_path), CONFIG.format(share=50, rest=50, grace=5)
+    with cluster_up(tmp_path, config, env=marker | clock.env) as cluster:
+        soak, end = Soak(cluster, marker, clock), time.monotonic() + SECONDS
+        request.addfinalizer(soak.wake_all)
+        cluster.wait(warm_up := cluster.submit("true", queue="a", workers=CPUS))
         at_rest = soak.open_files()
-        mild = {soak.kill_a_worker: 10, soak.cancel: 1, soak.reload: 2}
-        harsh = mild | {soak.kill_an_agent: 1, soak.kill_the_controller: 1}
+        mild = {
+            soak.kill_a_worker: 20,
+            soak.cancel: 2,
+            soak.reload: 4,
+            soak.step_the_clock: 3,
+            soak.freeze_a_worker: 3,
+            soak.freeze_a_supervisor: 3,
+            soak.freeze_a_fork_server: 2,
+            soak.freeze_an_agent: 1,
+            soak.freeze_a_node: 1,
+            soak.freeze_the_controller: 1,
+        }
+        harsh = mild | {
+            soak.kill_an_agent: 2,
+            soak.kill_the_controller: 2,
+            soak.freeze_one_for_good: 1,
+        }
         while (left := end - time.monotonic()) > 0:
             for _ in range(MAX_UNFINISHED - len(soak.unfinished())):
                 soak.submit()
@@ -169,12 +258,16 @@ def test_soak(tmp_path):
             faults = harsh if left > SECONDS / 3 else mild
             soak.inject(*soak.rng.choices(list(faults), faults.values()))
         wait_until(lambda: not soak.unfinished(), timeout=300)
+        soak.wake_all()
+        wait_until(lambda: all(node.state == "up" for node in cluster.client.nodes()), timeout=120)
 
         assert [job.id for job in cluster.client.jobs(history=None)] == [warm_up, *soak.jobs]
         outcomes = Counter(map(soak.check, soak.jobs))
         events = Counter(e.type for job in soak.jobs for e in cluster.client.events(job))
         print(f"{len(soak.jobs)} jobs: {outcomes}\nfaults: {soak.injected}\nevents: {events}")
         assert len(soak.injected) == len(harsh), "too short a soak to prove much"
+        billed = sum(usage.cpu_hours for usage in cluster.client.usage()) * 3600
+        assert 0 < billed <= CPUS * (time.monotonic() - (end - SECONDS))
         assert not any(node.held.cpus for node in cluster.client.nodes())
         with suppress(AssertionError):
             wait_until(lambda: soak.open_files() == at_rest, timeout=30)
