@@ -51,7 +51,7 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
         "iterations": _iterations(job),
-        "held up": job.stall and stall_note(job.stall),
+        "held up": job.stall and stall_note(job.stall, job.as_of),
         "at work": _workers_over_time(job),
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
@@ -71,7 +71,8 @@ def worker_counts(job: JobStatus, of: str = "/", to: str = ":") -> str:
 def elapsed(job: JobStatus) -> str:
     """Format how long a job has run or, if it has not started, how long it has waited."""
     start = job.started_at or job.submitted_at
-    return format_duration(max(0, round((job.finished_at or time.time()) - start)))
+    end = job.finished_at or job.as_of or time.time()
+    return format_duration(max(0, round(end - start)))
 
 
 def worker_note(worker: WorkerStatus) -> str:
@@ -105,6 +106,6 @@ def _iterations(job: JobStatus) -> str:
 def _workers_over_time(job: JobStatus) -> str:
     """Format a job's number of workers over time, as in "4 for 2m, then 2 for 10s"."""
     sizes = job.workers_over_time[-_SIZES_SHOWN:]
-    ends = [size.time for size in sizes[1:]] + [job.finished_at or time.time()]
+    ends = [size.time for size in sizes[1:]] + [job.finished_at or job.as_of or time.time()]
     spans = zip(sizes, ends, strict=False)
     return ", then ".join(f"{s.workers} for {format_duration(end - s.time)}" for s, end in spans)

@@ -132,6 +132,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     rounds_repeated: int
     workers_over_time: list[Size]  # the latest changes
     stall: Stall | None = None
+    as_of: float | None = None  # the controller's Unix time at this status, until the job ends
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):
