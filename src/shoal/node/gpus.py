@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from shoal.errors import InvalidArgument, Unavailable
+from shoal.errors import Unavailable
 from shoal.protocol.environment import VISIBLE_GPUS
 from shoal.util.units import counted
 
@@ -82,14 +82,6 @@ class MachineGpus:
                 "out as GPUs, but a process may see only one, so gangs and --gpus 2 may fail."
             )
         return None
-
-    def require(self, count: int) -> None:
-        """Raise InvalidArgument if a job that needs `count` GPUs in all can never have them."""
-        if self.is_known and count > len(self.names):
-            raise InvalidArgument(
-                f"the job needs {counted(count, 'GPU')} in all, and {self.describe()}. "
-                "Lower --gpus or -n."
-            )
 
     def granted(self, entries: Sequence[int | str]) -> list[str]:
         """Return the names of GPUs that Ray granted. Raises Unavailable if one may not be used."""

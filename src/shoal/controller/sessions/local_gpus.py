@@ -26,7 +26,7 @@ class LocalGpus:
     worker, so both keep them across a restart. A GPU that a changed config moves to another node
     counts as taken there until its worker has ended.
 
-    With `warns`, the log says so if the machine uses MIG.
+    With `warns`, the log says so if the machine uses MIG or has too few GPUs.
     """
 
     def __init__(self, committer: Committer, node_tracker: NodeTracker, *, warns: bool) -> None:
@@ -70,7 +70,8 @@ class LocalGpus:
             fault = f"the nodes have {counted(wanted, 'GPU')} in all, and {machine.describe()}."
             if not self._is_first:
                 raise ConfigError(f"{fault} Lower their gpus. The old config stays in force.")
-            logger.warning("%s The rest are left out: lower gpus in the config.", fault)
+            if self._warns:
+                logger.warning("%s The rest are left out: lower gpus in the config.", fault)
 
     def _divide(
         self, specs: Sequence[NodeSpec], machine: MachineGpus, wanted: int
