@@ -25,6 +25,7 @@ EXAMPLES = {
     "time_limit": ("--time-limit 2m", 120),
     "env": ("--env A=b=c --env B=", {"A": "b=c", "B": ""}),
     "max_restarts": ("--max-restarts 5", 5),
+    "no_local_rank": ("--no-local-rank", True),
 }
 
 

@@ -63,6 +63,7 @@ class Client:
         time_limit: float | str | None = None,
         env: Mapping[str, str] | None = None,
         max_restarts: int | None = None,
+        no_local_rank: bool = False,
         ship: str | os.PathLike[str] | None = None,
     ) -> str:
         """Queue a job and return its id. The arguments are the flags of `shoal submit`."""

@@ -8,6 +8,7 @@ from shoal.controller.api.jobs import JobService
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.sessions.external_allocations import ExternalAllocations
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
+from shoal.controller.sessions.local_gpus import LocalGpus
 from shoal.controller.sessions.node_tracker import NodeTracker
 from shoal.controller.sessions.workers import WorkerSessions
 from shoal.controller.storage.bundles import BundleStore
@@ -82,7 +83,11 @@ async def run_controller(
         cleanup.callback(controller.close)
         cleanup.callback(server.close)
         contact = Contact(engine.host, server.sockets[0].getsockname()[1])
-        await engine.start(contact, controller.secret, controller.node_tracker.declare)
+        declare = controller.node_tracker.declare
+        if engine.allocator is None:
+            gpus = LocalGpus(controller.committer, controller.node_tracker, warns=durable)
+            declare = gpus.declare
+        await engine.start(contact, controller.secret, declare)
         if engine.allocator is not None:
             allocations = ExternalAllocations(
                 controller.committer, controller.node_tracker, engine.allocator

@@ -17,6 +17,7 @@ from shoal.errors import PeerLost, ShoalError
 from shoal.node import bundles, processes
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
+from shoal.node.worker_variables import final_variables
 from shoal.protocol.blocking import Channel
 from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
@@ -72,7 +73,7 @@ class _Supervisor:
         self.process = subprocess.Popen(
             launch.command,
             cwd=launch.directory,
-            env=launch.environment,
+            env=final_variables(launch, files),
             stdin=subprocess.DEVNULL,
             stdout=stdout_end,
             stderr=stderr_end,

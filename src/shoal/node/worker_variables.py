@@ -4,27 +4,42 @@ import os
 from pathlib import Path
 
 from shoal.node.files import NodeFiles
-from shoal.protocol import environment
+from shoal.node.gpus import MachineGpus
+from shoal.protocol import environment, inheritance
 from shoal.protocol.messages import Launch
+from shoal.records.jobs import Mode
 
 
 def worker_variables(
     launch: Launch, files: NodeFiles, import_path: Path | None, port: int
 ) -> dict[str, str]:
-    """Return a worker's whole environment. `port` is its gang's MASTER_PORT, or 0."""
-    # The scheduler numbers a node's GPUs from 0, among those that the node itself may use.
-    allowed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
-    devices = [dict[int | str, str](enumerate(allowed)).get(g, str(g)) for g in launch.gpus]
+    """Return a worker's environment with what the agent knows: its files, and its gang's port.
+
+    `port` is the MASTER_PORT, or 0.
+    """
     variables = launch.environment | {
-        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+        environment.VISIBLE_GPUS: ",".join(map(str, launch.gpus)),
         environment.CONTACT_FILE: str(files.contact),
         environment.SCRATCH: str(files.scratch(launch.worker)),
     }
-    if "TORCHELASTIC_RUN_ID" in variables:
+    if variables.get(environment.MODE) == Mode.GANG:
         variables["TORCHELASTIC_ERROR_FILE"] = str(files.error_file(launch.worker))
     if import_path is not None:
-        paths = [variables.get("PYTHONPATH"), str(import_path)]
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        variables[environment.IMPORT_PATH] = str(import_path)
     if port:
         variables["MASTER_PORT"] = str(port)
+    return variables
+
+
+def final_variables(launch: Launch, files: NodeFiles) -> dict[str, str]:
+    """Return a worker's whole environment, with the node's own variables and its GPUs' names.
+
+    The supervisor calls this and not the agent, since a dead mount or GPU can block it.
+    """
+    variables = inheritance.on_node(launch.environment, launch.fixed_variables, files.root / "home")
+    if import_path := variables.pop(environment.IMPORT_PATH, None):
+        paths = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), import_path]))
+        variables = inheritance.overridden(variables, {"PYTHONPATH": paths})
+    if launch.gpus and not launch.gpus_are_named:
+        variables[environment.VISIBLE_GPUS] = ",".join(MachineGpus().granted(launch.gpus))
     return variables

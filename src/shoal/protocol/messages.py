@@ -132,6 +132,8 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     memory_limit: int = 0
     pick_port: bool = False
     umask: int | None = None  # None leaves the node's own
+    fixed_variables: tuple[str, ...] = ()  # those of `environment` that the node must not change
+    gpus_are_named: bool = False  # otherwise they are Ray's ids, which the node turns into UUIDs
 
 
 class Adopt(Message, frozen=True, tag="Adopt"):

@@ -96,6 +96,7 @@ JOB_OPTIONS = (
     JobOption("time_limit", str, None, "TIME", "As 90s or 1h30m.", parse=_if_text(parse_duration)),
     JobOption("env", list[str], None, "K=V", "Set a variable; repeat.", from_flag=_parse_env_flags),
     JobOption("max_restarts", int, None, "K", "For any one worker: 3 if elastic, else 0."),
+    JobOption("no_local_rank", bool, False, None, "For commands that launch their own ranks."),
 )
 
 

@@ -19,7 +19,6 @@ from shoal.protocol.api import Jobs, JobStatus
 from shoal.protocol.home import is_controller_expected
 from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
-from shoal.util.units import counted
 
 
 @takes_job_flags
@@ -91,14 +90,10 @@ def _shared_controller() -> Iterator[Jobs]:
 def _embedded_controller(spec: JobSpec) -> Iterator[Jobs]:
     """Run a controller inside this process, with one local node that is sized for `spec`."""
     from shoal.controller.embedded import embed, node_for
-    from shoal.engines.machine import count_gpus
+    from shoal.engines.machine import check_gpus
 
     node = node_for(spec)
-    if node.resources.gpus and node.resources.gpus > (present := count_gpus()):
-        say(
-            f"the job asks for {counted(node.resources.gpus, 'GPU')} in all and this machine has "
-            f"{present}, so some workers are given GPUs that do not exist"
-        )
+    check_gpus(spec, warn=say)
     with embed([node]) as jobs:
         yield jobs
 

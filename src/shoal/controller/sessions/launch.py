@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from shoal.lifecycle import Job, Worker
-from shoal.protocol import environment
+from shoal.protocol import environment, inheritance
 from shoal.protocol.handshake import job_secret
 from shoal.protocol.messages import Launch
 from shoal.records.jobs import Mode
@@ -14,10 +14,9 @@ from shoal.records.nodes import NodeSpec
 def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secret: str) -> Launch:
     """Build the message that starts one worker.
 
-    The job's own variables override the defaults, but not those that identify the worker. A gang's
-    worker sees the GPUs of all its job's workers on that node, as under torchrun.
+    A gang's worker sees the GPUs of all its job's workers on that node, as under torchrun.
     """
-    spec = job.spec
+    spec, node = job.spec, nodes[worker.node]
     is_gang = spec.mode is Mode.GANG
     defaults = {
         "OMP_NUM_THREADS": str(max(1, math.floor(spec.resources.cpus))),
@@ -32,7 +31,7 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         environment.MIN_WORKERS: str(spec.min_workers),
         environment.MAX_WORKERS: str(spec.max_workers),
         environment.SECRET: job_secret(secret, job.id),
-        environment.NODE_ADDRESS: nodes[worker.node].address,
+        environment.NODE_ADDRESS: node.address,
         "PWD": spec.directory,
     }
     local_workers = [worker]
@@ -42,12 +41,19 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         ]
         defaults["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         identity |= _torchrun_variables(job, worker, local_workers, nodes)
+    first = sum(len(other.gpus) for other in local_workers if other.slot < worker.slot)
+    identity[environment.GPUS] = ",".join(map(str, range(first, first + len(worker.gpus))))
+    declared = dict(node.variables)
+    variables = inheritance.layered(defaults, spec.environment, spec.explicit_variables, declared)
     return Launch(
         worker=job.id_of(worker),
         command=spec.command,
         directory=spec.directory,
-        environment=defaults | spec.environment | identity,
+        environment=variables | identity,
+        fixed_variables=(*spec.explicit_variables, *declared, "PWD"),
+        umask=spec.umask,
         gpus=tuple(gpu for other in local_workers for gpu in other.gpus),
+        gpus_are_named=bool(node.gpu_names),
         is_shipped=spec.bundle is not None,
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,
@@ -77,4 +83,5 @@ def _torchrun_variables(
         # Rank 0 hosts the TCPStore, so each attempt has a new one and shoal needs no torch.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
-    return {name: str(value) for name, value in values.items()}
+    omitted = inheritance.LOCAL_RANK_VARIABLES if job.spec.no_local_rank else ()
+    return {name: str(value) for name, value in values.items() if name not in omitted}

@@ -25,6 +25,8 @@ class Committer:
         self.cluster = cluster
         self.store = store
         self.listeners: list[Callable[[Effects], None]] = []
+        # Called with each batch of changes before it is stored, to complete its records.
+        self.preparers: list[Callable[[Effects], None]] = []
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[Exception] = self._loop.create_future()
         self._uncommitted = Effects()
@@ -85,6 +87,8 @@ class Committer:
         If the database cannot be written, this schedules a retry and returns the error.
         """
         self._uncommitted.extend(self.cluster.advance(clock.now()))
+        for prepare in self.preparers:
+            prepare(self._uncommitted)
         try:
             if self._uncommitted.jobs:
                 self.store.commit(self._uncommitted)

@@ -97,7 +97,11 @@ class Store:
         new = [event.job for event in effects.events if event.seq == 1]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
-        specs |= {job.id: replace(job.spec, environment={}) for job in jobs if job.state.is_final}
+        specs |= {
+            job.id: replace(job.spec, environment={}, explicit_variables=())
+            for job in jobs
+            if job.state.is_final
+        }
         with self._translate_errors(), self._db:
             self._db.executemany(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)

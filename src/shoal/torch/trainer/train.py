@@ -10,6 +10,7 @@ import torch
 
 from shoal.torch.trainer import checks
 from shoal.torch.trainer.callbacks import Report
+from shoal.torch.trainer.gpu_placement import warn_of_wrong_gpu
 from shoal.torch.trainer.replica import TorchReplica
 from shoal.torch.trainer.seeding import preserved_rng_state, reseed
 from shoal.torch.trainer.train_state import TrainState
@@ -90,6 +91,7 @@ def train(
         round_timeout=round_timeout,
         rebalance=rebalance,
     )
+    warn_of_wrong_gpu(parameter.device for parameter in model.parameters())
     train_state = TrainState(model, optimizer, scheduler)
     replica = TorchReplica(
         train_state,
