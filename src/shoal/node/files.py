@@ -52,6 +52,10 @@ class NodeFiles:
         """Return the path of the offsets at which a log changes between stdout and stderr."""
         return self._of(worker, "switches")
 
+    def gaps(self, worker: WorkerId) -> Path:
+        """Return the path of an empty file whose presence says that a log lacks some output."""
+        return self._of(worker, "gaps")
+
     def report(self, worker: WorkerId) -> Path:
         """Return the path of the report on how a worker exited."""
         return self._of(worker, "exit")

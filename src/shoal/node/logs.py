@@ -7,6 +7,8 @@ two can be told apart again.
 import bisect
 import os
 import struct
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from shoal.node.files import NodeFiles
@@ -18,27 +20,67 @@ _BLOCK_BYTES = 1 << 16
 
 
 class LogWriter:
-    """Appends a worker's stdout and stderr to its log, and notes where the stream changes."""
+    """Appends a worker's stdout and stderr to its log, and notes where the stream changes.
+
+    It holds both files open, so that it can put them back if a cleaner of temporary files deletes
+    them.
+    """
 
     def __init__(self, files: NodeFiles, worker: WorkerId) -> None:
-        self._log = files.log(worker).open("ab", buffering=0)
-        self._switches = files.switches(worker)
-        self._in_stderr = False
+        self._log_path, self._switches_path = files.log(worker), files.switches(worker)
+        self._gaps_path = files.gaps(worker)
+        self._log = _open_for_appending(self._log_path)
+        self._switches: FileIO | None = None
+        self._in_stderr = self._has_gaps = False
         self.dropped = 0
 
     def write(self, data: bytes, is_stderr: bool) -> None:
         """Append `data` to the log. On a full disk it is dropped and counted, with no error."""
-        try:
+        stored = 0
+        with suppress(OSError):
             if is_stderr != self._in_stderr:
-                with self._switches.open("ab") as switches:
-                    switches.write(_OFFSET.pack(self._log.tell()))
+                self._switches = self._switches or _open_for_appending(self._switches_path)
+                self._switches.write(_OFFSET.pack(self._log.tell()))
                 self._in_stderr = is_stderr
             if self.dropped:
                 self._log.write(f"\n[shoal: {self.dropped} bytes could not be stored]\n".encode())
                 self.dropped = 0
-            self.dropped += len(data) - self._log.write(data)
-        except OSError:
-            self.dropped += len(data)
+            stored = self._log.write(data)
+        if stored < len(data):
+            self.dropped += len(data) - stored
+            self._has_gaps = True
+        self.restore()
+
+    def restore(self) -> None:
+        """Create those of the log's files that are missing."""
+        with suppress(OSError):
+            if self._switches is not None and not self._switches_path.exists():
+                self._switches = _copy_back(self._switches, self._switches_path)
+            if not self._log_path.exists():
+                self._log = _copy_back(self._log, self._log_path)
+            if self._has_gaps:
+                self._gaps_path.touch()  # an empty file fits on a full disk
+
+
+def _open_for_appending(path: Path) -> FileIO:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return path.open("a+b", buffering=0)
+
+
+def _copy_back(deleted: FileIO, path: Path) -> FileIO:
+    """Copy an open file that was deleted to `path` atomically, and return the copy, open."""
+    draft = path.with_name(f"{path.name}.draft")
+    copy = _open_for_appending(draft)
+    try:
+        while block := os.pread(deleted.fileno(), _BLOCK_BYTES, copy.tell()):
+            copy.write(block)
+        draft.replace(path)
+    except OSError:
+        copy.close()
+        draft.unlink(missing_ok=True)
+        raise
+    deleted.close()
+    return copy
 
 
 def read_extent(
@@ -57,9 +99,11 @@ def read_extent(
                 offset = _start_of_tail(log.fileno(), size, position.tail, position.tail_bytes)
             data = os.pread(log.fileno(), min(limit, size - offset), offset)
     except FileNotFoundError:
-        return LogExtent(worker, position.offset, 0, [], position.offset, closed), b""
+        at = position.offset
+        return LogExtent(worker, at, 0, [], at, closed, has_gaps=closed), b""
     switches = _switches_within(files.switches(worker), offset, len(data)) if data else []
-    return LogExtent(worker, offset, len(data), switches, size, closed), data
+    has_gaps = closed and files.gaps(worker).exists()
+    return LogExtent(worker, offset, len(data), switches, size, closed, has_gaps), data
 
 
 def last_lines(path: Path, lines: int = 20, limit: int = 4096) -> str:

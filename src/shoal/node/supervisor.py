@@ -104,6 +104,7 @@ class _Supervisor:
             with suppress(BlockingIOError):
                 while self._copy_output(descriptor):
                     pass
+        self._log.restore()
         return self._ending(self.process.returncode)
 
     def _handle(self, descriptor: int) -> None:

@@ -101,6 +101,7 @@ class LogExtent(Struct, frozen=True):
     switches: list[int]
     size: int
     closed: bool  # the worker has ended, so `size` is final
+    has_gaps: bool = False  # some output could not be stored, or the log was deleted
 
     @property
     def is_last(self) -> bool:

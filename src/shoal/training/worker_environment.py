@@ -1,5 +1,6 @@
 """This worker's identity and its job's settings, read from the `SHOAL_*` environment variables."""
 
+import atexit
 import fcntl
 import hashlib
 import os
@@ -34,12 +35,33 @@ class WorkerEnvironment:
 
         All of a worker's processes share it, so that `python a.py && python b.py` keeps counting.
         """
-        with (self.scratch / what).open("ab") as counter:
+        counter = self.restored_scratch() / what
+        with counter.open("ab") as file:
             # The count is the file's length, which needs no disk space.
-            return counter.truncate(counter.tell() + 1) - 1
+            _counts[counter] = file.truncate(file.tell() + 1)
+        return _counts[counter] - 1
+
+    def restored_scratch(self) -> Path:
+        """Return the scratch directory, made anew if a cleaner of temporary files deleted it."""
+        self.scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _restore_counters()
+        return self.scratch
 
     def listen(self) -> Listener:
         return Listener(self.address, self.secret.encode(), shared_memory=may_share_memory())
+
+
+_counts: dict[Path, int] = {}  # the value that this process left in each counter's file
+
+
+@atexit.register
+def _restore_counters() -> None:
+    """Write any counter that was deleted again, so that no number is given twice."""
+    for counter, count in list(_counts.items()):
+        if not counter.exists():
+            counter.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with counter.open("ab") as file:
+                file.truncate(count)
 
 
 def may_share_memory() -> bool:
@@ -87,7 +109,7 @@ def _read_environment() -> WorkerEnvironment | None:
         return None
     slot, attempt = int(variables[environment.WORKER]), int(variables[environment.RESTARTS])
     scratch = Path(variables[environment.SCRATCH])
-    scratch.mkdir(exist_ok=True)
+    scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:  # held until this process ends
         lock = os.open(scratch / "lock", os.O_WRONLY | os.O_CREAT)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

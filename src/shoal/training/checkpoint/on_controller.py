@@ -28,7 +28,7 @@ class ControllerCheckpoints:
 
     def write(self, snapshot: Snapshot, commit: Commit | None = None) -> None:
         """Upload a checkpoint. With `commit`, it is the call's final result."""
-        with tempfile.TemporaryDirectory(dir=self._client.env.scratch) as scratch:
+        with tempfile.TemporaryDirectory(dir=self._client.env.restored_scratch()) as scratch:
             path = Path(scratch, "save")
             write_checkpoint(path, self._call, self._signature, snapshot)
             put = messages.PutCheckpoint(
@@ -45,7 +45,7 @@ class ControllerCheckpoints:
 
         Before the call is committed, the state is its latest checkpoint, if there is one.
         """
-        with tempfile.TemporaryDirectory(dir=self._client.env.scratch) as scratch:
+        with tempfile.TemporaryDirectory(dir=self._client.env.restored_scratch()) as scratch:
             path = Path(scratch, "save")
             download = self._client.request(partial(_download, self._call, path))
             if not download.size:
