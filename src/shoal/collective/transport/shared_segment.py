@@ -4,6 +4,7 @@ The segment is a memfd, which the second rank opens through /proc. It never has 
 kernel frees it when both ranks have exited, even if they were killed.
 """
 
+import ctypes
 import mmap
 import os
 import struct
@@ -25,6 +26,7 @@ _FIRST_SLOT = 2048
 _LARGEST_SLOT = 256 << 10
 _SMALLEST_SLOT = 8 << 10
 _BYTES_PER_RANK = 8 << 20
+_MFD_CLOEXEC = 1
 
 
 def slot_bytes_for(ranks: int) -> int:
@@ -63,7 +65,7 @@ def offer_segment(slot_bytes: int) -> Iterator[tuple[bytes, RingBuffers | None]]
     with ExitStack() as stack:
         rings: RingBuffers | None
         try:
-            fd = os.memfd_create("shoal")
+            fd = _create_memfd()
             stack.callback(os.close, fd)
             # Taking the pages now turns a shortage into an error here, not a SIGBUS later.
             os.posix_fallocate(fd, 0, _segment_bytes(slot_bytes))
@@ -91,6 +93,14 @@ def accept_segment(offer: bytes, slot_bytes: int) -> RingBuffers | None:
             return _map(file.fileno(), slot_bytes, outgoing=1)
     except OSError:
         return None
+
+
+def _create_memfd() -> int:
+    # Not `os.memfd_create`, which conda's builds of Python lack. So does glibc before 2.27.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (fd := int(create(b"shoal", _MFD_CLOEXEC))) < 0:
+        raise OSError("cannot create a memfd")
+    return fd
 
 
 def _segment_bytes(slot_bytes: int) -> int:
