@@ -1,8 +1,17 @@
 """Tensor copies between a GPU and host memory. Each is complete when it returns."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
+
+
+def on_gpu_of(tensor: torch.Tensor) -> AbstractContextManager[object]:
+    """Return a context in which this thread has selected `tensor`'s GPU, if it is on one.
+
+    A new thread starts on GPU 0, where a CUDA call would open a context of hundreds of MiB.
+    """
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -10,9 +19,10 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if not tensor.is_cuda:
         return tensor.cpu()
-    # torch reuses pinned memory, where `cpu()` would fault in new pages every time.
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-    return host.copy_(tensor)
+    with on_gpu_of(tensor):
+        # torch reuses pinned memory, where `cpu()` would fault in new pages every time.
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return host.copy_(tensor)
 
 
 def from_host(target: torch.Tensor, host: torch.Tensor) -> None:
@@ -20,7 +30,7 @@ def from_host(target: torch.Tensor, host: torch.Tensor) -> None:
 
     Work that was queued for `target` must be finished, as it is after `to_host`.
     """
-    with torch.inference_mode():  # the one mode in which any tensor may be written
+    with on_gpu_of(target), torch.inference_mode():  # the one mode that may write any tensor
         if not target.is_cuda:
             target.detach().copy_(host)
             return

@@ -2,13 +2,16 @@
 
 import atexit
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from shoal.torch.backend import torch_2_6
 from shoal.torch.backend.collectives import Collectives
 from shoal.torch.backend.errors import InvalidArgument
 from shoal.torch.backend.point_to_point import PointToPoint
@@ -20,8 +23,11 @@ from shoal.torch.backend.work import SerialExecutor, Work
 class ProcessGroupBase(dist.ProcessGroup):
     """The part of the process group that queues operations and shuts them down.
 
-    Methods in camel case are those that torch's C++ looks up.
+    Methods in camel case are those that torch's C++ looks up. torch registers no backend for a
+    group that is written in Python, so the group also answers as its own backend, on every device.
     """
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
 
     def __init__(self, store: Store, connections: GroupConnections, timeout: float) -> None:
         mesh = connections.collectives
@@ -33,6 +39,9 @@ class ProcessGroupBase(dist.ProcessGroup):
         self._point_to_point = PointToPoint(connections)
         self._executor = SerialExecutor("shoal-collectives")
         self._batch: list[Work] | None = None
+        # `Join` counts the ranks with an allreduce of one element, and leaves its `Work` with DDP's
+        # C++ until the backward pass. C++ does not keep the Python object alive, so this does.
+        self._recent_counts: deque[Work] = deque(maxlen=256)
         self._name = self._description = ""
         self._owner = os.getpid()
         atexit.register(self._at_exit)
@@ -57,8 +66,20 @@ class ProcessGroupBase(dist.ProcessGroup):
             raise InvalidArgument("this process group was destroyed, and has no store")
         return self._store
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(kind) for kind in dist.Backend.backend_capability["shoal"]]
+
+    def _get_backend(self, device: torch.device) -> Self:  # type: ignore[override]
+        return self
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         """Finish the collectives that were started, and close the connections."""
@@ -96,9 +117,12 @@ class ProcessGroupBase(dist.ProcessGroup):
         self._executor.submit(
             lambda: work.run(operation), is_awaited=not getattr(opts, "asyncOp", True)
         )
-        return self._add_to_batch(work)
+        return self._hand_out(work)
 
-    def _add_to_batch(self, work: Work) -> Work:
+    def _hand_out(self, work: Work) -> Work:
+        """Return `work` for the caller, after adding it to the open batch, if there is one."""
+        if torch_2_6.IS_RUNNING:
+            torch_2_6.keep_for_cpp(work)
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -120,3 +144,7 @@ class ProcessGroupBase(dist.ProcessGroup):
             self._connections.interrupt.set(reason)
             self._executor.close()
             self._point_to_point.close()
+
+
+if torch_2_6.IS_RUNNING:
+    torch_2_6.shut_down_when_destroyed(ProcessGroupBase)

@@ -10,6 +10,7 @@ from shoal.collective.transport.base import Array
 from shoal.errors import InvalidArgument, Mismatch, PeerLost
 from shoal.torch.backend.rendezvous import GroupConnections
 from shoal.torch.backend.tensors import Staging, TensorReduction
+from shoal.torch.transfers import on_gpu_of
 
 _CALL_NAME_BYTES = 64
 
@@ -58,10 +59,10 @@ class Collectives:
             ).coalesce()
             sums = staging.write(total.values())
             reduction.finish(sums, sums)
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            with on_gpu_of(tensor), torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(total)
-            if tensor.is_cuda:  # this thread's stream need not be the caller's
-                torch.cuda.current_stream(tensor.device).synchronize()
+                if tensor.is_cuda:  # this thread's stream need not be the caller's
+                    torch.cuda.current_stream(tensor.device).synchronize()
 
         return operation
 

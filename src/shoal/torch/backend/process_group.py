@@ -4,11 +4,13 @@ Each checks its arguments and stages its tensors on the caller's thread, then qu
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch._C._distributed_c10d import BarrierOptions
 from torch.distributed import ReduceOp
 
 from shoal.collective.transport.base import Array
@@ -27,7 +29,10 @@ class ShoalProcessGroup(ProcessGroupBase):
     """The process group of the "shoal" backend of `torch.distributed`."""
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([check.only(tensors)], opts)
+        work = self.allreduce_coalesced([tensor := check.only(tensors)], opts)
+        if tensor.shape == (1,) and not tensor.requires_grad and getattr(opts, "asyncOp", True):
+            self._recent_counts.append(work)
+        return work
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         staging = Staging()
@@ -55,6 +60,14 @@ class ShoalProcessGroup(ProcessGroupBase):
 
     def barrier(self, opts: Any = None) -> Work:
         return self._start(Staging(), opts, [self._collectives.world.barrier])
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Wait at a barrier. Like any collective, it names the rank that it waited for too long."""
+        opts = BarrierOptions()
+        opts.timeout = timeout or timedelta()
+        self.barrier(opts).wait()
 
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = None) -> Work:
         columns = [[part] for part in check.only_list(outputs)]
@@ -148,19 +161,19 @@ class ShoalProcessGroup(ProcessGroupBase):
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         check.peer(peer, self.rank(), self.size())
-        return self._add_to_batch(
+        return self._hand_out(
             self._point_to_point.send(check.only(tensors), peer, tag, self._timeout)
         )
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
         check.peer(peer, self.rank(), self.size())
-        return self._add_to_batch(
+        return self._hand_out(
             self._point_to_point.receive(check.only(tensors), peer, tag, self._timeout)
         )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         check.peer(1 if self.rank() == 0 else 0, self.rank(), self.size())
-        return self._add_to_batch(
+        return self._hand_out(
             self._point_to_point.receive(check.only(tensors), None, tag, self._timeout)
         )
 

@@ -99,7 +99,8 @@ class TensorReduction:
             )
         return cls(
             _ON_BOOLS.get(_OPS[name], _OPS[name]) if is_bool else _OPS[name],
-            factor=float(reduce_op.factor) if name == "PREMUL_SUM" else None,
+            # Older releases of torch show the factor nowhere but in this state.
+            factor=float(reduce_op.__getstate__()[1]) if name == "PREMUL_SUM" else None,
             divisor=size if name == "AVG" else None,
         )
 

@@ -13,6 +13,8 @@ from torch.futures import Future
 
 from shoal.torch.backend.errors import PeerTimeout, for_torch
 
+_kept: dict["Work", int] = {}  # how many more waits each may get
+
 
 class Work(dist.Work):
     """The handle of an asynchronous operation. Its result is `outputs`, written in place.
@@ -51,7 +53,16 @@ class Work(dist.Work):
         while self._futures:
             self._settle(self._futures.pop(0))
 
+    def keep_until_awaited(self) -> None:
+        """Keep this object alive until `wait` or `get_future` is called.
+
+        torch's C++, which always passes a timeout, waits once for each output of a coalesced call.
+        """
+        _kept[self] = len(self._outputs)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if (waits := _kept.pop(self, 0)) > 1 and timeout is not None:
+            _kept[self] = waits - 1
         if timeout:  # torch passes zero for no timeout
             if not self._ends_within(seconds := timeout.total_seconds()):
                 raise PeerTimeout(f"the operation is still waiting for a rank after {seconds:g} s")
@@ -63,6 +74,7 @@ class Work(dist.Work):
         return True
 
     def get_future(self) -> Future[Any]:
+        _kept.pop(self, None)
         future: Future[Any] = Future()
         # `set_exception` only stores the error as a value, which DDP would read as tensors and
         # crash. A future whose callback raised has failed in a way that C++ can see.

@@ -76,7 +76,8 @@ weights = [torch.empty(200, 200, device=DEVICE) for _ in range(2)]
 dist.all_gather(weights, state["body.0.weight"])
 assert torch.equal(*weights)
 
-sharded = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh(DEVICE, (2,)))
-(sharded(torch.ones(2, device=DEVICE)).sum() * (1 + dist.get_rank())).backward()
-assert sharded.bias.grad.full_tensor().tolist() == [1.5] * 4
+if DEVICE == "cuda" or hasattr(torch.cpu.Stream, "record_event"):  # else FSDP needs a GPU
+    sharded = fully_shard(nn.Linear(2, 4), mesh=init_device_mesh(DEVICE, (2,)))
+    (sharded(torch.ones(2, device=DEVICE)).sum() * (1 + dist.get_rank())).backward()
+    assert sharded.bias.grad.full_tensor().tolist() == [1.5] * 4
 dist.destroy_process_group()

@@ -55,8 +55,10 @@ def collective(rank):
 def slow_call(rank):
     if rank:
         signal.pause()
+    options = dist.BarrierOptions()
+    options.timeout = timedelta(seconds=0.2)
     with pytest.raises(PeerTimeout, match=r"waited 0\.2 s for rank 1"):
-        dist.barrier(timeout=timedelta(seconds=0.2))
+        dist.group.WORLD.barrier(options).wait()
 
 
 def slow_message(rank):

@@ -46,7 +46,7 @@ def reductions():
         (Op.BOR, torch.bitwise_or, exact),
         (Op.BXOR, torch.bitwise_xor, exact),
         (Op.AVG, torch.add, [*floats, torch.int32]),
-        (Op.PREMUL_SUM(0.5), torch.add, floats),
+        (dist._make_nccl_premul_sum(0.5), torch.add, floats),
     ]:
         for dtype in dtypes:
             for length in (6, 36_000) if dtype in (torch.bfloat16, torch.int32) else (6,):
