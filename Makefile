@@ -2,17 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FLOORS ?= .venv-floors
 
-.PHONY: demo test lint soak bench clean
+.PHONY: demo test test-floors lint soak bench clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
 
+test: $(VENV)/.has-test
+test-floors: $(FLOORS)/.has-floors
+
 # The tests spend much of their time waiting, so there is one more runner than there are cores.
 # Ray's nodes give up if they take too long to start, so its tests have the machine to themselves.
-test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -m 'not ray' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
-	$(BIN)/python -m pytest -m ray
+test test-floors:
+	$(<D)/bin/python -m pytest -m 'not ray' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
+	$(<D)/bin/python -m pytest -m ray
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
@@ -27,7 +31,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf $(VENV) .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(FLOORS) .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -38,4 +42,18 @@ $(BIN)/python:
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	$(BIN)/python -m compileall -q src
+	@touch $@
+
+# Every "name>=version" of pyproject.toml is pinned to that version. torch comes from conda-forge,
+# whose CPU builds are small, and the first pip command stops the second from fetching another.
+$(FLOORS)/.has-floors: pyproject.toml
+	@command -v micromamba >/dev/null || \
+	    { echo "make test-floors gets an old torch from conda-forge. Install micromamba."; exit 1; }
+	test -d $(FLOORS) || micromamba create --quiet --yes --prefix $(abspath $(FLOORS)) \
+	    --override-channels --channel conda-forge python=3.11 pip \
+	    "pytorch==$$(sed -n 's/.*"torch>=\([0-9.]*\)".*/\1/p' $<)=cpu_generic*"
+	grep -oE '"[a-z0-9_-]+>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/python -m pip install --quiet --no-index --no-deps -c $(FLOORS)/floors.txt torch
+	$(FLOORS)/bin/python -m pip install --quiet -c $(FLOORS)/floors.txt --editable '.[floors]'
+	$(FLOORS)/bin/python -m compileall -q src
 	@touch $@
