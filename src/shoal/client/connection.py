@@ -43,7 +43,8 @@ class ApiConnection:
         self._endpoint = ApiAddress(_as_url(address)) if address else None
         self._token = token or os.environ.get(environment.TOKEN)
         self._ca_file = ca_file or os.environ.get(environment.CA_FILE)
-        self._home = Home.default()
+        if self._endpoint is None:
+            self._home = Home.default()
         self._clients: dict[tuple[ApiAddress, str], httpx.Client] = {}
         self._current: httpx.Client | None = None
         self._has_answered = False
@@ -131,7 +132,12 @@ class ApiConnection:
         endpoint, token = self._endpoint, self._token
         if endpoint is None:
             endpoint = self._home.endpoint() if self._home.is_locked() else None
-            if endpoint is None or not (token or self._home.token.exists()):
+            if endpoint is not None and not (token or self._home.token.exists()):
+                raise _Unreachable(
+                    f"a controller runs in {self._home.root}, but its token file is missing. "
+                    "Restart it, which makes a new one."
+                )
+            if endpoint is None:
                 raise _Unreachable(
                     f"no controller is running in {self._home.root}. Start one with `shoal up`, "
                     f"or set {environment.ADDRESS} and {environment.TOKEN} to use your team's."

@@ -5,7 +5,6 @@ import hashlib
 import hmac
 import re
 import secrets
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from shoal.protocol.api import UserStatus
 from shoal.protocol.handshake import write_private
 from shoal.protocol.home import Home
 from shoal.scheduler import Scheduler
+from shoal.util import clock
 
 TICKET_LIFETIME = 30 * 86400
 _USER_NAME = re.compile(r"\w[\w.@+-]{0,63}")
@@ -81,7 +81,7 @@ class Tokens:
         A ticket gives access to the dashboard only, and not to the API.
         """
         self.identify(token)
-        payload = f"{_digest(token)}.{int(time.time()) + TICKET_LIFETIME}"
+        payload = f"{_digest(token)}.{int(clock.now()) + TICKET_LIFETIME}"
         return f"{payload}.{self.sign(f'ticket {payload}')}"
 
     def identify_ticket(self, ticket: str) -> Caller:
@@ -91,7 +91,7 @@ class Tokens:
         is_authentic = hmac.compare_digest(
             signature.encode(), self.sign(f"ticket {payload}").encode()
         )
-        if not is_authentic or int(expiry) < time.time():
+        if not is_authentic or int(expiry) < clock.now():
             raise Unauthenticated("the sign-in has expired. Sign in again.")
         return self._caller_for(digest)
 

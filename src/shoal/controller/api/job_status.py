@@ -4,6 +4,7 @@ import os
 
 from msgspec.structs import replace
 
+from shoal.controller.unix_time import convert_status
 from shoal.lifecycle import Job, Worker
 from shoal.protocol.api import Amount, JobStatus, Leaving, WorkerStatus
 from shoal.scheduler import Scheduler
@@ -17,7 +18,7 @@ def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
     """
     spec, request, failure = job.spec, job.request, job.failure
     held_since = [worker.allocation.since for worker in job.holding.values() if worker.allocation]
-    return JobStatus(
+    status = JobStatus(
         id=job.id,
         name=spec.name or os.path.basename(spec.command[0]),
         user=request.user,
@@ -44,6 +45,7 @@ def status_of(job: Job, scheduler: Scheduler, *, in_full: bool) -> JobStatus:
         rounds_repeated=job.recovery_stats.repeated,
         workers_over_time=list(job.recovery_stats.sizes),
     )
+    return convert_status(status)
 
 
 def _worker_status(worker: Worker) -> WorkerStatus:

@@ -162,7 +162,9 @@ def _restored_counts(job: Job, store: Store) -> _JobCounts:
     A queued job's last event is its entry into the queue, so that is when its wait began.
     """
     latest = store.events(job.id, job.events - 1, 1) if job.state is JobState.QUEUED else []
-    return _JobCounts(job.recovery_stats.repeated, latest[0].time if latest else None)
+    return _JobCounts(
+        job.recovery_stats.repeated, latest[0].time - clock.offset() if latest else None
+    )
 
 
 def _gauge(name: str, description: str, keys: list[dict[str, str]], values: list[float]) -> Metric:

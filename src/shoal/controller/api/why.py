@@ -1,5 +1,6 @@
 """The explanation of a job's current state, as `shoal why` prints it."""
 
+from shoal.controller.unix_time import convert_why
 from shoal.display.descriptions import stall_note
 from shoal.lifecycle import Job
 from shoal.records.scheduling import Why
@@ -20,4 +21,4 @@ def why(job: Job, scheduler: Scheduler, now: float) -> Why:
         return Why(reason="stalled", message=message)
     if not job.vacancies:
         return Why(reason="running", message=f"it is running with {held}, and waits for no more.")
-    return scheduler.explain(job.id, now)
+    return convert_why(scheduler.explain(job.id, now))

@@ -54,7 +54,7 @@ async def usage_list(
     _: VisitorDep,
     days: Annotated[int, Query(ge=1, le=10_000)] = 30,
 ) -> Response:
-    usage = service.usage(clock.now() - days * 86400, LATEST_TIME)
+    usage = service.usage(clock.unix_now() - days * 86400, LATEST_TIME)
     return page(request, "usage.html", usage=usage, days=days)
 
 
@@ -104,7 +104,7 @@ async def job_page(
         job=status,
         is_own=is_own,
         why=why,
-        timeline=timeline_of(status, events, clock.now()),
+        timeline=timeline_of(status, events, clock.unix_now()),
         workers=status.workers[:_PAGE_ROWS],
         events=events[-_PAGE_ROWS:],
         chosen=worker,
