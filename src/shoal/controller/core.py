@@ -21,12 +21,17 @@ from shoal.lifecycle import Cluster
 from shoal.protocol.handshake import Contact
 from shoal.protocol.home import Home
 from shoal.protocol.streams import MessageStream
+from shoal.util import clock
+
+_MAINTENANCE_INTERVAL = 0.5
 
 
 class Controller:
     """The controller's parts, wired together, with unfinished jobs restored from the database."""
 
     def __init__(self, home: Home, cluster: Cluster, store: Store, *, durable: bool) -> None:
+        if store.clock_anchor is not None:
+            clock.resume(store.clock_anchor)
         self.secret = store.secret()
         self.committer = Committer(cluster, store)
         self.node_tracker = NodeTracker(self.committer)
@@ -67,6 +72,20 @@ class Controller:
             del self._connections[stream]
 
 
+async def _maintain(home: Home, committer: Committer) -> None:
+    """Look after the home's files until cancelled. Stops the controller if they are not its own."""
+    try:
+        while True:
+            committer.store.check_files()
+            home.restore_files()
+            committer.store.maintain()
+            await asyncio.sleep(_MAINTENANCE_INTERVAL)
+    except Exception as error:
+        committer.close()
+        if not committer.failure.done():
+            committer.failure.set_result(error)
+
+
 @asynccontextmanager
 async def run_controller(
     home: Home, cluster: Cluster, engine: Engine, *, durable: bool
@@ -78,6 +97,9 @@ async def run_controller(
     async with AsyncExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
+        if durable:
+            store.erase_old_environments()
+        cleanup.callback(asyncio.create_task(_maintain(home, controller.committer)).cancel)
         server = await asyncio.start_server(controller.accept, engine.host, 0, backlog=1024)
         cleanup.push_async_callback(engine.stop)
         cleanup.callback(controller.close)

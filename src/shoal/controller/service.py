@@ -10,6 +10,7 @@ from shoal.controller.api.metrics import Metrics
 from shoal.controller.api.retention import Retention
 from shoal.controller.core import Controller
 from shoal.controller.storage import usage
+from shoal.controller.unix_time import convert_charge
 from shoal.errors import ConfigError
 from shoal.protocol.api import Usage
 from shoal.protocol.home import Home
@@ -47,7 +48,8 @@ class Service:
     def usage(self, since: float, until: float) -> list[Usage]:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
         hours = usage.hours_between(since, until)
-        unbilled_entries = usage.by_hour(self.committer.cluster.meters.unbilled(clock.now()))
+        unbilled = self.committer.cluster.meters.unbilled(clock.now())
+        unbilled_entries = usage.by_hour(map(convert_charge, unbilled))
         return usage.total_by_user_and_queue(
             [*self.committer.store.usage(hours), *unbilled_entries], hours
         )

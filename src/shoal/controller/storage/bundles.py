@@ -7,7 +7,6 @@ import asyncio
 import hashlib
 import os
 import tempfile
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,11 +14,13 @@ from pathlib import Path
 from shoal.errors import InvalidArgument, NotFound, Unavailable
 from shoal.protocol.home import Home
 from shoal.records.jobs import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES
+from shoal.util import clock
 from shoal.util.durability import sync
 from shoal.util.units import format_size
 
 _MAX_ARCHIVE_BYTES = MAX_SHIPPED_BYTES + 4096 * MAX_SHIPPED_FILES  # with its headers
 _UPLOAD_LIFETIME = 3600.0
+_PARTIAL = "tmp"  # begins the name of an upload that is under way
 
 
 class BundleStore:
@@ -31,14 +32,17 @@ class BundleStore:
 
     def __init__(self, home: Home) -> None:
         self._uploads, self._checkpoints = home.uploads, home.checkpoints
+        for leftover in self._uploads.glob(f"{_PARTIAL}*"):
+            leftover.unlink()
         self.delete_stale_uploads()
 
     def path_of(self, job: str) -> Path:
         return self._checkpoints / job / "bundle.tar"
 
     def delete_stale_uploads(self) -> None:
+        oldest = clock.now() - _UPLOAD_LIFETIME
         for upload in self._uploads.glob("*"):
-            if upload.stat().st_mtime < time.time() - _UPLOAD_LIFETIME:
+            if not upload.name.startswith(_PARTIAL) and upload.stat().st_mtime < oldest:
                 upload.unlink()
 
     async def receive(self, chunks: AsyncIterator[bytes]) -> str:
@@ -47,7 +51,7 @@ class BundleStore:
         with _translate_errors():
             self._uploads.mkdir(exist_ok=True)
             self.delete_stale_uploads()
-            with tempfile.NamedTemporaryFile(dir=self._uploads) as temporary:
+            with tempfile.NamedTemporaryFile(prefix=_PARTIAL, dir=self._uploads) as temporary:
                 async for chunk in chunks:
                     digest.update(chunk)
                     temporary.write(chunk)
@@ -59,7 +63,7 @@ class BundleStore:
                 upload = self._uploads / digest.hexdigest()
                 if not upload.exists():
                     os.link(temporary.name, upload)
-                upload.touch()
+                os.utime(upload, (clock.now(),) * 2)  # its age counts by the controller's clock
         return upload.name
 
     @contextmanager

@@ -3,7 +3,7 @@
 import secrets
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec import Struct, field
@@ -11,11 +11,14 @@ from msgspec.structs import replace
 
 from shoal.controller.storage.database import (
     damaged,
-    last_job_number,
+    file_identities,
     open_database,
-    record_last_job,
+    read_mark,
+    record_mark,
 )
+from shoal.controller.storage.erasure import Eraser
 from shoal.controller.storage.usage import Entry, by_hour
+from shoal.controller.unix_time import convert_charge, convert_ended_job
 from shoal.errors import Unavailable
 from shoal.lifecycle import Effects, Job, Reading
 from shoal.protocol.api import JobFilter
@@ -23,6 +26,7 @@ from shoal.protocol.codec import decode, encode
 from shoal.protocol.home import Home
 from shoal.records.jobs import Event
 from shoal.records.nodes import NodeSpec
+from shoal.util import clock
 
 # These fields have their own tables, so that a small change to a large job is a small write.
 _STORED_APART = ("spec", "workers")
@@ -43,6 +47,12 @@ class NodeRecord(Struct, frozen=True):
     draining: bool = field(name="draining", default=False)
 
 
+class _JobEnd(Struct):
+    """The part of a job's record that says when it ended."""
+
+    finished_at: float = field(name="finished_at")
+
+
 class Store:
     """The job database's queries. Each write is one transaction, and failures raise Unavailable."""
 
@@ -50,14 +60,55 @@ class Store:
         self._home = home
         with self._translate_errors():
             self._db = open_database(home, durable=durable)
+            self._mark = read_mark(self._db)
+            stored = self._setting("clock")
+            self.clock_anchor = decode(stored.encode(), clock.Anchor) if stored else None
+        record_mark(home, self._mark)
+        self._files = file_identities(home)
+        self._eraser = Eraser(self._db)
 
     def close(self) -> None:
         self._db.close()
 
+    def check_files(self) -> None:
+        """Raise Unavailable if a file of the open database has been deleted or replaced.
+
+        SQLite would go on writing to the old file, which the next controller would not find.
+        """
+        for path, identity in file_identities(self._home).items():
+            if identity != self._files[path]:
+                raise Unavailable(
+                    f"{path} was deleted, moved or replaced while the controller ran. Running "
+                    "workers go on. Put it back if you can, and run `shoal up` again."
+                )
+
+    def maintain(self) -> None:
+        """Erase deleted environments, and store a step of the clock. Call this now and then.
+
+        Whatever cannot be written is tried again at the next call.
+        """
+        with suppress(Unavailable), self._translate_errors():
+            old, new = self.clock_anchor, clock.anchor()
+            if old is None or replace(old, at=new.at) != new:
+                with self._transaction():
+                    pass  # every transaction stores the anchor
+        self._eraser.erase()
+
+    def erase_old_environments(self) -> None:
+        """Once for each database, erase the environments that shoal 0.1.0 left in free pages."""
+        with suppress(Unavailable), self._translate_errors():
+            if self._setting("vacuumed") is None:
+                self._db.execute("VACUUM")
+                self._write("INSERT INTO settings VALUES ('vacuumed', ?)", [1])
+        # The last controller may have been killed before it could erase.
+        self._eraser.request()
+
     def secret(self) -> str:
         """Return the secret that authenticates agents and workers, creating it on first use."""
-        self._write("INSERT OR IGNORE INTO settings VALUES ('secret', ?)", [secrets.token_hex(32)])
-        return str(self._read("SELECT value FROM settings WHERE name = 'secret'")[0][0])
+        if (secret := self._setting("secret")) is None:
+            secret = secrets.token_hex(32)
+            self._write("INSERT INTO settings VALUES ('secret', ?)", [secret])
+        return secret
 
     def probe(self) -> None:
         """Make a small write that means nothing, to learn whether the database can be written."""
@@ -88,21 +139,26 @@ class Store:
     # Jobs
 
     def last_job_number(self) -> int:
-        with self._translate_errors():
-            return last_job_number(self._db)
+        return self._mark.last_job
 
     def commit(self, effects: Effects) -> None:
         """Write a batch of changed jobs, workers, events and usage in one transaction."""
         jobs = effects.jobs.values()
         new = [event.job for event in effects.events if event.seq == 1]
+        ended = [job for job in jobs if job.state.is_final]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
+<<<<<<< HEAD
         specs |= {
             job.id: replace(job.spec, environment={}, explicit_variables=())
             for job in jobs
             if job.state.is_final
         }
         with self._translate_errors(), self._db:
+=======
+        specs |= {job.id: replace(job.spec, environment={}, explicit_variables=()) for job in ended}
+        with self._transaction():
+>>>>>>> 5742d66 (Measure durations by a clock that never steps, and guard the home's files)
             self._db.executemany(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
             )
@@ -125,10 +181,10 @@ class Store:
             self._db.executemany(
                 "INSERT INTO usage VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (hour, user, queue) "
                 "DO UPDATE SET cpu_seconds = cpu_seconds + ?4, gpu_seconds = gpu_seconds + ?5",
-                by_hour(effects.charges),
+                by_hour(map(convert_charge, effects.charges)),
             )
-        if new:
-            record_last_job(self._home, int(new[-1]))
+        if any(job.spec.environment for job in ended):
+            self._eraser.request()
 
     def unfinished_jobs(self) -> list[Job]:
         return self._jobs("finished_at IS NULL ORDER BY id")
@@ -154,16 +210,20 @@ class Store:
         return next((job for job in self._jobs("id = ?", job_id) if job.id == job_id), None)
 
     def events(self, job_id: str, after: int, limit: int) -> list[Event]:
+        """Return up to `limit` of a job's events after number `after`, in Unix time."""
         query = "SELECT record FROM events WHERE job = ? AND seq > ? ORDER BY seq LIMIT ?"
         with self._translate_errors():
-            return [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
+            events = [decode(row, Event) for (row,) in self._read(query, job_id, after, limit)]
+            if events and (offset := self._clock_offset(job_id)):
+                return [replace(event, time=event.time + offset) for event in events]
+        return events
 
     def delete_jobs(self, ended_before: float, limit: int) -> int:
-        """Delete up to `limit` jobs that ended before the given time, and return how many."""
+        """Delete up to `limit` jobs that ended before a time of `clock`, and return how many."""
         rows = self._read("SELECT id FROM jobs WHERE finished_at < ? LIMIT ?", ended_before, limit)
         if rows:
             last = max(self.last_deleted(), *(number for (number,) in rows))
-            with self._translate_errors(), self._db:
+            with self._transaction():
                 self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
                 self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
                 for table in ("specs", "workers", "events"):
@@ -172,8 +232,7 @@ class Store:
 
     def last_deleted(self) -> int:
         """Return the highest number of any job that has been deleted, or 0."""
-        rows = self._read("SELECT value FROM settings WHERE name = 'deleted'")
-        return int(rows[0][0]) if rows else 0
+        return int(self._setting("deleted") or 0)
 
     def job_numbers(self, last: int) -> list[int]:
         """Return the numbers of the stored jobs, up to and including `last`."""
@@ -211,13 +270,39 @@ class Store:
         except (TypeError, ValueError) as error:
             raise damaged(self._home, f"job {job_id} cannot be read ({error})") from None
 
+    def _clock_offset(self, job_id: str) -> float:
+        """Return what to add to the stored times of a job's events to get Unix time."""
+        query = "SELECT finished_at, record FROM jobs WHERE id = ? AND finished_at IS NOT NULL"
+        for finished_at, record in self._read(query, job_id):
+            return round(decode(record, _JobEnd).finished_at - float(finished_at), 3)
+        return clock.offset()
+
+    def _setting(self, name: str) -> str | None:
+        rows = self._read("SELECT value FROM settings WHERE name = ?", name)
+        return str(rows[0][0]) if rows else None
+
     def _read(self, query: str, *values: object) -> list[Any]:
         with self._translate_errors():
             return self._db.execute(query, values).fetchall()
 
     def _write(self, statement: str, *rows: Any) -> None:
-        with self._translate_errors(), self._db:
+        with self._transaction():
             self._db.executemany(statement, rows)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """Commit the block's writes, with the clock's anchor, and count them as one change."""
+        self.check_files()
+        anchor = clock.anchor()
+        with self._translate_errors(), self._db:
+            yield
+            self._db.executemany(
+                "INSERT OR REPLACE INTO settings VALUES (?, ?)",
+                [("changes", self._mark.changes + 1), ("clock", encode(anchor).decode())],
+            )
+            mark = read_mark(self._db)
+        self._mark, self.clock_anchor = mark, anchor
+        record_mark(self._home, mark)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -230,5 +315,7 @@ class Store:
 
 
 def _job_row(job: Job) -> tuple[object, ...]:
-    record = encode({stored: getattr(job, attribute) for stored, attribute in _JOB_FIELDS})
+    """Return a job's row, whose `finished_at` column keeps the controller's time for retention."""
+    shown = convert_ended_job(job, clock.offset()) if job.state.is_final else job
+    record = encode({stored: getattr(shown, attribute) for stored, attribute in _JOB_FIELDS})
     return job.id, job.request.user, job.request.queue, job.state, job.finished_at, record
