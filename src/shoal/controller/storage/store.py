@@ -148,17 +148,8 @@ class Store:
         ended = [job for job in jobs if job.state.is_final]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
-<<<<<<< HEAD
-        specs |= {
-            job.id: replace(job.spec, environment={}, explicit_variables=())
-            for job in jobs
-            if job.state.is_final
-        }
-        with self._translate_errors(), self._db:
-=======
         specs |= {job.id: replace(job.spec, environment={}, explicit_variables=()) for job in ended}
         with self._transaction():
->>>>>>> 5742d66 (Measure durations by a clock that never steps, and guard the home's files)
             self._db.executemany(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
             )
