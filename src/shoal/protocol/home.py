@@ -54,7 +54,7 @@ class Home:
         except (RuntimeError, KeyError, OSError):
             cause = f"{chosen!r} cannot be found" if chosen else "you have no home directory"
             raise Unavailable(
-                f"{cause}. Set {environment.HOME} to the full path of a directory for shoal's state."
+                f"{cause}. Set {environment.HOME} to the full path of a directory for the state."
             ) from None
 
     @contextmanager
