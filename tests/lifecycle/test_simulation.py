@@ -75,7 +75,7 @@ def test_the_simulation_reaches_every_fault_and_outcome():
         *((mode, ending) for mode in Mode for ending in FINAL_EVENTS),
         *("job_requeued", "worker_failed", "worker_lost", "worker_stopped"),
         *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
-        *("time limit", "generation", "checkpoint", "commit", "stale worker"),
+        *("time limit", "generation", "checkpoint", "commit", "stale worker", "late success"),
     }
 
 

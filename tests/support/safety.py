@@ -20,6 +20,7 @@ class Checker:
         self.seen = Counter()
         self.cancelled = set()
         self._ended = set()  # workers whose end is on record
+        self._lost = set()  # those of them that may yet turn out to have succeeded
         self._failures = Counter()  # by job and slot
         self._generations = {}  # by job: the latest number, and its members
         self._allocations = set()
@@ -97,7 +98,15 @@ class Checker:
             self._check_outcome(job)
 
     def _check_worker_event(self, worker, event):
-        assert worker not in self._ended, "a worker was heard of after its end"
+        if event.type == "worker_succeeded" and worker in self._lost:
+            self._lost.remove(worker)
+            self.seen["late success"] += 1
+            later = replace(worker, attempt=worker.attempt + 1)
+            assert later not in self.sim.processes, "a worker that was replaced counts"
+        else:
+            assert worker not in self._ended, "a worker was heard of after its end"
+        if event.type == "worker_lost":
+            self._lost.add(worker)
         if event.type == "worker_started":
             return
         self._ended.add(worker)

@@ -263,7 +263,11 @@ class Simulation:
         if node := self._pick(node for node in self.nodes.values() if not node.connected):
             node.connected, node.lost = True, False
             self._declare(node)
+            given_up = self.cluster.given_up_on(node.spec.name)
             self.cluster.node_connected(self.now, node.spec.name, list(node.running))
+            for worker in given_up:
+                if worker in node.reports:
+                    self._deliver_report(node.reports[worker])
 
     def work(self):
         if not (process := self._pick(self._alive())):

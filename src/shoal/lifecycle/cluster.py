@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from shoal.lifecycle import eviction, generations, jobs, recovery_stats, workers
+from shoal.lifecycle import eviction, generations, jobs, losses, recovery_stats, workers
 from shoal.lifecycle.effects import (
     AdoptWorker,
     Effects,
@@ -14,7 +14,7 @@ from shoal.lifecycle.effects import (
     StopWorker,
     Transition,
 )
-from shoal.lifecycle.state import AfterTeardown, Job, Worker
+from shoal.lifecycle.state import AfterTeardown, Job, LastStart, Worker
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
@@ -29,7 +29,7 @@ class Cluster:
     """The state of all unfinished jobs and their workers, and the scheduler that places them.
 
     Report what happened, then call `advance` and carry out the effects that it returns. Events
-    about an attempt of a worker that has ended are ignored, so any event may arrive twice or late.
+    about an attempt whose exit is known are ignored, so any event may arrive twice or late.
     """
 
     def __init__(self, scheduler: Scheduler, settings: Settings) -> None:
@@ -133,7 +133,12 @@ class Cluster:
 
         Repeats every start and stop order that it may have missed, and kills unknown workers.
         """
-        actions = self._at(now).effects.actions
+        transition = self._at(now)
+        for job in self.jobs.values():
+            if node in job.lost_nodes:
+                job.lost_nodes.remove(node)
+                transition.touch(job)
+        actions = transition.effects.actions
         actions += [StopWorker(node, stray, now, now) for stray in running if not self.find(stray)]
         for job, worker in self._workers_on(node):
             if worker.has_process:
@@ -145,7 +150,7 @@ class Cluster:
     def node_lost(self, now: float, node: str, why: str) -> None:
         transition = self._at(now)
         for job in {job.id: job for job, _ in self._workers_on(node)}.values():
-            workers.lose_node(transition, job, node, f"was lost with node {node}: {why}")
+            losses.lose_node(transition, job, node, f"was lost with node {node}: {why}")
 
     def allocation_confirmed(
         self, now: float, slot: int, allocation: Allocation, gpus: tuple[str, ...] | None
@@ -176,6 +181,8 @@ class Cluster:
                 workers.started(transition, *found, pid, port)
             if end is not None:
                 workers.ended(transition, *found, end)
+        elif end and workers.is_success(end) and (found := self._find_given_up(worker_id)):
+            losses.accept_late_success(self._at(now), *found, end)
 
     # Messages from workers
 
@@ -225,6 +232,12 @@ class Cluster:
         if (found := self.find(worker_id)) and not found[0].is_ending:
             workers.give_up(self._at(now), *found, reason, traceback)
 
+    def worker_refused(self, now: float, worker_id: WorkerId) -> None:
+        """Record that a given-up worker was told so. Whatever its exit code, it did not finish."""
+        if found := self._find_given_up(worker_id):
+            found[1].last_start = None
+            self._at(now).touch(*found)
+
     def accepts_checkpoint(
         self, worker_id: WorkerId, call: int, rounds: int, is_final: bool
     ) -> bool:
@@ -261,9 +274,21 @@ class Cluster:
             return job, worker
         return None
 
+    def given_up_on(self, node: str) -> list[WorkerId]:
+        """Return the attempts that were given up with `node`, and whose success would count."""
+        affected = (job for job in self.jobs.values() if node in job.lost_nodes)
+        return [worker for job in affected for worker in losses.given_up_on(job, node)]
+
     def view(self, job_id: str) -> View:
         """Return the job's membership as it is sent to the job's workers."""
         return generations.view(self.jobs[job_id])
+
+    def _find_given_up(self, worker_id: WorkerId) -> tuple[Job, Worker] | None:
+        job = self.jobs.get(worker_id.job)
+        worker = job.workers.get(worker_id.slot) if job and not job.is_ending else None
+        if not (job and worker and worker.last_start is LastStart.GIVEN_UP):
+            return None
+        return (job, worker) if worker_id.attempt == worker.starts - 1 else None
 
     def _at(self, now: float) -> Transition:
         self._transition.now = now

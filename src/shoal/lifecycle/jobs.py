@@ -168,14 +168,22 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
             workers.make_pending(transition, job, worker, late=False)
         return
     workers.release(transition, job, *held)
-    job.state, job.started_at = JobState.QUEUED, None
+    job.state, job.started_at, job.last_started_at = JobState.QUEUED, None, job.started_at
     transition.record(job, "job_requeued", reason)
 
 
 def _finish(transition: Transition, job: Job, state: JobState, reason: str) -> None:
     workers.release(transition, job, *job.holding.values())
     transition.scheduler.remove_job(job.id)
+    if job.lost_nodes:
+        nodes = " and ".join(f"node {node} is lost" for node in job.lost_nodes)
+        warning = f"{nodes}, so its processes there may still be running"
+        reason = f"{reason}; {warning}" if reason else warning
     job.state, job.finished_at, job.reason = state, transition.now, reason
+    if state is JobState.SUCCEEDED:
+        job.reason = ""
+        if job.started_at is None:  # it had finished on a lost node
+            job.started_at = job.last_started_at
     transition.record(job, f"job_{state}", reason)
 
 
@@ -209,6 +217,9 @@ def _launch_gang(transition: Transition, job: Job, pending: list[Worker]) -> flo
         start_at = max(worker.start_at for worker in pending)
         if start_at > transition.now:
             return start_at
+        for worker in pending:
+            worker.last_start = None
+            transition.touch(job, worker)
         workers.launch(transition, job, job.workers[0])
     elif job.port is not None:
         for worker in pending:

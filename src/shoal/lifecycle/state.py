@@ -34,6 +34,13 @@ class Stopping(Struct, frozen=True):
     for_job: str | None = field(name="for_job", default=None)  # the job that preempted it
 
 
+class LastStart(StrEnum):
+    """What is known of a worker's last start, which decides whether it need start again."""
+
+    GIVEN_UP = "given_up"  # with its lost node, where it may yet finish
+    SUCCEEDED = "succeeded"
+
+
 class Worker(Struct, kw_only=True, omit_defaults=True):
     """One slot of a job (a rank, in a gang), and the state of its latest attempt."""
 
@@ -56,6 +63,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     # It joined a job that was already running, so the other workers do not wait for it.
     late: bool = field(name="late", default=False)
     admitted: bool = field(name="admitted", default=False)  # to a generation of the current call
+    last_start: LastStart | None = field(name="last_start", default=None)
 
     @property
     def attempt(self) -> int:
@@ -155,7 +163,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     state: JobState = field(name="state", default=JobState.QUEUED)
     # The start of the current run, from which the time limit counts.
     started_at: float | None = field(name="started_at", default=None)
+    # The start of the run after which it was last requeued.
+    last_started_at: float | None = field(name="last_started_at", default=None)
     finished_at: float | None = field(name="finished_at", default=None)
+    # Nodes that were lost with its processes, and have not come back.
+    lost_nodes: list[str] = field(name="lost_nodes", default_factory=list)
     reason: str = field(name="reason", default="")
     failure: Failure | None = field(name="failure", default=None)
     teardown: Teardown | None = field(name="teardown", default=None)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from shoal.backoff import ExponentialBackoff
 from shoal.lifecycle import generations
 from shoal.lifecycle.effects import StartWorker, StopWorker, Transition
-from shoal.lifecycle.state import AfterTeardown, Job, Stopping, Teardown, Worker
+from shoal.lifecycle.state import AfterTeardown, Job, LastStart, Stopping, Teardown, Worker
 from shoal.records.jobs import Exit, Failure, Mode, WorkerState
 from shoal.records.membership import Presence
 from shoal.scheduler import Allocation
@@ -68,6 +68,7 @@ def launch(transition: Transition, job: Job, worker: Worker) -> None:
     if not worker.starts or worker.node_of(worker.starts) != worker.node:
         worker.moves[worker.starts] = worker.node
     worker.starts += 1
+    worker.last_start = None
     transition.touch(job, worker)
     transition.effects.actions.append(StartWorker(worker.node, job.id_of(worker)))
 
@@ -160,15 +161,21 @@ def release(transition: Transition, job: Job, *released: Worker) -> None:
         transition.meters.change(transition.now, job.request, -len(allocations))
 
 
+def is_success(ending: Exit) -> bool:
+    return ending.code == 0 and not ending.signalled and not ending.reason
+
+
 def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> None:
     """Record the end of a worker's process, and restart, requeue or fail as its job requires."""
     order = worker.stopping
-    if ending.lost and order and order.outcome is WorkerState.PREEMPTED:
-        order = None  # a dead node may be drained before it is known to be lost
+    if ending.lost and order and order.outcome is not WorkerState.FAILED:
+        order = None  # nothing shows that the order was carried out
     if ending.code == 0 and generations.is_inside_call(job, worker):
         ending = replace(ending, reason="exited with code 0 in the middle of its training")
-    if ending.code == 0 and not ending.signalled and not ending.reason:
+    if is_success(ending):
         worker.state, reason = WorkerState.SUCCEEDED, ""
+        if job.spec.mode is Mode.GANG:
+            worker.last_start = LastStart.SUCCEEDED
         job.succeeded += 1
     elif order is not None:
         worker.state, reason = order.outcome, order.reason
@@ -189,21 +196,6 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
         was_evicted = worker.state in (WorkerState.LOST, WorkerState.PREEMPTED)
         if was_evicted and not job.holding and job.teardown is None:
             job.teardown = Teardown(AfterTeardown.REQUEUE, f"worker {worker.slot} {reason}")
-
-
-def lose_node(transition: Transition, job: Job, node: str, reason: str) -> None:
-    """End a job's workers on a lost node. This does not count against `max_restarts`."""
-    victims = [worker for worker in job.holding.values() if worker.node == node]
-    was_pending = [worker for worker in victims if worker.state is WorkerState.PENDING]
-    # All are marked first, or the loss of one rank would have its neighbours merely stopped.
-    for worker in victims:
-        if worker.stopping is None:
-            stop(transition, job, worker, StopOrder(WorkerState.LOST, reason, grace=0))
-    for worker in victims:
-        if worker.has_process:
-            ended(transition, job, worker, Exit(lost=True, reason=reason))
-    if was_pending and (job.spec.mode is Mode.GANG or not job.holding):
-        tear_down(transition, job, AfterTeardown.REQUEUE, f"worker {was_pending[0].slot} {reason}")
 
 
 def _failed(transition: Transition, job: Job, worker: Worker, ending: Exit, how: str) -> None:

@@ -26,16 +26,22 @@ class NodeAgent:
     """The daemon of one node, like YARN's NodeManager: it runs workers as the controller asks.
 
     Workers keep running while the controller is down. With `import_path`, they import shoal from
-    that directory.
+    that directory. `memory_threshold` is the fraction of the node's memory at which the engine
+    would kill the agent. The agent kills its largest worker before that.
     """
 
     def __init__(
-        self, files: NodeFiles, settings: AgentSettings, import_path: Path | None = None
+        self,
+        files: NodeFiles,
+        settings: AgentSettings,
+        import_path: Path | None = None,
+        memory_threshold: float | None = None,
     ) -> None:
         self._files = files
         self._settings = settings
         self._controller: MessageStream | None = None
         self._workers = Workers(files, self._send, import_path)
+        self._memory_threshold = memory_threshold
         self._idle_timeout = _IDLE_TIMEOUT
 
     async def run(self) -> None:
@@ -45,6 +51,9 @@ class NodeAgent:
         """
         backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
         needed_at = time.monotonic()
+        monitors = [asyncio.create_task(self._workers.monitor())]
+        if self._memory_threshold is not None:
+            monitors.append(asyncio.create_task(self._workers.guard_memory(self._memory_threshold)))
         try:
             while self._files.root.exists():
                 try:
@@ -66,6 +75,8 @@ class NodeAgent:
             logger.error("the controller refused this node: %s", rejection)
         finally:
             await self._workers.close()
+            for monitor in monitors:
+                monitor.cancel()
 
     async def _serve_connection(self, controller: MessageStream) -> None:
         self._controller, self._idle_timeout = controller, _IDLE_TIMEOUT
@@ -73,7 +84,7 @@ class NodeAgent:
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             while True:
-                await self._handle(unless_refused((await controller.receive())[0]))
+                self._handle(unless_refused((await controller.receive())[0]))
         except OSError as error:
             logger.info("lost the controller: %s", error)
         finally:
@@ -86,10 +97,10 @@ class NodeAgent:
             await asyncio.sleep(messages.HEARTBEAT_INTERVAL)
             self._send(messages.Heartbeat())
 
-    async def _handle(self, message: messages.Message) -> None:
+    def _handle(self, message: messages.Message) -> None:
         match message:
             case messages.Launch():
-                await self._workers.launch(message)
+                self._workers.launch(message)
             case messages.Adopt(worker):
                 self._workers.report(worker)
             case messages.Stop():

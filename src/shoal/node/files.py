@@ -3,10 +3,13 @@
 import os
 import shutil
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct, field
 
+from shoal.protocol.codec import decode
+from shoal.protocol.messages import WorkerReport
 from shoal.records.jobs import WorkerId
 
 
@@ -59,6 +62,11 @@ class NodeFiles:
     def report(self, worker: WorkerId) -> Path:
         """Return the path of the report on how a worker exited."""
         return self._of(worker, "exit")
+
+    def read_report(self, worker: WorkerId) -> WorkerReport | None:
+        with suppress(OSError, ValueError):
+            return decode(self.report(worker).read_bytes(), WorkerReport)
+        return None
 
     def scratch(self, worker: WorkerId) -> Path:
         """Return a temporary directory that the worker may create, removed when it ends."""

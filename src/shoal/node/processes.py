@@ -1,10 +1,11 @@
-"""Tracking, measuring and killing a process tree, with the descendants that have daemonized."""
+"""Tracking and killing a process tree, with the descendants that have daemonized."""
 
 import ctypes
 import os
 import signal
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -71,15 +72,49 @@ def kill_descendants_with(variable: str, value: str) -> None:
                 process.kill()
 
 
-def memory_above(limit: int) -> int | None:
-    """Return the bytes of memory that all descendants use, or None if that is within `limit`."""
-    descendants = psutil.Process().children(recursive=True)
-    # Resident size is cheap to read but counts shared pages once for each process.
-    for measure in (lambda p: p.memory_info().rss, lambda p: p.memory_full_info().pss):
-        used = 0
-        for process in descendants:
-            with suppress(psutil.Error):
-                used += measure(process)  # type: ignore[no-untyped-call]
-        if used <= limit:
-            return None
-    return used
+def descendants(pid: int) -> list[int]:
+    return [process.pid for process in _descendants(pid)]
+
+
+def kill_descendants(pid: int) -> bool:
+    """Send SIGKILL to all of a process's descendants. False if none of them was alive."""
+    found = _descendants(pid)
+    was_alive = not all(has_exited(process.pid) for process in found)
+    for process in found:
+        with suppress(psutil.Error):
+            process.kill()
+    return was_alive
+
+
+def kill_tree(pid: int) -> None:
+    """Send SIGKILL to a process's descendants, and then to the process."""
+    kill_descendants(pid)
+    with suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def has_exited(pid: int) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A process looks like a zombie as soon as its first thread has ended.
+        return bool(process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
+    except psutil.Error:
+        return True
+
+
+def others_running(module: str, directory: Path) -> list[int]:
+    """Return the processes of `python -m MODULE DIRECTORY` that do not descend from this one."""
+    ours = set(descendants(os.getpid()))
+    return [
+        process.pid
+        for process in psutil.process_iter(["cmdline"])
+        if (process.info["cmdline"] or [])[2:5] == ["-m", module, str(directory)]
+        and process.pid not in ours
+    ]
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return list(psutil.Process(pid).children(recursive=True))
+    except psutil.Error:
+        return []

@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 
 from shoal.errors import PeerLost, ShoalError
-from shoal.node import bundles, processes
+from shoal.node import bundles, freezes, limits, memory, processes
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
 from shoal.node.worker_variables import final_variables
@@ -31,11 +31,21 @@ _KILL_INTERVAL = 0.02
 # After a clean exit, helpers such as a `tee` get this long to write what they still hold.
 _LINGER = 0.5
 _READ_BYTES = 1 << 16
+# Enough to empty any pipe. A process that could not be killed may go on filling it.
+_LAST_READS = 1024
+# The fork server watches the agent too, but may be frozen with it.
+_AGENT_CHECK_INTERVAL = 5.0
+# A process that is stuck in a driver or a file system, or is another user's, outlives SIGKILL.
+KILL_TIMEOUT = 30.0
+UNKILLABLE = Exit(lost=True, reason="could not be killed, and may still be running")
 
 
 def supervise(files: NodeFiles, agent: Channel) -> None:
     """Run the worker that `agent` asks for, to its end, and report on it."""
-    launch = expect(agent.receive()[0], Launch)
+    try:
+        launch = expect(agent.receive()[0], Launch)
+    except ConnectionError:
+        return  # the worker was stopped, or the agent died, before it began
     port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
     try:
         if launch.is_shipped:
@@ -91,19 +101,25 @@ class _Supervisor:
             self._measure_at = time.monotonic() + _MEMORY_INTERVAL
         self._signalled = self._abandoned = False
         self._reason = ""
+        self._kills = 0
+        self._watchdog = freezes.AgentWatchdog(agent.socket, _AGENT_CHECK_INTERVAL)
 
     def watch(self) -> Exit:
         """Wait until the command and all its descendants have ended, and return how it exited."""
         while self.process.returncode is None or processes.has_children():
-            wait = min(self._term_at, self._kill_at, self._measure_at) - time.monotonic()
-            for descriptor, _ in self._poll.poll(min(max(wait, 0), 3600) * 1000):
+            if self._kills * _KILL_INTERVAL > KILL_TIMEOUT:
+                self._log.write(b"[shoal: a process of this worker could not be killed]\n", True)
+                break
+            due = min(self._term_at, self._kill_at, self._measure_at, self._watchdog.due)
+            for descriptor, _ in self._poll.poll(max(due - time.monotonic(), 0) * 1000):
                 self._handle(descriptor)
             self._act_on_deadlines()
         for descriptor in list(self._is_stderr):
             os.set_blocking(descriptor, False)
             with suppress(BlockingIOError):
-                while self._copy_output(descriptor):
-                    pass
+                for _ in range(_LAST_READS):
+                    if not self._copy_output(descriptor):
+                        break
         self._log.restore()
         return self._ending(self.process.returncode)
 
@@ -151,11 +167,13 @@ class _Supervisor:
         self._kill_at = 0
 
     def _act_on_deadlines(self) -> None:
+        self._watchdog.check_if_due()
         now = time.monotonic()
         if now >= self._measure_at:
             self._measure_at = now + _MEMORY_INTERVAL
             limit = self._launch.memory_limit
-            if self.process.returncode is None and (used := processes.memory_above(limit)):
+            used = memory.used_above(limit, processes.descendants(os.getpid()))
+            if used and self.process.returncode is None:
                 self._reason = (
                     f"was killed for using {format_size(used)} of memory, over its limit of "
                     f"{format_size(limit)} (raise --memory)"
@@ -164,10 +182,12 @@ class _Supervisor:
         if now >= self._kill_at:
             # Again and again, since a process can fork between being listed and being killed.
             self._kill_at, self._term_at = now + _KILL_INTERVAL, math.inf
+            self._kills += 1
             self._signal(signal.SIGKILL)
         elif now >= self._term_at:
             self._term_at = math.inf
             self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)  # a stopped process could not use its grace
 
     def _signal(self, number: signal.Signals) -> None:
         self._reap()
@@ -175,7 +195,9 @@ class _Supervisor:
         if processes.has_children():
             processes.signal_descendants(number)
 
-    def _ending(self, code: int) -> Exit:
+    def _ending(self, code: int | None) -> Exit:
+        if code is None:
+            return UNKILLABLE
         if self._abandoned:
             return Exit(lost=True, reason="ended with its node's agent")
         output = ""
@@ -196,6 +218,8 @@ def _explain(error: Exception, launch: Launch) -> str:
     program = launch.command[0]
     if isinstance(error, ShoalError):
         return f"could not start: {error}"
+    if limits.is_out_of_processes(error):
+        return f"could not start on its node: {limits.too_few_processes(limits.job_size(launch))}"
     if not os.path.isdir(launch.directory):
         return (
             f"could not start: the directory {launch.directory!r} does not exist on its node. "

@@ -1,38 +1,29 @@
-"""The agent's table of its node's workers, and its connections to their supervisors."""
+"""The agent's table of its node's workers."""
 
 import asyncio
+import errno
 import os
-import shutil
-import signal
-import socket
-import subprocess
-import sys
+import resource
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from shoal.node import processes
+from shoal.node import freezes, limits, memory, processes
 from shoal.node.files import NodeFiles
+from shoal.node.fork_client import MAX_REQUESTS, ForkClient
 from shoal.node.ports import ReservedPort
+from shoal.node.running_worker import RunningWorker
 from shoal.node.worker_variables import worker_variables
-from shoal.protocol import environment
-from shoal.protocol.codec import decode
-from shoal.protocol.framing import expect
 from shoal.protocol.messages import Launch, Stop, WorkerReport
-from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import Exit, WorkerId
+from shoal.util.open_files import raise_open_files_limit
+from shoal.util.units import format_size
 
-
-@dataclass
-class _Running:
-    """A running worker: its latest report, and the connection to the process that supervises it."""
-
-    report: WorkerReport
-    supervisor: MessageStream
-    task: asyncio.Task[None] | None = None
+_MEMORY_INTERVAL = 0.1
+# The agent acts this fraction of the node's memory before the engine would.
+_MEMORY_MARGIN = 0.03
 
 
 class Workers:
@@ -50,9 +41,13 @@ class Workers:
         self._import_path = import_path
         self._files = files
         self._send_report = send_report
-        self._running: dict[WorkerId, _Running] = {}
+        self._running: dict[WorkerId, RunningWorker] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._unwritten: dict[WorkerId, WorkerReport] = {}  # exit reports that are not on disk
-        self._start_fork_server()
+        self._forks = ForkClient(files, open_files=raise_open_files_limit())
+        # Descriptors that workers may not use up, or the agent could not even read a log.
+        self._reserved_files = len(os.listdir("/proc/self/fd")) + MAX_REQUESTS + 4
+        self._ports = 0
 
     @property
     def running(self) -> list[WorkerId]:
@@ -61,94 +56,111 @@ class Workers:
     def is_running(self, worker: WorkerId) -> bool:
         return worker in self._running
 
-    async def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Launch) -> None:
         worker = launch.worker
         if worker in self._running or worker in self._unwritten or self._files.log(worker).exists():
             self.report(worker)
             return
-        with ExitStack() as cleanup:
-            try:
-                self._files.job(worker.job).mkdir(parents=True, exist_ok=True)
-                self._files.log(worker).touch()
-                port = (
-                    cleanup.enter_context(closing(ReservedPort())).port if launch.pick_port else 0
-                )
-                supervisor = cleanup.enter_context(closing(await self._new_supervisor()))
-            except OSError as error:
-                ending = Exit(never_started=True, reason=f"could not start on its node: {error}")
-                self._end(WorkerReport(worker, exit=ending))
-                return
-            variables = worker_variables(launch, self._files, self._import_path, port)
-            supervisor.send(replace(launch, environment=variables))
-            running = self._running[worker] = _Running(WorkerReport(worker), supervisor)
-            running.task = asyncio.create_task(self._watch(running, cleanup.pop_all()))
+        running = self._running[worker] = RunningWorker(self._files, worker)
+        self._ports += launch.pick_port
+        has_room = self._files_in_use() <= resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        task = asyncio.create_task(self._run(running, launch, has_room))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def report(self, worker: WorkerId) -> None:
         """Send the controller a worker's latest report. An unknown worker is reported as lost."""
         if worker in self._running:
             self._send_report(self._running[worker].report)
             return
-        report = self._unwritten.get(worker)
-        with suppress(OSError, ValueError):
-            report = decode(self._files.report(worker).read_bytes(), WorkerReport)
+        report = self._unwritten.get(worker) or self._files.read_report(worker)
         lost = Exit(lost=True, reason="was not found when its node came back")
         self._send_report(report or WorkerReport(worker, exit=lost))
 
     def stop(self, stop: Stop) -> None:
         if running := self._running.get(stop.worker):
-            running.supervisor.send(stop)
+            running.stop(stop)
 
     async def close(self) -> None:
-        """End every worker at once, and wait until they are gone."""
-        tasks = [running.task for running in self._running.values() if running.task]
+        """End every worker at once, and wait until they are gone. `monitor` bounds the wait."""
         for running in self._running.values():
-            running.supervisor.write_eof()
-        await asyncio.gather(*tasks)
-        self._fork_server_socket.close()
-        self._fork_server.wait()
+            running.abandon()
+        await asyncio.gather(*self._tasks)
+        self._forks.close()
 
-    async def _watch(self, running: _Running, cleanup: ExitStack) -> None:
-        report, supervisor = running.report, running.supervisor
-        with cleanup:
-            try:
-                while (
-                    report := expect((await supervisor.receive())[0], WorkerReport)
-                ).exit is None:
-                    running.report = report
-                    self._send_report(report)
-            except OSError:
-                # The fork server does this too, and more thoroughly, unless it was killed as well.
-                if report.pid is not None:
-                    with suppress(OSError):
-                        os.killpg(report.pid, signal.SIGKILL)
-                scratch = self._files.scratch(report.worker)
-                processes.kill_descendants_with(environment.SCRATCH, str(scratch))
-                shutil.rmtree(scratch, ignore_errors=True)
-                reason = "was killed, because the process that watched it died"
-                report = replace(report, exit=Exit(signal=int(signal.SIGKILL), reason=reason))
-        del self._running[report.worker]
-        self._end(report)
+    async def monitor(self) -> None:
+        """Kill the fork servers and supervisors that are frozen, until cancelled."""
+        await asyncio.sleep(freezes.CHECK_INTERVAL)
+        # Those of an earlier agent end by themselves, unless they are frozen.
+        earlier = processes.others_running("shoal.node.fork_server", self._files.root)
+        timers = [freezes.FreezeTimer(pid) for pid in earlier]
+        while True:
+            self._forks.check()
+            for running in self._running.values():
+                running.check()
+            for timer in timers:
+                if timer.check() > freezes.SHORT_TIMEOUT:
+                    processes.kill_tree(timer.pid)
+            await asyncio.sleep(freezes.CHECK_INTERVAL)
 
-    def _end(self, report: WorkerReport) -> None:
-        if not self._files.report(report.worker).exists():
-            self._unwritten[report.worker] = report
+    async def guard_memory(self, threshold: float) -> None:
+        """Kill the largest worker whenever the node's memory nears the fraction `threshold`."""
+        while True:
+            await asyncio.sleep(_MEMORY_INTERVAL)
+            if self._running and not any(each.kill_reason for each in self._running.values()):
+                used, total = memory.node_usage()
+                if used > (threshold - _MEMORY_MARGIN) * total and not self._free_memory(total):
+                    await asyncio.sleep(freezes.CHECK_INTERVAL)  # measuring workers is costly
+
+    def _free_memory(self, total: int) -> bool:
+        """Kill the largest worker. False if the workers are too small to be what fills the node."""
+        sizes = {
+            (running, pid): memory.used_by(processes.descendants(pid))
+            for running in self._running.values()
+            if (pid := running.supervisor_pid) is not None
+        }
+        if sum(sizes.values()) < _MEMORY_MARGIN * total:
+            return False
+        running, pid = largest = max(sizes, key=sizes.__getitem__)
+        running.kill_reason = (
+            f"was killed because its node was running out of memory. It was the largest worker "
+            f"there, with {format_size(sizes[largest])} of {format_size(total)} (use less, or "
+            "reserve it with --memory)"
+        )
+        processes.kill_descendants(pid)
+        return True
+
+    async def _run(self, running: RunningWorker, launch: Launch, has_room: bool) -> None:
+        worker = launch.worker
+        try:
+            with ExitStack() as cleanup:
+                self._files.job(worker.job).mkdir(parents=True, exist_ok=True)
+                self._files.log(worker).touch()
+                if not has_room:
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                port = (
+                    cleanup.enter_context(closing(ReservedPort())).port if launch.pick_port else 0
+                )
+                variables = worker_variables(launch, self._files, self._import_path, port)
+                launch = replace(launch, environment=variables)
+                report = await running.run(launch, self._forks, self._send_report)
+        except OSError as error:
+            reason = f"could not start on its node: {self._explain(error, launch)}"
+            report = WorkerReport(worker, exit=Exit(never_started=True, reason=reason))
+        del self._running[worker]
+        self._ports -= launch.pick_port
+        if running.kill_reason or not self._files.report(worker).exists():
+            self._unwritten[worker] = report
         self._send_report(report)
 
-    async def _new_supervisor(self) -> MessageStream:
-        if self._fork_server.poll() is not None:
-            self._fork_server_socket.close()
-            self._start_fork_server()
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._fork_server_socket, [b"w"], [theirs.fileno()])
-        return MessageStream(*await asyncio.open_unix_connection(sock=ours))
+    def _files_in_use(self) -> int:
+        return self._reserved_files + self._ports + len(self._running)
 
-    def _start_fork_server(self) -> None:
-        self._fork_server_socket, theirs = socket.socketpair()
-        with theirs:
-            arguments = [str(self._files.root), str(theirs.fileno())]
-            self._fork_server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shoal.node.fork_server", *arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+    def _explain(self, error: OSError, launch: Launch) -> str:
+        if error.errno == errno.EMFILE:
+            started = sum(worker.job == launch.worker.job for worker in self._running)
+            to_come = limits.job_size(launch) - started
+            return limits.too_few_open_files(self._files_in_use() + to_come)
+        if limits.is_out_of_processes(error):
+            return limits.too_few_processes(limits.job_size(launch))
+        return str(error)

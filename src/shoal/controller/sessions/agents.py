@@ -8,7 +8,7 @@ from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
 from shoal.lifecycle import AdoptWorker, Effects, StartWorker, StopWorker
-from shoal.protocol import messages
+from shoal.protocol import handshake, messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
 from shoal.protocol.streams import MessageStream
@@ -37,7 +37,9 @@ class AgentSessions:
 
     async def serve(self, name: str, agent: MessageStream) -> None:
         """Handle the messages of node `name`'s agent, until it disconnects or is replaced."""
-        inventory = expect((await agent.receive())[0], messages.Inventory)
+        async with asyncio.timeout(handshake.TIMEOUT):
+            inventory = expect((await agent.receive())[0], messages.Inventory)
+        reports = await self._ask_after_given_up(name, agent)
         if (node := self._node_tracker.nodes.get(name)) is None:
             agent.send(messages.Refused(f"the cluster has no node named {name!r}"))
             return
@@ -47,6 +49,8 @@ class AgentSessions:
         self._node_tracker.connected(node, agent, inventory)
         reads = self._reads[agent] = {}
         try:
+            for report in reports:
+                self._handle_message(report, b"", reads)
             self._send_deletions([agent])
             while True:
                 message, payload = await agent.receive()
@@ -101,6 +105,25 @@ class AgentSessions:
                 node.agent = None
                 agent.send(messages.ExitWhenIdle())
                 agent.close()
+
+    async def _ask_after_given_up(
+        self, name: str, agent: MessageStream
+    ) -> list[messages.WorkerReport]:
+        """Return the reports of a returning node, up to those on the workers lost with it.
+
+        They are needed before the node takes work, or it would be given what it has finished.
+        """
+        unanswered = set(self._cluster.given_up_on(name))
+        for worker in unanswered:
+            agent.send(messages.Adopt(worker))
+        reports = []
+        while unanswered:
+            async with asyncio.timeout(handshake.TIMEOUT):
+                message, _ = await agent.receive()
+            if isinstance(message, messages.WorkerReport):
+                unanswered.discard(message.worker)
+                reports.append(message)
+        return reports
 
     def _send_deletions(self, agents: list[MessageStream]) -> None:
         store = self._committer.store

@@ -1,0 +1,116 @@
+"""The agent's side of the fork server: starting it, asking it for supervisors, and replacing it."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+
+from shoal.node import freezes, processes
+from shoal.node.files import NodeFiles
+from shoal.node.fork_server import FORK_AND_REPLY, REPLY
+from shoal.protocol.streams import MessageStream
+
+logger = logging.getLogger(__name__)
+
+# So few requests always fit in the socket, so sending one to a frozen server does not block.
+MAX_REQUESTS = 8
+_MAX_TRIES = 5
+_REPLY_TIMEOUT = 120.0
+
+
+class ForkClient:
+    """Gets supervisors from a fork server, and replaces a server that is dead or frozen.
+
+    Workers get `open_files` as their soft limit on open files.
+    """
+
+    def __init__(self, files: NodeFiles, open_files: int) -> None:
+        self._files = files
+        self._open_files = open_files
+        self._requests = asyncio.Semaphore(MAX_REQUESTS)
+        self._unanswered = 0
+        self._start()
+
+    async def new_supervisor(self) -> tuple[int, MessageStream]:
+        """Return the pid of a new supervisor, which waits for its `Launch`, and a connection to it.
+
+        Raises OSError if none can be forked.
+        """
+        async with self._requests:
+            for _ in range(_MAX_TRIES):
+                with suppress(ConnectionError):
+                    return await self._request()
+                self._replace_if_hung_up()
+        raise OSError(f"its fork server keeps dying. See {self._files.agent_log}")
+
+    def check(self) -> None:
+        """Kill the server if it is frozen or does not answer. Call it once per interval."""
+        self._silent_for = self._silent_for + freezes.CHECK_INTERVAL if self._unanswered else 0.0
+        if self._timer.check() > freezes.SHORT_TIMEOUT or self._silent_for > _REPLY_TIMEOUT:
+            logger.warning("the fork server is frozen, and is replaced")
+            self._server.kill()
+            # The next one starts at once, since it watches the agent. A request tries again.
+            with suppress(OSError):
+                self._restart()
+
+    def close(self) -> None:
+        """End the server, once no supervisor is left."""
+        self._socket.close()
+        try:
+            self._server.wait(freezes.SHORT_TIMEOUT)
+        except subprocess.TimeoutExpired:
+            processes.kill_tree(self._server.pid)
+
+    async def _request(self) -> tuple[int, MessageStream]:
+        if self._server.poll() is not None:
+            self._restart()
+        ours, theirs = socket.socketpair()
+        with ExitStack() as on_error:
+            on_error.enter_context(ours)
+            with theirs:
+                socket.send_fds(self._socket, [FORK_AND_REPLY], [theirs.fileno()])
+            ours.setblocking(False)
+            self._unanswered += 1
+            try:
+                reply = await asyncio.get_running_loop().sock_recv(ours, REPLY.size)
+            finally:
+                self._unanswered -= 1
+            if not reply:
+                raise ConnectionError("the fork server died")
+            self._silent_for = 0.0
+            (pid,) = REPLY.unpack(reply)
+            if pid < 0:
+                raise OSError(-pid, os.strerror(-pid))
+            stream = MessageStream(*await asyncio.open_unix_connection(sock=ours))
+            on_error.pop_all()
+        return pid, stream
+
+    def _replace_if_hung_up(self) -> None:
+        """Replace a server that has closed its socket, even if its exit cannot be seen yet."""
+        with suppress(BlockingIOError):
+            with suppress(ConnectionError):
+                self._socket.recv(1, socket.MSG_DONTWAIT)
+            self._server.kill()
+            self._restart()
+
+    def _restart(self) -> None:
+        old = self._socket
+        self._start()
+        old.close()
+
+    def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs, ExitStack() as on_error:
+            on_error.enter_context(ours)
+            arguments = map(str, [self._files.root, theirs.fileno(), self._open_files])
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shoal.node.fork_server", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+            on_error.pop_all()
+        self._socket, self._timer = ours, freezes.FreezeTimer(self._server.pid)
+        self._silent_for = 0.0
