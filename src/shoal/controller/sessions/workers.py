@@ -50,7 +50,7 @@ class WorkerSessions:
         """Serve one connection from a worker. Its first message says what the worker wants."""
         message, _ = await stream.receive()
         if not self._cluster.find(worker):
-            stream.send(_SUPERSEDED)
+            self._refuse(worker, stream)
             return
         match message:
             case messages.Subscribe():
@@ -98,6 +98,12 @@ class WorkerSessions:
                     _RECONNECT_TIMEOUT, self._report_if_gone, worker
                 )
 
+    def _refuse(self, worker: WorkerId, stream: MessageStream) -> None:
+        """Tell a worker that it has been given up."""
+        stream.send(_SUPERSEDED)
+        self._cluster.worker_refused(clock.now(), worker)
+        self._committer.changed()
+
     def _report_if_gone(self, worker: WorkerId) -> None:
         """Report a worker as disconnected, unless it has reconnected.
 
@@ -117,7 +123,7 @@ class WorkerSessions:
             view = self._cluster.view(job) if job in self._cluster.jobs else None
             for worker, subscriber in self._subscribers[job].items():
                 if view is None or not self._cluster.find(worker):
-                    subscriber.stream.send(_SUPERSEDED)
+                    self._refuse(worker, subscriber.stream)
                     subscriber.stream.close()
                 elif (
                     update := messages.ViewUpdate(view, subscriber.last_serial)
