@@ -1,37 +1,13 @@
-"""Counting a machine's GPUs under CUDA_VISIBLE_DEVICES, and which of them a worker sees."""
+"""On a real GPU: that shoal counts GPUs as CUDA does, and which of them a worker sees."""
 
 import shutil
 import subprocess
 import sys
 
-import pynvml
 import pytest
 from support.cli import shoal_run
 
 from shoal.engines.machine import count_gpus
-
-LISTS = {
-    None: 2,
-    "": 0,
-    "1": 1,
-    "1, 0": 2,
-    "-1": 0,
-    "0,-1,1": 1,
-    "0,1,2,3": 2,
-    "5,0": 0,
-    "NoDevFiles": 0,
-    "GPU-8932f937,MIG-6b1e": 2,
-}
-
-
-@pytest.mark.parametrize("visible", LISTS)
-def test_a_list_of_gpus_ends_at_the_first_that_does_not_exist(visible, monkeypatch):
-    for name, result in {"nvmlInit": None, "nvmlShutdown": None, "nvmlDeviceGetCount": 2}.items():
-        monkeypatch.setattr(pynvml, name, lambda result=result: result)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert count_gpus() == LISTS[visible]
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support.cli import wait_until
 from support.cluster import Cluster, cluster_up
 from support.engine_contract import QUEUES, EngineContract, up_nodes
+from support.stand_in_gpus import UUIDS, with_gpus
 
 from benchmarks.support import loopback
 from shoal.engines.ray import placement_groups
@@ -134,6 +135,33 @@ class TestRay(EngineContract):
         ended = cluster.wait(job)
         assert ended.state == "succeeded"
         machines.remove(ended.workers[0].node)
+
+    def test_a_node_gives_uuids_and_its_own_variables(self, cluster, machines, tmp_path):
+        own = {"CUDA_VISIBLE_DEVICES": "3,GPU-b", "SHOAL_NODE_VARIABLES": "NIC,LIB"}
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (with_gpus(tmp_path) | own | {"NIC": "n", "LIB": "n"}).items():
+                patch.setenv(name, value)
+            machines.add(num_gpus=2, labels={"shoal/label": "cards"})
+        wait_until(lambda: any(node.label == "cards" for node in up_nodes(cluster).values()))
+        flags = {"workers": 2, "gpus": 1, "node_label": "cards", "env": {"LIB": "mine"}}
+        job = cluster.submit("echo $CUDA_VISIBLE_DEVICES $SHOAL_GPUS $NIC $LIB", **flags)
+        ended = cluster.wait(job)
+        visible, *rest = cluster.client.logs(job, 1).split()
+        machines.remove(ended.workers[0].node)
+        assert sorted(visible.split(",")) == [UUIDS[1], UUIDS[3]]
+        assert rest == ["1", "n", "mine"]
+
+    def test_a_job_from_a_ray_task_gets_none_of_rays_variables(self, cluster):
+        @ray.remote
+        def submit(address, token):
+            import shoal
+
+            return shoal.Client(address, token).submit(["env", "-0"], cpus=2)
+
+        job = cluster.wait(ray.get(submit.remote(cluster.address, cluster.token))).id
+        found = dict(line.split("=", 1) for line in cluster.client.logs(job).split("\0") if line)
+        assert found["OMP_NUM_THREADS"] == "2"
+        assert {name for name in found.keys() - os.environ.keys() if "RAY" in name} == set()
 
     def test_workers_import_the_shoal_that_ray_shipped(self, cluster):
         job = cluster.submit([sys.executable, "-c", "import shoal; print(shoal.__file__)"])

@@ -34,12 +34,7 @@ class LocalGpus:
         self._node_tracker = node_tracker
         self._warns = warns
         self._is_first = True
-        self._held: dict[tuple[str, int], Worker] = {
-            (job.id, worker.slot): worker
-            for job in self._cluster.jobs.values()
-            for worker in job.holding.values()
-            if worker.gpus
-        }
+        self._held: dict[tuple[str, int], Worker] = {}
         committer.preparers.append(self._name_gpus)
 
     def declare(self, specs: Sequence[NodeSpec]) -> None:
@@ -48,6 +43,12 @@ class LocalGpus:
         If they have more GPUs than the machine, a reload raises ConfigError. The first call cuts
         them down and warns, so that running jobs are adopted even after a GPU has failed.
         """
+        self._held = {
+            (job.id, worker.slot): worker
+            for job in self._cluster.jobs.values()
+            for worker in job.holding.values()
+            if worker.gpus
+        }
         wanted = sum(spec.resources.gpus for spec in specs)
         if wanted or self._held or (self._warns and self._is_first):
             machine = MachineGpus()
@@ -119,7 +120,7 @@ class LocalGpus:
             for key, worker in effects.workers.items()
             if key in self._held or worker.gpus
         }
-        if not changed:
+        if not changed or self._is_first:
             return
         self._held = {key: worker for key, worker in (self._held | changed).items() if worker.gpus}
         busy = {name for name, _ in self._holdings()}
