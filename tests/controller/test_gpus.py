@@ -75,7 +75,7 @@ def test_a_restart_with_another_list_gives_only_gpus_of_that_list(tmp_path):
         assert "4 GPUs in all, and CUDA_VISIBLE_DEVICES=2,3 allows 2" in cluster.log
         with pytest.raises(ShoalError, match="GPU"):
             cluster.submit("true", workers=4, gpus=1, node_label="a")
-        script = "echo $CUDA_VISIBLE_DEVICES; until [ -e fail ]; do sleep 0.05; done; rm fail; false"
+        script = "echo $CUDA_VISIBLE_DEVICES; until rm fail 2>&-; do sleep 0.05; done; false"
         old = cluster.submit(script, gpus=1, node_label="a", max_restarts=1)
         assert seen(cluster, old) == [C]
         cluster.env["CUDA_VISIBLE_DEVICES"] = "GPU-a,1"

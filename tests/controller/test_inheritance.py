@@ -2,8 +2,10 @@
 
 import json
 import os
+import sqlite3
 import stat
 import sys
+from contextlib import closing
 
 import httpx
 import pytest
@@ -111,10 +113,22 @@ def test_files_follow_the_submitters_umask(cluster):
         assert stat.S_IMODE((cluster.directory / name).stat().st_mode) == mode
 
 
+def test_not_even_env_gives_a_job_the_token(cluster):
+    assert "SHOAL_TOKEN" not in variables(cluster, env={"SHOAL_TOKEN": "secret"})
+
+
+def test_an_ended_job_keeps_neither_names_nor_values_of_env(cluster):
+    cluster.wait(job := cluster.submit("true", env={"PRIVATE_NAME": "PRIVATE_VALUE"}))
+    with closing(sqlite3.connect(cluster.home / "shoal.db")) as db:
+        (record,) = db.execute("SELECT record FROM specs WHERE job = ?", [job]).fetchone()
+    assert b"PRIVATE" not in record
+
+
 def test_a_job_posted_with_only_an_environment_gets_it(cluster):
     body = {"command": PRINT, "mode": "independent", "environment": {"RANK": "5"}}
     options = {"headers": {"Authorization": f"Bearer {cluster.token}"}, "trust_env": False}
-    job = httpx.post(f"{cluster.address}/jobs", json=body, timeout=TIMEOUT, **options).json()
+    url = f"{cluster.address}/api/v1/jobs"
+    job = httpx.post(url, json=body, timeout=TIMEOUT, **options).json()
     assert json.loads(output(cluster, job))["RANK"] == "5"
 
 

@@ -118,14 +118,12 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("no command was given. Put it after --, as in: -- python x.py")
         if any(not name or "=" in name for name in self.environment):
             raise InvalidArgument("the name of an environment variable is empty or holds '='.")
-        if len(self.environment.keys() & self.explicit_variables) < len(self.explicit_variables):
-            raise InvalidArgument("explicit_variables must name variables of environment, once.")
         text = "".join(
             [*self.command, self.directory, *self.environment, *self.environment.values()]
         )
         if "\0" in text:
             raise InvalidArgument("a command and its environment cannot hold a NUL character.")
-        if len(text) > MAX_COMMAND_BYTES:
+        if max(len(text), len("=".join(self.explicit_variables))) > MAX_COMMAND_BYTES:
             raise InvalidArgument(
                 f"the command and its environment exceed {format_size(MAX_COMMAND_BYTES)}. "
                 "Pass large inputs in a file."

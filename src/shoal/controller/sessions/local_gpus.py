@@ -11,7 +11,6 @@ from shoal.controller.storage.committer import Committer
 from shoal.errors import ConfigError
 from shoal.lifecycle import Effects, Worker
 from shoal.node.gpus import MachineGpus
-from shoal.records.jobs import WorkerState
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.util.units import counted
@@ -35,6 +34,7 @@ class LocalGpus:
         self._warns = warns
         self._is_first = True
         self._held: dict[tuple[str, int], Worker] = {}
+        self._attempts: dict[tuple[str, int], int] = {}  # of each worker in `_held`, as last seen
         committer.preparers.append(self._name_gpus)
 
     def declare(self, specs: Sequence[NodeSpec]) -> None:
@@ -49,6 +49,7 @@ class LocalGpus:
             for worker in job.holding.values()
             if worker.gpus
         }
+        self._attempts = {key: worker.attempt for key, worker in self._held.items()}
         wanted = sum(spec.resources.gpus for spec in specs)
         if wanted or self._held or (self._warns and self._is_first):
             machine = MachineGpus()
@@ -124,13 +125,15 @@ class LocalGpus:
             return
         self._held = {key: worker for key, worker in (self._held | changed).items() if worker.gpus}
         busy = {name for name, _ in self._holdings()}
-        for _, worker in sorted(changed.items()):
+        for key, worker in sorted(changed.items()):
+            restarts = self._attempts.pop(key, None) != worker.attempt
             if worker.allocation is None:
                 continue
+            self._attempts[key] = worker.attempt
             own, count = self._node_tracker.specs[worker.node].gpu_names, len(worker.gpus)
             held = worker.external_gpus or ()
             # A worker that restarts in place gives up a GPU that its node has lost meanwhile.
-            if not held or (worker.state is WorkerState.PENDING and not set(held) <= set(own)):
+            if not held or (restarts and not set(held) <= set(own)):
                 idle = [name for name in own if name in held or name not in busy]
                 assert held or len(idle) >= count
                 worker.external_gpus = tuple(idle[:count]) if len(idle) >= count else held
