@@ -64,7 +64,8 @@ class Store:
             stored = self._setting("clock")
             self.clock_anchor = decode(stored.encode(), clock.Anchor) if stored else None
         record_mark(home, self._mark)
-        self._files = file_identities(home)
+        # A database that is not durable is never opened again, so it can do without its names.
+        self._files = file_identities(home) if durable else {}
         self._eraser = Eraser(self._db)
 
     def close(self) -> None:
@@ -75,8 +76,9 @@ class Store:
 
         SQLite would go on writing to the old file, which the next controller would not find.
         """
-        for path, identity in file_identities(self._home).items():
-            if identity != self._files[path]:
+        found = file_identities(self._home) if self._files else {}
+        for path, identity in self._files.items():
+            if found[path] != identity:
                 raise Unavailable(
                     f"{path} was deleted, moved or replaced while the controller ran. Running "
                     "workers go on. Put it back if you can, and run `shoal up` again."
