@@ -46,7 +46,7 @@ class Presence(Struct, frozen=True, kw_only=True, omit_defaults=True):
     holds_state: bool = field(name="holds_state", default=False)
     # Set while it trains: the point from which it began.
     start: Reached | None = field(name="start", default=None)
-    # Set while it sends heartbeats: the job's `round_timeout`.
+    # Set while it iterates: the job's `round_timeout`.
     timeout: float | None = field(name="timeout", default=None)
     # The last iteration that it had to abandon.
     begun: Reached | None = field(name="begun", default=None)

@@ -16,12 +16,14 @@ from shoal.scheduler.admission import Admission
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.allocate.cycle import SchedulingCycle
 from shoal.scheduler.allocate.dispatch import dispatch
+from shoal.scheduler.forecast import Forecast, Outlook
 from shoal.scheduler.model import Allocation, Request, Victim
-from shoal.scheduler.pending_reasons import explain
+from shoal.scheduler.pending_reasons import explain, would_be_preempted
 from shoal.scheduler.policy import Policy
 from shoal.scheduler.preemption import Preemptor
 from shoal.scheduler.queue_mapping import find_queues
 from shoal.scheduler.queue_status import queue_statuses
+from shoal.scheduler.state.copying import copy_state
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_shares import mentioned_labels
 from shoal.scheduler.state.records import SchedulerJob, SchedulerNode
@@ -47,6 +49,7 @@ class Scheduler:
         self._changes_scheduled = -1  # the state's count of changes at the last scheduling cycle
         self._now = 0.0
         self._reservations: dict[str, tuple[int, list[BackfillReservation]]] = {}
+        self._forecast: Forecast | None = None
 
     @property
     def policy(self) -> Policy:
@@ -222,19 +225,41 @@ class Scheduler:
         return self._preemptor.next_round_at()
 
     @property
+    def round_effort(self) -> int:
+        """The work of the last preemption round, in candidates examined."""
+        return self._preemptor.effort
+
+    @property
     def observed(self) -> list[Victim]:
-        """The victims that the last preemption round would have stopped, under `observe_only`."""
-        return self._preemptor.observed
+        """The workers that preemption would stop for pending jobs, but for `observe_only`."""
+        state = self._state
+        return [
+            victim
+            for victim in self._preemptor.observed
+            if victim.allocation.serial in state.workers
+            and victim.for_job in state.jobs
+            and state.jobs[victim.for_job].at_most
+        ]
 
     # Questions
 
     def explain(self, job: str, now: float) -> Why:
         """Return why a job is pending, with an estimated start if time limits give one."""
         record = self._state.jobs[job]
-        reservations = self._reservations_on(self._state.home(record))
-        return explain(
-            self._state, record, self._admission.obstacle(record.request), reservations, now
+        why = explain(
+            self._state,
+            record,
+            self._admission.obstacle(record.request),
+            self._reservations_on(self._state.home(record)),
+            self.observed,
+            lambda: self._outlook(record, now),
+            now,
         )
+        return replace(why, message=why.message + self.would_be_preempted(job))
+
+    def would_be_preempted(self, job: str) -> str:
+        """Return a sentence, after a space, on what `observe_only` spares a job, or else ""."""
+        return would_be_preempted(job, self.observed)
 
     def reservations(self, job: str) -> list[Reservation]:
         """Return the nodes that are reserved for a pending job, by preemption or for backfill."""
@@ -271,13 +296,26 @@ class Scheduler:
         changes, reservations = self._reservations.get(partition.label, (-1, []))
         if changes != self._state.changes:
             self._state.refresh()
-            reservations = (
-                SchedulingCycle(self._state, partition, self._now, dry=True)
-                .run()
-                .reservations.on_nodes
-            )
+            # The order of equally free nodes breaks ties, and a question must not change it.
+            order = {amount: dict(nodes) for amount, nodes in partition.by_available.items.items()}
+            cycle = SchedulingCycle(self._state, partition, self._now, dry=True).run()
+            partition.by_available.items.update(order)
+            reservations = cycle.reservations.on_nodes
             self._reservations[partition.label] = self._state.changes, reservations
         return reservations
+
+    def _outlook(self, job: SchedulerJob, now: float) -> Outlook:
+        if self._forecast is None or not self._forecast.is_current(now):
+            self._forecast = Forecast(self._state, self._copy, now)
+        return self._forecast.outlook(job)
+
+    def _copy(self, jobs: list[SchedulerJob]) -> tuple["Scheduler", SchedulerState]:
+        """Return a scheduler that carries on from this one with only these jobs, and its state."""
+        copy, state = Scheduler(), copy_state(self._state, jobs)
+        copy._state, copy._admission = state, Admission(state)
+        copy._preemptor = self._preemptor.copy_for(state)
+        copy._changes_scheduled = self._changes_scheduled
+        return copy, state
 
     def _cluster_changed(self) -> None:
         self._admission = Admission(self._state)

@@ -1,19 +1,21 @@
 """Explanations of why a job is pending, based on the same checks that the scheduler applies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice, takewhile
 
 from shoal.records.scheduling import Why
 from shoal.resources import Resources
-from shoal.scheduler.allocate.backfill_planning import earliest_start, headroom_at
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
+from shoal.scheduler.forecast import EXIT_TIME, Outlook, nominee_start
+from shoal.scheduler.model import Victim
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState, user_cap
 from shoal.scheduler.state.records import SchedulerJob
 from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
-_MAX_AHEAD = 100  # the most jobs ahead that are listed, or simulated for an estimate
+_MAX_AHEAD = 100  # the most jobs ahead that are listed
 
 
 def explain(
@@ -21,12 +23,14 @@ def explain(
     job: SchedulerJob,
     obstacle: str | None,
     reservations: Sequence[BackfillReservation],
+    observed: Sequence[Victim],
+    forecast: Callable[[], Outlook],
     now: float,
 ) -> Why:
     """Return why the job is pending, which jobs are ahead of it, and when it should start.
 
     `obstacle` is why it could never run, if so. `reservations` are the backfill reservations in its
-    node partition.
+    node partition, and `observed` the workers that preemption would stop but for `observe_only`.
     """
     request, partition = job.request, state.home(job)
     if not job.at_most:
@@ -47,54 +51,70 @@ def explain(
         leaving = [
             w for node in job.nomination for w in node.workers.values() if w.leaves_by < math.inf
         ]
-        jobs = _name_jobs([worker.job for worker in leaving])
-        due = max([now, *(worker.leaves_by for worker in leaving)])
+        jobs = _name_jobs([worker.job.request.job for worker in leaving])
+        due = nominee_start(state, job, now) + EXIT_TIME
         message = f"{asks}. The resources are reserved for it" + (
             f" while {jobs} must leave" if jobs else ""
         )
         return Why(
             reason="preempting",
-            message=message + _estimate_sentence(job, due, now),
-            estimated_start=due,
+            message=f"{message}.{_estimate_sentence(job, due, now)}",
+            estimated_start=due if due < math.inf else None,
         )
 
-    ahead = _jobs_ahead(partition, job, reservations)
-    reason, obstacle, due = _blocking_limit(state, partition, job) or _shortage(
+    reason, obstacle = _blocking_limit(state, partition, job) or _shortage(
         partition, job, reservations
     )
-    if due < math.inf and len(ahead) <= _MAX_AHEAD:
-        due = max(due, earliest_start(partition, job, ahead, now))
-    else:
-        due = math.inf
-    message = f"{asks}, but {obstacle}"
-    if ahead:
+    outlook = forecast()
+    ahead, count = outlook.ahead, len(outlook.ahead)
+    if not outlook.is_complete:
+        ahead = list(dict.fromkeys(ahead + _first_in_order(partition, job, reservations)))
+        count = max(len(ahead), partition.leaf(job).pending_jobs.count_before(job))
+    message = f"{asks}, but {obstacle}."
+    if count:
+        jobs = f"{'' if outlook.is_complete else 'At least '}{counted(count, 'job')}"
+        message += f" {jobs} {'is' if count == 1 else 'are'} ahead of it."
+    if victims := [victim.allocation.job for victim in observed if victim.for_job == request.job]:
         message += (
-            f". {counted(len(ahead), 'job')} {'is' if len(ahead) == 1 else 'are'} ahead of it"
+            f" As preemption only observes, it does not get the {counted(len(victims), 'worker')} "
+            f"of {_name_jobs(victims)} that would be stopped for it."
         )
-    if reason == "resources" and (remark := _why_borrowers_stay(state, partition, job)):
-        message += f". {remark}"
+    elif reason == "resources" and (remark := _why_borrowers_stay(state, partition, job)):
+        message += f" {remark}."
+    due = max(now, outlook.start)
+    condition = ", if jobs run to their time limits and no more are submitted"
     return Why(
         reason=reason,
-        message=message + _estimate_sentence(job, due, now),
-        jobs_ahead=[other.request.job for other in ahead[:_MAX_AHEAD]],
+        message=message + _estimate_sentence(job, due, now, condition),
+        jobs_ahead=ahead[:_MAX_AHEAD],
         estimated_start=due if due < math.inf else None,
+    )
+
+
+def would_be_preempted(job: str, observed: Sequence[Victim]) -> str:
+    """Return a sentence, after a space, on the job's workers among the `observed` victims."""
+    if not (for_jobs := [victim.for_job for victim in observed if victim.allocation.job == job]):
+        return ""
+    return (
+        f" If preemption did not only observe, it would lose {counted(len(for_jobs), 'worker')} "
+        f"to {_name_jobs(for_jobs)}."
     )
 
 
 def _blocking_limit(
     state: SchedulerState, partition: NodePartition, job: SchedulerJob
-) -> tuple[str, str, float] | None:
-    """Return the limit that blocks the job as (reason code, text, time it lifts), or None."""
+) -> tuple[str, str] | None:
+    """Return the limit that blocks the job as (reason code, text), or None."""
     leaf, size, user = partition.leaf(job), job.request.resources, job.request.user
     if (capacity := partition.capacity(size)) < job.at_least:
         down = sorted(name for name, node in partition.nodes.items() if not node.usable)
         text = f"the usable nodes could hold only {capacity}"
         if down:
             text += f"; lost, draining or not yet connected: {_first_few(down)}"
-        return "nodes_unavailable", text, math.inf
+        return "nodes_unavailable", text
     if full := state.full_queue(job):
         most = counted(full.queue.max_running_jobs or 0, "job")
-        return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once", math.inf
+        return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once"
     if leaf.user_headroom(job) < job.at_least:
         step = size.dominant_share(leaf.total)
         limit = min(
@@ -104,18 +124,18 @@ def _blocking_limit(
             f"user {user!r} holds {leaf.user_share(user):.0%} of the nodes, and the limit for one "
             f"user of queue {leaf.queue.path!r} is now {limit:.0%}"
         )
-        return "user_limit", text, math.inf
+        return "user_limit", text
     for queue_state in leaf.chain:
         left = queue_state.maximum.minus(queue_state.used)
         if queue_state.maximum != queue_state.total and size.count_in(left) < job.at_least:
-            return "queue_maximum", _at_maximum(queue_state), headroom_at(queue_state, job.need)
+            return "queue_maximum", _at_maximum(queue_state)
     return None
 
 
 def _shortage(
     partition: NodePartition, job: SchedulerJob, reservations: Sequence[BackfillReservation]
-) -> tuple[str, str, float]:
-    """Return (reason code, text, earliest time) for a pending job that no limit blocks."""
+) -> tuple[str, str]:
+    """Return (reason code, text) for a pending job that no limit blocks."""
     size = job.request.resources
     nodes = [node for node in partition.nodes.values() if node.usable]
     fits = sum(size.count_in(node.free) for node in nodes)
@@ -123,17 +143,18 @@ def _shortage(
         free = Resources.total_of(node.free.at_least_zero() for node in nodes)
         where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
         text = f"{where} have room for {fits} now (free: {free}; in all: {partition.total})"
-        return "resources", text, -math.inf
+        return "resources", text
     if reservers := [
         *partition.nominees,
         *(reservation.job for reservation in reservations if reservation.job is not job),
     ]:
-        return "reserved", f"the free resources are reserved for {_name_jobs(reservers)}", -math.inf
+        jobs = _name_jobs([other.request.job for other in reservers])
+        return "reserved", f"the free resources are reserved for {jobs}"
     for queue_state in partition.leaf(job).chain:
         if queue_state.maximum != queue_state.total:
             text = f"{_at_maximum(queue_state)}, and the rest is reserved for an earlier job"
-            return "queue_maximum", text, -math.inf
-    return "turn", "its turn has not come", -math.inf
+            return "queue_maximum", text
+    return "turn", "its turn has not come"
 
 
 def _why_borrowers_stay(state: SchedulerState, partition: NodePartition, job: SchedulerJob) -> str:
@@ -175,24 +196,18 @@ def _at_maximum(queue: QueueState) -> str:
     return f"queue {queue.queue.path!r} holds {queue.used} of at most {queue.maximum}"
 
 
-def _jobs_ahead(
+def _first_in_order(
     partition: NodePartition, job: SchedulerJob, reservations: Sequence[BackfillReservation]
-) -> list[SchedulerJob]:
-    """Return the jobs that go first: nominees, earlier reservers, and earlier jobs of its queue."""
-    ahead = dict(partition.nominees)
-    for others in (
-        [reservation.job for reservation in reservations],
-        partition.leaf(job).pending_jobs,
-    ):
-        for other in others:
-            if other is job:
-                break
-            ahead[other] = None
-    return list(ahead)
+) -> list[str]:
+    """Return the first jobs that a cycle tries before this one: nominees, reservers, its leaf's."""
+    ahead = list(partition.nominees)
+    for others in ([one.job for one in reservations], partition.leaf(job).pending_jobs):
+        ahead += islice(takewhile(lambda other: other is not job, others), _MAX_AHEAD)
+    return [other.request.job for other in ahead]
 
 
-def _name_jobs(jobs: list[SchedulerJob]) -> str:
-    ids = list(dict.fromkeys(job.request.job for job in jobs))
+def _name_jobs(jobs: list[str]) -> str:
+    ids = list(dict.fromkeys(jobs))
     return f"job{'s' * (len(ids) > 1)} {_first_few(ids)}" if ids else ""
 
 
@@ -200,9 +215,9 @@ def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def _estimate_sentence(job: SchedulerJob, due: float, now: float) -> str:
-    """Return the end of a message: a full stop, then the estimated wait if there is one."""
+def _estimate_sentence(job: SchedulerJob, due: float, now: float, condition: str = "") -> str:
+    """Return a sentence, after a space, with the estimated wait, or "" if there is none."""
     if not now < due < math.inf:
-        return "."
-    verb = "grow" if job.is_growing else "start"
-    return f". It should {verb} within {format_duration(due - now)}."
+        return ""
+    verb = "grow" if job.workers else "start"
+    return f" It should {verb} within {format_duration(due - now)}{condition}."

@@ -17,12 +17,14 @@ from shoal.protocol.blocking import Channel
 from shoal.protocol.handshake import Contact, Rejected, unless_refused
 from shoal.records.jobs import Progress
 from shoal.records.membership import Presence, View
+from shoal.training.activity import is_waiting_for_peers
 from shoal.training.worker_environment import WorkerEnvironment
 from shoal.util.notices import warn
 
 T = TypeVar("T")
 
 _PROGRESS_INTERVAL_MS = 200
+_HEARTBEAT_EVERY = messages.HEARTBEAT_INTERVAL / 3
 # Long enough for a controller to restart without causing a warning.
 _SILENT_SECONDS = 10.0
 
@@ -31,7 +33,8 @@ class ControllerClient:
     """A worker's client for the controller.
 
     A background thread keeps `view`, the job's membership, up to date. It also reports this
-    worker's progress and its presence: which call it is in, and whether it is ready.
+    worker's progress and its presence: which call it is in, and whether it is ready. From the first
+    training call on, it sends heartbeats.
     """
 
     def __init__(self, env: WorkerEnvironment) -> None:
@@ -39,10 +42,13 @@ class ControllerClient:
         self.view = View()
         self.progress: Callable[[], Progress | None] = lambda: None
         self._presence = Presence()
+        self._training_thread = threading.get_ident()
+        self._waiting_threads: set[int] = set()  # those that wait for a view
         self._serial = 1
         self._acknowledged = 0
         self._rejection: Rejected | None = None
         self._warn_at = time.monotonic() + _SILENT_SECONDS
+        self._unanswered = 0  # polls in a row at which the latest presence had no answer
         self._channel: Channel | None = None
         self._observers: list[Callable[[View | None], None]] = []
         self._changed = threading.Condition()
@@ -53,6 +59,8 @@ class ControllerClient:
     def report_presence(self, **changes: Any) -> None:
         """Change fields of this worker's `Presence`, and send it to the controller."""
         with self._changed:
+            if "call" in changes:
+                self._training_thread = threading.get_ident()
             presence = replace(self._presence, **changes)
             if presence != self._presence:
                 self._presence = presence
@@ -64,13 +72,16 @@ class ControllerClient:
 
         After `timeout` seconds, return the latest view whatever it says.
         """
+
+        def is_over() -> object:
+            return self._rejection or (self._acknowledged == self._serial and until(self.view))
+
         with self._changed:
-            self._changed.wait_for(
-                lambda: (
-                    self._rejection or (self._acknowledged == self._serial and until(self.view))
-                ),
-                timeout,
-            )
+            self._waiting_threads.add(thread := threading.get_ident())
+            try:
+                self._changed.wait_for(is_over, timeout)
+            finally:
+                self._waiting_threads.remove(thread)
             if self._rejection is not None:
                 raise self._rejection
             return self.view
@@ -146,14 +157,19 @@ class ControllerClient:
             self._send(messages.PresenceReport(self._serial, self._presence))
         poll = select.poll()
         poll.register(channel.socket, select.POLLIN)
-        reported = None
+        reported, next_heartbeat = None, 0.0
         try:
             while True:
                 if poll.poll(_PROGRESS_INTERVAL_MS):
                     self._on_message(unless_refused(channel.receive()[0]))
+                else:
+                    self._warn_if_unanswered()
                 if (progress := self.progress()) != reported:
                     reported = progress
                     self.report_progress()
+                if self._presence.call >= 0 and time.monotonic() >= next_heartbeat:
+                    next_heartbeat = time.monotonic() + _HEARTBEAT_EVERY
+                    self._send_heartbeat()
         except OSError as error:
             raise ConnectionError(str(error)) from error
         finally:
@@ -161,10 +177,25 @@ class ControllerClient:
                 self._warn_at = time.monotonic() + _SILENT_SECONDS
                 self._channel = None
 
+    def _warn_if_unanswered(self) -> None:
+        """Warn, once for each silence, if a connected controller does not answer this worker."""
+        self._unanswered += self._acknowledged != self._serial
+        if self._unanswered == _SILENT_SECONDS * 1000 // _PROGRESS_INTERVAL_MS:
+            warn(
+                "the controller does not answer: it is frozen, or cannot write its database. "
+                "Training goes on, but a start, a recovery or an ending waits for it."
+            )
+
+    def _send_heartbeat(self) -> None:
+        thread = self._training_thread
+        is_waiting = thread in self._waiting_threads or is_waiting_for_peers(thread)
+        self.try_send(messages.WorkerHeartbeat(is_waiting))
+
     def _on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.ViewUpdate):
             with self._changed:
                 self.view, self._acknowledged = message.view, message.heard
+                self._unanswered = 0
                 self._notify(self.view)
 
     def _notify(self, view: View | None) -> None:

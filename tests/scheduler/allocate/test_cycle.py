@@ -6,6 +6,7 @@ from support.scheduling import Bench, policy, queue
 
 from shoal.records.scheduling import Reservation
 from shoal.resources import Resources
+from shoal.scheduler.forecast import EXIT_TIME
 from shoal.scheduler.policy import Share
 
 
@@ -127,7 +128,7 @@ def test_backfill_must_end_before_the_reservation_is_due(limit, starts):
     bench.submit("gang", n=4)
     assert bench.scheduler.reservations("gang") == [Reservation(node="n0", workers=4)]
     assert ("small" in bench.submit("small", time_limit=limit)) == starts
-    assert bench.why("gang").estimated_start == bench.now + 60
+    assert bench.why("gang").estimated_start == bench.now + 60 + EXIT_TIME
 
 
 def test_a_reservation_to_borrow_does_not_block_a_job_within_its_guarantee():
@@ -171,7 +172,7 @@ def test_the_estimate_counts_the_jobs_ahead():
     bench.submit("gang", n=4, time_limit=30)
     bench.submit("small")
     why = bench.why("small")
-    assert (why.reason, why.jobs_ahead, why.estimated_start) == ("reserved", ["gang"], 190)
+    assert (why.reason, why.jobs_ahead, why.estimated_start) == ("reserved", ["gang"], 191)
 
 
 def test_a_new_size_of_worker_fits_in_resources_that_earlier_cycles_examined():

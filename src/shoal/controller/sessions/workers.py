@@ -16,6 +16,8 @@ from shoal.util import clock
 _SUPERSEDED = messages.Refused("the controller has given this worker up")
 # A worker that has only lost its connection reconnects well within this many seconds.
 _RECONNECT_TIMEOUT = 3.0
+# A worker that is frozen for longer than this before its request connects again when it wakes.
+_REQUEST_TIMEOUT = 30.0
 
 
 @dataclass
@@ -48,7 +50,8 @@ class WorkerSessions:
 
     async def serve(self, worker: WorkerId, stream: MessageStream) -> None:
         """Serve one connection from a worker. Its first message says what the worker wants."""
-        message, _ = await stream.receive()
+        async with asyncio.timeout(_REQUEST_TIMEOUT):
+            message, _ = await stream.receive()
         if not self._cluster.find(worker):
             self._refuse(worker, stream)
             return
@@ -86,6 +89,8 @@ class WorkerSessions:
                         self._committer.changed()
                     case messages.ProgressReport(progress):
                         self._cluster.worker_advanced(worker, progress)
+                    case messages.WorkerHeartbeat(is_waiting) if is_waiting is not None:
+                        self._liveness_monitor.record_activity(worker, is_waiting)
                     case messages.Hung(reason):
                         self._cluster.worker_hung(clock.now(), worker, reason)
                         self._committer.changed()

@@ -112,35 +112,3 @@ def headroom_at(queue_state: QueueState, need: Resources) -> float:
         if need.count_in(available):
             return ends_by
     return math.inf
-
-
-def earliest_start(
-    partition: NodePartition, job: SchedulerJob, before: Iterable[SchedulerJob], now: float
-) -> float:
-    """Return the time by which time limits let the job start, if the jobs `before` go first."""
-    free_by_node = {node: node.free for node in partition.nodes.values() if node.usable}
-    endings = [
-        (worker.ends_by, serial, node, worker.size)
-        for node in free_by_node
-        for serial, worker in node.workers.items()
-    ]
-    heapq.heapify(endings)
-    serial = 0
-    for starter in (*before, job):
-        size, missing = starter.request.resources, starter.at_least
-        fits = {node: size.count_in(available) for node, available in free_by_node.items()}
-        found = sum(fits.values())
-        while found < missing:
-            if not endings or endings[0][0] == math.inf:
-                return math.inf
-            ends_by, _, node, freed = heapq.heappop(endings)
-            now, free_by_node[node] = max(now, ends_by), free_by_node[node].plus(freed)
-            found -= fits[node]
-            fits[node] = size.count_in(free_by_node[node])
-            found += fits[node]
-        for node, count in fits.items():
-            if taken := min(count, missing):
-                missing, serial, amount = missing - taken, serial - 1, size.times(taken)
-                free_by_node[node] = free_by_node[node].minus(amount)
-                heapq.heappush(endings, (starter.end_if_started(now), serial, node, amount))
-    return now

@@ -18,6 +18,11 @@ class Marks:
         self._expiries: dict[int, float] = {}
         self._min_overdue_time = min_overdue_time
 
+    def copy(self) -> "Marks":
+        marks = Marks(self._min_overdue_time)
+        marks.due, marks._expiries = dict(self.due), dict(self._expiries)
+        return marks
+
     def mark_new(
         self, victims: Iterable[tuple[int, float]], now: float, settings: Preemption
     ) -> list[int]:

@@ -25,6 +25,7 @@ class Preemptor:
 
     def __init__(self, state: SchedulerState) -> None:
         self.observed: list[Victim] = []
+        self.effort = 0  # the work of the last round, in candidates examined
         self._state = state
         self._marks = Marks(_MIN_OVERDUE_TIME)
         self._leaving: set[int] = set()  # serials of the marked workers, and of the overdue
@@ -34,6 +35,17 @@ class Preemptor:
         self._retry_at = math.inf
         self._done: set[Hashable] = set()  # the leaves already served, if a round was cut short
         self._candidates: CandidatesByLeaf = {}
+
+    def copy_for(self, state: SchedulerState) -> "Preemptor":
+        """Return a preemptor that carries on from this one, in a copy of the scheduler's state."""
+        copy = Preemptor(state)
+        copy._marks, copy._leaving = self._marks.copy(), set(self._leaving)
+        copy._last_round, copy._retry_at = self._last_round, self._retry_at
+        copy._changes_seen, copy._done = self._changes_seen, set(self._done)
+        for job, workers in self._victims_by_job.items():
+            serials = [w.allocation.serial for w in workers if w.leaves_by < math.inf]
+            copy._victims_by_job[job] = [state.workers[serial] for serial in serials]
+        return copy
 
     def set_leaving(self, worker: SchedulerWorker, for_job: str | None, by: float) -> None:
         """Record that a worker must be gone by the time `by`, to free resources for `for_job`."""
@@ -92,12 +104,14 @@ class Preemptor:
             this_round = PreemptionRound(state, dry_run, cache)
             is_finished = this_round.run(self._done)
             leaving_workers = list(dry_run.gone)
+        self.effort = this_round.effort
         victims = {victim.allocation.serial: victim for victim in this_round.victims}
         marked = self._marks.mark_new(((s, v.grace) for s, v in victims.items()), now, settings)
         for serial in marked:
             victim = victims[serial]
             self.set_leaving(state.workers[serial], victim.for_job, now + victim.grace)
-        self.observed = this_round.victims if settings.observe_only else []
+        earlier = self.observed if is_resumed else []
+        self.observed = earlier + this_round.victims if settings.observe_only else []
         for job in this_round.served:
             job.awaited = leaving_workers
             if settings.observe_only:

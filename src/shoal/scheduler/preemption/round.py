@@ -43,6 +43,11 @@ class PreemptionRound:
             cluster = cluster.plus(partition.total)
         self._selection = VictimSelection(cluster, state.policy.preemption, self._fit.vacate)
 
+    @property
+    def effort(self) -> int:
+        """The round's work so far, in candidates examined."""
+        return self._selection.effort
+
     def run(self, done: set[Hashable]) -> bool:
         """Find victims for the pending jobs of all leaf queues, and return whether it finished.
 

@@ -53,6 +53,16 @@ class PendingJobs:
             if behind := self.next_in_class(job):
                 heapq.heappush(followers, behind)
 
+    def first_of_each_class(self, count: int) -> Iterator[SchedulerJob]:
+        """Yield the first `count` jobs of each equivalence class."""
+        for members in self._classes.values():
+            yield from (job for _, job in members[:count])
+
+    def count_before(self, job: SchedulerJob) -> int:
+        """Return how many jobs come before this one."""
+        key = self._places[job][:1]
+        return sum(bisect_left(members, key) for members in self._classes.values())
+
     @property
     def top_priority(self) -> float:
         """The highest priority of any pending job. Valid only under FIFO ordering."""

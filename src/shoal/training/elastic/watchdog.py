@@ -50,10 +50,7 @@ class Watchdog:
 
     @contextmanager
     def watching(self, timeout: float, send: Callable[[messages.Message], None]) -> Iterator[None]:
-        """Send heartbeats from a thread, or report a hang once an iteration exceeds `timeout`.
-
-        The controller detects a frozen process by the absence of heartbeats.
-        """
+        """Report a hang, from a thread, once an iteration exceeds `timeout`."""
         is_over, worker = threading.Event(), threading.get_ident()
 
         def watch() -> None:
@@ -61,7 +58,6 @@ class Watchdog:
             while not is_over.wait(min(timeout / 4, messages.HEARTBEAT_INTERVAL / 2)):
                 running = self._running
                 if running is None or perf_counter() - running[1] < timeout:
-                    send(messages.WorkerHeartbeat())
                     continue
                 reason = f"hung in {running[0]}, past round_timeout={format_duration(timeout)}"
                 if not has_warned:
