@@ -35,7 +35,7 @@ def test_the_worker_that_the_others_wait_for_is_named_and_not_ended(up):
         if fault:
             wait_until(lambda directory=directory: training.fired(directory))
         wait_until(lambda job=job, slot=slot: named(job) == (slot,))
-        assert f"job {job} is held up by worker {slot}" in cluster.log()
+        assert f"job {job} is held up by worker {slot}" in cluster.log
         (directory / "resume-0").touch()
         for fired in trainer.read_journal(directory, "fault"):
             os.kill(fired["pid"], signal.SIGCONT)

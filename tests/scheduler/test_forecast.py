@@ -28,11 +28,8 @@ class PlayedCluster:
     """
 
     def __init__(self, rules, nodes, rng):
-        self.cluster, self.rng, self.now = (
-            Cluster(Scheduler(rules), Settings(grace=GRACE)),
-            rng,
-            0.0,
-        )
+        self.cluster = Cluster(Scheduler(rules), Settings(grace=GRACE))
+        self.rng, self.now = rng, 0.0
         self.grants = []  # (time, job, node)
         self.preemptions = 0
         self._seen, self._exits, self._numbers = set(), [], itertools.count(1)
@@ -49,15 +46,16 @@ class PlayedCluster:
         return self.cluster.scheduler.explain(job, self.now)
 
     def run(self, until):
-        while (
-            due := min([self.cluster.next_deadline(), *[e[0] for e in self._exits[:1]]])
-        ) < until:
+        while (due := self._next_event()) < until:
             self.now = max(self.now, due)
             if self._exits and self._exits[0][0] <= self.now:
                 worker, ending = heapq.heappop(self._exits)[2], Exit(signal=15, signalled=True)
                 self.cluster.worker_reported(self.now, worker, None, None, ending)
             self._advance()
         self.now = until
+
+    def _next_event(self):
+        return min(self.cluster.next_deadline(), self._exits[0][0] if self._exits else math.inf)
 
     def _advance(self):
         while True:

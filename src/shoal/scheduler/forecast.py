@@ -62,9 +62,10 @@ class Forecast:
         return self._changes == self._state.changes and 0 <= now - self._made_at < EXIT_TIME / 2
 
     def outlook(self, job: SchedulerJob) -> Outlook:
-        if self._jobs is None:
-            return Outlook([], is_complete=False)
         state, label = self._state, job.request.label
+        if self._jobs is None:
+            start = _nominee_start(state, job) if job.nomination else math.inf
+            return Outlook([], False, start + EXIT_TIME)
         labels = {label, *(partition.label for partition in state.lenders(label))}
         if state.full_queue(job):
             labels.update(state.partitions)
@@ -74,7 +75,7 @@ class Forecast:
                 self._runs.append(_Run(*self._copy(self._jobs), self._made_at, number))
             outlook = self._runs[number].outlook(job.request.job, labels)
             first = first or outlook
-            if set(outlook.ahead) != set(first.ahead):
+            if set(outlook.ahead) != set(first.ahead) and not job.nomination:
                 return Outlook(list(dict.fromkeys(first.ahead + outlook.ahead)), first.is_complete)
             first = first._replace(start=max(first.start, outlook.start))
             if first.start == math.inf:
@@ -83,15 +84,13 @@ class Forecast:
         return first
 
 
-def nominee_start(state: SchedulerState, job: SchedulerJob, now: float) -> float:
-    """Return the time by which a job starts in the resources nominated for it, or infinity."""
+def _nominee_start(state: SchedulerState, job: SchedulerJob) -> float:
+    """Return the time by which the victims that a nominated job awaits have gone, or infinity."""
     chain = state.home(job).leaf(job).chain
     if not job.workers and any(above.queue.max_running_jobs is not None for above in chain):
         return math.inf  # nothing keeps its place among the running jobs
-    workers = [worker for node in job.nomination for worker in node.workers.values()]
-    if not all(above.used.fits_in(above.maximum) for above in chain):
-        workers += job.awaited
-    return max([now, *(worker.leaves_by for worker in workers if worker.leaves_by < math.inf)])
+    ends = [worker.leaves_by for worker in job.awaited if worker.leaves_by < math.inf]
+    return max(ends, default=math.inf)
 
 
 def _jobs_within_reach(state: SchedulerState) -> list[SchedulerJob] | None:
@@ -128,7 +127,8 @@ class _Run:
         self._exit_times, self._random = _EXIT_TIMES[number], random.Random(number)
         self._slack = 0.0  # how much later the preemption rounds so far might have come
         self._starts: dict[str, _Start] = {}
-        self._promised: dict[str, float] = {}  # the start of each job that preempts others
+        # Jobs for which preemption is freeing resources start whatever else happens.
+        self._nominees = {job for job in state.jobs.values() if job.nomination}
         self._limits: list[tuple[float, int, SchedulerJob]] = []
         self._exits: list[tuple[float, int, SchedulerWorker]] = []
         self._effort = 0
@@ -176,7 +176,7 @@ class _Run:
                 self._is_assured = False  # it is requeued unless it regains its minimum soon
         for worker in self._state.workers.values():
             if worker.leaves_by < math.inf and worker.job.deadline > self._now:
-                self._expect_exit(worker, worker.leaves_by)
+                self._expect_exit_in_grace(worker)
                 self._is_assured = False  # it may exit at any moment, and may be queued again
         for partition in self._state.partitions.values():
             for leaf in partition.queue_states.values():
@@ -198,6 +198,11 @@ class _Run:
         for worker in job.workers.values():
             scheduler.set_leaving(worker.allocation, None, min(worker.leaves_by, kill_at))
             self._expect_exit(worker, self._now + self._random.uniform(*self._exit_times))
+
+    def _expect_exit_in_grace(self, worker: SchedulerWorker) -> None:
+        longest = max(0.0, worker.leaves_by - self._now) + EXIT_TIME
+        part = self._random.uniform(*self._exit_times) / EXIT_TIME
+        self._expect_exit(worker, self._now + longest * part)
 
     def _expect_exit(self, worker: SchedulerWorker, at: float) -> None:
         self._effort += 1
@@ -233,15 +238,15 @@ class _Run:
             self._effort += self._cycle_effort() + 2 * len(allocations)
             for allocation in allocations:
                 name, job = allocation.job, state.jobs[allocation.job]
-                at = self._now if self._is_assured else self._promised.get(name, math.inf)
-                start = self._starts.setdefault(
-                    name, _Start(set(), max(at, self._now) + self._slack)
-                )
+                is_assured = self._is_assured or job in self._nominees
+                at = self._now + self._slack if is_assured else math.inf
+                start = self._starts.setdefault(name, _Start(set(), at))
                 start.labels.add(state.nodes[allocation.node].spec.label)
                 if job.deadline == math.inf and (limit := job.request.time_limit) is not None:
                     self._scheduler.set_deadline(name, self._now + limit)
                     heapq.heappush(self._limits, (job.deadline, job.request.order, job))
         self._effort += self._cycle_effort()
+        self._nominees = {job for job in self._nominees if job.nomination}
 
     def _preempt(self) -> None:
         """Run a preemption round if one is due."""
@@ -254,11 +259,7 @@ class _Run:
             self._slack += scheduler.policy.preemption.interval
         self._effort += self._cycle_effort() + len(state.workers) // 4 + scheduler.round_effort // 4
         for victim in victims:
-            delay = victim.grace * self._random.uniform(*self._exit_times) / EXIT_TIME
-            self._expect_exit(state.workers[victim.allocation.serial], now + delay)
-            if self._is_assured and victim.for_job not in self._promised:
-                start = nominee_start(state, state.jobs[victim.for_job], now)
-                self._promised[victim.for_job] = start + EXIT_TIME
+            self._expect_exit_in_grace(state.workers[victim.allocation.serial])
         self._is_assured = self._is_assured and not victims
         self._schedule()
 

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from shoal.records.scheduling import Why
 from shoal.resources import Resources
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
-from shoal.scheduler.forecast import EXIT_TIME, Outlook, nominee_start
+from shoal.scheduler.forecast import Outlook
 from shoal.scheduler.model import Victim
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState, user_cap
@@ -52,7 +52,7 @@ def explain(
             w for node in job.nomination for w in node.workers.values() if w.leaves_by < math.inf
         ]
         jobs = _name_jobs([worker.job.request.job for worker in leaving])
-        due = nominee_start(state, job, now) + EXIT_TIME
+        due = max(now, forecast().start)
         message = f"{asks}. The resources are reserved for it" + (
             f" while {jobs} must leave" if jobs else ""
         )

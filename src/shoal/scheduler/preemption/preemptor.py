@@ -112,10 +112,15 @@ class Preemptor:
             self.set_leaving(state.workers[serial], victim.for_job, now + victim.grace)
         earlier = self.observed if is_resumed else []
         self.observed = earlier + this_round.victims if settings.observe_only else []
-        for job in this_round.served:
-            job.awaited = leaving_workers
-            if settings.observe_only:
+        if settings.observe_only:
+            for job in this_round.served:
                 state.home(job).nominate(job, {})
+        elif this_round.served:
+            # Earlier nominees wait for the new victims too, since until these have gone the new
+            # nominations may cover what the earlier victims free.
+            for partition in state.partitions.values():
+                for job in partition.nominees:
+                    job.awaited = leaving_workers
         # Leaves that an earlier round looked at have seen only the changes before that.
         self._last_round, self._changes_seen = (
             now,
