@@ -32,7 +32,7 @@ def print_status(job: JobStatus, why: Why | None) -> None:
     facts = {
         "job": f"{job.id} ({job.name})",
         "state": f"{job.state}: {job.reason}" if job.reason else job.state,
-        "waiting": why and why.message,
+        "waiting": why and why.message.rstrip(".") != job.reason and why.message,
         **job_details(job),
     }
     print_table([], [fact for fact in facts.items() if fact[1]])

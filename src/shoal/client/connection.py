@@ -13,7 +13,7 @@ from msgspec import Struct
 from shoal.backoff import ExponentialBackoff
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment
-from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, News, Refusal
+from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, News, Refusal
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.home import ApiAddress, Home
 
@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 RETRY_SECONDS = 30.0
 
 _TIMEOUT = httpx.Timeout(LONGEST_WAIT + 20, connect=10)
+_AWAY = (502, 503, 504)  # what a proxy answers for a controller that it cannot reach
 _ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
 
 
@@ -48,6 +49,7 @@ class ApiConnection:
         self._clients: dict[tuple[ApiAddress, str], httpx.Client] = {}
         self._current: httpx.Client | None = None
         self._has_answered = False
+        self._warning = ""
 
     def close(self) -> None:
         while self._clients:
@@ -118,13 +120,25 @@ class ApiConnection:
             kind, data = reply_type if response.is_success else Refusal, response.content
             record: Any = News.unpack(data) if kind is News else decode(data, kind)
         except ValueError:
+            if response.status_code in _AWAY:
+                raise _Unreachable(
+                    f"the proxy at {response.url.netloc.decode()} answered {response.status_code}: "
+                    "it got no answer from the controller. Check that `shoal up` is running. It "
+                    "may still have done what was asked."
+                ) from None
             raise Unavailable(
                 f"{response.url.netloc.decode()} answered {response.status_code}, and not as a "
                 f"shoal controller does. Check {environment.ADDRESS}, and the controller's log."
             ) from None
+        if response.status_code in _AWAY:
+            raise _Unreachable(record.error)
         self._has_answered = True
         if not response.is_success:
             raise _ERRORS.get(response.status_code, ShoalError)(record.error)
+        warning = response.headers.get(WARNING_HEADER, "")
+        if warning and warning != self._warning:
+            logger.warning("%s", warning)
+        self._warning = warning
         return record
 
     def _http_client(self) -> httpx.Client:

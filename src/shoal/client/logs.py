@@ -12,6 +12,8 @@ from shoal.util.units import counted, format_size
 
 logger = logging.getLogger(__name__)
 
+_LOGS_PER_REQUEST = 64
+
 
 def read_logs(
     jobs: Jobs, job: str, worker: int | None, tail: int | None, follow: bool
@@ -50,20 +52,23 @@ class _LogReader:
             pass
         if tail is not None:
             self._skip_to_tails(tail)
-        for worker in sorted(self._offsets):
-            yield from self._read_to_current_end(worker)
+        workers = sorted(self._offsets)
+        for start in range(0, len(workers), _LOGS_PER_REQUEST):
+            beginnings = self._watch(workers[start : start + _LOGS_PER_REQUEST], 0).output
+            for beginning in sorted(beginnings, key=lambda part: part.extent.worker):
+                yield from self._read_to_current_end(beginning)
         while follow and (self._offsets or not news.state.is_final):
             news = self._watch(list(self._offsets), LONGEST_WAIT)
             yield from ((part.extent.worker, part.data) for part in news.output if part.data)
 
-    def _read_to_current_end(self, worker: WorkerId) -> Iterator[tuple[WorkerId, bytes]]:
-        end = None
-        while worker in self._offsets and (end is None or self._offsets[worker] < end):
-            if not (output := self._watch([worker], 0).output):
-                return
-            end = output[0].extent.size if end is None else end
+    def _read_to_current_end(self, beginning: Output) -> Iterator[tuple[WorkerId, bytes]]:
+        """Yield the beginning of a log, and then the rest of what it held when that was read."""
+        worker, end = beginning.extent.worker, beginning.extent.size
+        output = [beginning]
+        while output:
             if output[0].data:
                 yield worker, output[0].data
+            output = self._watch([worker], 0).output if self._offsets.get(worker, end) < end else []
 
     def _skip_to_tails(self, lines: int) -> None:
         """Advance the offsets to each worker's last `lines` lines, which may span its attempts."""

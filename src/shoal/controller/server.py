@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from shoal.config import Config
 from shoal.controller.core import run_controller
@@ -23,6 +24,7 @@ from shoal.errors import Unavailable
 from shoal.lifecycle import Cluster, Settings
 from shoal.protocol.home import Home
 from shoal.scheduler import Scheduler
+from shoal.util.open_files import raise_open_files_limit
 from shoal.util.units import counted
 
 logger = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ async def serve(
     Running jobs continue after it stops, and the next controller adopts them.
     """
     tls = listening.tls()
+    raise_open_files_limit()
     async with AsyncExitStack() as cleanup:
         cleanup.enter_context(home.locked())
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
@@ -69,7 +72,8 @@ async def serve(
         # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.node_tracker.settled(), 10)
-        await _serve_http(service, listener, tls, lambda: announce(endpoint.url))
+        app = make_app(service, listening.public)
+        await _serve_http(service, app, listener, tls, lambda: announce(endpoint.url))
         if cluster.jobs:
             logger.info(
                 "%s left unfinished. Running workers go on, and the next `shoal up` adopts them.",
@@ -91,10 +95,14 @@ async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
 
 
 async def _serve_http(
-    service: Service, listener: socket.socket, tls: ssl.SSLContext | None, ready: Callable[[], None]
+    service: Service,
+    app: FastAPI,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    ready: Callable[[], None],
 ) -> None:
     settings = uvicorn.Config(
-        make_app(service),
+        app,
         lifespan="off",
         ws="none",
         log_config=None,

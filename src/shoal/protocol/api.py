@@ -39,6 +39,7 @@ from shoal.records.stalls import Stall
 from shoal.resources import Resources
 
 PREFIX = "/api/v1"
+WARNING_HEADER = "Shoal-Warning"  # on every response, while something is wrong with the controller
 PAGE_SIZE = 1000
 LONGEST_WAIT = 20.0
 LATEST_TIME = 1e11
@@ -104,7 +105,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 class JobStatus(Struct, frozen=True, kw_only=True):
     """The status of a job and its workers.
 
-    Only the job's owner and admins are told its command and its failure's output.
+    Only the job's owner and admins are told its command, its failure's output, and any part of a
+    reason or a default name that may quote them.
     """
 
     id: str

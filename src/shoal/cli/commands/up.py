@@ -34,6 +34,9 @@ def up(
     cert: Annotated[Path | None, flag(metavar="FILE", help="A PEM certificate, for TLS.")] = None,
     key: Annotated[Path | None, flag(metavar="FILE", help="The certificate's key.")] = None,
     insecure: Annotated[bool, flag("--insecure", help="Serve the network without TLS.")] = False,
+    public_url: Annotated[
+        str | None, flag(metavar="URL", help="Its address behind a proxy, with any path.")
+    ] = None,
 ) -> None:
     """Run a controller in the foreground, for a team to share."""
     import asyncio
@@ -41,18 +44,24 @@ def up(
     from shoal.config import load_config
     from shoal.controller.server import serve
     from shoal.controller.web.listening import ListenOptions
+    from shoal.controller.web.public_url import PublicUrl
     from shoal.protocol.home import Home
 
     if autoscaling and ray is None:
         raise InvalidArgument("--autoscaling needs --ray: only Ray can add nodes.")
+    public = None if public_url is None else PublicUrl.parse(public_url)
     settings = load_config(config)
     warn_of_ignored_keys(settings.ignored)
     logging.getLogger("shoal").setLevel(logging.INFO)
     home = Home.default()
-    listening = ListenOptions(host=host, port=port, cert=cert, key=key, insecure=insecure)
+    listening = ListenOptions(
+        host=host, port=port, cert=cert, key=key, insecure=insecure, public=public
+    )
 
     def announce(url: str) -> None:
         say(f"its state is in {home.root}. Sign in to the dashboard with the token in {home.token}")
+        if public_url:
+            say(f"its public address is {public_url}")
         print(f"shoal is up at {url}", flush=True)
 
     path = config and config.absolute()

@@ -1,4 +1,4 @@
-"""Authentication by token, and the checks of what a caller is allowed to do."""
+"""Authentication by token. `visibility.py` decides what a caller may read of a job."""
 
 import getpass
 import hashlib
@@ -10,11 +10,9 @@ from dataclasses import dataclass
 
 from shoal.controller.storage.store import Store
 from shoal.errors import Forbidden, InvalidArgument, NotFound, Unauthenticated
-from shoal.lifecycle import Job
 from shoal.protocol.api import UserStatus
 from shoal.protocol.handshake import write_private
 from shoal.protocol.home import Home
-from shoal.scheduler import Scheduler
 from shoal.util import clock
 
 TICKET_LIFETIME = 30 * 86400
@@ -32,12 +30,6 @@ class Caller:
     def require_admin(self, action: str) -> None:
         if not self.is_admin:
             raise Forbidden(f"only an admin may {action}, and {self.name} is not one.")
-
-    def may_manage(self, job: Job, scheduler: Scheduler) -> bool:
-        """Whether this user owns the job, or is an admin of its queue or of the cluster."""
-        request = job.request
-        is_own = self.is_admin or self.name == request.user
-        return is_own or scheduler.may_administer(self.name, self.groups, request.queue)
 
 
 def local_admin() -> Caller:

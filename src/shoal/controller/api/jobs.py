@@ -12,26 +12,28 @@ from msgspec.structs import replace
 from shoal.backoff import ExponentialBackoff
 from shoal.controller.api.access import Caller
 from shoal.controller.api.job_status import status_of
-from shoal.controller.api.why import why
+from shoal.controller.api.visibility import Visibility
+from shoal.controller.api.why import delay_by_database, why
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.committer import Committer
-from shoal.errors import Forbidden, JobRejected, NotFound, Unavailable
+from shoal.errors import JobRejected, NotFound, Unavailable
 from shoal.lifecycle import Effects, Job
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
 from shoal.protocol.messages import LogPosition
-from shoal.records.jobs import Event, JobSpec, JobState, WorkerId
+from shoal.records.jobs import Event, Exit, JobSpec, JobState, WorkerId
 from shoal.records.scheduling import Why
 from shoal.util import clock
 
 MAX_UNFINISHED_JOBS = 100_000
+_FINISHED_JOBS_CACHED = 16
 
 
 class JobService:
     """Answers clients' requests about jobs, and checks their permissions.
 
-    Anyone may see a job. Only its owner and admins may cancel it or read its output.
+    Nothing of a job leaves this class but through a `Visibility` for the caller.
     """
 
     def __init__(self, committer: Committer, agents: AgentSessions, bundles: BundleStore) -> None:
@@ -41,11 +43,14 @@ class JobService:
         self._agents = agents
         self._last_number = committer.store.last_job_number()
         self._watchers: dict[str, set[asyncio.Event]] = {}
+        self._finished: dict[str, Job] = {}  # those read last, with the latest at the end
         self._is_closing = False
         committer.listeners.append(self._wake_watchers)
 
     async def submit(self, caller: Caller, spec: JobSpec) -> str:
         """Queue a job, and return its id once the job is committed to the database."""
+        if not self._committer.is_writable:
+            await self._committer.require_writable()
         if len(self._cluster.jobs) >= MAX_UNFINISHED_JOBS:
             raise JobRejected(f"{MAX_UNFINISHED_JOBS} jobs are unfinished. Wait until some end.")
         variables = {k: v for k, v in spec.environment.items() if k != environment.TOKEN}
@@ -58,15 +63,24 @@ class JobService:
         try:
             await self._committer.committed()
         except Unavailable:
-            # The user is told that it failed, so it must not run when the disk recovers.
-            self._cluster.cancel(clock.now(), job.id, "its submission could not be stored")
+            self._withdraw(job)
             raise
         return job.id
 
     async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
-        self._require_may_manage(caller, job_id, "cancel it")
+        visible = self._visible(caller, self._job(job_id))
+        visible.require_full("cancel it")
+        if visible.job.state.is_final:
+            return
+        await self._committer.require_writable()
         self._cluster.cancel(clock.now(), job_id, f"cancelled by {caller.name}", grace)
-        await self._committer.committed()
+        try:
+            await self._committer.committed()
+        except Unavailable as error:
+            raise Unavailable(
+                f"{error}. The cancel is pending: it takes effect once the database can be "
+                "written, unless the controller stops first."
+            ) from None
 
     async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
         """Return a job's status, after waiting up to `wait` seconds for the job to end."""
@@ -83,7 +97,7 @@ class JobService:
         self, caller: Caller, wanted: JobFilter, limit: int | None = None
     ) -> list[JobStatus]:
         """Return the queued and running jobs that match `wanted`, oldest first."""
-        jobs = self._cluster.jobs.values()
+        jobs = self._committer.shown.jobs.values()
         matching = (j for j in jobs if wanted.matches(j.request.user, j.request.queue, j.state))
         return [self._status(caller, job) for job in islice(matching, limit)]
 
@@ -101,14 +115,21 @@ class JobService:
         return [self._status(caller, job) for job in jobs]
 
     def why(self, job_id: str) -> Why:
-        return why(self._job(job_id), self._cluster.scheduler, clock.now())
+        return self.explain(Caller("", is_admin=True), job_id)
 
-    def events(self, job_id: str, after: int) -> list[Event]:
+    def explain(self, caller: Caller, job_id: str) -> Why:
+        job = self._job(job_id)
+        if delay := self._delay(job):
+            return Why(reason="database", message=f"{delay}.")
+        return why(self._visible(caller, job), self._committer.shown.scheduler, clock.now())
+
+    def events(self, caller: Caller, job_id: str, after: int) -> list[Event]:
         """Return one page of a job's events, those with a sequence number above `after`."""
-        return self._committer.store.events(self._job(job_id).id, after, PAGE_SIZE)
+        visible = self._visible(caller, self._job(job_id))
+        return list(map(visible.event, self._committer.store.events(job_id, after, PAGE_SIZE)))
 
-    def latest_events(self, job_id: str) -> list[Event]:
-        return self.events(job_id, max(0, self._job(job_id).events - PAGE_SIZE))
+    def latest_events(self, caller: Caller, job_id: str) -> list[Event]:
+        return self.events(caller, job_id, max(0, self._job(job_id).events - PAGE_SIZE))
 
     async def watch(
         self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
@@ -117,7 +138,7 @@ class JobService:
 
         `after` is the last event that the client has seen, and `logs` is how far it has read.
         """
-        self._require_may_manage(caller, job_id, "read its logs")
+        self._visible(caller, self._job(job_id)).require_full("read its logs")
         deadline = time.monotonic() + wait
         pause = ExponentialBackoff(initial=0.02, maximum=0.1, jitter=0)
         with self._watching(job_id) as changed:
@@ -139,7 +160,7 @@ class JobService:
                 changed.set()
 
     def _job(self, job_id: str) -> Job:
-        job = self._cluster.jobs.get(job_id) or self._committer.store.job(job_id)
+        job = self._committer.shown.jobs.get(job_id) or self._finished_job(job_id)
         if job is None:
             is_number = re.fullmatch("[1-9][0-9]{0,17}", job_id)
             if is_number and int(job_id) <= self._committer.store.last_deleted():
@@ -150,15 +171,34 @@ class JobService:
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
         return job
 
-    def _require_may_manage(self, caller: Caller, job_id: str, action: str) -> None:
-        job = self._job(job_id)
-        if not caller.may_manage(job, self._cluster.scheduler):
-            owner = job.request.user
-            raise Forbidden(f"job {job.id} is {owner}'s, and only they or an admin may {action}.")
+    def _finished_job(self, job_id: str) -> Job | None:
+        """Read an ended job, from a cache if it can: its logs take many requests to read."""
+        store = self._committer.store
+        job = self._finished.pop(job_id, None)
+        if job is None or not store.events(job_id, 0, 1):  # it may have been deleted since
+            job = store.job(job_id)
+        if job is not None and job.state.is_final:
+            self._finished[job_id] = job
+            if len(self._finished) > _FINISHED_JOBS_CACHED:
+                del self._finished[next(iter(self._finished))]
+        return job
+
+    def _withdraw(self, job: Job) -> None:
+        """End a job whose submission failed, so that it does not start when the disk recovers."""
+        now = clock.now()
+        self._cluster.cancel(now, job.id, "its submission could not be stored")
+        for worker in [job.id_of(each) for each in job.holding.values()]:
+            self._cluster.worker_reported(now, worker, None, None, Exit(never_started=True))
+
+    def _visible(self, caller: Caller, job: Job) -> Visibility:
+        return Visibility.of(caller, job, self._cluster.scheduler)
+
+    def _delay(self, job: Job) -> str:
+        return "" if self._committer.is_writable else delay_by_database(job, self._cluster)
 
     def _status(self, caller: Caller, job: Job) -> JobStatus:
-        scheduler = self._cluster.scheduler
-        return status_of(job, scheduler, in_full=caller.may_manage(job, scheduler))
+        scheduler = self._committer.shown.scheduler
+        return status_of(self._visible(caller, job), scheduler, self._delay(job))
 
     async def _read_updates(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
         # Events are read first, so that the output covers all that came before them.

@@ -55,7 +55,7 @@ class Metrics(Collector):
     """
 
     def __init__(self, committer: Committer, node_tracker: NodeTracker) -> None:
-        self._cluster, self._node_tracker = committer.cluster, node_tracker
+        self._committer, self._node_tracker = committer, node_tracker
         self._counts = {
             job.id: _restored_counts(job, committer.store)
             for job in committer.cluster.jobs.values()
@@ -91,7 +91,9 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._cluster.scheduler
+        description = "Whether the job database can be written"
+        yield _gauge("database_writable", description, [{}], [self._committer.is_writable])
+        scheduler = self._committer.shown.scheduler
         queues = [queue for label in scheduler.labels() for queue in scheduler.queues(label)]
         keys = [{"queue": queue.name, "label": queue.label} for queue in queues]
         for name, (description, read) in _QUEUE_GAUGES.items():
@@ -112,7 +114,7 @@ class Metrics(Collector):
 
     def _longest_waits(self) -> Metric:
         now, longest = clock.now(), dict.fromkeys(self._leaves(), 0.0)
-        for job in self._cluster.jobs.values():
+        for job in self._committer.shown.jobs.values():
             if (counts := self._counts.get(job.id)) and counts.queued_at is not None:
                 queue = job.request.queue
                 longest[queue] = max(longest[queue], now - counts.queued_at)
@@ -121,7 +123,8 @@ class Metrics(Collector):
         return _gauge("queue_longest_wait_seconds", description, keys, list(longest.values()))
 
     def _leaves(self) -> list[str]:
-        return [queue.path for queue in self._cluster.scheduler.policy.root.walk() if queue.is_leaf]
+        root = self._committer.cluster.scheduler.policy.root
+        return [queue.path for queue in root.walk() if queue.is_leaf]
 
     def _count(self, effects: Effects) -> None:
         """Update the counters and the histogram of waits from one commit's changes."""

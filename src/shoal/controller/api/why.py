@@ -1,20 +1,24 @@
 """The explanation of a job's current state, as `shoal why` prints it."""
 
+from shoal.controller.api.visibility import Visibility
 from shoal.controller.unix_time import convert_why
 from shoal.display.descriptions import stall_note
-from shoal.lifecycle import Job
+from shoal.lifecycle import Cluster, Job
+from shoal.records.jobs import JobState
 from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
 from shoal.util.units import counted
 
 
-def why(job: Job, scheduler: Scheduler, now: float) -> Why:
+def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
     """Explain a job's state. If the job waits for resources, the scheduler gives the reason."""
+    job = visible.job
     if job.state.is_final:
-        cause = f": {job.reason}" if job.reason else ""
+        cause = f": {visible.reason(job.reason)}" if job.reason else ""
         return Why(reason=job.state.value, message=f"it has ended as {job.state}{cause}.")
     if job.teardown is not None:
-        return Why(reason="stopping", message=f"its workers are stopping: {job.teardown.reason}.")
+        cause = visible.reason(job.teardown.reason)
+        return Why(reason="stopping", message=f"its workers are stopping: {cause}.")
     held = counted(len(job.holding), "worker")
     if job.stall is not None:
         message = f"it is running with {held}, but {stall_note(job.stall, now)}."
@@ -22,3 +26,19 @@ def why(job: Job, scheduler: Scheduler, now: float) -> Why:
     if not job.vacancies:
         return Why(reason="running", message=f"it is running with {held}, and waits for no more.")
     return convert_why(scheduler.explain(job.id, now))
+
+
+def delay_by_database(stored: Job, live: Cluster) -> str:
+    """Say what a job waits for while the database cannot be written, or "" if it just runs on."""
+    wait = "waits for the disk, since the controller cannot write its database"
+    if stored.state.is_final:
+        return ""
+    if stored.state is JobState.QUEUED:
+        return f"its start {wait}"
+    current = live.jobs.get(stored.id)
+    ended = sum(w.has_process and not live.find(stored.id_of(w)) for w in stored.holding.values())
+    if ended:
+        return f"{counted(ended, 'worker')} ended, and what follows {wait}"
+    if current is None or (current.teardown and not stored.teardown):
+        return f"stopping it {wait}"
+    return f"starting more workers {wait}" if stored.vacancies or stored.pending() else ""

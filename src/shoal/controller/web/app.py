@@ -11,6 +11,7 @@ from shoal.controller.service import Service
 from shoal.controller.web import cluster_routes, job_routes, monitoring, openapi
 from shoal.controller.web.dashboard import authentication, routes
 from shoal.controller.web.dependencies import json_response
+from shoal.controller.web.public_url import PublicUrl, StripPrefix
 from shoal.display.pages import STATIC
 from shoal.errors import ShoalError, Unauthenticated
 from shoal.protocol.api import PREFIX, STATUS_CODES, Refusal
@@ -18,9 +19,12 @@ from shoal.protocol.api import PREFIX, STATUS_CODES, Refusal
 _API_PATHS = ("/api/", "/health", "/metrics")
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name)
-    app.state.service = service
+    app.router.redirect_slashes = False
+    app.state.service, app.state.public = service, public or PublicUrl()
+    app.add_middleware(monitoring.WarnWhileUnwritable)
+    app.add_middleware(StripPrefix, prefix=app.state.public.prefix)
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
     app.include_router(monitoring.router)

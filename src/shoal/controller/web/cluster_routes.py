@@ -1,11 +1,17 @@
 """The API's routes for nodes, queues, usage, tokens and the config."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from shoal.controller.api.access import Caller
+from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.queue_shares import queue_shares
+from shoal.controller.service import Service
 from shoal.controller.web.dependencies import NEEDS_TOKEN, CallerDep, ServiceDep, json_response
+from shoal.errors import Unavailable
 from shoal.protocol.api import LATEST_TIME
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
@@ -13,41 +19,52 @@ router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
 Time = Annotated[float, Query(ge=0, le=LATEST_TIME)]
 
 
+@asynccontextmanager
+async def _admin_change(service: Service, caller: Caller, action: str) -> AsyncIterator[None]:
+    """Run a block that changes the cluster, if the caller is an admin and it can be stored.
+
+    The block stores its own change or raises. Once it has, the request has succeeded, even if its
+    consequences for jobs must wait for the disk.
+    """
+    caller.require_admin(action)
+    await service.committer.require_writable()
+    yield
+    with suppress(Unavailable):
+        await service.committer.committed()
+
+
 @router.get("/nodes")
 async def nodes(service: ServiceDep) -> Response:
-    return json_response(service.node_tracker.statuses())
+    return json_response(node_statuses(service.node_tracker, service.committer))
 
 
 @router.post("/nodes/{node}/label")
 async def label(service: ServiceDep, caller: CallerDep, node: str, label: str = "") -> Response:
     """Sets a node's label. An empty label removes it. Workers on the node keep running."""
-    caller.require_admin("label a node")
-    service.node_tracker.label(node, label)
-    await service.committer.committed()
+    async with _admin_change(service, caller, "label a node"):
+        service.node_tracker.label(node, label)
     return json_response(None)
 
 
 @router.post("/nodes/{node}/drain")
 async def drain(service: ServiceDep, caller: CallerDep, node: str, force: bool = False) -> Response:
     """Stops placing workers on a node, and evicts elastic jobs from it; with `force`, all jobs."""
-    caller.require_admin("drain a node")
-    service.node_tracker.drain(node, force=force)
-    await service.committer.committed()
+    async with _admin_change(service, caller, "drain a node"):
+        service.node_tracker.drain(node, force=force)
     return json_response(None)
 
 
 @router.post("/nodes/{node}/resume")
 async def resume(service: ServiceDep, caller: CallerDep, node: str) -> Response:
-    caller.require_admin("resume a node")
-    service.node_tracker.resume(node)
-    await service.committer.committed()
+    async with _admin_change(service, caller, "resume a node"):
+        service.node_tracker.resume(node)
     return json_response(None)
 
 
 @router.get("/queues")
 async def queues(service: ServiceDep, label: str = "") -> Response:
     """Returns every queue's share of the nodes with this label, parents first."""
-    return json_response(queue_shares(service.scheduler, label))
+    return json_response(queue_shares(service.committer.shown.scheduler, label))
 
 
 @router.get("/usage")
@@ -67,22 +84,22 @@ async def add_token(
     service: ServiceDep, caller: CallerDep, user: str, admin: bool = False
 ) -> Response:
     """Creates a token for the user and returns it. It cannot be shown again."""
-    caller.require_admin("add a token")
-    return json_response(service.tokens.add(user, admin), 201)
+    async with _admin_change(service, caller, "add a token"):
+        token = service.tokens.add(user, admin)
+    return json_response(token, 201)
 
 
 @router.delete("/tokens")
 async def revoke_tokens(service: ServiceDep, caller: CallerDep, user: str) -> Response:
     """Revokes all of the user's tokens. Their jobs keep running."""
-    caller.require_admin("revoke a token")
-    service.tokens.revoke(user)
+    async with _admin_change(service, caller, "revoke a token"):
+        service.tokens.revoke(user)
     return json_response(None)
 
 
 @router.post("/reload")
 async def reload(service: ServiceDep, caller: CallerDep) -> Response:
     """Reads the config file again and applies it. Returns the keys that have no effect."""
-    caller.require_admin("reload the config")
-    config = service.reload()
-    await service.committer.committed()
+    async with _admin_change(service, caller, "reload the config"):
+        config = service.reload()
     return json_response(config.ignored)

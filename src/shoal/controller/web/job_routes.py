@@ -66,17 +66,20 @@ async def status(
 
 
 @router.get("/{job}/why")
-async def why(service: ServiceDep, job: str) -> Response:
+async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Explains the job's current state, such as why it is still queued."""
-    return json_response(service.jobs.why(job))
+    return json_response(service.jobs.explain(caller, job))
 
 
 @router.get("/{job}/events")
 async def events(
-    service: ServiceDep, job: str, after: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0
+    service: ServiceDep,
+    caller: CallerDep,
+    job: str,
+    after: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0,
 ) -> Response:
     """Returns up to 1,000 of the job's events, those whose `seq` is above `after`."""
-    return json_response(service.jobs.events(job, after))
+    return json_response(service.jobs.events(caller, job, after))
 
 
 @router.post("/{job}/watch")

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from shoal.controller.listener import listen
+from shoal.controller.web.public_url import PublicUrl
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.protocol.home import ApiAddress
 
@@ -24,6 +26,7 @@ class ListenOptions:
     cert: Path | None = None
     key: Path | None = None
     insecure: bool = False
+    public: PublicUrl | None = None
 
     def tls(self) -> ssl.SSLContext | None:
         """Return the server's TLS context, or None if no certificate was given."""
@@ -47,7 +50,7 @@ class ListenOptions:
         For port 0 the previous controller's port is tried first, so that its clients can reconnect.
         """
         try:
-            family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
+            *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
         except (OSError, ValueError) as error:
             raise InvalidArgument(f"--host {self.host!r} is not an address: {error}.") from None
         host = str(address[0])
@@ -58,9 +61,9 @@ class ListenOptions:
             )
         if self.port == 0 and previous is not None:
             with suppress(OSError):
-                return _listen(host, urlsplit(previous.url).port or 0, family)
+                return listen(host, urlsplit(previous.url).port or 0)
         try:
-            return _listen(host, self.port, family)
+            return listen(host, self.port)
         except OSError as error:
             raise Unavailable(
                 f"cannot listen on {self.host} port {self.port}: {error.strerror}. Give another "
@@ -75,10 +78,3 @@ class ListenOptions:
         if self.cert is None:
             return ApiAddress(f"http://{place}")
         return ApiAddress(f"https://{place}", str(self.cert.absolute()))
-
-
-def _listen(host: str, port: int, family: socket.AddressFamily) -> socket.socket:
-    listener = socket.create_server((host, port), family=family, backlog=1024)
-    # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener

@@ -20,7 +20,8 @@ from shoal.records.scheduling import Why
 
 _INTRODUCTION = (
     "Send a token as `Authorization: Bearer TOKEN`. Times are Unix seconds, and sizes are bytes. "
-    "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields."
+    "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields. "
+    f"While the controller cannot write its database, a `{api.WARNING_HEADER}` header says so."
 )
 _REQUEST_TYPES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch}
 # A route that is not listed returns null.
@@ -59,6 +60,8 @@ def describe(app: FastAPI) -> dict[str, Any]:
     found = get_openapi(
         title="shoal", version=version("shoal"), description=_INTRODUCTION, routes=app.routes
     )
+    if prefix := app.state.public.prefix:
+        found["servers"] = [{"url": prefix}]
     kinds = [
         k
         for k in (None, api.Refusal, *_REQUEST_TYPES.values(), *_RESPONSE_TYPES.values())

@@ -3,13 +3,14 @@
 import hmac
 import time
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlencode
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from shoal.controller.api.access import TICKET_LIFETIME, Caller, Tokens
+from shoal.controller.storage.committer import CANNOT_WRITE
 from shoal.controller.web.dependencies import read_body
 from shoal.display.pages import render
 from shoal.errors import Forbidden, Unauthenticated
@@ -64,8 +65,20 @@ VisitorDep = Annotated[SignedInUser, Depends(_require_visitor)]
 
 def page(request: Request, template: str, status: int = 200, **values: object) -> Response:
     """Render a template as an HTML response, with the security headers."""
-    common = {"visitor": visitor_of(request), "path": request.url.path, "zone": time.strftime("%Z")}
+    state = request.app.state
+    common = {
+        "visitor": visitor_of(request),
+        "root": state.public.prefix,
+        "path": request.url.path,
+        "zone": time.strftime("%Z"),
+        "warning": "" if state.service.committer.is_writable else CANNOT_WRITE,
+    }
     return Response(render(template, **common, **values), status, _HEADERS, "text/html")
+
+
+def redirect(request: Request, path: str) -> Response:
+    """Redirect to one of the dashboard's paths, under the public prefix."""
+    return RedirectResponse(request.app.state.public.prefix + path, 303)
 
 
 def redirect_to_sign_in(request: Request) -> Response:
@@ -73,7 +86,7 @@ def redirect_to_sign_in(request: Request) -> Response:
     wanted = request.url.path + (f"?{request.url.query}" if request.url.query else "")
     should_return = request.method == "GET" and wanted != "/"
     query = f"?{urlencode({'next': wanted})}" if should_return else ""
-    return RedirectResponse(f"/sign-in{query}", 303)
+    return redirect(request, f"/sign-in{query}")
 
 
 @router.get("/sign-in")
@@ -90,17 +103,15 @@ async def sign_in(request: Request) -> Response:
         ticket = request.app.state.service.tokens.ticket(form.get("token", "").strip())
     except Unauthenticated:
         return page(request, "sign_in.html", 401, next=target, refused=True)
-    response = RedirectResponse(target, 303)
-    is_secure = request.url.scheme == "https"
-    name = _cookie_name(request)
-    response.set_cookie(name, ticket, TICKET_LIFETIME, httponly=True, secure=is_secure)
+    response = redirect(request, target)
+    response.set_cookie(_cookie_name(request), ticket, TICKET_LIFETIME, **_cookie_options(request))
     return response
 
 
 @router.post("/sign-out")
 async def sign_out(request: Request, _: VisitorDep) -> Response:
-    response = RedirectResponse("/sign-in", 303)
-    response.delete_cookie(_cookie_name(request))
+    response = redirect(request, "/sign-in")
+    response.delete_cookie(_cookie_name(request), **_cookie_options(request))
     return response
 
 
@@ -110,6 +121,21 @@ def _cookie_name(request: Request) -> str:
     It includes the port, because browsers share cookies among all of a host's ports.
     """
     return f"shoal-{request.scope['server'][1]}"
+
+
+def _cookie_options(request: Request) -> dict[str, Any]:
+    """Return the sign-in cookie's path and flags.
+
+    A proxy's word that the browser uses https needs no trust: it can only restrict the cookie.
+    """
+    public, headers = request.app.state.public, request.headers
+    is_secure = (
+        public.is_https
+        or request.url.scheme == "https"
+        or headers.get("X-Forwarded-Proto", "").lower().startswith("https")
+        or "proto=https" in headers.get("Forwarded", "").lower().replace('"', "")
+    )
+    return {"path": public.prefix or "/", "httponly": True, "secure": is_secure}
 
 
 async def _form(request: Request) -> dict[str, str]:

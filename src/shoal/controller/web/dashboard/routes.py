@@ -3,10 +3,10 @@
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import RedirectResponse
 
+from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.queue_shares import queue_shares
-from shoal.controller.web.dashboard.authentication import VisitorDep, page
+from shoal.controller.web.dashboard.authentication import VisitorDep, page, redirect
 from shoal.controller.web.dashboard.log_tails import log_tails
 from shoal.controller.web.dashboard.timeline import timeline_of
 from shoal.controller.web.dependencies import ServiceDep
@@ -22,9 +22,10 @@ router = APIRouter()
 
 @router.get("/")
 async def overview(request: Request, service: ServiceDep, visitor: VisitorDep) -> Response:
-    nodes, job_service, caller = service.node_tracker.statuses(), service.jobs, visitor.caller
+    job_service, caller, scheduler = service.jobs, visitor.caller, service.committer.shown.scheduler
+    nodes = node_statuses(service.node_tracker, service.committer)
     queues = {
-        label: [q for q in queue_shares(service.scheduler, label) if q.maximum or not label]
+        label: [q for q in queue_shares(scheduler, label) if q.maximum or not label]
         for label in sorted({node.label for node in nodes} or {""})
     }
     jobs = [
@@ -42,7 +43,7 @@ async def overview(request: Request, service: ServiceDep, visitor: VisitorDep) -
 async def node_list(
     request: Request, service: ServiceDep, _: VisitorDep, skip: Annotated[int, Query(ge=0)] = 0
 ) -> Response:
-    nodes = service.node_tracker.statuses()[skip:]
+    nodes = node_statuses(service.node_tracker, service.committer)[skip:]
     next_page = len(nodes) > _PAGE_ROWS and f"?skip={skip + _PAGE_ROWS}"
     return page(request, "nodes.html", nodes=nodes[:_PAGE_ROWS], next_page=next_page)
 
@@ -94,8 +95,8 @@ async def job_page(
     job_service, caller = service.jobs, visitor.caller
     status = await job_service.status(caller, job)
     why, events, is_own = (
-        job_service.why(job),
-        job_service.latest_events(job),
+        job_service.explain(caller, job),
+        job_service.latest_events(caller, job),
         status.command is not None,
     )
     return page(
@@ -113,6 +114,8 @@ async def job_page(
 
 
 @router.post("/jobs/{job}/cancel")
-async def cancel_job(service: ServiceDep, visitor: VisitorDep, job: str) -> Response:
+async def cancel_job(
+    request: Request, service: ServiceDep, visitor: VisitorDep, job: str
+) -> Response:
     await service.jobs.cancel(visitor.caller, job, None)
-    return RedirectResponse(f"/jobs/{job}", 303)
+    return redirect(request, f"/jobs/{job}")

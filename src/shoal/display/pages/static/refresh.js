@@ -51,4 +51,5 @@ async function refreshLoop() {
 
 for (const part of document.querySelectorAll("[data-live]")) shown.set(part.id, part.outerHTML);
 for (const log of document.querySelectorAll("pre.scroll")) log.scrollTop = log.scrollHeight;
-if (shown.size) setTimeout(refreshLoop, INTERVAL_MS);
+// Every page has the warning. One with no other live part, such as an error, is not fetched again.
+if (shown.size > 1) setTimeout(refreshLoop, INTERVAL_MS);
