@@ -118,7 +118,8 @@ def test_another_user_still_learns_what_shoal_itself_knows(jobs):
         "worker 0 was lost with node gpu-1.lab: nothing was heard from it for 8s",
         "it reached its time limit of 1h30m (raise --time-limit)",
         "worker 2 hung in map for partition 1 in iteration 7, past round_timeout=0.5s",
-        "cancelled by ana@lab.org",
+        "cancelled by ana@lab.org; node a is lost and node b is lost, so its processes there may "
+        "still be running",
     ],
 )
 def test_a_reason_is_shown_as_far_as_it_is_in_shoals_words(reason):
