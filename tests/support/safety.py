@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from msgspec.structs import replace
 from support.policies import maximums
 
+from shoal.lifecycle.losses import MAX_NODE_LOSSES
 from shoal.records.jobs import JobState, Mode, WorkerId
 from shoal.resources import Resources
 
@@ -21,6 +22,7 @@ class Checker:
         self.cancelled = set()
         self._ended = set()  # workers whose end is on record
         self._lost = set()  # those of them that may yet turn out to have succeeded
+        self._losses = Counter()  # by job
         self._failures = Counter()  # by job and slot
         self._generations = {}  # by job: the latest number, and its members
         self._allocations = set()
@@ -107,6 +109,7 @@ class Checker:
             assert worker not in self._ended, "a worker was heard of after its end"
         if event.type == "worker_lost":
             self._lost.add(worker)
+            self._losses[worker.job] += 1
         if event.type == "worker_started":
             return
         self._ended.add(worker)
@@ -135,6 +138,7 @@ class Checker:
             assert (
                 out_of_restarts
                 or timed_out
+                or self._losses[job.id] >= MAX_NODE_LOSSES
                 or any(p.gave_up or (p.exit and p.exit.never_started) for p in processes)
                 or any(p.presence.stuck for p in processes)
             ), f"job {job.id} failed without cause: {job.reason}"

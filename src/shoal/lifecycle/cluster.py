@@ -149,8 +149,12 @@ class Cluster:
 
     def node_lost(self, now: float, node: str, why: str) -> None:
         transition = self._at(now)
-        for job in {job.id: job for job, _ in self._workers_on(node)}.values():
+        lost = list(self._workers_on(node))
+        culprit = losses.blame(transition, [each for each in lost if each[1].has_process])
+        for job in {job.id: job for job, _ in lost}.values():
             losses.lose_node(transition, job, node, f"was lost with node {node}: {why}")
+        if culprit is not None:
+            losses.fail_for_losses(transition, culprit)
 
     def allocation_confirmed(
         self, now: float, slot: int, allocation: Allocation, gpus: tuple[str, ...] | None

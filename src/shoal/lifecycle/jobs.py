@@ -35,7 +35,9 @@ def grant(transition: Transition, job: Job, allocations: list[Allocation]) -> No
     slots = _slots_left_to_finish(job) or []
     transition.meters.change(transition.now, job.request, len(allocations))
     for index, allocation in enumerate(allocations):
-        workers.place(transition, job, allocation, slots[index] if slots else None, late)
+        worker = workers.place(transition, job, allocation, slots[index] if slots else None, late)
+        if job.start_delay:
+            worker.start_at = transition.now + job.start_delay
     if job.state is JobState.QUEUED:
         job.state, job.started_at, job.reason = JobState.RUNNING, transition.now, ""
 

@@ -1,4 +1,4 @@
-"""Workers that were given up with a lost node, and what becomes of them if the node returns."""
+"""Lost nodes: giving up their workers, blaming a job, and keeping work that finished there."""
 
 import heapq
 
@@ -6,8 +6,57 @@ from msgspec.structs import replace
 
 from shoal.lifecycle import generations, workers
 from shoal.lifecycle.effects import Transition
-from shoal.lifecycle.state import AfterTeardown, Job, LastStart, Worker
+from shoal.lifecycle.state import AfterTeardown, Job, LastStart, NodeLosses, Worker
 from shoal.records.jobs import Exit, Mode, WorkerId, WorkerState
+
+MAX_NODE_LOSSES = 8
+# From this many losses on, a node's jobs restart one by one, the last within this many seconds.
+_STAGGER_AFTER = 3
+_MAX_START_DELAY = 300.0
+# A node that lasted this long after its latest worker began was not brought down by that worker.
+_INNOCENT_AFTER = 3600.0
+
+
+def blame(transition: Transition, running: list[tuple[Job, Worker]]) -> Job | None:
+    """Count a node's loss against the job that last started a worker there.
+
+    Returns that job if it has lost too many nodes in a row without headway. Jobs that restart
+    together cannot be told apart, so after a few losses they restart one by one.
+    """
+    if not running:
+        return None
+    suspect, youngest = max(running, key=lambda each: (each[1].start_at, each[0].request.order))
+    for job, worker in running:
+        if transition.now - worker.start_at > _INNOCENT_AFTER:
+            job.node_losses = NodeLosses()
+    if (age := transition.now - youngest.start_at) > _INNOCENT_AFTER:
+        return None
+    headway, earlier = _headway(suspect), suspect.node_losses
+    count = 1 if headway > earlier.headway else earlier.count + 1
+    suspect.node_losses = NodeLosses(count, max(headway, earlier.headway))
+    if count >= MAX_NODE_LOSSES:
+        return suspect
+    jobs = {job.id: job for job, _ in running}.values()
+    if any(job.node_losses.count >= _STAGGER_AFTER for job in jobs):
+        for place, job in enumerate(sorted(jobs, key=lambda job: -job.node_losses.count)):
+            if job.request.time_limit is None:  # the wait would use it up
+                job.start_delay = min(place * (2 * age + 1), _MAX_START_DELAY)
+    return None
+
+
+def fail_for_losses(transition: Transition, job: Job) -> None:
+    reason = (
+        f"its node was lost {MAX_NODE_LOSSES} times in a row soon after it started there. "
+        "It may be filling the node's memory (set --memory) or killing its agent"
+    )
+    workers.tear_down(transition, job, AfterTeardown.FAIL, reason)
+
+
+def _headway(job: Job) -> tuple[int, int, int]:
+    """Return how far a job has come, in terms that grow with each piece of finished work."""
+    progress = job.progress
+    rounds = progress.rounds if progress and progress.call == job.group.call else 0
+    return job.succeeded, job.group.call, rounds
 
 
 def lose_node(transition: Transition, job: Job, node: str, reason: str) -> None:

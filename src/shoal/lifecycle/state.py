@@ -132,6 +132,14 @@ class RecoveryStats(Struct, kw_only=True, omit_defaults=True):
     sizes: list[Size] = field(name="sizes", default_factory=list)
 
 
+class NodeLosses(Struct, frozen=True, omit_defaults=True):
+    """The losses of nodes that a job is suspected of causing, since it last made headway."""
+
+    count: int = field(name="count", default=0)
+    # Its finished workers, calls and iterations at the last of them.
+    headway: tuple[int, int, int] = field(name="headway", default=(0, 0, 0))
+
+
 class AfterTeardown(StrEnum):
     """What happens to a job once all of its workers have stopped."""
 
@@ -168,6 +176,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     finished_at: float | None = field(name="finished_at", default=None)
     # Nodes that were lost with its processes, and have not come back.
     lost_nodes: list[str] = field(name="lost_nodes", default_factory=list)
+    node_losses: NodeLosses = field(name="node_losses", default=NodeLosses())
+    # Seconds that its next workers wait, to find out which job brings a node down.
+    start_delay: float = field(name="start_delay", default=0.0)
     reason: str = field(name="reason", default="")
     failure: Failure | None = field(name="failure", default=None)
     teardown: Teardown | None = field(name="teardown", default=None)

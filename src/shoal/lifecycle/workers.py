@@ -44,8 +44,8 @@ class StopOrder(Struct, frozen=True):
 
 def place(
     transition: Transition, job: Job, allocation: Allocation, slot: int | None, late: bool
-) -> None:
-    """Give an allocation to `slot`, or if that is None to the lowest slot that needs one."""
+) -> Worker:
+    """Give an allocation to the worker in `slot`, or else in the lowest slot that needs one."""
     if slot is not None:
         job.vacated.remove(slot)
         heapq.heapify(job.vacated)
@@ -56,6 +56,7 @@ def place(
     worker = job.holding[slot] = job.workers[slot]
     worker.allocation, worker.node = allocation, allocation.node
     make_pending(transition, job, worker, late)
+    return worker
 
 
 def make_pending(transition: Transition, job: Job, worker: Worker, late: bool) -> None:
@@ -68,7 +69,7 @@ def launch(transition: Transition, job: Job, worker: Worker) -> None:
     if not worker.starts or worker.node_of(worker.starts) != worker.node:
         worker.moves[worker.starts] = worker.node
     worker.starts += 1
-    worker.last_start = None
+    worker.last_start, job.start_delay = None, 0.0
     transition.touch(job, worker)
     transition.effects.actions.append(StartWorker(worker.node, job.id_of(worker)))
 

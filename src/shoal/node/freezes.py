@@ -16,6 +16,8 @@ CHECK_INTERVAL = 1.0
 # those get time to be woken. The agent's is well beyond the silence after which its node is lost.
 AGENT_TIMEOUT = 30.0
 SUPERVISOR_TIMEOUT = 15.0
+# The engine acts last, on an agent that is frozen together with all that would have killed it.
+NODE_TIMEOUT = 45.0
 # For a process whose death costs nothing: a fork server, or a supervisor whose worker is to end.
 SHORT_TIMEOUT = 3.0
 
@@ -45,6 +47,12 @@ class FreezeTimer:
         self._frozen_for = self._frozen_for + self._interval if is_stopped else 0.0
         return self._frozen_for
 
+    def kill_after(self, timeout: float) -> None:
+        """Do as `check` does, and kill the process if it has been frozen for over `timeout`."""
+        if self.check() > timeout and self._process is not None:
+            with suppress(psutil.Error):
+                self._process.kill()
+
 
 class AgentWatchdog:
     """Kills the agent that made `connection` if it stays frozen.
@@ -63,6 +71,4 @@ class AgentWatchdog:
     def check_if_due(self) -> None:
         if (now := time.monotonic()) >= self.due:
             self.due = now + self._interval
-            if self._timer.check() > AGENT_TIMEOUT:
-                with suppress(psutil.Error):
-                    psutil.Process(self._timer.pid).kill()
+            self._timer.kill_after(AGENT_TIMEOUT)

@@ -102,14 +102,12 @@ def has_exited(pid: int) -> bool:
         return True
 
 
-def others_running(module: str, directory: Path) -> list[int]:
-    """Return the processes of `python -m MODULE DIRECTORY` that do not descend from this one."""
-    ours = set(descendants(os.getpid()))
+def running_module(module: str, directory: Path) -> list[int]:
+    """Return the processes of `python -P -m MODULE DIRECTORY`, with their forks."""
     return [
         process.pid
         for process in psutil.process_iter(["cmdline"])
         if (process.info["cmdline"] or [])[2:5] == ["-m", module, str(directory)]
-        and process.pid not in ours
     ]
 
 

@@ -92,7 +92,8 @@ class Workers:
         """Kill the fork servers and supervisors that are frozen, until cancelled."""
         await asyncio.sleep(freezes.CHECK_INTERVAL)
         # Those of an earlier agent end by themselves, unless they are frozen.
-        earlier = processes.others_running("shoal.node.fork_server", self._files.root)
+        earlier = set(processes.running_module("shoal.node.fork_server", self._files.root))
+        earlier -= set(processes.descendants(os.getpid()))
         timers = [freezes.FreezeTimer(pid) for pid in earlier]
         while True:
             self._forks.check()
