@@ -1,60 +1,71 @@
 """The entry point of the `shoal` command."""
 
-import errno
 import logging
-import os
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
-import typer
-
-from shoal.cli.app import app
+from shoal.cli.streams import OutputError, prepare_streams
 from shoal.cli.terminal import say
 from shoal.errors import InvalidArgument, ShoalError
-
-# Click's UsageError. Typer does not export it, and some of its releases have their own Click.
-_UsageError: Any = typer.BadParameter.__base__
+from shoal.util.limits import explain_limit, remedy_for
 
 
 def main() -> None:
     """Run the `shoal` command. An error that the user can fix is one line, with no traceback."""
-    _fill_closed_streams()
-    logging.basicConfig(format="shoal: %(message)s")
+    prepare_streams()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormatter("shoal: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     try:
-        status = app(prog_name="shoal", standalone_mode=False)
-    except _UsageError as error:
-        if message := error.format_message():
-            say(message)
-        status = error.exit_code
-    except ShoalError as error:
-        say(str(error))
-        status = 2 if isinstance(error, InvalidArgument) else 1
-    except SystemExit as exit_request:
-        # Typer reports a closed pipe, as after `| head`, as a plain failure. Exit as on SIGPIPE.
-        if not isinstance(exit_request.__context__, BrokenPipeError):
-            raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 128 + signal.SIGPIPE
-    except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        place = f" at {error.filename}" if error.filename else ""
-        say(
-            f"the disk is full{place}. Free some disk space, and try again."
-            if is_full
-            else str(error)
-        )
-        status = 1
-    except (KeyboardInterrupt, typer.Abort):
-        status = 128 + signal.SIGINT
+        status = _run_command()
+        sys.stdout.flush()
+    except (Exception, KeyboardInterrupt) as error:
+        status = _report(error)
+        with suppress(OutputError):
+            sys.stdout.flush()
     sys.exit(status)
 
 
-def _fill_closed_streams() -> None:
-    """Open /dev/null for each standard stream that is closed, as after a shell's `>&-`.
+def _run_command() -> int | None:
+    # Loaded here, so that Ctrl-C or a lack of memory during the imports is reported like any other.
+    import typer
 
-    Otherwise the next file to be opened would get that stream's file descriptor.
-    """
-    for name, mode in [("stdin", "r"), ("stdout", "w"), ("stderr", "w")]:
-        if getattr(sys, name) is None:
-            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    from shoal.cli.app import app
+
+    # Click's UsageError. Typer does not export it, and some of its releases have their own Click.
+    usage_error: Any = typer.BadParameter.__base__
+    try:
+        status: int | None = app(prog_name="shoal", standalone_mode=False)
+    except usage_error as error:
+        if message := error.format_message():
+            say(message)
+        status = error.exit_code
+    except typer.Abort:
+        raise KeyboardInterrupt from None
+    return status
+
+
+def _report(error: BaseException) -> int:
+    """Print the error that ended a command, and return the exit code. A bug is raised again."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if isinstance(error, OutputError):
+        if isinstance(error.cause, BrokenPipeError):
+            return 128 + signal.SIGPIPE  # the reader has left, as after `| head`
+        say(f"{error}. {remedy_for(error.cause)}".strip())
+    elif message := explain_limit(error):
+        say(message)
+    elif isinstance(error, ShoalError | OSError):
+        say(str(error))
+    else:
+        raise error
+    return 2 if isinstance(error, InvalidArgument) else 1
+
+
+class _LogFormatter(logging.Formatter):
+    """Formats log records, with a remedy in place of the traceback of an error from a limit."""
+
+    def formatException(self, ei: Any) -> str:
+        return explain_limit(ei[1]) or super().formatException(ei)

@@ -1,8 +1,9 @@
 """The Typer application, on which every subcommand of `shoal` is registered."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from shoal.cli.commands import cluster, federated, history, jobs, run, simulate, up
 
@@ -56,3 +57,28 @@ def dshell(context: typer.Context) -> None:
     from shoal.cli.commands.dshell import main
 
     raise typer.Exit(main(context.args))
+
+
+def _without_switch_types(parameters: list[Any]) -> list[Any]:
+    """Return `parameters`, changed so that the help shows no type after a flag without a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_switch_types(super().get_params(ctx))
+
+
+for group in (app, *(each.typer_instance for each in app.registered_groups)):
+    assert group is not None
+    group.info.cls = _Group
+    for registered in group.registered_commands:
+        registered.cls = _Command

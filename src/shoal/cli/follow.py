@@ -5,7 +5,7 @@ import textwrap
 import time
 from typing import BinaryIO
 
-from shoal.cli.terminal import Screen
+from shoal.cli.screen import Screen
 from shoal.protocol.api import Jobs, JobStatus, News
 from shoal.protocol.codec import encode
 from shoal.protocol.messages import LogPosition
@@ -48,7 +48,7 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 screen.say(f"job {job} is queued: {jobs.why(job).message}")
             screen.refresh(news.progress)
     finally:
-        screen.clear_bar()
+        screen.clear_status()
 
 
 def failure_message(status: JobStatus) -> str:
@@ -83,6 +83,8 @@ def _show_output(news: News, offsets: dict[WorkerId, int], screen: Screen) -> No
     for worker in ended:
         screen.end_of_output(worker)
         del offsets[worker]
+    for worker in news.unreadable:
+        screen.say(f"worker {worker.slot}'s node is lost, so its last output may be missing")
 
 
 def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:

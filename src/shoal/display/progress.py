@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import Any, Self, TextIO
 
 from rich.console import Console
@@ -49,12 +49,16 @@ class ProgressBar(Progress):
                 self.console.print(self.get_renderable())
             line = captured.get().partition("\n")[0]
             self._is_drawn = True
-            print(f"\r{line}\x1b[K", end="", file=self._terminal, flush=True)
+            self._write(f"\r{line}\x1b[K")
 
     def clear(self) -> None:
         if self._is_drawn:
             self._is_drawn = False
-            print("\r\x1b[2K", end="", file=self._terminal, flush=True)
+            self._write("\r\x1b[2K")
+
+    def _write(self, text: str) -> None:
+        with suppress(OSError):  # training goes on if its terminal hangs up
+            print(text, end="", file=self._terminal, flush=True)
 
     def _update(self, progress: jobs.Progress) -> None:
         if progress.call != self._call:

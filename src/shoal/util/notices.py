@@ -1,7 +1,11 @@
 """One-line warnings from shoal on the stderr of a user's script."""
 
 import sys
+from contextlib import suppress
 
 
 def warn(message: str) -> None:
-    sys.stderr.write(f"shoal: {message}\n")
+    """Write a warning, unless stderr is closed or full, which must not end the script."""
+    if sys.stderr is not None:
+        with suppress(OSError, ValueError):
+            sys.stderr.write(f"shoal: {message}\n")

@@ -1,5 +1,6 @@
 """`shoal usage` and `shoal export`: reports on past jobs."""
 
+import codecs
 import math
 import sys
 import time
@@ -27,7 +28,9 @@ def export(since: Since = None, until: Until = None) -> None:
     start, end = _parse_period(since, until)
     finished = (job for job in connect().jobs(history=None) if job.state.is_final)
     start, end = start or 0, math.inf if end is None else end
-    write_history((job for job in finished if start <= job.submitted_at < end), sys.stdout)
+    # A trace is UTF-8 in any locale, since that is how `shoal simulate` reads it.
+    output = codecs.getwriter("utf-8")(sys.stdout.buffer, "backslashreplace")
+    write_history((job for job in finished if start <= job.submitted_at < end), output)
 
 
 def _parse_period(since: str | None, until: str | None) -> tuple[float | None, float | None]:

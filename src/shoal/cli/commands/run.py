@@ -13,8 +13,10 @@ import typer
 from shoal.cli.common import Ship
 from shoal.cli.follow import exit_code, failure_message, follow
 from shoal.cli.job_flags import takes_job_flags
-from shoal.cli.terminal import Screen, say
-from shoal.errors import InvalidArgument, ShoalError
+from shoal.cli.screen import Screen
+from shoal.cli.streams import OutputError
+from shoal.cli.terminal import say
+from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol.api import Jobs, JobStatus
 from shoal.protocol.home import is_controller_expected
 from shoal.records.jobs import JobSpec, JobState
@@ -47,7 +49,7 @@ def run_and_follow(
     """Run a job, show its output and the reason for any failure, and return its final status.
 
     The job is cancelled after `timeout` seconds, or on a signal, whose number is then appended to
-    `signals`.
+    `signals`. Raises Unavailable if it succeeds but some of its output could not be stored.
     """
     screen = Screen(prefixed=spec.max_workers > 1)
     with ExitStack() as cleanup:
@@ -61,12 +63,21 @@ def run_and_follow(
             cleanup.callback(_cancel_after(timeout, jobs, job).cancel)
         try:
             status = follow(jobs, job, screen, events_file)
-        except OSError:
-            # The job's output cannot be written, as after `| head`.
+        except (OutputError, OSError):
+            # The job's output or events cannot be written, as after `| head`.
             jobs.cancel(job)
             raise
     if status.state is not JobState.SUCCEEDED:
         screen.say(failure_message(status))
+    if screen.incomplete:
+        place = "its node's disk" if is_shared else "the temporary folder (TMPDIR)"
+        message = (
+            f"some output of worker {', '.join(map(str, sorted(screen.incomplete)))} is missing, "
+            f"because {place} was full or was cleaned, or `ulimit -f` is too low."
+        )
+        if status.state is JobState.SUCCEEDED:
+            raise Unavailable(f"job {job} succeeded, but {message}")
+        screen.say(message)
     return status
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from codecs import StreamWriter
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from typing import TextIO
@@ -36,7 +37,7 @@ _SIGNIFICANT_COLUMN = re.compile("gpu|cpu|core|node|mem|worker|proc|task|prio|pa
 _FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
-def write_history(jobs: Iterable[JobStatus], file: TextIO) -> None:
+def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> None:
     writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
     writer.writeheader()
     for job in jobs:
