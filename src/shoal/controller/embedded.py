@@ -4,16 +4,16 @@
 """
 
 import asyncio
-import shutil
-import tempfile
+import errno
+import logging
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager
-from pathlib import Path
+from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from shoal.controller.api.access import local_admin
 from shoal.controller.core import Controller, run_controller
+from shoal.controller.temporary_home import TemporaryHome
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
 from shoal.lifecycle import Cluster, Settings
@@ -21,17 +21,22 @@ from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
 from shoal.protocol.api import JobStatus, News
 from shoal.protocol.framing import FILE_CHUNK_BYTES
-from shoal.protocol.home import Home
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
+from shoal.util.limits import explain_limit
+from shoal.util.open_files import raise_open_files_limit
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 # A short grace period: the user is at the keyboard, and has the resources to themselves.
 _SETTINGS = Settings(grace=5.0)
+_RESTORE_INTERVAL = 0.2
+_ULIMITS = (errno.EMFILE, errno.EFBIG)
 
 
 def node_for(spec: JobSpec) -> NodeSpec:
@@ -46,12 +51,17 @@ class EmbeddedController:
     It has the job methods of the HTTP client, and any thread but the controller's may call them.
     """
 
-    def __init__(self, controller: Controller, loop: asyncio.AbstractEventLoop, home: Home) -> None:
+    def __init__(
+        self, controller: Controller, loop: asyncio.AbstractEventLoop, home: TemporaryHome
+    ) -> None:
         self._controller = controller
         self._jobs = controller.jobs
         self._loop = loop
         self._home = home
         self._caller = local_admin()
+        self._has_shipped = False
+        self._failure: Unavailable | None = None
+        loop.set_exception_handler(self._note_failure)
 
     def upload(self, archive: IO[bytes]) -> str:
         async def pieces() -> AsyncIterator[bytes]:
@@ -61,6 +71,7 @@ class EmbeddedController:
         return _call(self._loop, self._jobs.bundles.receive(pieces()))
 
     def submit(self, spec: JobSpec) -> str:
+        self._has_shipped |= spec.bundle is not None
         return _call(self._loop, self._jobs.submit(self._caller, spec))
 
     def status(self, job: str) -> JobStatus:
@@ -78,9 +89,44 @@ class EmbeddedController:
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         news = _call(self._loop, self._jobs.watch(self._caller, job, after, logs, wait))
         self._controller.committer.check()
+        if self._failure is not None:
+            raise self._failure
         if news.state is JobState.QUEUED:
             self._check_agents()
         return news
+
+    async def restore_home(self) -> None:
+        """Put back the nodes' files whenever the temporary folder is cleaned, until cancelled.
+
+        Each worker's processes put back its log and its scratch directory.
+        """
+        was_cleaned = False
+        try:
+            while True:
+                await asyncio.sleep(_RESTORE_INTERVAL)
+                if self._home.restore_kept() and not was_cleaned:
+                    if self._has_shipped:
+                        raise self._home.error("was cleaned, with the job's shipped directory")
+                    was_cleaned = True
+                    logger.warning(
+                        "the temporary folder %s was cleaned. The job goes on, without the "
+                        "checkpoints that were there.",
+                        self._home.folder,
+                    )
+        except Unavailable as error:
+            self._failure = error
+        except OSError as error:
+            self._failure = self._home.error(f"cannot be written ({error.strerror})")
+
+    def _note_failure(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Keep the event loop's error for `watch` to raise, if it comes of a limit.
+
+        The loop would go on without the connection that it could not accept, and the job would hang.
+        """
+        if message := explain_limit(context.get("exception")):
+            self._failure = Unavailable(message)
+        else:
+            loop.default_exception_handler(context)
 
     def _check_agents(self) -> None:
         """Raise Unavailable if a node agent failed to start.
@@ -89,9 +135,12 @@ class EmbeddedController:
         """
         for name, node in self._controller.node_tracker.nodes.items():
             if node.lost and node.pid is None:
-                output = last_lines(NodeFiles(self._home.nodes / name).agent_log, lines=3)
-                if output:
-                    raise Unavailable(f"the node agent did not start: {output.strip()}")
+                with suppress(FileNotFoundError):
+                    if output := last_lines(NodeFiles(self._home.nodes / name).agent_log, lines=1):
+                        raise Unavailable(
+                            f"the node agent did not start: {output.strip()}\n"
+                            f"Check `ulimit -a`, and the temporary folder {self._home.folder}."
+                        )
 
 
 @contextmanager
@@ -100,9 +149,9 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
 
     When the block ends, or this process dies, every process of every job is ended.
     """
+    raise_open_files_limit()  # each training worker has a connection to the controller
     with ExitStack() as cleanup:
-        home = Home(Path(tempfile.mkdtemp(prefix="shoal-")))
-        cleanup.callback(shutil.rmtree, home.root, ignore_errors=True)
+        home = cleanup.enter_context(closing(TemporaryHome()))
         loop = asyncio.new_event_loop()
         cleanup.callback(loop.close)
         thread = threading.Thread(target=loop.run_forever, name="shoal-controller", daemon=True)
@@ -113,7 +162,17 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
         cleanup.callback(lambda: _call(loop, running.aclose()))
         engine = LocalEngine(home, nodes, tied=True, restart_delay=0.0)
         context = run_controller(home, Cluster(Scheduler(), _SETTINGS), engine, durable=False)
-        yield EmbeddedController(_call(loop, running.enter_async_context(context)), loop, home)
+        try:
+            controller = _call(loop, running.enter_async_context(context))
+            for files in (NodeFiles(home.nodes / node.name) for node in nodes):
+                home.keep([files.settings, files.contact])
+        except OSError as error:
+            if not str(error.filename).startswith(str(home.root)) or error.errno in _ULIMITS:
+                raise
+            raise home.error(f"is full, or was cleaned ({error.strerror})") from None
+        client = EmbeddedController(controller, loop, home)
+        cleanup.callback(asyncio.run_coroutine_threadsafe(client.restore_home(), loop).cancel)
+        yield client
 
 
 def _call(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]) -> T:
