@@ -107,7 +107,7 @@ def test_swf(read):
         job(0, 60, 4, Resources(1000, 2 << 20), user="17", queues=("2",), time_limit=120),
         job(20, 30, 2, Resources(1000)),
     ]
-    assert skipped(trace) == {"it has no run time": (1, 3)}
+    assert skipped(trace) == {"it never started": (1, 3)}
 
 
 def test_the_published_gpu_traces(read, write):

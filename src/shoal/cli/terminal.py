@@ -24,7 +24,7 @@ def escape_controls(text: str) -> str:
 
 
 def say(message: str) -> None:
-    """Print one of shoal's own messages to stderr, after the prefix `shoal: `, if it is writable."""
+    """Print one of shoal's own messages to stderr, after `shoal: `, if stderr is writable."""
     lines = "\n".join(escape_controls(line) for line in message.splitlines())
     with suppress(OutputError):
         print(f"shoal: {lines}", file=sys.stderr, flush=True)

@@ -121,7 +121,7 @@ class EmbeddedController:
     def _note_failure(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Keep the event loop's error for `watch` to raise, if it comes of a limit.
 
-        The loop would go on without the connection that it could not accept, and the job would hang.
+        The loop would go on without a connection that it could not accept, and the job would hang.
         """
         if message := explain_limit(context.get("exception")):
             self._failure = Unavailable(message)

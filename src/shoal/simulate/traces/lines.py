@@ -17,6 +17,8 @@ MAX_LINES = 2_000_000
 _LONGEST_LINE = 100_000
 _SEPARATORS = "|,;\t"
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+# sacct does not quote the bars that users write in these columns.
+_FREE_TEXT = ("jobname", "constraints", "comment", "workdir", "submitline")
 TOTALS = Unusable("it is a row of totals")
 
 
@@ -94,8 +96,13 @@ def _row(header: Header, values: list[str], number: int) -> Row | Unusable:
         return Unusable("it begins with #, like a comment")
     if _TOTAL.fullmatch(next(filter(None, values))):
         return TOTALS
-    if any(values[len(header.columns) :]):
-        return Unusable("it has more cells than the header")
+    named = len(header.columns) - (header.separator == "|" and not header.columns[-1])
+    if any(values[named:]):
+        texts = [at for at, column in enumerate(header.columns) if column in _FREE_TEXT]
+        if header.separator != "|" or len(texts) != 1:
+            return Unusable("it has more cells than the header")
+        text = slice(texts[0], texts[0] + 1 + len(values) - len(header.columns))
+        values[text] = ["|".join(values[text])]
     # In locales that separate cells with semicolons, a point often separates thousands.
     if header.separator == ";" and (doubtful := list(filter(cells.is_ambiguous, values))):
         raise InvalidArgument(f"line {number}: {cells.ambiguity_error(doubtful[0])}")

@@ -1,10 +1,11 @@
 """The records that every trace format is read into, and the description of a tabular format."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shoal.records.jobs import Mode
 from shoal.resources import Resources
@@ -69,12 +70,36 @@ class Trace(Struct):
     skipped: Reasons = field(default_factory=Reasons)
     assumptions: list[str] = []
 
+    def add(self, line: int, outcome: TraceJob | Unusable) -> None:
+        if isinstance(outcome, Unusable):
+            self.skipped.add(str(outcome), line)
+        else:
+            self.jobs.append(replace(outcome, line=line))
+
+    def remark(self, text: str) -> None:
+        if text not in self.assumptions:
+            self.assumptions.append(text)
+
+
+class Record(NamedTuple):
+    """A row of a trace, and the job that it was read as or the reason that it is none."""
+
+    line: int
+    row: Row
+    outcome: TraceJob | Unusable
+
+
+def add_each(trace: Trace, records: Iterable[Record]) -> None:
+    for record in records:
+        trace.add(record.line, record.outcome)
+
 
 class TableFormat(NamedTuple):
     """A trace format that has a header row: how to recognize it, and how to read a row.
 
     Column names are in lower case, without _ or spaces. `check` takes the header's columns, and
-    raises an error or returns remarks for the user.
+    raises an error or returns remarks for the user. `add` puts the rows' jobs in the trace, and
+    joins the rows of one job if the format has several.
     """
 
     name: str
@@ -83,3 +108,4 @@ class TableFormat(NamedTuple):
     assumption: str = ""
     check: Callable[[Collection[str]], list[str]] = lambda columns: []
     excluded: Collection[str] = ()  # a header must have none of these columns
+    add: Callable[[Trace, Iterable[Record]], None] = add_each
