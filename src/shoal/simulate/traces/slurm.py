@@ -236,7 +236,7 @@ _ASSUMPTION = (
 # A header is sacct's if it has one of these sets of columns.
 _SIGNS = [
     *({column} for column in ("elapsedraw", "alloccpus", "reqcpus", *_TRES, *_GRES)),
-    *({"elapsed", column} for column in ("submit", "ncpus", "nnodes")),
+    *({"elapsed", column} for column in ("submit", "start", "end", "ncpus", "nnodes")),
     *({"ncpus", column} for column in ("start", "end")),
     *(
         {id_column, column}
