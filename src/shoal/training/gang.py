@@ -9,6 +9,7 @@ from shoal.records.jobs import Mode
 from shoal.records.membership import View
 from shoal.training import arguments
 from shoal.training.controller_client import controller_client_for
+from shoal.training.given_up import leaving_if_given_up
 from shoal.training.worker_environment import (
     WorkerEnvironment,
     address_of,
@@ -41,8 +42,11 @@ def world(timeout: float | None = _DEFAULT_TIMEOUT) -> Communicator:
     with _lock:
         env = worker_environment()
         if _world is None:
-            is_alone = env is None or env.max_workers == 1
-            mesh = Mesh.alone() if is_alone or not env else _join(env, timeout)
+            if env is None or env.max_workers == 1:
+                mesh = Mesh.alone()
+            else:
+                with leaving_if_given_up(env.worker.slot):
+                    mesh = _join(env, timeout)
             _world = Communicator(mesh), mesh
         communicator, mesh = _world
         if is_given:

@@ -141,8 +141,10 @@ class _MapReduceUpdate:
     def version(self) -> StateVersion | None:
         return self._current and self._current.version
 
-    def initial_state(self) -> Packed:
-        return self._pool.pack(self._initial_layout, self._initial_leaves)
+    def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
+        return saved or Snapshot(
+            StateVersion(0, generation), self._pool.pack(self._initial_layout, self._initial_leaves)
+        )
 
     def shapes(self) -> dict[str, str]:
         return self._initial_layout.descriptions

@@ -74,7 +74,8 @@ class Replica(Protocol):
     def version(self) -> StateVersion | None:
         """The version of the current state, or None until a snapshot has been loaded."""
 
-    def initial_state(self) -> Packed: ...
+    def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
+        """Return the snapshot from which the call begins, given its checkpoint if it has one."""
 
     def shapes(self) -> dict[str, str]:
         """Return a description of each part of the initial state, by its path."""

@@ -1,6 +1,7 @@
 """This worker's identity and its job's settings, read from the `SHOAL_*` environment variables."""
 
 import atexit
+import errno
 import fcntl
 import hashlib
 import os
@@ -115,6 +116,9 @@ def _read_environment() -> WorkerEnvironment | None:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         raise _second_process_error() from None
+    except OSError as error:  # without locks, it is the controller that notices a second process
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
     return WorkerEnvironment(
         worker=WorkerId(variables[environment.JOB_ID], slot, attempt),
         mode=Mode(variables[environment.MODE]),

@@ -149,19 +149,20 @@ def test_a_call_of_no_iterations_does_not_spoil_the_directory_for_the_next_run(t
 
 
 @pytest.mark.parametrize("flags", [("-n", "1:1"), ("--mode", "independent")], ids=["job", "alone"])
-def test_a_full_disk_keeps_the_earlier_checkpoint_and_says_that_the_last_is_missing(
+def test_a_full_disk_keeps_the_earlier_checkpoint_and_fails_the_run_for_lack_of_the_last(
     tmp_path, flags
 ):
     script = """
-        import os, time, safetensors.numpy, shoal
-        save, failures = safetensors.numpy.save_file, []
-        def save_once(tensors, path, metadata):
-            if path.name == ".draft" and os.path.exists("saves/call-0.safetensors"):
-                path.write_bytes(b"half")
-                failures.append(path)
+        import os, time, shoal
+        from shoal.training.checkpoint import file_format
+        write, failures = file_format.write_tensors, []
+        def write_once(file, *arguments):
+            if os.path.exists("saves/call-0.safetensors"):
+                file.write(b"half")
+                failures.append(file)
                 raise OSError(28, "No space left on device")
-            save(tensors, path, metadata)
-        safetensors.numpy.save_file = save_once
+            write(file, *arguments)
+        file_format.write_tensors = write_once
         def update(state, total):
             while state == 1 and not os.path.exists("saves/call-0.safetensors"):
                 time.sleep(0.01)
@@ -171,12 +172,14 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_says_that_the_last_is_miss
         print(shoal.iterate(0, partitions=1, load=int, map=max, update=update, iterations=3,
                             checkpoint="saves", checkpoint_every=0).state)
     """
-    run = shoal_run(*flags, "--", sys.executable, "-c", dedent(script), cwd=tmp_path)
-    assert (run.code, run.stdout) == (0, "3\n"), run
+    run = shoal_run(
+        *flags, "--max-restarts", 0, "--", sys.executable, "-c", dedent(script), cwd=tmp_path
+    )
+    assert (run.code, run.stdout) == (1, ""), run
     assert run.stderr.count("could not save iteration 2") == 1
     assert re.search("could not save iteration 3: .*No space.*will not resume from it", run.stderr)
     assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 1
-    assert not (tmp_path / "saves/.draft").exists()
+    assert not list(tmp_path.glob("saves/*draft*"))
 
 
 PAUSED = saving() | {"faults": [{"at": "update", "iteration": 5, "do": "pause"}]}

@@ -7,7 +7,9 @@ import asyncio
 import os
 import shutil
 import tempfile
+from collections.abc import Awaitable
 from pathlib import Path
+from typing import TypeVar
 
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
@@ -18,6 +20,11 @@ from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import WorkerId
 from shoal.util import clock
 from shoal.util.durability import sync
+
+T = TypeVar("T")
+
+# Seconds that a transfer may stand still. A worker that was only slow starts it again.
+_STALL_TIMEOUT = 60.0
 
 
 class CheckpointStore:
@@ -97,7 +104,8 @@ class CheckpointStore:
             if temporary is not None:
                 temporary.unlink(missing_ok=True)
             # Read the rest: the sender looks for an error reply only once it has sent everything.
-            while size > 0 and isinstance(error, OSError):
+            is_ours = isinstance(error, OSError) and not isinstance(error, ConnectionError)
+            while size > 0 and is_ours:
                 size -= len(await _next_chunk(stream))
             raise
         return temporary
@@ -129,10 +137,19 @@ async def send_file(path: Path, stream: MessageStream, leader: int | None = None
         stream.send(messages.Download(os.fstat(file.fileno()).st_size, leader))
         while chunk := file.read(FILE_CHUNK_BYTES):
             stream.send(messages.FileChunk(), chunk)
-            await stream.drain()
+            await _unless_stalled(stream.drain())
 
 
 async def _next_chunk(stream: MessageStream) -> bytes:
-    message, chunk = await stream.receive()
+    message, chunk = await _unless_stalled(stream.receive())
     expect(message, messages.FileChunk)
     return chunk
+
+
+async def _unless_stalled(transfer: Awaitable[T]) -> T:
+    """Wait for one step of a transfer. A frozen worker must not keep a file on the disk."""
+    try:
+        async with asyncio.timeout(_STALL_TIMEOUT):
+            return await transfer
+    except TimeoutError:
+        raise ConnectionError("the transfer stalled") from None

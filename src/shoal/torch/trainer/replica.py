@@ -6,18 +6,22 @@ Nothing changes before the last of these, which needs no peer. A step's `on_step
 next iteration, so that it sees the updated model and a new leader can make it again.
 """
 
+import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
 from shoal.errors import InvalidArgument
+from shoal.torch.trainer import unfinished
 from shoal.torch.trainer.callbacks import Report, wants_stop
 from shoal.torch.trainer.gradient_sums import GradientSum
 from shoal.torch.trainer.gradients import Gradients
 from shoal.torch.trainer.seeding import reseed
+from shoal.torch.trainer.settings import fixed_settings, settings_in, warn_of_overrides
 from shoal.torch.trainer.state_dict import broadcast_value, from_plain, pack, to_plain
 from shoal.torch.trainer.train_state import TrainState
 from shoal.training.context import TaskContext, call_user
@@ -52,9 +56,32 @@ class TorchReplica:
         # What this iteration has produced so far, in case it is repeated.
         self._decision: Packed | None = None
         self._first_buffers: dict[str, Any] = {}
+        # The settings with which the training began, as JSON. A checkpoint may lack them.
+        self._first_settings: str | None = json.dumps(train_state.settings())
 
-    def initial_state(self) -> Packed:
-        return pack(self._train_state.state() | {"last": self.last}, "the training state")
+    @contextmanager
+    def resumable(self) -> Iterator[None]:
+        """If an exception ends the block, let the next call with this model go on from there."""
+        try:
+            yield
+        except BaseException:
+            if self.version is not None and (self.version.rounds or self._lock.has_failed):
+                unfinished.remember(
+                    self._train_state, self._options, self.version, self.last, self._first_settings
+                )
+            raise
+        unfinished.forget(self._train_state.model)
+
+    def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
+        earlier = unfinished.recall(self._train_state.model)
+        if saved is not None:
+            self._warn_of_overrides(saved.state.unpack(writable=False), earlier)
+            return saved
+        version = StateVersion(0, generation)
+        if earlier is not None and earlier.can_resume(self._train_state, self._options):
+            version, self.last = earlier.version._replace(generation=generation), earlier.last
+            self._first_settings = earlier.first_settings
+        return Snapshot(version, self._pack())
 
     def shapes(self) -> dict[str, str]:
         return self._train_state.shapes()
@@ -62,13 +89,14 @@ class TorchReplica:
     def snapshot(self) -> Snapshot:
         with self._lock.reading():
             assert self.version is not None
-            return Snapshot(self.version, self.initial_state())
+            return Snapshot(self.version, self._pack())
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         state = snapshot.state.unpack(writable=True)
         last = pack(state["last"], "the state").unpack(writable=True)  # a view would pin it all
         with self._lock.changing():
             self._train_state.load(state)
+            self._first_settings = state.get("settings")
             self._advance_to(snapshot.version, last)
 
     def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
@@ -117,6 +145,26 @@ class TorchReplica:
                 memory = to_plain(report.memory, "on_step's memory")
             self._decision = pack({"stop": stop, "memory": memory}, "on_step's memory")
         return self._decision
+
+    def _pack(self) -> Packed:
+        more = {"last": self.last, "settings": self._first_settings}
+        return pack(self._train_state.state() | more, "the training state")
+
+    def _warn_of_overrides(
+        self, saved: dict[str, Any], earlier: unfinished.UnfinishedCall | None
+    ) -> None:
+        """Say in which settings the state of a checkpoint overrides the script."""
+        ours = self._train_state
+        script = ours.settings()
+        latest = settings_in(saved["optimizer"]["param_groups"], saved["scheduler"])
+        if earlier is not None and earlier.has_optimizer_of(ours):
+            # The rest of the values are those that training left, and not the script's.
+            script, first = dict(script.items() - earlier.settings.items()), latest
+        elif saved.get("settings") is not None:
+            first = json.loads(saved["settings"])
+        else:
+            first = fixed_settings(latest, ours.optimizer, ours.scheduler)
+        warn_of_overrides(script, first, latest)
 
     def _run_partition(
         self, group: WorkerGroup, cache: PartitionCache, step: int, partition: int

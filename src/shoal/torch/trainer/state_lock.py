@@ -16,6 +16,11 @@ class StateLock:
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether an update failed halfway."""
+        return self._failure is not None
+
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Hold the lock to read. If an update failed halfway, raise its error instead."""

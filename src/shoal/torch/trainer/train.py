@@ -15,7 +15,7 @@ from shoal.torch.trainer.replica import TorchReplica
 from shoal.torch.trainer.seeding import preserved_rng_state, reseed
 from shoal.torch.trainer.train_state import TrainState
 from shoal.training import arguments
-from shoal.training.context import UserFault, current, fixed_threads
+from shoal.training.context import current
 from shoal.training.elastic.driver import run_replica
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -100,10 +100,9 @@ def train(
         None if on_step is None else arguments.function("on_step", on_step),
         checks.clip_limit(clip_norm),
     )
-    with preserved_rng_state(), replica.gradients.hooked():
-        is_leader = run_replica(options, replica)
-        if is_leader:
-            _report_last_step(replica, options.threads)
+    with preserved_rng_state(), replica.gradients.hooked(), replica.resumable():
+        # The final step has no next one to call `on_step` for it.
+        is_leader = run_replica(options, replica, finish=replica.run_on_step)
     train_state.drop_gradients()
     assert replica.version is not None
     rounds, _, stopped = replica.version
@@ -113,14 +112,3 @@ def train(
 def _load(load: Callable[[int], Any], seed: int, partition: int) -> Any:
     reseed(seed, "load", current())
     return load(partition)
-
-
-def _report_last_step(replica: TorchReplica, threads: int) -> None:
-    """Call `on_step` for the final step, which has no next step to do so."""
-    try:
-        with fixed_threads(threads):
-            replica.run_on_step()
-        return
-    except UserFault as fault:
-        error = fault.error
-    raise error

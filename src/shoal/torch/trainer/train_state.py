@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.errors import InvalidArgument
 from shoal.torch.trainer.buffers import Buffers
+from shoal.torch.trainer.settings import Settings, settings_in
 from shoal.torch.trainer.state_dict import as_tensor, from_plain, pack, to_plain
 from shoal.torch.trainer.state_lock import StateLock
 
@@ -28,7 +29,7 @@ class TrainState:
     """A model, optimizer and scheduler, with methods to step them and to export and load state."""
 
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: Any) -> None:
-        self.model, self.optimizer, self._scheduler = model, optimizer, scheduler
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         names = {parameter: name for name, parameter in model.named_parameters()}
         optimized = [p for group in optimizer.param_groups for p in group["params"]]
         if not any(p in names and p.requires_grad for p in optimized):
@@ -59,7 +60,7 @@ class TrainState:
             _OPTIMIZER_PATH: _OPTIMIZER_PHRASE.format(
                 kind=type(self.optimizer).__name__, groups=groups
             ),
-            _SCHEDULER_PATH: type(self._scheduler).__name__.replace(
+            _SCHEDULER_PATH: type(self.scheduler).__name__.replace(
                 "NoneType", _NO_SCHEDULER_PHRASE
             ),
         }
@@ -84,18 +85,26 @@ class TrainState:
         self.buffers.write(state["model"])
         self.buffers.commit()
         # The optimizer is last because a scheduler may set the learning rate as it loads.
-        if self._scheduler is not None:
-            ours = self._scheduler.state_dict()
-            self._scheduler.load_state_dict(from_plain(state["scheduler"], ours))
+        if self.scheduler is not None:
+            ours = self.scheduler.state_dict()
+            self.scheduler.load_state_dict(from_plain(state["scheduler"], ours))
         self._load_optimizer(from_plain(state["optimizer"], self.optimizer.state_dict()))
         self._restore_devices(state.get("homes", {}))
 
+    def settings(self) -> Settings:
+        """Return the optimizer's and the scheduler's settings as they stand."""
+        return settings_in(**self._hyperparameters())
+
+    def parameter_versions(self) -> list[int]:
+        """Return a number for each parameter, which rises when it is changed in place."""
+        return [parameter._version for parameter in self._parameters.values()]
+
     def step(self, loss: float) -> None:
         self.optimizer.step()
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(loss)
-        elif self._scheduler is not None:
-            self._scheduler.step()
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler is not None:
+            self.scheduler.step()
 
     def drop_gradients(self) -> None:
         for parameter in self._parameters.values():
@@ -109,8 +118,8 @@ class TrainState:
         The user's `function` runs on one worker, so any change would make that worker's copy differ
         from the rest. `is_strict` also checks the optimizer's and the scheduler's settings.
         """
-        versions = [parameter._version for parameter in self._parameters.values()]
-        settings = self._settings() if is_strict else None
+        versions = self.parameter_versions()
+        settings = self._fingerprint() if is_strict else None
         try:
             yield
         finally:
@@ -129,7 +138,7 @@ class TrainState:
         for name, parameter in self._frozen.items():
             if parameter.requires_grad:
                 return f"unfroze {name}. Call train again for each stage of the training."
-        if settings is not None and settings != self._settings():
+        if settings is not None and settings != self._fingerprint():
             return (
                 "changed the optimizer, the scheduler or what is frozen, which would happen on "
                 "the leader only. Leave the learning rate to scheduler=."
@@ -139,13 +148,13 @@ class TrainState:
     def _hyperparameters(self) -> dict[str, Any]:
         """Return the optimizer's parameter groups and the scheduler's state as plain values."""
         groups = [group | {"params": len(group["params"])} for group in self.optimizer.param_groups]
-        scheduler = None if self._scheduler is None else self._scheduler.state_dict()
+        scheduler = None if self.scheduler is None else self.scheduler.state_dict()
         return {
             "groups": to_plain(groups, "optimizer.param_groups"),
             "scheduler": to_plain(scheduler, "scheduler.state_dict()"),
         }
 
-    def _settings(self) -> object:
+    def _fingerprint(self) -> object:
         """Return a comparable copy of the hyperparameters, and of which parameters are trained."""
         packed = pack(self._hyperparameters(), "the optimizer or the scheduler")
         values = [view.tobytes() for view in packed.leaves]

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background while training continues, and on an abnormal exit."""
+"""Writes checkpoints in the background while training continues, and the last one at its end."""
 
 import os
 import signal
@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from shoal.errors import ShoalError
+from shoal.errors import CheckpointError
+from shoal.training.context import UserFault
+from shoal.training.given_up import is_given_up
 from shoal.training.replica import Replica, Snapshot
 from shoal.util.notices import warn
 
@@ -16,21 +18,43 @@ _SHORTEST_INTERVAL = 0.01
 _LONGEST_WAIT = 3600.0
 
 
+class CheckpointNotWritten(CheckpointError):
+    """The last checkpoint of a call could not be written."""
+
+
+def write_last(replica: Replica, write: Callable[[Snapshot], None]) -> None:
+    """Write a checkpoint that no other will follow, or raise `CheckpointNotWritten`."""
+    if replica.version is None or not replica.version.rounds:
+        return
+    snapshot = replica.snapshot()
+    try:
+        write(snapshot)
+    except (OSError, CheckpointError) as error:
+        raise CheckpointNotWritten(
+            f"could not save iteration {snapshot.version.rounds}: {str(error).rstrip('.')}. "
+            "A later run will not resume from it."
+        ) from None
+
+
 @contextmanager
 def checkpoint_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> Iterator[None]:
     """Checkpoint the last finished iteration if an exception or SIGTERM ends the block.
 
     The process still dies of the signal. A script that handles SIGTERM itself keeps its handler.
+    If the write fails, its error takes the exception's place: a script may well end with code 0 on
+    a `SystemExit` or on an exception that it expects.
     """
     owner = os.getpid()
 
     def save() -> None:
         if os.getpid() == owner:  # a forked child inherits the handler, but must not save
-            AsyncCheckpointer(replica, write, 0).save(is_last=True)
+            write_last(replica, write)
 
     def save_and_die(*_: object) -> None:
         try:
             save()
+        except CheckpointNotWritten as error:
+            warn(str(error))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
@@ -40,8 +64,12 @@ def checkpoint_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> I
         signal.signal(signal.SIGTERM, save_and_die)
     try:
         yield
-    except BaseException:
-        save()
+    except BaseException as error:
+        try:
+            if not isinstance(error, CheckpointNotWritten) and not is_given_up(error):
+                save()
+        except CheckpointNotWritten as failure:
+            raise failure from (error.error if isinstance(error, UserFault) else error)
         raise
     finally:
         if is_main and signal.getsignal(signal.SIGTERM) is save_and_die:
@@ -84,22 +112,24 @@ class AsyncCheckpointer:
         """Write a checkpoint on the calling thread, unless this iteration is already saved.
 
         A failed write only warns, since raising would lose the state in memory too. It warns once
-        for a run of failures, and again if `is_last` says that no later checkpoint will follow.
+        for a run of failures, and again if `is_last` says that this worker is about to leave.
         """
         with self._lock:
             version = self._replica.version
             if version is None or version.rounds <= self._saved:
                 return
-            snapshot = self._replica.snapshot()
             try:
+                snapshot = self._replica.snapshot()
                 self._write(snapshot)
-            except (OSError, ShoalError) as error:
+            except Exception as error:
+                if is_given_up(error) or isinstance(error, UserFault):
+                    return  # the training ends, and says why
                 if is_last or not self._has_warned:
                     consequence = (
                         "A later run will not resume from it" if is_last else "Training goes on"
                     )
-                    iteration = snapshot.version.rounds
-                    warn(f"could not save iteration {iteration}: {error}. {consequence}.")
+                    cause = str(error).rstrip(".") or type(error).__name__
+                    warn(f"could not save iteration {version.rounds}: {cause}. {consequence}.")
                 self._has_warned = True
             else:
                 self._saved, self._has_warned = snapshot.version.rounds, False

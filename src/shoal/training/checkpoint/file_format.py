@@ -2,25 +2,34 @@
 
 Each array is a tensor named by its path, such as `state['w']`. The file's header has the format's
 version, a `_Metadata` as JSON, and a checksum of that JSON and the arrays.
+
+A *reference* is a file with no tensors, which names a checkpoint by its checksum.
 """
 
+import errno
+import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 from msgspec import Struct, field
 
 from shoal.collective.dtypes import BFLOAT16
 from shoal.collective.transport.base import Array
 from shoal.errors import CheckpointError
 from shoal.protocol.codec import decode, encode
+from shoal.training.checkpoint.safetensors_io import TensorReader, bytes_of, write_tensors
 from shoal.training.replica import Snapshot, StateSignature, StateVersion
 from shoal.training.state.packing import BufferPool, decode_layout
 
+T = TypeVar("T")
+
 FORMAT = "1"
+_REFERENCE = "shoal_reference"
+_MALFORMED = (ValueError, LookupError, TypeError)
+_STALE_TRIES = 5
 
 
 # Field names are spelt out so that renaming an attribute cannot change the checkpoint format.
@@ -37,58 +46,118 @@ class _Metadata(Struct, frozen=True):
     layout: str = field(name="layout")
 
 
-def write_checkpoint(path: Path, call: int, signature: StateSignature, snapshot: Snapshot) -> None:
-    version, layout, views = snapshot.version, snapshot.state.layout, snapshot.state.leaves
-    metadata = encode(
-        _Metadata(call, version.rounds, version.is_done, signature, layout.encoded.decode())
-    )
+class Summary(NamedTuple):
+    """What a checkpoint's header says of it."""
+
+    call: int
+    signature: StateSignature
+    rounds: int
+    checksum: str
+
+
+def write_checkpoint(
+    file: BinaryIO, call: int, signature: StateSignature, snapshot: Snapshot
+) -> None:
+    metadata, views = _encode_metadata(call, signature, snapshot), snapshot.state.leaves
     tensors = {
-        f"state{leaf.path}": view if _is_portable(leaf.dtype) else _bytes_of(view)
-        for leaf, view in zip(layout.leaves, views, strict=True)
+        f"state{leaf.path}": view if _is_portable(leaf.dtype) else bytes_of(view)
+        for leaf, view in zip(snapshot.state.layout.leaves, views, strict=True)
     }
     header = {
         "shoal_format": FORMAT,
         "shoal": metadata.decode(),
         "crc32": _checksum(metadata, views),
     }
-    try:
-        safetensors.numpy.save_file(tensors, path, header)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"writing in {path.parent} failed: {error}") from error
+    write_tensors(file, tensors, header)
+
+
+def checksum_of(call: int, signature: StateSignature, snapshot: Snapshot) -> str:
+    """Return the checksum that a checkpoint of this snapshot has."""
+    return _checksum(_encode_metadata(call, signature, snapshot), snapshot.state.leaves)
 
 
 def read_checkpoint(
     path: Path, name: str, call: int, signature: StateSignature, generation: int
-) -> Snapshot:
-    """Read a checkpoint, and refuse one that is damaged or was written by a different call.
+) -> Snapshot | None:
+    """Read a checkpoint, if there is one. Refuse one that is damaged or is a different call's.
 
     `name` is what errors call the file.
     """
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            header = file.metadata() or {}
-            metadata = _parse_metadata(header, name)
-            _require_match(metadata, name, call, signature)
-            state = BufferPool().take(decode_layout(metadata.layout.encode()))
-            views = state.leaves
-            for leaf, view in zip(state.layout.leaves, views, strict=True):
-                _bytes_of(view)[:] = _bytes_of(file.get_tensor(f"state{leaf.path}"))
-        if header["crc32"] != _checksum(header["shoal"].encode(), views):
+
+    def read(reader: TensorReader) -> Snapshot:
+        header = reader.metadata
+        metadata = _parse_metadata(header, name)
+        require_match(metadata, name, call, signature)
+        state = BufferPool().take(decode_layout(metadata.layout.encode()))
+        for leaf, view in zip(state.layout.leaves, state.leaves, strict=True):
+            reader.read_into(f"state{leaf.path}", view)
+        if header["crc32"] != _checksum(header["shoal"].encode(), state.leaves):
             raise ValueError("its checksum is wrong")
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        return Snapshot(StateVersion(metadata.rounds, generation, metadata.is_done), state)
+
+    try:
+        return _read(path, read)
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot read {name}: {error.strerror}. Check its permissions and its file system."
+        ) from None
+    except _MALFORMED as error:
         raise CheckpointError(
             f"{name} is damaged ({error}). Restore it from a copy, or remove it to start afresh."
         ) from None
-    return Snapshot(StateVersion(metadata.rounds, generation, metadata.is_done), state)
+
+
+def read_summary(path: Path) -> Summary | None:
+    """Return a checkpoint's summary, or None if it is missing or its header is damaged."""
+
+    def read(reader: TensorReader) -> Summary:
+        metadata = _parse_metadata(reader.metadata, str(path))
+        return Summary(metadata.call, metadata.signature, metadata.rounds, reader.metadata["crc32"])
+
+    try:
+        return _read(path, read)
+    except _MALFORMED:
+        return None
 
 
 def saved_iterations(path: Path) -> int:
-    """Return how many iterations a checkpoint has finished, or -1 if it cannot be read."""
+    """Return how many iterations a checkpoint has finished, or -1 if it is missing or damaged."""
+    summary = read_summary(path)
+    return summary.rounds if summary else -1
+
+
+def write_reference(file: BinaryIO, checksum: str) -> None:
+    write_tensors(file, {}, {_REFERENCE: checksum})
+
+
+def read_reference(path: Path) -> str | None:
+    """Return the checksum in a reference, or None if the file is not one."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return _parse_metadata(file.metadata() or {}, str(path)).rounds
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError):
-        return -1
+        return _read(path, lambda reader: reader.metadata.get(_REFERENCE))
+    except _MALFORMED:
+        return None
+
+
+def _read(path: Path, read: Callable[[TensorReader], T], tries: int = _STALE_TRIES) -> T | None:
+    """Return what `read` makes of a file, or None if there is no such file.
+
+    On NFS a file goes stale when another node replaces it, and must be opened again.
+    """
+    try:
+        with path.open("rb") as file:
+            return read(TensorReader(file))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        if error.errno != errno.ESTALE or tries == 1:
+            raise
+    time.sleep(0.1)
+    return _read(path, read, tries - 1)
+
+
+def _encode_metadata(call: int, signature: StateSignature, snapshot: Snapshot) -> bytes:
+    version, layout = snapshot.version, snapshot.state.layout.encoded.decode()
+    return encode(_Metadata(call, version.rounds, version.is_done, signature, layout))
 
 
 def _parse_metadata(header: dict[str, str], name: str) -> _Metadata:
@@ -104,7 +173,10 @@ def _parse_metadata(header: dict[str, str], name: str) -> _Metadata:
     return decode(header["shoal"], _Metadata)
 
 
-def _require_match(metadata: _Metadata, name: str, call: int, signature: StateSignature) -> None:
+def require_match(
+    metadata: Summary | _Metadata, name: str, call: int, signature: StateSignature
+) -> None:
+    """Refuse a checkpoint that a different call wrote."""
     if metadata.call != call:
         theirs, ours = f"call {metadata.call} of the script", f"number {call}"
     elif metadata.signature != signature:
@@ -122,12 +194,8 @@ def _is_portable(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8 and dtype.name != BFLOAT16
 
 
-def _bytes_of(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
 def _checksum(metadata: bytes, arrays: list[Array]) -> str:
     crc = zlib.crc32(metadata)
     for array in arrays:
-        crc = zlib.crc32(_bytes_of(array).data, crc)
+        crc = zlib.crc32(bytes_of(array).data, crc)
     return f"{crc:08x}"

@@ -14,16 +14,20 @@ from functools import cache, partial
 
 from shoal.backoff import ExponentialBackoff
 from shoal.collective import Interrupt, Listener, Mesh, connect
-from shoal.errors import CheckpointError, PeerLost
+from shoal.errors import CheckpointError, InvalidArgument, PeerLost
 from shoal.records.membership import Commit, View
-from shoal.training.checkpoint.async_checkpointer import AsyncCheckpointer, checkpoint_on_exit
+from shoal.training.checkpoint.async_checkpointer import (
+    AsyncCheckpointer,
+    checkpoint_on_exit,
+    write_last,
+)
 from shoal.training.checkpoint.in_directory import DirectoryCheckpoints
 from shoal.training.checkpoint.on_controller import ControllerCheckpoints
 from shoal.training.controller_client import ControllerClient
 from shoal.training.elastic.iteration_loop import IterationLoop
 from shoal.training.elastic.recovery import MemberState, sync_state
 from shoal.training.partitions import PartitionCache, home_blocks
-from shoal.training.replica import Replica, Snapshot, StateSignature, StateVersion, TrainingOptions
+from shoal.training.replica import Replica, Snapshot, StateSignature, TrainingOptions
 from shoal.training.worker_environment import WorkerEnvironment, address_of, endpoint_of
 from shoal.util.notices import warn
 
@@ -51,17 +55,25 @@ class Membership:
             else None
         )
         self._checkpointer = AsyncCheckpointer(replica, self._save, options.checkpoint_every)
+        self._is_shared = True  # every member so far has had the same directory
 
-    def run(self) -> bool:
-        """Bring the replica to the call's committed result. Return whether this worker led it."""
+    def run(self, follows_unfinished: bool) -> bool:
+        """Bring the replica to the call's committed result. Return whether this worker led it.
+
+        `follows_unfinished` says that an exception ended this process's previous call.
+        """
         client = self._client
         client.report_presence(call=self._call, ready=None, holds_state=False, begun=None)
-        self._preload(client.wait(lambda _: True))
+        view = client.wait(lambda _: True)
+        if follows_unfinished or view.call < self._call:
+            self._refuse_repeat(view)
+        self._preload(view)
         client.report_presence(ready=address_of(_listener(client.env)))
         tried = 0
         with ExitStack() as on_exit, self._checkpointer, client.observing(self._save_if_asked):
             if self._directory is not None:  # on every member, since the leader may be gone
                 on_exit.enter_context(checkpoint_on_exit(self._replica, self._directory.write))
+                on_exit.callback(self._directory.remove_markers)
             while (view := client.wait(partial(self._needs_action, tried))).call <= self._call:
                 if self._slot in view.leaving:
                     on_exit.close()  # `_leave` writes a checkpoint only if one is needed
@@ -71,7 +83,20 @@ class Membership:
                     self._run_generation(view)
                 except PeerLost as error:
                     client.report_presence(stuck=tried, trouble=str(error))
-        return self._load_result(view)
+        is_leader = self._load_result(view)
+        if self._directory is not None and not self._is_shared:
+            write_last(self._replica, self._directory.write)
+        return is_leader
+
+    def _refuse_repeat(self, view: View) -> None:
+        """End a call that follows an unfinished one, in which the other workers may still be."""
+        if self._slot in view.leaving:  # the script caught the `SystemExit` by which it left
+            self._leave()
+        raise InvalidArgument(
+            "this worker's previous call of iterate or train did not finish, and in a job it "
+            "cannot be made again. Let the exception end the script: with checkpoint=, the next "
+            "run resumes the call."
+        )
 
     def _preload(self, view: View) -> None:
         """Load the partitions that this worker is likely to own, while the others keep training."""
@@ -125,21 +150,39 @@ class Membership:
             "reduce": options.reduce,
             "rebalance": options.rebalance,
         }
+        marker = self._directory.place_marker() if self._directory and mesh.rank else None
         member_state = MemberState(
-            self._signature, settings, self._replica.version, self._cache.loaded
+            self._signature, settings, self._replica.version, self._cache.loaded, marker
         )
-        owners = sync_state(mesh, view, member_state, self._replica, partial(self._resume, view))
+        owners, is_shared = sync_state(
+            mesh, view, member_state, self._replica, partial(self._resume, view), self._sees_marker
+        )
+        if self._directory is not None:
+            self._directory.remove_markers()
+        if self._is_shared and not is_shared and mesh.rank == 0:
+            warn(
+                "the workers do not share one checkpoint= directory, so this job also keeps its "
+                "checkpoints on the controller. A later run can resume only on a node that has "
+                "the file."
+            )
+        self._is_shared &= is_shared
         self._client.report_presence(holds_state=True)
         return owners
 
+    def _sees_marker(self, marker: str | None) -> bool:
+        if self._directory is None or marker is None:
+            return self._directory is None and marker is None
+        return not marker or self._directory.has_marker(marker)
+
     def _resume(self, view: View) -> Snapshot:
         """Return the latest checkpoint or else the initial state, when no member has a state."""
+        saved = None
         if self._directory is not None:
-            snapshot = self._directory.read(view.generation, self._options.iterations)
-        else:
-            snapshot = None if view.saved is None else self._on_controller.read(view.generation)[0]
-        if snapshot is None:
-            snapshot = Snapshot(StateVersion(0, view.generation), self._replica.initial_state())
+            saved = self._directory.read(view.generation, self._options.iterations)
+        if view.saved is not None and (saved is None or saved.version.rounds < view.saved):
+            found = saved, self._on_controller.read(view.generation).snapshot
+            saved = max(filter(None, found), key=lambda one: one.version, default=None)
+        snapshot = self._replica.starting_point(saved, view.generation)
         if snapshot.version.rounds < (view.saved or 0):
             warn(
                 f"the checkpoint of iteration {view.saved} is missing, so the job goes on from "
@@ -151,9 +194,12 @@ class Membership:
     def _save(self, snapshot: Snapshot) -> None:
         if self._directory is None:
             self._on_controller.write(snapshot)
-        else:
-            self._directory.write(snapshot)
+            return
+        self._directory.write(snapshot)
+        if self._is_shared:
             self._on_controller.report_saved_in_directory(snapshot.version.rounds)
+        else:
+            self._on_controller.write(snapshot)
 
     def _save_if_asked(self, view: View | None) -> None:
         # The current iteration may outlast the grace period, so the previous one is saved at once.
@@ -161,16 +207,25 @@ class Membership:
             self._checkpointer.save_soon()
 
     def _commit(self) -> None:
-        """Store the final state on the controller, which ends the call for every worker."""
-        if self._directory is not None:
-            self._checkpointer.save(is_last=True)
+        """Store the final state and tell the controller, which ends the call for every worker.
+
+        The controller is sent the state only if late workers cannot read it from the directory.
+        """
+        directory, checksum = self._directory, None
+        if directory is not None:
+            write_last(self._replica, directory.write)
         snapshot = self._replica.snapshot()
+        if directory is not None and self._is_shared:
+            checksum = directory.checksum_if_held(snapshot)
         rounds, generation, _ = snapshot.version
         commit = Commit(rounds=rounds, generation=generation, leader=self._slot)
         backoff = ExponentialBackoff(maximum=30.0)
         for tries_left in reversed(range(_COMMIT_TRIES)):
             try:
-                self._on_controller.write(snapshot, commit)
+                if checksum is None:
+                    self._on_controller.write(snapshot, commit)
+                else:
+                    self._on_controller.commit_in_directory(checksum, commit)
             except (OSError, CheckpointError) as error:
                 if not tries_left:
                     raise CheckpointError(f"the result could not be stored: {error}") from None
@@ -180,13 +235,15 @@ class Membership:
                 return
 
     def _load_result(self, view: View) -> bool:
-        """Download the committed state if the replica lacks it. Return whether this worker led."""
+        """Fetch the committed state if the replica lacks it. Return whether this worker led."""
         commit, version = view.last_commit, self._replica.version
         is_latest = commit is not None and view.call == self._call + 1
         if commit and is_latest and version and version[:2] == (commit.rounds, commit.generation):
             return commit.leader == self._slot
-        snapshot, leader = self._on_controller.read(view.generation)
-        if snapshot is None:
+        snapshot, checksum, leader = self._on_controller.read(view.generation)
+        if snapshot is None and self._directory is not None:
+            snapshot = self._directory.read_result(view.generation, checksum)
+        if snapshot is None or not self._options.is_over(snapshot.version):
             raise CheckpointError(f"the controller has lost the result of call {self._call}.")
         self._replica.load_snapshot(snapshot)
         return leader == self._slot

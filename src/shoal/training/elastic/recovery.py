@@ -21,6 +21,8 @@ class MemberState(Struct, frozen=True):
     settings: dict[str, bool | int | str | None]
     version: StateVersion | None = field(name="stamp")
     loaded: list[int]
+    # A file that it has put in its `checkpoint=` directory, or None if it has no directory.
+    marker: str | None = field(name="marker", default=None)
 
 
 class _Decision(Struct, frozen=True):
@@ -29,6 +31,7 @@ class _Decision(Struct, frozen=True):
     source: int  # the rank whose state everybody takes
     behind: list[int]
     owners: list[int]
+    is_shared: bool = field(name="is_shared", default=True)
 
 
 def sync_state(
@@ -37,22 +40,25 @@ def sync_state(
     member_state: MemberState,
     replica: Replica,
     resume: Callable[[], Snapshot],
-) -> list[int]:
-    """Bring every replica to the newest state, and return the rank that owns each partition.
+    sees_marker: Callable[[str | None], bool],
+) -> tuple[list[int], bool]:
+    """Bring every replica to the newest state. If none has one, rank 0 gets it from `resume`.
 
-    If no member has a state, rank 0 gets one from `resume`.
+    Return the rank that owns each partition, and whether all have the same `checkpoint=` directory,
+    which is so if rank 0 sees the marker of each.
     """
     member_states = [decode(data, MemberState) for data in gather(mesh, encode(member_state))]
-    proposal = encode(_decide(member_states, view)) if member_states else None
+    is_shared = all(sees_marker(other.marker) for other in member_states[1:])
+    proposal = encode(_decide(member_states, view, is_shared)) if member_states else None
     decision = decode(mesh.broadcast_message(proposal, 0), _Decision)
     if mesh.rank == decision.source and replica.version is None:
         replica.load_snapshot(resume())
     if decision.behind:
         _share_state(mesh, decision, replica)
-    return decision.owners
+    return decision.owners, decision.is_shared
 
 
-def _decide(member_states: list[MemberState], view: View) -> _Decision:
+def _decide(member_states: list[MemberState], view: View, is_shared: bool) -> _Decision:
     for member, member_state in zip(view.members, member_states, strict=True):
         _require_same_call(view.members[0].slot, member_states[0], member.slot, member_state)
     versions = [member_state.version for member_state in member_states]
@@ -67,7 +73,7 @@ def _decide(member_states: list[MemberState], view: View) -> _Decision:
     more_will_join = len(view.slots) > len(view.members)
     loaded = [member_state.loaded for member_state in member_states]
     owners = assign(member_states[0].signature.partitions, loaded, avoid_loads=more_will_join)
-    return _Decision(source, behind, owners)
+    return _Decision(source, behind, owners, is_shared)
 
 
 def _require_same_call(first_slot: int, first: MemberState, slot: int, other: MemberState) -> None:
