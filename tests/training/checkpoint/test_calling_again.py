@@ -55,10 +55,11 @@ def test_a_fresh_start_beside_another_checkpoint_says_so(tmp_path):
 def test_a_refusal_holds_when_the_call_is_made_again(tmp_path):
     output_of(tmp_path, "count(checkpoint=None); count()")
     twice = """
+        from shoal.errors import CheckpointError
         for _ in range(2):
             try:
                 count()
-            except shoal.CheckpointError as error:
+            except CheckpointError as error:
                 print("another call" in str(error))
     """
     assert output_of(tmp_path, twice) == "True\nTrue\n"
