@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shoal.errors import CheckpointError
 from shoal.training.replica import StateSignature, TrainingOptions
+from shoal.util.notices import warn
 
 
 @dataclass
@@ -52,6 +53,11 @@ class CallHistory:
                 self._next = 1 + max(calls[-1].number for calls in self._calls.values())
             call.has_failed, self._failed_without_directory = False, None
         try:
+            if directory and call is not new:
+                warn(
+                    f"a call of iterate or train that saves to {directory} did not finish, so "
+                    f"this one repeats call {call.number}, from its checkpoint if it has one."
+                )
             yield call.number
         except BaseException:
             if directory:

@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 
 import ml_dtypes
@@ -130,6 +131,18 @@ def test_a_straggler_cannot_put_an_older_iteration_back(tmp_path):
     assert directory.read(0, None).version.rounds == 9
 
 
+def test_writers_that_race_all_succeed_and_never_go_back(tmp_path):
+    def write_all(first):
+        directory = checkpoints_in(tmp_path, STATE)
+        for rounds in range(first, 31, first):
+            directory.write(snapshot_of(STATE, rounds))
+            assert directory.read(0, None).version.rounds >= rounds
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(write_all, (1, 1, 1, 2, 3, 5)))
+    assert [path.name for path in tmp_path.iterdir()] == ["call-0.safetensors"]
+
+
 def test_a_directory_that_cannot_be_made_is_refused_before_any_work(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match="cannot keep checkpoints"):
@@ -176,7 +189,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint_and_fails_the_run_for_lack_of_
         *flags, "--max-restarts", 0, "--", sys.executable, "-c", dedent(script), cwd=tmp_path
     )
     assert (run.code, run.stdout) == (1, ""), run
-    assert run.stderr.count("could not save iteration 2") == 1
+    assert len(re.findall("^shoal: could not save iteration 2", run.stderr, re.MULTILINE)) == 1
     assert re.search("could not save iteration 3: .*No space.*will not resume from it", run.stderr)
     assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 1
     assert not list(tmp_path.glob("saves/*draft*"))

@@ -90,7 +90,8 @@ class Drafts:
 
         This only saves work, since all of a job's workers write when it is stopped.
         """
-        seen, deadline = {}, 0.0
+        seen: dict[Path, int | None] = {}
+        deadline = 0.0
         while sizes := {
             other: _size_of(other)
             for other in self._others(draft)
