@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from benchmarks.loopback import require_confinement
+from benchmarks.support.loopback import require_confinement
 from support import training
 from support.cli import shoal_run, shoal_running, wait_until
 from support.cluster import cluster_up

@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from benchmarks.loopback import require_confinement
+from benchmarks.support.loopback import require_confinement
 from support.cli import TIMEOUT
 from support.cluster import Cluster
 from support.manual import PAGES, ROOT, blocks
