@@ -6,6 +6,7 @@
 import asyncio
 import errno
 import logging
+import resource
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
@@ -36,6 +37,7 @@ T = TypeVar("T")
 # A short grace period: the user is at the keyboard, and has the resources to themselves.
 _SETTINGS = Settings(grace=5.0)
 _RESTORE_INTERVAL = 0.2
+_FEWEST_OPEN_FILES = 16
 _ULIMITS = (errno.EMFILE, errno.EFBIG)
 
 
@@ -150,6 +152,8 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
     When the block ends, or this process dies, every process of every job is ended.
     """
     raise_open_files_limit()  # each training worker has a connection to the controller
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < _FEWEST_OPEN_FILES:
+        raise Unavailable("too few files may be open for a controller to start. Raise `ulimit -n`.")
     with ExitStack() as cleanup:
         home = cleanup.enter_context(closing(TemporaryHome()))
         loop = asyncio.new_event_loop()
