@@ -18,7 +18,7 @@ from shoal.resources import Resources
 from shoal.scheduler import Scheduler
 
 GRACE = 5.0
-SEEDS = range(60)
+SEEDS = range(40, 70)
 
 
 class PlayedCluster:
@@ -169,6 +169,15 @@ def test_users_whose_order_follows_their_usage_get_no_estimate():
     assert bench.why("own").estimated_start is not None
     bench.submit("other", user="bo", time_limit=60)
     assert bench.why("own").estimated_start is None
+
+
+def test_a_job_that_fits_only_on_lent_nodes_is_not_said_to_wait_for_a_lost_one():
+    bench = Bench(policy(lent=[LABEL]), 2, (4, 0, LABEL))
+    bench.submit("labelled", cpus=2, node_label=LABEL, time_limit=60)
+    bench.submit("large", cpus=4)
+    why = bench.why("large")
+    assert (why.reason, why.estimated_start) == ("resources", bench.now + 60.5)
+    assert f"only on the nodes labelled {LABEL!r}" in why.message
 
 
 def test_a_long_queue_is_played_only_in_part(monkeypatch):

@@ -18,7 +18,7 @@ from shoal.scheduler.allocate.cycle import SchedulingCycle
 from shoal.scheduler.allocate.dispatch import dispatch
 from shoal.scheduler.forecast import Forecast, Outlook
 from shoal.scheduler.model import Allocation, Request, Victim
-from shoal.scheduler.pending_reasons import explain, would_be_preempted
+from shoal.scheduler.pending_reasons import awaited_partition, explain, would_be_preempted
 from shoal.scheduler.policy import Policy
 from shoal.scheduler.preemption import Preemptor
 from shoal.scheduler.queue_mapping import find_queues
@@ -250,7 +250,7 @@ class Scheduler:
             self._state,
             record,
             self._admission.obstacle(record.request),
-            self._reservations_on(self._state.home(record)),
+            self._reservations_on(awaited_partition(self._state, record)),
             self.observed,
             lambda: self._outlook(record, now),
             now,

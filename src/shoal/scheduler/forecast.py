@@ -7,6 +7,7 @@ It goes on past what time limits decide, to find the order of jobs, but then giv
 import heapq
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -50,7 +51,7 @@ class Forecast:
     """The outlook of every pending job, computed only as far as it is asked for.
 
     Workers that exit a moment sooner or later can change who starts next. So the future is played
-    several times, with different delays, and has a time only if all runs put the same jobs ahead.
+    several times, with different delays, and has a time only if all runs make the same grants.
     """
 
     def __init__(self, state: SchedulerState, copy: CopyScheduler, now: float) -> None:
@@ -75,7 +76,11 @@ class Forecast:
                 self._runs.append(_Run(*self._copy(self._jobs), self._made_at, number))
             outlook = self._runs[number].outlook(job.request.job, labels)
             first = first or outlook
-            if set(outlook.ahead) != set(first.ahead) and not job.nomination:
+            histories = [
+                run.granted_before(job.request.job) for run in (self._runs[0], self._runs[number])
+            ]
+            is_agreed = set(outlook.ahead) == set(first.ahead) and histories[0] == histories[1]
+            if not (is_agreed or job.nomination):
                 return Outlook(list(dict.fromkeys(first.ahead + outlook.ahead)), first.is_complete)
             first = first._replace(start=max(first.start, outlook.start))
             if first.start == math.inf:
@@ -115,6 +120,7 @@ class _Start:
 
     labels: set[str]
     at: float
+    earlier_grants: int  # how many workers got resources before the exits that let it start
 
 
 class _Run:
@@ -131,6 +137,8 @@ class _Run:
         self._nominees = {job for job in state.jobs.values() if job.nomination}
         self._limits: list[tuple[float, int, SchedulerJob]] = []
         self._exits: list[tuple[float, int, SchedulerWorker]] = []
+        self._grants: list[str] = []  # the job of each worker that got resources
+        self._settled_grants = 0  # how many came before the exits under way
         self._effort = 0
         self._is_assured = True  # time limits alone have decided everything so far
         self._steps = self._play()
@@ -147,11 +155,19 @@ class _Run:
                 ahead.append(other)
         return Outlook(ahead, is_complete=False)
 
+    def granted_before(self, job: str) -> Counter[str]:
+        """Return how many workers each job got, up to the exits that let this job start."""
+        return Counter(
+            self._grants[: self._starts[job].earlier_grants] if job in self._starts else ()
+        )
+
     def _play(self) -> Iterator[bool]:
         """Advance from one event to the next, until none is left or the work is used up."""
         scheduler, state = self._scheduler, self._state
         self._note_running_jobs()
         while len(self._starts) < _MAX_STARTS and self._effort < _MAX_EFFORT:
+            if not self._exits and self._limits and self._limits[0][0] <= self._now:
+                self._settled_grants = len(self._grants)
             self._stop_at_limits()
             self._schedule()
             self._preempt()
@@ -240,7 +256,8 @@ class _Run:
                 name, job = allocation.job, state.jobs[allocation.job]
                 is_assured = self._is_assured or job in self._nominees
                 at = self._now + self._slack if is_assured else math.inf
-                start = self._starts.setdefault(name, _Start(set(), at))
+                start = self._starts.setdefault(name, _Start(set(), at, self._settled_grants))
+                self._grants.append(name)
                 start.labels.add(state.nodes[allocation.node].spec.label)
                 if job.deadline == math.inf and (limit := job.request.time_limit) is not None:
                     self._scheduler.set_deadline(name, self._now + limit)

@@ -30,9 +30,9 @@ def explain(
     """Return why the job is pending, which jobs are ahead of it, and when it should start.
 
     `obstacle` is why it could never run, if so. `reservations` are the backfill reservations in its
-    node partition, and `observed` the workers that preemption would stop but for `observe_only`.
+    `awaited_partition`, and `observed` the workers that only `observe_only` keeps from preemption.
     """
-    request, partition = job.request, state.home(job)
+    request, home, partition = job.request, state.home(job), awaited_partition(state, job)
     if not job.at_most:
         if job.workers:
             message = (
@@ -68,8 +68,8 @@ def explain(
     outlook = forecast()
     ahead, count = outlook.ahead, len(outlook.ahead)
     if not outlook.is_complete:
-        ahead = list(dict.fromkeys(ahead + _first_in_order(partition, job, reservations)))
-        count = max(len(ahead), partition.leaf(job).pending_jobs.count_before(job))
+        ahead = list(dict.fromkeys(ahead + _first_in_order(home, job, reservations)))
+        count = max(len(ahead), home.leaf(job).pending_jobs.count_before(job))
     message = f"{asks}, but {obstacle}."
     if count:
         jobs = f"{'' if outlook.is_complete else 'At least '}{counted(count, 'job')}"
@@ -79,6 +79,8 @@ def explain(
             f" As preemption only observes, it does not get the {counted(len(victims), 'worker')} "
             f"of {_name_jobs(victims)} that would be stopped for it."
         )
+    elif partition is not home:
+        message += f" It fits only on the nodes labelled {partition.label!r}, which it may borrow."
     elif reason == "resources" and (remark := _why_borrowers_stay(state, partition, job)):
         message += f" {remark}."
     due = max(now, outlook.start)
@@ -89,6 +91,14 @@ def explain(
         jobs_ahead=ahead[:_MAX_AHEAD],
         estimated_start=due if due < math.inf else None,
     )
+
+
+def awaited_partition(state: SchedulerState, job: SchedulerJob) -> NodePartition:
+    """Return the job's own partition or, if that is too small for it, one that it could borrow."""
+    home, size = state.home(job), job.request.resources
+    state.refresh()
+    partitions = (home, *state.lenders(job.request.label))
+    return next((one for one in partitions if one.capacity(size) >= job.at_least), home)
 
 
 def would_be_preempted(job: str, observed: Sequence[Victim]) -> str:
@@ -115,7 +125,8 @@ def _blocking_limit(
     if full := state.full_queue(job):
         most = counted(full.queue.max_running_jobs or 0, "job")
         return "max_running_jobs", f"queue {full.queue.path!r} may run {most} at once"
-    if leaf.user_headroom(job) < job.at_least:
+    is_home = partition is state.home(job)
+    if is_home and leaf.user_headroom(job) < job.at_least:
         step = size.dominant_share(leaf.total)
         limit = min(
             leaf.user_fair_limit(user, step), user_cap(leaf.queue, user, leaf.guaranteed_share)
@@ -126,6 +137,8 @@ def _blocking_limit(
         )
         return "user_limit", text
     for queue_state in leaf.chain:
+        if not (is_home or queue_state.maximum.millicpus):
+            continue  # a queue without access to these nodes may still borrow them
         left = queue_state.maximum.minus(queue_state.used)
         if queue_state.maximum != queue_state.total and size.count_in(left) < job.at_least:
             return "queue_maximum", _at_maximum(queue_state)
@@ -178,7 +191,8 @@ def _why_borrowers_stay(state: SchedulerState, partition: NodePartition, job: Sc
     if leaf.owed(job.request.resources) < job.at_least:
         return (
             f"That would take queue {leaf.queue.path!r} beyond its guarantee of {leaf.guaranteed} "
-            f"(it holds {leaf.used}), so borrowers are not preempted"
+            f"(it holds {leaf.used}), so borrowers are not preempted, unless they are further "
+            "beyond theirs"
         )
     if protected := [
         repr(queue_state.queue.path) for queue_state in borrowers if queue_state.queue.protected

@@ -2,8 +2,8 @@
 
 Before each real cycle, the plain one runs on a copy of the state, and both must make the same
 grants. They share the rules (limits, placement, reservations, nominations) and differ only in the
-search. The real cycle skips three kinds of reservation that the plain one makes: the last test
-shows each, and `known_difference` recognises them in the random runs.
+search. The real cycle skips two kinds of reservation that the plain one makes: the last tests
+show them, and `known_difference` recognises them in the random runs.
 """
 
 import contextlib
@@ -78,7 +78,6 @@ def known_difference(plain, real):
         found = cycle.reservations.on_maximums.values()
         return {(reservation.limit.queue.path, reservation.job.request) for reservation in found}
 
-    partition = plain._partition
     reserved = {reservation.job.request for reservation in real.reservations.on_nodes}
     kinds = set()
     for job in (reservation.job for reservation in plain.reservations.on_nodes):
@@ -86,10 +85,8 @@ def known_difference(plain, real):
         kind = request.queue, request.label, request.user, job.shape, request.time_limit
         if request not in reserved and kind in kinds:
             return "second of a class"
-        if request not in reserved and partition.lends and request.label:
-            return "before lending"
         kinds.add(kind)
-    return "headroom" if on_maximums(plain) - on_maximums(real) else None
+    return "headroom after a grant" if on_maximums(plain) - on_maximums(real) else None
 
 
 @pytest.fixture
@@ -224,7 +221,7 @@ def second_of_a_class():
 
 
 def before_lending():
-    """A labelled job of which no worker fits reserves nothing, so its nodes are lent meanwhile."""
+    """A labelled job of which no worker fits reserves its nodes, so they are not lent meanwhile."""
     bench = Bench(policy(lent=[LABEL]), (4, 0, LABEL))
     bench.submit("running", cpus=2, node_label=LABEL)
     bench.add("large", cpus=4, node_label=LABEL)
@@ -232,7 +229,7 @@ def before_lending():
 
 
 def headroom():
-    """Behind its leaf's two reservations, a job that fits on no node reserves no headroom."""
+    """Behind its leaf's two reservations, a job that fits on no node still reserves headroom."""
     bench = Bench(policy(queue("a", 50, most=50), queue("b", 50)), (12, 2, ""))
     bench.submit("gpus", "b", 2, gpus=1)
     bench.submit("running", cpus=2)
@@ -242,7 +239,22 @@ def headroom():
     return bench.submit("small")
 
 
-@pytest.mark.parametrize("scenario", [second_of_a_class, before_lending, headroom])
+def headroom_after_a_grant():
+    """A job whose headroom a later job takes reserves what is left only in the next cycle."""
+    bench = Bench(policy(queue("a", 50, most=50), queue("b", 50)), (12, 2, ""))
+    bench.submit("gpus", "b", 2, gpus=1)
+    bench.add("large", cpus=3, gpus=1)
+    bench.add("other", cpus=4)
+    return bench.submit("small")
+
+
+@pytest.mark.parametrize("scenario", [before_lending, headroom])
+def test_a_small_job_does_not_take_what_a_blocked_one_waits_for(scenario, seen):
+    assert "small" not in scenario()
+    assert not seen["differences"]
+
+
+@pytest.mark.parametrize("scenario", [second_of_a_class, headroom_after_a_grant])
 def test_a_small_job_starts_where_the_plain_cycle_would_have_reserved(scenario, seen):
     assert "small" in scenario()
     assert seen["differences"] == seen[scenario.__name__.replace("_", " ")] == 1

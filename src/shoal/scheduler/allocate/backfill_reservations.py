@@ -18,7 +18,7 @@ from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob
 
 _MAX_RESERVATIONS = 4
-MAX_PER_LEAF = 2
+_MAX_PER_LEAF = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +69,7 @@ class Reservations:
 
     def is_open_to(self, leaf: QueueState) -> bool:
         """Return whether the caps on reservations let another job of this leaf reserve nodes."""
-        return len(self.on_nodes) < _MAX_RESERVATIONS and self._leaves.count(leaf) < MAX_PER_LEAF
+        return len(self.on_nodes) < _MAX_RESERVATIONS and self._leaves.count(leaf) < _MAX_PER_LEAF
 
     def may_reserve(self, leaf: QueueState, job: SchedulerJob) -> bool:
         """Return whether the job has no reservation of nodes yet, and qualifies for one."""

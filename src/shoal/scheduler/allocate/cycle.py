@@ -7,11 +7,12 @@ the least of its guarantee gets one grant, for its first job that can start, and
 import math
 from typing import Literal
 
-from shoal.scheduler.allocate.backfill_reservations import MAX_PER_LEAF, Reservations
+from shoal.scheduler.allocate.backfill_reservations import Reservations
 from shoal.scheduler.allocate.placement import place
 from shoal.scheduler.allocate.shortcuts import Shortcuts
 from shoal.scheduler.model import Allocation
 from shoal.scheduler.state.node_partition import NodePartition
+from shoal.scheduler.state.pending_jobs import SortKey
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob, Shape
 from shoal.scheduler.state.scheduler_state import SchedulerState
@@ -33,14 +34,24 @@ class SchedulingCycle:
         self._state, self._partition, self._now, self._dry = state, partition, now, dry
         self._shortcuts: Shortcuts  # made anew for each partition whose jobs are served
         self._misses = 0  # jobs that were tried and did not fit
+        # Whether blocked jobs must reserve nodes even if nothing else in their partition can start.
+        self._must_reserve = dry
+        # Jobs that fit on no node, but may yet have to reserve headroom under a queue's maximum.
+        self._skipped: list[tuple[QueueState, list[tuple[SortKey, SchedulerJob]]]] = []
 
     def run(self) -> "SchedulingCycle":
         partition = self._partition
         for job in [] if self._dry else list(partition.nominees):
             self._start_nominee(job)
-        self._serve(partition)
         if partition.lends:
-            self._serve(self._state.partition(""))
+            unlabelled = self._state.partition("")
+            could_lend = any(map(partition.by_available.covers, unlabelled.least_sizes()))
+            self._must_reserve = self._dry or could_lend
+            self._serve(partition)
+            self._must_reserve = self._dry
+            self._serve(unlabelled)
+        else:
+            self._serve(partition)
         self.reservations.ignore(tuple(self.reservations.on_nodes))
         if self.granted:
             for reservation in self.reservations.on_nodes:
@@ -88,8 +99,10 @@ class SchedulingCycle:
                 return
 
     def _is_worth_going_on(self) -> bool:
-        """Return whether a job could still start or, in a dry cycle, reserve nodes."""
-        return not self.reservations.are_full if self._dry else self._shortcuts.any_worker_fits()
+        """Return whether a job could still start, or make a reservation that matters."""
+        if self._must_reserve and not self.reservations.are_full:
+            return True
+        return not self._dry and self._shortcuts.any_worker_fits()
 
     def _serve_leaf(self, source_leaf: QueueState, is_home: bool) -> bool:
         """Make one grant, to the leaf's first job that can start. Return whether there was one.
@@ -103,6 +116,8 @@ class SchedulingCycle:
         if self._misses and not self.reservations.is_open_to(leaf):
             shapes = self._shortcuts.shapes_that_may_fit(leaf, source_leaf)
             if not shapes:
+                if leaf.is_capped:
+                    self._skipped.append((leaf, source_leaf.pending_jobs.heads[:]))
                 return False
         return self._try_jobs(leaf, source_leaf, shapes)
 
@@ -116,13 +131,13 @@ class SchedulingCycle:
         """
         heads, is_home = source_leaf.pending_jobs.heads, leaf is source_leaf
         first = self._shortcuts.resume_at.get(source_leaf, 0)
-        # The first few may have headroom under a maximum to reserve, even if they fit on no node.
-        never_skipped = MAX_PER_LEAF if leaf.maximum != leaf.total else 0
         is_stalled = is_home and not first
         for position in range(first, len(heads)):
             job = heads[position][1]
-            if shapes is not None and job.shape not in shapes and position >= never_skipped:
+            if shapes is not None and job.shape not in shapes:
                 is_stalled = False
+                if leaf.is_capped:
+                    self._skipped.append((leaf, [heads[position]]))
             elif blocker := self._blocker(leaf, job, is_home):
                 is_stalled = is_stalled and blocker == "own limit"
             elif self._start(leaf, job):
@@ -131,6 +146,8 @@ class SchedulingCycle:
             else:
                 is_stalled, shapes = False, self._shapes_after_miss(leaf, source_leaf, shapes)
                 if shapes is not None and not shapes:
+                    if leaf.is_capped:
+                        self._skipped.append((leaf, heads[position + 1 :]))
                     return False
         if is_stalled:
             leaf.is_stalled = True
@@ -143,6 +160,8 @@ class SchedulingCycle:
 
         "own limit" is the leaf's maximum or user limit, which lifts only when the leaf changes.
         """
+        if self._skipped and leaf.is_capped:
+            self._reserve_skipped_headroom()
         if job.nomination or (self._state.limits_jobs and self._state.full_queue(job)):
             return "other"
         if is_home and leaf.limits_users and leaf.user_headroom(job) < job.at_least:
@@ -150,6 +169,18 @@ class SchedulingCycle:
         if at_maximum := self.reservations.blocking_maximum(leaf, job):
             return "own limit" if at_maximum is leaf else "other"
         return None
+
+    def _reserve_skipped_headroom(self) -> None:
+        """Let skipped jobs reserve headroom under maximums, before a later job can take it."""
+        skipped, self._skipped = self._skipped, []
+        reserved = self.reservations.on_maximums
+        for leaf, heads in skipped:
+            for above in leaf.chain:
+                if above.maximum != above.total and above not in reserved:
+                    left = above.maximum.minus(above.used)
+                    for _, job in heads:
+                        if above not in reserved and not job.need.fits_in(left):
+                            self._blocker(leaf, job, job.request.label == self._partition.label)
 
     def _shapes_after_miss(
         self, leaf: QueueState, source_leaf: QueueState, shapes: set[Shape] | None

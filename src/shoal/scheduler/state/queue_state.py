@@ -34,6 +34,7 @@ class QueueState:
         self.guaranteed_share = self.maximum_share = 0.0
         self.unrounded: tuple[float, ...] = NOTHING  # the guarantee, with fractional GPUs
         self.has_access = True
+        self.is_capped = False  # its maximum, or an ancestor's, is less than the whole partition
         self.share_of_one: Callable[[Resources], float] = partial(
             Resources.dominant_share, total=NOTHING
         )
@@ -73,6 +74,7 @@ class QueueState:
         self.guaranteed = total.part(part.guaranteed)
         self.unrounded = total.part_with_fractional_gpus(part.guaranteed)
         self.maximum = total.part(part.maximum)
+        self.is_capped = self.maximum != total
         self.guaranteed_share = dominant_fraction(part.guaranteed, total)
         self.maximum_share = dominant_fraction(part.maximum, total)
         self._changed_siblings.add(self)
