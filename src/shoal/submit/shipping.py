@@ -27,7 +27,7 @@ def packed(directory: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
     The same files always give the same archive.
     """
-    root = Path(directory).expanduser().resolve()
+    root = Path(os.path.expanduser(directory)).resolve()
     if not root.is_dir():
         raise InvalidArgument(f"--ship {os.fspath(directory)}: there is no such directory.")
     with tempfile.TemporaryFile() as file:

@@ -64,4 +64,4 @@ def directory(name: str, value: Any) -> Path | None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise InvalidArgument(f"{name} must be the path of a directory, not {value!r}.")
-    return Path(value).expanduser().absolute()
+    return Path(os.path.expanduser(value)).absolute()
