@@ -13,12 +13,12 @@ from pathlib import Path
 
 import httpx
 import pytest
-from benchmarks.support.loopback import require_confinement
 from support import training
 from support.cli import shoal_run, shoal_running, wait_until
 from support.cluster import cluster_up
 
 import shoal
+from benchmarks.support.loopback import require_confinement
 
 UNTIL_GO = "until [ -e go ]; do sleep 0.01; done"
 ALLREDUCE = "import numpy, shoal; print(shoal.world().allreduce(numpy.ones(1 << 20)).sum())"

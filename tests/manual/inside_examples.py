@@ -12,10 +12,11 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-from benchmarks.support.loopback import require_confinement
 from support.cli import TIMEOUT
 from support.cluster import Cluster
 from support.manual import PAGES, ROOT, blocks
+
+from benchmarks.support.loopback import require_confinement
 
 YOUR_XML = """<configuration>
 <property><name>yarn.scheduler.capacity.root.queues</name><value>default</value></property>
