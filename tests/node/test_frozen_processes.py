@@ -114,6 +114,7 @@ def test_a_node_that_is_frozen_for_good_loses_its_workers_and_comes_back(tmp_pat
         "a": ["agent"],
         "b": ["agent", "fork_server"],
         "c": ["agent", "supervisor"],
+        "d": ["agent", "fork_server", "supervisor", "worker"],
     }
     with cluster_up(tmp_path, labelled_nodes(*parts)) as cluster:
         trees = {name: start(cluster, ONCE, node_label=name) for name in parts}

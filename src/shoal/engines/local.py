@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shoal.backoff import FixedBackoff
 from shoal.engines import Declare
+from shoal.engines.local_watchdog import kill_frozen_agents
 from shoal.engines.machine import or_this_machine
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import encode
@@ -76,8 +77,12 @@ class LocalEngine:
             for agent in self._agents.values():
                 with suppress(subprocess.TimeoutExpired):
                     await asyncio.to_thread(agent.wait, 10)
+                agent.kill()  # if it is frozen
 
     async def _monitor_agent(self, name: str, files: NodeFiles) -> None:
+        await asyncio.gather(self._restart_dead_agents(name, files), kill_frozen_agents(files.root))
+
+    async def _restart_dead_agents(self, name: str, files: NodeFiles) -> None:
         while True:
             await asyncio.sleep(_CHECK_INTERVAL)
             try:

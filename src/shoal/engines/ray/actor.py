@@ -53,12 +53,19 @@ class NodeActor:
     async def _live(self) -> None:
         shipped = Path(shoal.__file__).parents[1]
         try:
-            await NodeAgent(self._files, self._settings, import_path=shipped).run()
+            await NodeAgent(self._files, self._settings, shipped, _memory_threshold()).run()
             # No controller may come back to do this.
             await asyncio.to_thread(remove_groups, f"{self._cluster}/{self._settings.name}/")
         except Exception:
             logging.getLogger("shoal").exception("the agent failed")
         ray.kill(ray.get_runtime_context().current_actor)
+
+
+def _memory_threshold() -> float | None:
+    """Return the fraction of the node's memory at which Ray kills its workers, if it does."""
+    if os.environ.get("RAY_memory_monitor_refresh_ms") == "0":  # noqa: SIM112
+        return None
+    return float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112
 
 
 def _private_directory(name: str) -> Path:

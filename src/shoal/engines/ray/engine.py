@@ -17,6 +17,7 @@ from shoal.engines.ray.actor import ENVIRONMENT, NodeActor
 from shoal.engines.ray.allocator import LABEL, PlacementGroups
 from shoal.engines.ray.connection import in_thread, join
 from shoal.engines.ray.placement_groups import resources_of
+from shoal.engines.ray.watchdog import kill_if_frozen
 from shoal.protocol.handshake import Contact
 from shoal.records.nodes import NodeSpec
 
@@ -84,14 +85,23 @@ class RayEngine:
         while True:
             started = loop.time()
             try:
-                await (await in_thread(lambda: self._serve(node_id, name)))
+                await self._run_agent(node_id, name)
             except Exception as error:
                 logger.warning("the agent of node %s is gone: %s", name, _cause(error))
             if loop.time() - started > backoff.maximum:
                 backoff.reset()
             await asyncio.sleep(backoff.next_delay())
 
-    def _serve(self, node_id: str, name: str) -> Any:
+    async def _run_agent(self, node_id: str, name: str) -> None:
+        """Start or find a node's agent, and wait until it dies. A frozen one is killed."""
+        actor, call = await in_thread(lambda: self._serve(node_id, name))
+        watchdog = asyncio.create_task(kill_if_frozen(actor))
+        try:
+            await call
+        finally:
+            watchdog.cancel()
+
+    def _serve(self, node_id: str, name: str) -> tuple[Any, Any]:
         cluster = self.allocator.cluster
         actor: Any = ray.remote(NodeActor).options(
             name=f"{cluster}/{name}",
@@ -102,7 +112,7 @@ class RayEngine:
             runtime_env={"env_vars": ENVIRONMENT},
         )
         handle = actor.remote(cluster, name, self._secret)
-        return handle.serve.remote(self._contact.host, self._contact.port)
+        return handle, handle.serve.remote(self._contact.host, self._contact.port)
 
 
 def _live_nodes() -> dict[str, NodeSpec]:
