@@ -90,7 +90,7 @@ def test_a_frozen_writer_neither_blocks_the_next_nor_undoes_its_work(tmp_path):
             output_of(tmp_path, "count(iterations=9)")
         finally:
             frozen.send_signal(signal.SIGCONT)
-        frozen.wait(TIMEOUT)
+        assert frozen.wait(TIMEOUT) == 1  # its own result is not saved
     assert output_of(tmp_path, "print(count(iterations=9), updates)") == "9 []\n"
 
 
@@ -134,3 +134,32 @@ def test_a_run_that_could_not_write_its_last_checkpoint_does_not_exit_0(tmp_path
     done = run_script(tmp_path, "signal_at = None", ENDINGS[ending], unwritable)
     assert done.returncode != 0
     assert done.stderr.count("could not save iteration") == 1
+
+
+@pytest.mark.parametrize("ending", ["the end", "exit 0"])
+def test_a_job_that_could_not_write_its_last_checkpoint_fails_though_it_is_caught(tmp_path, ending):
+    unwritable = """
+        try:
+            count(on_update=lambda: setattr(os, "fsync", failing(errno.EIO)))
+        except shoal.errors.CheckpointError:
+            pass
+    """
+    run = shoal_run("-n", "1:1", "--", *script(ENDINGS[ending], unwritable), cwd=tmp_path)
+    assert run.code == 1, run
+    assert "could not save iteration" in run.stderr
+
+
+@pytest.mark.parametrize(("in_job", "first", "code"), [(False, 0, 0), (False, 9, 1), (True, 9, 1)])
+def test_a_run_fails_if_another_left_a_different_result_in_its_place(tmp_path, in_job, first, code):
+    output_of(tmp_path, f"count({first}, checkpoint='other')")
+    overtaken = f"""
+        import shutil
+        count(on_update=lambda: shutil.copy("other/call-0.safetensors", {FILE!r}))
+    """
+    if in_job:
+        run = shoal_run("-n", "1:1", "--", *script(overtaken), cwd=tmp_path)
+        assert run.code == code, run
+    else:
+        run = run_script(tmp_path, overtaken)
+        assert run.returncode == code, run
+    assert ("another run has put its own state" in run.stderr) == bool(code)

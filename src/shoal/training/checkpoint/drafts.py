@@ -33,6 +33,7 @@ class Drafts:
     """One process's means of replacing the checkpoint at `path`."""
 
     def __init__(self, path: Path) -> None:
+        self.written = 0  # the iterations of the last draft that became the checkpoint
         self._path = path
         self._prefix = f".{path.stem}.draft-"
         self._writer = secrets.token_hex(8)
@@ -75,6 +76,7 @@ class Drafts:
             self._delete_others(draft)
             if is_needed():
                 draft.replace(self._path)
+                self.written = rounds
                 sync(self._path.parent)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE) or not draft.parent.is_dir():

@@ -95,6 +95,19 @@ class DirectoryCheckpoints:
         )
         self._most_seen = max(self._most_seen, rounds)
 
+    def write_result(self, snapshot: Snapshot, resumed: int) -> None:
+        """Write the final state of a run that began at iteration `resumed`.
+
+        Raises if another run's checkpoint has as many iterations, and so stays in its place.
+        """
+        self.write(snapshot)
+        is_ours = snapshot.version.rounds in (resumed, self._drafts.written)
+        if not is_ours and self.checksum_if_held(snapshot) is None:
+            raise CheckpointError(
+                f"another run has put its own state in {self._path}. Give each run its own "
+                "checkpoint= directory."
+            )
+
     def checksum_if_held(self, snapshot: Snapshot) -> str | None:
         """Return the checkpoint's checksum if it is of exactly this snapshot, or else None."""
         checksum, summary = checksum_of(self._call, self._signature, snapshot), self._summary()

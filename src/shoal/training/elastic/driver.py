@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -140,6 +141,7 @@ def _run_alone(
             cleanup.enter_context(checkpoint_on_exit(replica, directory.write))
             cleanup.enter_context(checkpointer)
         replica.load_snapshot(replica.starting_point(snapshot, 0))
+        resumed = snapshot.version.rounds if snapshot else 0
         del snapshot  # or a copy of the state would stay in memory
         bar = None
         if sys.stderr is not None and sys.stderr.isatty():
@@ -152,4 +154,4 @@ def _run_alone(
                 bar.draw(Progress(call=call, rounds=version.rounds, iterations=limit, workers=1))
             replica.step(group, cache)
         if directory is not None:
-            write_last(replica, directory.write)
+            write_last(replica, partial(directory.write_result, resumed=resumed))

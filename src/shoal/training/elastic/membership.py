@@ -134,9 +134,12 @@ class Membership:
             )
             with closing(mesh):
                 loop = IterationLoop(client, view, self._options, self._replica, self._checkpointer)
-                if group := loop.run(mesh, interrupt, self._cache, self._sync_state(mesh, view)):
+                owners = self._sync_state(mesh, view)
+                assert self._replica.version is not None
+                resumed = self._replica.version.rounds
+                if group := loop.run(mesh, interrupt, self._cache, owners):
                     if group.is_leader:
-                        self._commit()
+                        self._commit(resumed)
                     # Wait on the leader as well as the controller, to notice if its commit fails.
                     mesh.broadcast_message(b"", group.plan.root)
 
@@ -206,14 +209,15 @@ class Membership:
         if view is not None and view.saver == self._slot:
             self._checkpointer.save_soon()
 
-    def _commit(self) -> None:
+    def _commit(self, resumed: int) -> None:
         """Store the final state and tell the controller, which ends the call for every worker.
 
         The controller is sent the state only if late workers cannot read it from the directory.
+        `resumed` is the iteration at which this generation began.
         """
         directory, checksum = self._directory, None
         if directory is not None:
-            write_last(self._replica, directory.write)
+            write_last(self._replica, partial(directory.write_result, resumed=resumed))
         snapshot = self._replica.snapshot()
         if directory is not None and self._is_shared:
             checksum = directory.checksum_if_held(snapshot)
