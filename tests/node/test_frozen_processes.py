@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 import pytest
-from support.cli import wait_until
+from support.cli import shoal_running, wait_until
 from support.cluster import cluster_up, is_alive
 
 ONCE = '[ "$SHOAL_RESTARTS" = 1 ] || exec sleep 600'
@@ -133,6 +133,16 @@ def test_a_stopping_agent_does_not_wait_for_frozen_processes(tmp_path, freeze):
         tree.agent.send_signal(signal.SIGTERM)
         for process in (tree.worker, tree.supervisor, tree.fork_server, tree.agent):
             wait_until(lambda process=process: not is_alive(process.pid))
+
+
+def test_ctrl_c_ends_a_run_whose_whole_node_is_frozen(tmp_path, freeze):
+    with shoal_running("--", "sh", "-c", "echo $$; exec sleep 600", cwd=tmp_path) as run:
+        worker = psutil.Process(int(wait_until(lambda: run.stdout.split())[-1]))
+        node = [worker, *worker.parents()[:3]]
+        freeze(*node)
+        run.press_ctrl_c()
+        assert run.wait().code == 130, run
+    wait_until(lambda: not any(is_alive(process.pid) for process in node))
 
 
 def test_a_stopped_worker_is_woken_to_use_its_grace(tmp_path, freeze):

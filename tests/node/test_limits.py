@@ -52,15 +52,20 @@ def test_private_and_shared_memory_count(tmp_path, flags):
 
 
 def test_the_memory_limit_holds_for_a_process_that_is_not_dumpable(tmp_path):
-    prctl, drop_capability, sys_ptrace = ctypes.CDLL(None).prctl, 24, 19
+    prctl, drop_capability = ctypes.CDLL(None).prctl, 24
+    sys_ptrace, sys_admin, perfmon = 19, 21, 38
     hog = python(
         "import ctypes; ctypes.CDLL(None).prctl(4, 0, 0, 0, 0)",
         f"pages = mmap.mmap(-1, {SIZE}, mmap.MAP_PRIVATE)",
         FILL,
-        stay=20,
+        stay=10,
     )
-    # Root could read the process anyway. For an ordinary user this call fails, and is not needed.
-    as_a_user = partial(prctl, drop_capability, sys_ptrace, 0, 0, 0)
+
+    def as_a_user():
+        # Each of these lets root read the process anyway. An ordinary user has none to drop.
+        for capability in (sys_ptrace, sys_admin, perfmon):
+            prctl(drop_capability, capability, 0, 0, 0)
+
     with shoal_running("--memory", "100MiB", "--", *hog, cwd=tmp_path, preexec_fn=as_a_user) as run:
         assert run.wait().code == 137, run
 

@@ -6,13 +6,13 @@ import logging
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from shoal.backoff import FixedBackoff
 from shoal.engines import Declare
 from shoal.engines.local_watchdog import kill_frozen_agents
 from shoal.engines.machine import or_this_machine
+from shoal.node import processes
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.protocol.codec import encode
 from shoal.protocol.handshake import Contact, write_private
@@ -22,6 +22,7 @@ from shoal.records.nodes import NodeSpec
 logger = logging.getLogger(__name__)
 
 _CHECK_INTERVAL = 1.0
+_EXIT_TIMEOUT = 10.0
 
 
 class LocalEngine:
@@ -75,9 +76,10 @@ class LocalEngine:
                 assert agent.stdin is not None
                 agent.stdin.close()
             for agent in self._agents.values():
-                with suppress(subprocess.TimeoutExpired):
-                    await asyncio.to_thread(agent.wait, 10)
-                agent.kill()  # if it is frozen
+                try:
+                    await asyncio.to_thread(agent.wait, _EXIT_TIMEOUT)
+                except subprocess.TimeoutExpired:
+                    processes.kill_tree(agent.pid)  # its other processes may be frozen too
 
     async def _monitor_agent(self, name: str, files: NodeFiles) -> None:
         await asyncio.gather(self._restart_dead_agents(name, files), kill_frozen_agents(files.root))
