@@ -102,3 +102,18 @@ def test_a_job_outlives_a_node_that_froze_while_saving_whose_worker_then_leaves(
         assert saved_iterations(tmp_path / "saves/call-0.safetensors") > 0
         (tmp_path / "may-end").touch()
         assert cluster.wait(job).state == "succeeded"
+
+
+def test_a_result_whose_writer_died_before_its_commit_is_not_taken_for_anothers(tmp_path):
+    dying = """
+        def hook(event, arguments):
+            is_saved = event == "os.remove" and ".draft-" in str(arguments[0])
+            if is_saved and not Path("died").exists():
+                Path("died").touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        sys.addaudithook(hook)
+        assert count() == 5
+    """
+    run = shoal_run("-n", "2:2", "--", *script(dying), cwd=tmp_path)
+    assert (run.code, run.count("worker_failed")) == (0, 1), run
+    assert saved_iterations(tmp_path / "saves/call-0.safetensors") == 5
