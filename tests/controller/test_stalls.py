@@ -1,6 +1,7 @@
 """Naming the worker that holds up a job's training."""
 
 import os
+import re
 import signal
 
 from support import trainer, training
@@ -56,6 +57,9 @@ def test_a_stall_is_cleared_when_iterations_go_on(up):
     wait_until(lambda: training.fired(cluster.directory))
     stall = wait_until(lambda: cluster.client.status(job).stall)
     assert stall.since >= cluster.client.status(job).started_at
+    for command in "status", "why":
+        shown = " ".join(cluster.ok(command, job).split())
+        assert re.search(r"last iteration ended \w+ ago, and the others wait for worker 1", shown)
     (cluster.directory / "resume-0").touch()
     wait_until(lambda: cluster.client.status(job).stall is None)
     assert cluster.client.status(job).state == "running"

@@ -39,6 +39,7 @@ def test_every_view_shows_the_stored_state_and_says_that_it_waits_for_the_disk(u
         cluster.await_running(job)
     waiting = cluster.submit("true", queue="other")
     with unwritable(cluster):
+        used = client.usage()[0].cpu_hours
         (cluster.directory / "go").touch()
         wait_until(lambda: get(cluster, "/health").status_code == 503)
         states = {ending: "running", running: "running", waiting: "queued"}
@@ -47,6 +48,7 @@ def test_every_view_shows_the_stored_state_and_says_that_it_waits_for_the_disk(u
         assert client.status(ending).workers[0].pid is None
         assert "1 worker ended" in client.status(ending).reason
         assert "waits for the disk" in client.why(waiting).message
+        assert client.usage()[0].cpu_hours >= used
         counts = {q.name: (q.running_jobs, q.waiting_jobs) for q in client.queues() if q.is_leaf}
         assert counts == {"default": (2, 0), "other": (0, 1)}
         for page in "/", "/jobs", f"/jobs/{running}", "/nodes", "/usage", "/docs":

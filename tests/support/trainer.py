@@ -63,6 +63,7 @@ def inject_fault(action, number):
         return
     if action == "freeze":
         os.kill(os.getpid(), signal.SIGSTOP)
+        return
     if action == "kill together":
         together = sum(fault.get("do") == action for fault in SETTINGS["faults"])
         wait_for(lambda: len(read_journal(".", "fault")) >= together)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from shoal.controller.api.jobs import JobService
+from shoal.controller.listener import BACKLOG, listen
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.sessions.external_allocations import ExternalAllocations
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
@@ -100,7 +101,11 @@ async def run_controller(
         if durable:
             store.erase_old_environments()
         cleanup.callback(asyncio.create_task(_maintain(home, controller.committer)).cancel)
-        server = await asyncio.start_server(controller.accept, engine.host, 0, backlog=1024)
+        if durable:
+            listener = cleanup.enter_context(listen(engine.host, 0, for_nodes=True))
+            server = await asyncio.start_server(controller.accept, sock=listener, backlog=BACKLOG)
+        else:  # a private controller turns nobody away: out of open files, it ends its one job
+            server = await asyncio.start_server(controller.accept, engine.host, 0, backlog=BACKLOG)
         cleanup.push_async_callback(engine.stop)
         cleanup.callback(controller.close)
         cleanup.callback(server.close)

@@ -81,7 +81,7 @@ class EmbeddedController:
 
     def why(self, job: str) -> Why:
         async def why() -> Why:
-            return self._jobs.why(job)
+            return self._jobs.why(self._caller, job)
 
         return _call(self._loop, why())
 

@@ -9,6 +9,7 @@ from shoal.controller.api.access import Tokens
 from shoal.controller.api.metrics import Metrics
 from shoal.controller.api.retention import Retention
 from shoal.controller.core import Controller
+from shoal.controller.observed_preemptions import ObservedPreemptionLog
 from shoal.controller.storage import usage
 from shoal.controller.unix_time import convert_charge
 from shoal.errors import ConfigError
@@ -41,6 +42,7 @@ class Service:
         self.tokens = Tokens(home, controller.committer.store)
         self.metrics = Metrics(self.committer, self.node_tracker)
         self.retention = Retention(self.committer.store, controller.agents, self.jobs.bundles)
+        self._observed_preemptions = ObservedPreemptionLog(self.committer)
         self._config_file = config_file
         self._set_nodes = set_nodes
         self._apply_config(config)
@@ -48,7 +50,7 @@ class Service:
     def usage(self, since: float, until: float) -> list[Usage]:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
         hours = usage.hours_between(since, until)
-        unbilled = self.committer.cluster.meters.unbilled(clock.now())
+        unbilled = self.committer.shown.meters.unbilled(clock.now())
         unbilled_entries = usage.by_hour(map(convert_charge, unbilled))
         return usage.total_by_user_and_queue(
             [*self.committer.store.usage(hours), *unbilled_entries], hours

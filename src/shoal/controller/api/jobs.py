@@ -114,10 +114,7 @@ class JobService:
         jobs = self._committer.store.finished_jobs(wanted, before, limit, with_workers=with_workers)
         return [self._status(caller, job) for job in jobs]
 
-    def why(self, job_id: str) -> Why:
-        return self.explain(Caller("", is_admin=True), job_id)
-
-    def explain(self, caller: Caller, job_id: str) -> Why:
+    def why(self, caller: Caller, job_id: str) -> Why:
         job = self._job(job_id)
         if delay := self._delay(job):
             return Why(reason="database", message=f"{delay}.")

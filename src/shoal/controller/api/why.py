@@ -21,11 +21,13 @@ def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
         return Why(reason="stopping", message=f"its workers are stopping: {cause}.")
     held = counted(len(job.holding), "worker")
     if job.stall is not None:
-        message = f"it is running with {held}, but {stall_note(job.stall, now)}."
-        return Why(reason="stalled", message=message)
-    if not job.vacancies:
-        return Why(reason="running", message=f"it is running with {held}, and waits for no more.")
-    return convert_why(scheduler.explain(job.id, now))
+        reason, rest = "stalled", f"but {stall_note(job.stall, now)}"
+    elif not job.vacancies:
+        reason, rest = "running", "and waits for no more"
+    else:
+        return convert_why(scheduler.explain(job.id, now))
+    message = f"it is running with {held}, {rest}.{scheduler.would_be_preempted(job.id)}"
+    return Why(reason=reason, message=message)
 
 
 def delay_by_database(stored: Job, live: Cluster) -> str:

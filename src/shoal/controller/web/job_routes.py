@@ -68,7 +68,7 @@ async def status(
 @router.get("/{job}/why")
 async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Explains the job's current state, such as why it is still queued."""
-    return json_response(service.jobs.explain(caller, job))
+    return json_response(service.jobs.why(caller, job))
 
 
 @router.get("/{job}/events")

@@ -95,7 +95,7 @@ async def job_page(
     job_service, caller = service.jobs, visitor.caller
     status = await job_service.status(caller, job)
     why, events, is_own = (
-        job_service.explain(caller, job),
+        job_service.why(caller, job),
         job_service.latest_events(caller, job),
         status.command is not None,
     )
