@@ -183,3 +183,10 @@ def test_an_swf_job_counts_once_and_only_if_it_started(read):
     trace = read("\n".join(template.format(*line) for line in lines))
     assert summary(trace) == [(0, 60, 2), (5, 30, 2), (7, 15, 2)]
     assert skipped(trace) == {"it is a part of a job that counts once": 4, "it never started": 1}
+
+
+@pytest.mark.parametrize("text", ["1=8,4=1,1001=2", "cpu=8 gres/gpu=2", "cpu=8,gres+", "2 GPUs"])
+def test_tres_that_is_not_understood_is_reported(read, text):
+    rows = "1|@09:00:00|60|8|cpu=8", f"2|@09:00:00|60|8|{text}"
+    (reason,) = skipped(read(sacct(*rows, columns="JobID|Submit|ElapsedRaw|NCPUS|AllocTRES")))
+    assert "alloctres" in reason

@@ -1,6 +1,7 @@
 """Reading the output of Slurm's `sacct -P` as a trace. Its columns vary from site to site."""
 
 import math
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ _IDS = ("jobid", "jobidraw")
 _CPUS = ("alloccpus", "ncpus", "reqcpus")
 _NODES = ("allocnodes", "nnodes", "reqnodes")
 _TRES = ("alloctres", "reqtres")
+_TRES_ENTRY = re.compile(r"\s*([a-z][\w/:.+@-]*)\s*=\s*([^\s=]*)\s*")
 _GRES = ("allocgres", "reqgres")
 _PARTS_OF_A_GPU = ("shard", "mps")
 _UNFINISHED = ("PENDING", "PD", "RUNNING", "R", "SUSPENDED", "S", "CONFIGURING", "CF", "STOPPED")
@@ -141,7 +143,7 @@ def _size(row: Row) -> tuple[int, Resources]:
 
     There is one worker per node. If the nodes are not given, there is one per GPU, or else per CPU.
     """
-    allocated, asked = (_tres(row.get(column, "")) for column in _TRES)
+    allocated, asked = (_tres(row, column) for column in _TRES)
     tres = {**asked, **allocated}
     cpus = cell(allocated, "cpu", _count, 0) or _first_count(row, _CPUS)
     if not (cpus := cpus or cell(asked, "cpu", _count, 0)):
@@ -160,10 +162,15 @@ def _first_count(row: Row, columns: Collection[str]) -> int:
     return next(filter(None, (cell(row, column, _count, 0) for column in columns)), 0)
 
 
-def _tres(text: str) -> Row:
+def _tres(row: Row, column: str) -> Row:
     """Parse a list of trackable resources, such as `cpu=8,gres/gpu=1`."""
-    pairs = (pair.partition("=") for pair in text.lower().split(","))
-    return {name.strip(): value.strip() for name, _, value in pairs if value.strip()}
+    tres = {}
+    for entry in filter(str.strip, row.get(column, "").lower().split(",")):
+        if (found := _TRES_ENTRY.fullmatch(entry)) is None:
+            raise Unusable(f"its {column}, {shown(row[column])}, is not like cpu=8,gres/gpu=1")
+        if found[2]:
+            tres[found[1]] = found[2]
+    return tres
 
 
 def _tres_gpus(tres: Row) -> int:
@@ -194,7 +201,7 @@ def _gres_gpus(row: Row, nodes: int) -> int:
 
 def _generic_resources(row: Row) -> set[str]:
     """Return the names of the GRES that a row lists, in any column."""
-    tres = (name for column in _TRES for name in _tres(row.get(column, "")))
+    tres = (name for column in _TRES for name in _tres(row, column))
     names = {name[5:].partition(":")[0] for name in tres if name.startswith("gres/")}
     with suppress(Unusable):  # reported by `_gres_gpus`, if the job's size depends on it
         names |= {each.name for column in _GRES for each in _gres(row, column) if each.number}
