@@ -13,6 +13,8 @@ def job_size(launch: Launch) -> int:
 
 def too_few_open_files(needed: int) -> str:
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if needed <= limit:  # the count leaves out files that are open only for a moment
+        needed = 2 * limit
     return (
         f"its agent may open only {limit} files, one for each worker. "
         f"Raise `ulimit -n` there to {needed} or more, or run fewer workers"
