@@ -1,14 +1,12 @@
 """How `shoal run` shows its workers' output and the progress bar, in pipes and on a terminal."""
 
 import os
-import pty
 import re
 import subprocess
-import threading
-from contextlib import contextmanager, suppress
 
 import pytest
 from support.cli import shoal_run, shoal_running, wait_until
+from support.terminal import terminal
 
 
 def test_one_workers_streams_pass_unchanged_and_apart(tmp_path):
@@ -66,27 +64,6 @@ def test_a_reader_that_leaves_ends_the_job_quietly(tmp_path):
 def test_a_closed_stdout_does_no_harm(tmp_path):
     with shoal_running("--", "echo", "hi", cwd=tmp_path, preexec_fn=lambda: os.close(1)) as run:
         assert (run.wait().code, run.stderr) == (0, "")
-
-
-@contextmanager
-def terminal():
-    """Yield a pseudo-terminal's file descriptor, and a buffer of all that is written to it."""
-    ours, theirs = pty.openpty()
-    shown = bytearray()
-
-    def read():
-        with suppress(OSError):
-            while data := os.read(ours, 4096):
-                shown.extend(data)
-
-    reader = threading.Thread(target=read)
-    reader.start()
-    try:
-        yield theirs, shown
-    finally:
-        os.close(theirs)
-        reader.join()
-        os.close(ours)
 
 
 def test_a_terminal_shows_iterations_rate_and_workers(tmp_path, script):

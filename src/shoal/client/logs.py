@@ -93,6 +93,12 @@ class _LogReader:
             self._offsets[extent.worker] = extent.offset + extent.length
             if extent.is_last:
                 del self._offsets[extent.worker]
+                if extent.has_gaps:
+                    logger.warning(
+                        "some output of worker %d is missing: its node could not store it, or "
+                        "its log was deleted.",
+                        extent.worker.slot,
+                    )
         for worker in news.unreadable:
             self.unreadable.append(worker)
             del self._offsets[worker]

@@ -1,7 +1,10 @@
 """Recognizing the errors that a `ulimit` or a full disk causes, and saying what to do."""
 
 import errno
+import os
+import resource
 
+_PAGE_BYTES = 4096
 _MEMORY = "Free some memory, or raise `ulimit -v`."
 _PROCESSES = "End some processes, or raise `ulimit -u` or `ulimit -v`."
 _REMEDIES = {
@@ -34,3 +37,12 @@ def explain_limit(error: BaseException | None) -> str | None:
 def remedy_for(error: OSError) -> str:
     """Return the remedy for `error` if it comes of a limit, and otherwise ""."""
     return _REMEDIES.get(error.errno or 0, "")
+
+
+def is_at_size_limit(path: str) -> bool:
+    """Return whether a file has less than a page left before it reaches `ulimit -f`."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    try:
+        return limit != resource.RLIM_INFINITY and os.path.getsize(path) + _PAGE_BYTES > limit
+    except OSError:
+        return False

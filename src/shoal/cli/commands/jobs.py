@@ -10,6 +10,7 @@ from shoal.cli.common import AsJson, JobArgument, Ship, connect, flag, print_jso
 from shoal.cli.follow import exit_code, failure_message
 from shoal.cli.job_flags import takes_job_flags
 from shoal.cli.terminal import say
+from shoal.display.line_prefix import repeat_prefixes
 from shoal.protocol.api import PAGE_SIZE
 from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
@@ -76,7 +77,11 @@ def logs(
     follow: Annotated[bool, flag("--follow", "-f", help="Continue until the job ends.")] = False,
 ) -> None:
     """Print what a job's workers wrote to stdout and stderr."""
-    for data in connect().stream_logs(job, worker, tail=tail, follow=follow):
+    client = connect()
+    chunks = client.stream_logs(job, worker, tail=tail, follow=follow)
+    if sys.stdout.isatty() and worker is None and client.status(job).max_workers > 1:
+        chunks = repeat_prefixes(chunks)
+    for data in chunks:
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
 

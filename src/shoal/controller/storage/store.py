@@ -27,6 +27,7 @@ from shoal.protocol.home import Home
 from shoal.records.jobs import Event
 from shoal.records.nodes import NodeSpec
 from shoal.util import clock
+from shoal.util.limits import is_at_size_limit
 
 # These fields have their own tables, so that a small change to a large job is a small write.
 _STORED_APART = ("spec", "workers")
@@ -297,6 +298,10 @@ class Store:
         self._mark, self.clock_anchor = mark, anchor
         record_mark(self._home, mark)
 
+    def is_at_size_limit(self) -> bool:
+        """Return whether `ulimit -f` stops the database, which SQLite reports as an I/O error."""
+        return any(is_at_size_limit(f"{self._home.database}{end}") for end in ("", "-wal", "-shm"))
+
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
         """Turn an SQLite or decoding error into an Unavailable error that names the database."""
@@ -304,7 +309,8 @@ class Store:
             yield
         except (sqlite3.Error, ValueError) as error:
             path = self._home.database
-            raise Unavailable(f"cannot use the job database {path}: {error}") from error
+            cause = "it is too large. Raise `ulimit -f`" if self.is_at_size_limit() else error
+            raise Unavailable(f"cannot use the job database {path}: {cause}") from error
 
 
 def _job_row(job: Job) -> tuple[object, ...]:
