@@ -90,7 +90,11 @@ class EmbeddedController:
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         news = _call(self._loop, self._jobs.watch(self._caller, job, after, logs, wait))
-        self._controller.committer.check()
+        committer = self._controller.committer
+        committer.check()
+        if not committer.is_writable and committer.store.is_at_size_limit():
+            # A full disk may get room again, but nobody will raise this process's limit.
+            raise Unavailable("the job was ended, since its state cannot be stored.")
         if self._failure is not None:
             raise self._failure
         if news.state is JobState.QUEUED:
