@@ -101,8 +101,10 @@ class DirectoryCheckpoints:
         Raises if another run's checkpoint has as many iterations, and so stays in its place.
         """
         self.write(snapshot)
-        is_ours = snapshot.version.rounds in (resumed, self._drafts.written)
-        if not is_ours and self.checksum_if_held(snapshot) is None:
+        if snapshot.version.rounds in (resumed, self._drafts.written):
+            return
+        summary = self._summary()
+        if summary and summary.checksum != checksum_of(self._call, self._signature, snapshot):
             raise CheckpointError(
                 f"another run has put its own state in {self._path}. Give each run its own "
                 "checkpoint= directory."
