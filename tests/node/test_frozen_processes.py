@@ -6,13 +6,14 @@ Most of these wait out a timeout, so each test runs several such cases side by s
 import signal
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 import pytest
 from support.cli import shoal_running, wait_until
 from support.cluster import cluster_up, is_alive
 
-ONCE = '[ "$SHOAL_RESTARTS" = 1 ] || exec sleep 600'
+ONCE = '[ "$SHOAL_RESTARTS" = 1 ] || { mkdir "$SHOAL_SCRATCH"; exec sleep 600; }'
 
 
 @dataclass
@@ -118,12 +119,15 @@ def test_a_node_that_is_frozen_for_good_loses_its_workers_and_comes_back(tmp_pat
     }
     with cluster_up(tmp_path, labelled_nodes(*parts)) as cluster:
         trees = {name: start(cluster, ONCE, node_label=name) for name in parts}
+        scratch = partial(cluster.home.glob, "nodes/*/jobs/*/*.scratch")
+        wait_until(lambda: len(list(scratch())) == len(parts))
         for name, tree in trees.items():
             freeze(*(getattr(tree, part) for part in parts[name]))
         for tree in trees.values():
             assert cluster.wait(tree.job).state == "succeeded"
             for process in (tree.worker, tree.supervisor, tree.fork_server, tree.agent):
                 wait_until(lambda process=process: not is_alive(process.pid))
+        wait_until(lambda: not any(scratch()))
 
 
 def test_a_stopping_agent_does_not_wait_for_frozen_processes(tmp_path, freeze):

@@ -51,7 +51,10 @@ class NodeAgent:
         """
         backoff = ExponentialBackoff(initial=0.02, maximum=0.5)
         needed_at = time.monotonic()
-        monitors = [asyncio.create_task(self._workers.monitor())]
+        monitors = [
+            asyncio.create_task(self._workers.monitor()),
+            asyncio.create_task(self._workers.clean_up_after_earlier_agents()),
+        ]
         if self._memory_threshold is not None:
             monitors.append(asyncio.create_task(self._workers.guard_memory(self._memory_threshold)))
         try:

@@ -72,6 +72,9 @@ class NodeFiles:
         """Return a temporary directory that the worker may create, removed when it ends."""
         return self._of(worker, "scratch")
 
+    def all_scratch(self) -> list[Path]:
+        return list(self._jobs.glob("*/*.scratch"))
+
     def error_file(self, worker: WorkerId) -> Path:
         return self._of(worker, "error.json")
 

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import resource
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -90,19 +91,29 @@ class Workers:
 
     async def monitor(self) -> None:
         """Kill the fork servers and supervisors that are frozen, until cancelled."""
-        await asyncio.sleep(freezes.CHECK_INTERVAL)
-        # Those of an earlier agent end by themselves, unless they are frozen.
-        earlier = set(processes.running_module("shoal.node.fork_server", self._files.root))
-        earlier -= set(processes.descendants(os.getpid()))
-        timers = [freezes.FreezeTimer(pid) for pid in earlier]
         while True:
+            await asyncio.sleep(freezes.CHECK_INTERVAL)
             self._forks.check()
             for running in self._running.values():
                 running.check()
+
+    async def clean_up_after_earlier_agents(self) -> None:
+        """Kill the frozen processes of earlier agents, and remove their workers' scratch.
+
+        Start it before any launch. Processes that are not frozen end by themselves.
+        """
+        leftovers = self._files.all_scratch()
+        await asyncio.sleep(freezes.CHECK_INTERVAL)
+        earlier = set(processes.running_module("shoal.node.fork_server", self._files.root))
+        earlier -= set(processes.descendants(os.getpid()))
+        timers = [freezes.FreezeTimer(pid) for pid in earlier]
+        while timers := [timer for timer in timers if not processes.has_exited(timer.pid)]:
             for timer in timers:
                 if timer.check() > freezes.SHORT_TIMEOUT:
                     processes.kill_tree(timer.pid)
             await asyncio.sleep(freezes.CHECK_INTERVAL)
+        for directory in leftovers:
+            await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
 
     async def guard_memory(self, threshold: float) -> None:
         """Kill the largest worker whenever the node's memory nears the fraction `threshold`."""
