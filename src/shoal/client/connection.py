@@ -111,7 +111,8 @@ class ApiConnection:
             ) from None
         except httpx.RequestError as error:
             raise _Unreachable(
-                f"the controller at {client.base_url} did not answer: {error or 'timed out'} "
+                f"the controller at {client.base_url} did not answer: "
+                f"{str(error).rstrip('.') or 'timed out'}. "
                 "It may have stopped, or may expect https. It may still have done what was asked."
             ) from None
 
