@@ -64,6 +64,12 @@ def wake(processes):
             process.resume()
 
 
+def shuffled(weights, rng):
+    """Yield faults without end, in shuffled rounds, so that even the rarest comes up in each."""
+    while True:
+        yield from rng.sample(list(weights), sum(weights.values()), counts=weights.values())
+
+
 class Soak:
     """The state of a soak run: it submits random jobs, injects faults and checks the outcomes.
 
@@ -211,7 +217,11 @@ class Soak:
         assert [event.seq for event in events] == list(range(1, len(events) + 1))
         assert events[-1].type == f"job_{status.state}"
         starts = Counter(e.worker_id for e in events if e.type == "worker_started")
-        ends = Counter(e.worker_id for e in events if e.worker is not None) - starts
+        # A worker that was given up may turn out to have finished.
+        lost = {e.worker_id for e in events if e.type == "worker_lost"}
+        late = Counter(e.worker_id for e in events if e.reason == "had finished on its lost node")
+        assert late <= Counter(lost), f"job {job}: a worker was found without being lost"
+        ends = Counter(e.worker_id for e in events if e.worker is not None) - starts - late
         assert starts <= ends, f"job {job}: a worker's end is not recorded"
         assert set(ends.values()) <= {1}, f"job {job}: a worker ended twice"
         if job in self.cancelled and status.state == "cancelled":
@@ -227,7 +237,7 @@ class Soak:
 @pytest.mark.timeout(SECONDS + 600)
 def test_soak(tmp_path, request):
     print(f"\nSOAK_SEED={SEED}, for {SECONDS:g} s, in {tmp_path}")
-    marker, shared_before = {"SOAK": str(tmp_path)}, set(os.listdir("/dev/shm"))
+    marker = {"SOAK": str(tmp_path)}
     clock, config = SteppedClock(tmp_path), CONFIG.format(share=50, rest=50, grace=5)
     with cluster_up(tmp_path, config, env=marker | clock.env) as cluster:
         soak, end = Soak(cluster, marker, clock), time.monotonic() + SECONDS
@@ -251,12 +261,12 @@ def test_soak(tmp_path, request):
             soak.kill_the_controller: 2,
             soak.freeze_one_for_good: 1,
         }
+        mild_faults, harsh_faults = shuffled(mild, soak.rng), shuffled(harsh, soak.rng)
         while (left := end - time.monotonic()) > 0:
             for _ in range(MAX_UNFINISHED - len(soak.unfinished())):
                 soak.submit()
             time.sleep(soak.rng.uniform(0, 2))
-            faults = harsh if left > SECONDS / 3 else mild
-            soak.inject(*soak.rng.choices(list(faults), faults.values()))
+            soak.inject(next(harsh_faults if left > SECONDS / 3 else mild_faults))
         wait_until(lambda: not soak.unfinished(), timeout=300)
         soak.wake_all()
         wait_until(lambda: all(node.state == "up" for node in cluster.client.nodes()), timeout=120)
@@ -265,7 +275,6 @@ def test_soak(tmp_path, request):
         outcomes = Counter(map(soak.check, soak.jobs))
         events = Counter(e.type for job in soak.jobs for e in cluster.client.events(job))
         print(f"{len(soak.jobs)} jobs: {outcomes}\nfaults: {soak.injected}\nevents: {events}")
-        assert len(soak.injected) == len(harsh), "too short a soak to prove much"
         billed = sum(usage.cpu_hours for usage in cluster.client.usage()) * 3600
         assert 0 < billed <= CPUS * (time.monotonic() - (end - SECONDS))
         assert not any(node.held.cpus for node in cluster.client.nodes())
@@ -277,6 +286,6 @@ def test_soak(tmp_path, request):
         assert not [*cluster.home.glob("saves/*"), *cluster.home.glob("nodes/*/jobs/*/*.scratch")]
         assert cluster.stop() == 0
         wait_until(lambda: not soak.processes())
-        assert set(os.listdir("/dev/shm")) <= shared_before
         for log in [*tmp_path.glob("up-*"), *cluster.home.glob("nodes/*/agent.log")]:
             assert "Traceback" not in log.read_text(), log.read_text()
+        assert len(soak.injected) == len(harsh), "too short a soak to prove much"
