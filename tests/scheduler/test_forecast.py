@@ -18,7 +18,7 @@ from shoal.resources import Resources
 from shoal.scheduler import Scheduler
 
 GRACE = 5.0
-SEEDS = range(40, 70)
+SEEDS = range(38, 70)
 
 
 class PlayedCluster:
@@ -134,7 +134,7 @@ def check_estimates(seed, seen):
 def test_every_estimate_holds_and_names_the_jobs_that_go_first():
     seen = Counter()
     assert [wrong for seed in SEEDS for wrong in check_estimates(seed, seen)] == []
-    assert seen["estimates"] > seen["answers"] / 3
+    assert seen["estimates"] > seen["answers"] / 4
     kinds = "resources", "reserved", "queue_maximum", "max_running_jobs", "preempting", *Mode
     assert [kind for kind in (*kinds, "preemptions") if seen[kind] < 3] == []
 

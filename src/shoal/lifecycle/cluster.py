@@ -51,13 +51,13 @@ class Cluster:
             transition.touch(self.jobs[job_id])
         self.meters.order_users(now, self.scheduler, len(self.jobs))
         self._schedule()
-        if self.may_preempt and (victims := self.scheduler.preempt(now)):
+        if self.may_preempt:
             by_job: dict[str, list[Victim]] = {}
-            for victim in victims:
+            for victim in self.scheduler.preempt(now):
                 by_job.setdefault(victim.allocation.job, []).append(victim)
             for job_id, its_victims in by_job.items():
                 eviction.preempt(transition, self.jobs[job_id], its_victims)
-            self._schedule()
+            self._schedule()  # even with no victims: a round can nominate resources that are free
         effects, transition.effects = transition.effects, Effects()
         effects.readings, effects.charges = self.meters.take_changes()
         return effects
