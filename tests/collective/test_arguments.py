@@ -88,3 +88,9 @@ print(*sorted(name for name in loaded - sys.stdlib_module_names if name[0] != "_
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert set(output.split()) - {"cython_runtime"} == {"numpy", "shoal"}
+
+
+def test_the_scripts_own_settings_for_float_errors_stay():
+    with np.errstate(all="raise"):
+        Communicator.alone().allreduce(np.ones(3))
+        assert set(np.geterr().values()) == {"raise"}

@@ -4,6 +4,7 @@ import contextvars
 import hashlib
 import operator
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -17,6 +18,7 @@ from shoal.errors import InvalidArgument
 
 DIGEST_BYTES = HEADER_BYTES - 8  # the rest of a header is the call's number
 
+_IS_NUMPY_1 = np.__version__.startswith("1.")
 _MAX_CACHED = 1024
 # Each op, and the kinds of dtype for which it has a meaning.
 _OPS: dict[str, tuple[np.ufunc, str]] = {
@@ -62,10 +64,8 @@ class ArgumentChecker:
         self._rank = rank
         self._size = size
         self._cache: dict[tuple[object, ...], CallSignature] = {}
-        # An overflow must not raise on just the rank that computes it. NumPy keeps its error
-        # settings in the context, and entering one costs far less than `np.errstate`.
-        self._no_float_errors = contextvars.Context()
-        self._no_float_errors.run(np.seterr, all="ignore")
+        # An overflow must not raise on just the rank that computes it.
+        self._without_float_errors = _float_error_silencer()
 
     def check(self, name: str, a: Any, op: Any, root: Any) -> tuple[Array, CallSignature]:
         """Return `a` viewed as an array, and the call's signature; or raise `InvalidArgument`."""
@@ -107,7 +107,7 @@ class ArgumentChecker:
         at_root = root == self._rank
         writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
         return CallSignature.of(
-            f"{name}({text})", partial(self._no_float_errors.run, ufunc), root, writes
+            f"{name}({text})", partial(self._without_float_errors, ufunc), root, writes
         )
 
     def _root(self, root: Any) -> int:
@@ -142,7 +142,7 @@ def as_array(a: Any) -> Array:
             scalar = np.asarray(a)
             scalar.flags.writeable = False  # a change to this copy would be lost
             return scalar
-        return np.asarray(memoryview(a) if isinstance(a, bytes) else a, copy=False)
+        return _view(memoryview(a) if isinstance(a, bytes) else a)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         kind = type(a).__name__
         why = "" if isinstance(a, list | tuple | int | float | complex | None) else f" ({error})"
@@ -150,6 +150,31 @@ def as_array(a: Any) -> Array:
             f"NumPy cannot view this {kind} without a copy{why}. "
             "Pass an array, such as np.array(x), or a CPU tensor."
         ) from None
+
+
+def _view(a: Any) -> Array:
+    if not _IS_NUMPY_1:
+        return np.asarray(a, copy=False)
+    # NumPy 1 cannot be told not to copy, but two copies never share memory.
+    array = np.asarray(a)
+    if array.size and not np.may_share_memory(array, np.asarray(a)):
+        raise ValueError("its data is not in one buffer")
+    return array
+
+
+def _float_error_silencer() -> Callable[..., Any]:
+    """Return a function that calls its first argument with the rest, ignoring float errors."""
+    if not _IS_NUMPY_1:
+        # NumPy 2 keeps its settings in the context, and entering one costs less than `np.errstate`.
+        context = contextvars.Context()
+        context.run(np.seterr, all="ignore")
+        return context.run
+
+    def call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _ufunc(op: Any, kind: str, dtype: np.dtype[Any]) -> np.ufunc:

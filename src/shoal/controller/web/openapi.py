@@ -69,6 +69,10 @@ def describe(app: FastAPI) -> dict[str, Any]:
     ]
     schemas, records = schema_components(kinds, ref_template="#/components/schemas/{name}")
     found["components"]["schemas"] = records
+    for record in records.values():
+        for field in record.get("properties", {}).values():
+            # Releases of msgspec differ in where they put null.
+            field.get("anyOf", []).sort(key=lambda choice: choice == {"type": "null"})
 
     def content(kind: Any) -> dict[str, Any]:
         if kind == "text":

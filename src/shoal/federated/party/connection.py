@@ -35,7 +35,9 @@ _OPTIONS = (
 # The protocol has no greeting. A server that says it lacks this method has been reached.
 _PROBE = f"/{wire.SERVICE}/Probe"
 _SHORTEST_PROBE = 0.5
-_TLS_REFUSAL = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|_ALERT_|Verification")
+_TLS_REFUSAL = re.compile(
+    "CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|_ALERT_|Verification|not in peer certificate"
+)
 _TLS_ADVICE = (
     "Check that both sides use TLS or neither does, that each trusts the other's CA, and that the "
     "server's certificate names this host."
