@@ -1,4 +1,4 @@
-"""The installed package: the wheel's contents, `shoal --version` and shell completion."""
+"""The installed package: its contents, its requirements, `shoal --version` and completion."""
 
 import os
 import subprocess
@@ -7,9 +7,11 @@ import tomllib
 from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 SHOAL = Path(sys.executable).with_name("shoal")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def test_the_wheel_has_the_package_with_its_pages_and_types_and_nothing_else():
@@ -19,8 +21,18 @@ def test_the_wheel_has_the_package_with_its_pages_and_types_and_nothing_else():
     assert {"shoal/py.typed", "shoal/display/pages/templates/base.html"} <= shipped
 
 
+def test_installing_keeps_the_releases_that_the_readme_names():
+    extras = PROJECT["optional-dependencies"]
+    wanted = map(Requirement, PROJECT["dependencies"] + extras["torch"] + extras["ray"])
+    allowed = {requirement.name: requirement.specifier for requirement in wanted}
+    readme = " ".join((ROOT / "README.md").read_text().split())
+    for name, release in {"NumPy": "1.26", "torch": "2.6", "Ray": "2.52"}.items():
+        assert release in allowed[name.lower()]
+        assert f"{name} {release}" in readme
+
+
 def test_the_version():
-    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    version = PROJECT["version"]
     assert subprocess.check_output([SHOAL, "--version"], text=True) == f"shoal {version}\n"
 
 
