@@ -44,7 +44,9 @@ def status_of(visible: Visibility, scheduler: Scheduler, delay: str = "") -> Job
 
 
 def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
-    order = worker.stopping
+    leaving = None
+    if order := worker.stopping:
+        leaving = Leaving(visible.reason(order.reason), order.for_job, order.kill_at)
     return WorkerStatus(
         worker=worker.slot,
         node=worker.node,
@@ -54,5 +56,5 @@ def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
         starts=worker.starts,
         failures=worker.failures,
         gpus=tuple(map(str, worker.gpus)),
-        leaving=order and Leaving(visible.reason(order.reason), order.for_job, order.kill_at),
+        leaving=leaving,
     )
