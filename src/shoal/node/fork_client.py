@@ -32,6 +32,7 @@ class ForkClient:
         self._open_files = open_files
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._unanswered = 0
+        self._silent_for = 0.0
         self._start()
 
     async def new_supervisor(self) -> tuple[int, MessageStream]:
