@@ -1,4 +1,4 @@
-"""PyTorch on shoal: an elastic trainer, and a `torch.distributed` backend named "shoal"."""
+"""PyTorch on shoal: elastic training, and a `torch.distributed` backend named "shoal"."""
 
 from importlib.util import find_spec
 
@@ -8,7 +8,9 @@ if find_spec("torch") is None:
     )
 
 from shoal.torch import backend as backend  # registers itself with torch.distributed
+from shoal.torch.loop.run import Run
+from shoal.torch.loop.step import Step
 from shoal.torch.trainer.callbacks import Report
 from shoal.torch.trainer.train import Result, train
 
-__all__ = ["Report", "Result", "train"]
+__all__ = ["Report", "Result", "Run", "Step", "train"]

@@ -1,4 +1,4 @@
-"""Validation of the arguments of `iterate` and `train`. Each check returns a normalised value."""
+"""Validation of the arguments of training calls. Each check returns a normalised value."""
 
 import math
 import numbers
@@ -20,15 +20,16 @@ def training_options(
     iterations: Any,
     seed: Any,
     threads: Any,
-    load: Any,
+    load: Callable[[int], Any] | None,
     checkpoint: Any,
     checkpoint_every: Any,
     round_timeout: Any,
     rebalance: Any,
     chunk_bytes: Any = None,
+    keep_checkpoints: Any = 1,
     reduce: str = "sum",
 ) -> TrainingOptions:
-    """Validate the arguments that `iterate` and `train` share, and return them as options."""
+    """Validate the arguments that `iterate`, `train` and `Run` share, and return them."""
     timeout = math.inf if round_timeout is None else seconds("round_timeout", round_timeout)
     if timeout == 0:
         raise InvalidArgument("round_timeout must be above 0 seconds, or None for no limit.")
@@ -37,9 +38,10 @@ def training_options(
         iterations=None if iterations is None else whole_number("iterations", iterations, 0),
         seed=whole_number("seed", seed, 0),
         threads=whole_number("threads", threads, 1),
-        load=function("load", load),
+        load=load,
         checkpoint=directory("checkpoint", checkpoint),
         checkpoint_every=seconds("checkpoint_every", checkpoint_every),
+        keep_checkpoints=whole_number("keep_checkpoints", keep_checkpoints, 1),
         round_timeout=None if timeout == math.inf else timeout,
         rebalance=bool(rebalance),
         chunk_bytes=None if chunk_bytes is None else whole_number("chunk_bytes", chunk_bytes, 1),

@@ -64,10 +64,15 @@ def current() -> TaskContext:
     context = _current_context.get()
     if context is None:
         raise InvalidArgument(
-            "shoal.current() works only inside the functions given to iterate or train, "
-            "in the thread that they are called in."
+            "shoal.current() works only inside the functions given to iterate or train, or the "
+            "loop of a Run, in the thread that they are called in."
         )
     return context
+
+
+def set_current(context: TaskContext | None) -> None:
+    """Set `shoal.current()` for the body of a user's loop, which no function of shoal's wraps."""
+    _current_context.set(context)
 
 
 def is_inside_user_function() -> bool:
@@ -83,6 +88,15 @@ def call_user(context: TaskContext, function: Callable[..., T], *arguments: Any)
         raise UserFault(context, error) from None
     finally:
         _current_context.reset(token)
+
+
+def unwrapping(function: Callable[[], T]) -> T:
+    """Call a function that calls the user's, and raise their errors as they were raised."""
+    try:
+        return function()
+    except UserFault as fault:
+        error = fault.error
+    raise error
 
 
 @contextmanager

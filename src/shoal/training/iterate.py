@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shoal.errors import InvalidArgument
 from shoal.training import arguments
-from shoal.training.context import TaskContext
-from shoal.training.elastic.driver import run_replica
+from shoal.training.context import TaskContext, fixed_threads, unwrapping
+from shoal.training.elastic.driver import open_call
 from shoal.training.map_reduce import (
     INLINE_BYTES,
     OPERATIONS,
@@ -17,7 +18,7 @@ from shoal.training.map_reduce import (
     MapReduce,
 )
 from shoal.training.partitions import PartitionCache
-from shoal.training.replica import Snapshot, StateVersion, TrainingOptions
+from shoal.training.replica import Replica, Snapshot, StateVersion, TrainingOptions
 from shoal.training.state.packing import (
     ZERO_COPY_BYTES,
     BufferPool,
@@ -95,7 +96,7 @@ def iterate(
         iterations=iterations,
         seed=seed,
         threads=threads,
-        load=load,
+        load=arguments.function("load", load),
         checkpoint=checkpoint,
         checkpoint_every=checkpoint_every,
         round_timeout=round_timeout,
@@ -106,12 +107,12 @@ def iterate(
     functions = arguments.function("map", map), reduce, arguments.function("update", update)
     replica = _MapReduceUpdate(state, options, *functions)
     del state  # the replica lets go of it once it has a state of its own
-    is_leader = run_replica(options, replica)
+    is_leader = unwrapping(replica.run)
     version, final = replica.snapshot()
     return Result(final.unpack(writable=True), version.rounds, is_leader)
 
 
-class _MapReduceUpdate:
+class _MapReduceUpdate(Replica):
     """One worker's copy of an `iterate` computation. The leader broadcasts each new state."""
 
     def __init__(
@@ -122,6 +123,7 @@ class _MapReduceUpdate:
         reducer: str | Callable[[Any, Any], Any],
         updater: Callable[[Any, Any], Any],
     ) -> None:
+        super().__init__(options)
         self._initial_layout, self._initial_leaves = flatten(initial, "the state")
         self._seed = options.seed
         self._mapper, self._updater = mapper, updater
@@ -137,9 +139,13 @@ class _MapReduceUpdate:
                 f"reduce must be 'sum', 'min', 'max' or a function, not {reducer!r}."
             )
 
-    @property
-    def version(self) -> StateVersion | None:
-        return self._current and self._current.version
+    def run(self) -> bool:
+        """Iterate until this replica holds the final state. Return whether its worker leads."""
+        with fixed_threads(self.options.threads), open_call(self.options, self) as call:
+            step = partial(self._step, call.cache)
+            while call.begin_step():
+                call.attempt(step)
+            return call.is_leader
 
     def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
         return saved or Snapshot(
@@ -154,18 +160,19 @@ class _MapReduceUpdate:
         return self._current
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
-        self._current = snapshot
+        self._current, self.version = snapshot, snapshot.version
         self._initial_leaves.clear()
         self._reduction.clear_subtotals()
 
-    def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
+    def _step(self, cache: PartitionCache, group: WorkerGroup) -> bool:
+        """Run one iteration, or raise with nothing changed. Return whether to pause."""
         version, state = self.snapshot()
-        mesh, leader = group.mesh, group.plan.root
+        mesh, leader = group.mesh, group.leader
 
         def map_partition(partition: int) -> Any:
             context = TaskContext("map", self._seed, version.rounds, partition)
             # Unpacked anew each time, or a change to a dict would reach the next partition.
-            return group.call(
+            return group.watchdog.call(
                 context, self._mapper, state.unpack(writable=False), cache.get(partition)
             )
 
@@ -204,7 +211,7 @@ class _MapReduceUpdate:
         # A copy, so that `update` may change it in place and yet be run again.
         copy = self._pool.copy(state)
         operands = copy.unpack(writable=True), total.unpack(writable=True)
-        outcome = group.call(self._context("update"), self._updater, *operands)
+        outcome = group.watchdog.call(self._context("update"), self._updater, *operands)
         del operands
         is_done = isinstance(outcome, Done)
         if outcome is None and state.layout.leaves:

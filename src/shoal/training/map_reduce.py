@@ -193,7 +193,7 @@ class CustomMapReduce(MapReduce):
         self._call: Callable[..., Any] = call_user
 
     def run(self, group: WorkerGroup, mapper: Mapper) -> Packed | None:
-        self._call = group.call
+        self._call = group.watchdog.call
         return super().run(group, mapper)
 
     def _combine_into(

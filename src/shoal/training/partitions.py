@@ -66,7 +66,7 @@ class PartitionCache:
     no more than `capacity`: the share that the worker must be able to hold in any case.
     """
 
-    def __init__(self, load: Callable[[int], Any], seed: int, capacity: int) -> None:
+    def __init__(self, load: Callable[[int], Any] | None, seed: int, capacity: int) -> None:
         self._load = load
         self._seed = seed
         self._capacity = capacity
@@ -77,6 +77,8 @@ class PartitionCache:
         return list(self._data)
 
     def get(self, partition: int) -> Any:
+        if self._load is None:
+            return None
         if partition not in self._data:
             context = TaskContext("load", self._seed, None, partition)
             self._data[partition] = call_user(context, self._load, partition)

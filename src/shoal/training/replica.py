@@ -1,15 +1,22 @@
 """The interface of a worker's copy of the training state, as recovery and checkpoints use it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
-from shoal.training.partitions import PartitionCache
+from shoal.errors import CheckpointError
 from shoal.training.state.packing import Packed, difference
-from shoal.training.worker_group import WorkerGroup
+
+# The key, among a signature's shapes, of a phrase for the data. It is stored in checkpoints.
+DATA = "data"
+
+
+class NoSnapshot(CheckpointError):
+    """The state is not that of a finished step, so it must not be saved."""
 
 
 class StateVersion(NamedTuple):
@@ -42,24 +49,38 @@ class StateSignature(Struct, frozen=True):
         if self.seed != other.seed:
             return f"seed={self.seed}", f"seed={other.seed}"
         path, ours, theirs = difference(self.shapes, other.shapes)
-        return f"{ours} as its initial state{path}", theirs
+        return ours if path == DATA else f"{ours} as its initial state{path}", theirs
+
+
+class Digests(NamedTuple):
+    """Hashes of a state: one of the whole, and one of each part by its name."""
+
+    total: bytes
+    parts: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions:
-    """The validated arguments that `iterate` and `train` have in common."""
+    """The validated arguments that `iterate`, `train` and `Run` have in common."""
 
     partitions: int
     iterations: int | None
     seed: int
     threads: int
-    load: Callable[[int], Any]
+    load: Callable[[int], Any] | None  # None if partitions have no data of their own
     checkpoint: Path | None
     checkpoint_every: float
     chunk_bytes: int | None
     reduce: str = "sum"
     round_timeout: float | None = None
     rebalance: bool = True
+    keep_checkpoints: int = 1
+    shows_bar: bool = True
+
+    def settings(self) -> dict[str, bool | int | str | None]:
+        """Return the arguments, besides the signature, in which all workers must agree."""
+        names = "iterations", "threads", "chunk_bytes", "reduce", "rebalance"
+        return {name: getattr(self, name) for name in names}
 
     def is_over(self, version: StateVersion) -> bool:
         return version.is_done or (
@@ -67,26 +88,58 @@ class TrainingOptions:
         )
 
 
-class Replica(Protocol):
-    """One worker's full copy of a computation. `iterate` and `train` each implement it."""
+class Replica(ABC):
+    """One worker's full copy of a computation. `iterate` and `Run` each implement it."""
+
+    version: StateVersion | None = None  # None until a snapshot has been loaded
+    # Whether each worker updates its own copy, so that a fault in the script can part them.
+    may_diverge = False
+
+    def __init__(self, options: TrainingOptions) -> None:
+        self.options = options
 
     @property
-    def version(self) -> StateVersion | None:
-        """The version of the current state, or None until a snapshot has been loaded."""
+    def rounds(self) -> int:
+        assert self.version is not None
+        return self.version.rounds
 
+    def is_over(self) -> bool:
+        assert self.version is not None
+        return self.options.is_over(self.version)
+
+    @abstractmethod
     def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
         """Return the snapshot from which the call begins, given its checkpoint if it has one."""
 
+    @abstractmethod
     def shapes(self) -> dict[str, str]:
         """Return a description of each part of the initial state, by its path."""
 
+    @abstractmethod
     def snapshot(self) -> Snapshot:
-        """Return an immutable state as of the last finished iteration. Safe from any thread."""
+        """Return an immutable state as of the last finished iteration, or raise `NoSnapshot`.
 
+        This is safe from any thread.
+        """
+
+    @abstractmethod
     def load_snapshot(self, snapshot: Snapshot) -> None: ...
 
-    def step(self, group: WorkerGroup, cache: PartitionCache) -> bool:
-        """Run one iteration, or raise with nothing changed. Return whether to pause.
+    def has_snapshot(self) -> bool:
+        """Return whether the training thread can take a snapshot now."""
+        return True
 
-        The leader asks for a pause so that the workers can regroup or rebalance.
-        """
+    def non_finite(self, snapshot: Snapshot) -> str | None:
+        """Return the name of a part of the snapshot that must be finite and is not, if any."""
+        return None
+
+    def discard(self) -> None:  # noqa: B027
+        """Take no more snapshots, since the workers were found to differ."""
+
+    def digests(self) -> Digests:
+        """Return the hashes that workers compare, if the replica `may_diverge`."""
+        raise NotImplementedError
+
+    def explain(self, names: list[str]) -> str:
+        """Return the end of an error message about workers that differ in these parts."""
+        raise NotImplementedError

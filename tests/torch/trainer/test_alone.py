@@ -21,7 +21,7 @@ from torch.optim import lr_scheduler as rates
 import shoal
 from shoal.errors import CheckpointError, InvalidArgument
 from shoal.torch import train
-from shoal.torch.trainer.state_dict import from_plain, pack, to_plain
+from shoal.torch.state.state_dict import from_plain, pack, to_plain
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]

@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler as rates
 
 from shoal.errors import InvalidArgument
 from shoal.torch import train
-from shoal.torch.trainer import replica
+from shoal.torch.loop import replica
 
 
 class Training:

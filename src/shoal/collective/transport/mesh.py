@@ -1,5 +1,6 @@
 """One rank's connections to all the other ranks of a generation, with transfers over them."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 
@@ -66,7 +67,7 @@ class Mesh:
         self.hosts = group_by_host(peers)
         sharing = len(self.hosts) < self.size
         self.chunk_bytes = shared_chunk_bytes(peers) if sharing else _SOCKET_CHUNK_BYTES
-        self.transports = _Transports()
+        self.transports = self._all_transports = _Transports()
         self._sockets = {peer: sock for peer, (sock, _) in connections.items()}
         self._tree_positions: dict[tuple[int, bool], TreePosition] = {}
         self._owner = os.getpid()
@@ -86,6 +87,17 @@ class Mesh:
     def alone(cls) -> "Mesh":
         """Return a mesh of one rank, which opens no port."""
         return cls(0, [Endpoint("", 0, "")], {}, Interrupt(), None)
+
+    def subset(self, ranks: Sequence[int]) -> "Mesh":
+        """Return a view of this mesh among `ranks`, which include this one, numbered from 0."""
+        if len(ranks) == self.size:
+            return self
+        view, new = copy.copy(self), {old: new for new, old in enumerate(ranks)}
+        view.rank, view.size, view._tree_positions = new[self.rank], len(ranks), {}
+        view.hosts = [kept for host in self.hosts if (kept := [new[r] for r in host if r in new])]
+        view.transports = _Transports({new[r]: t for r, t in self.transports.items() if r in new})
+        view._sockets = {new[r]: sock for r, sock in self._sockets.items() if r in new}
+        return view
 
     @property
     def sockets(self) -> Mapping[int, PeerSocket]:
@@ -158,7 +170,7 @@ class Mesh:
     def flush(self) -> None:
         """Wait until all the data queued for any peer has been sent."""
         while self._waiter.unsent:
-            self.transports[next(iter(self._waiter.unsent))].flush()
+            self._all_transports[next(iter(self._waiter.unsent))].flush()
 
     def close(self) -> None:
         """Close every connection. Peers still get what was sent, and then `PeerLost`."""

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shoal.errors import InvalidArgument
+from shoal.torch.state.listing import require_plain_module
 
 
 def clip_limit(value: Any) -> float | None:
@@ -30,16 +31,7 @@ def require_loss(loss: Any) -> None:
 def require_trainable(model: Any, optimizer: Any, scheduler: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidArgument(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise InvalidArgument("train averages the gradients itself. Pass the model without DDP.")
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise InvalidArgument(
-                f"{name} belongs to a lazy module and has no shape yet. Run one batch through "
-                "the model before you make the optimizer."
-            )
-        if tensor.is_meta:
-            raise InvalidArgument(f"{name} is on the meta device. Load the model's weights first.")
+    require_plain_module(model)
     if not isinstance(optimizer, Optimizer):
         raise InvalidArgument(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}."

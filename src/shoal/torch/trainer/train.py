@@ -1,22 +1,20 @@
 """`shoal.torch.train`: elastic data-parallel training, bitwise identical for any worker count."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from shoal.torch.seeding import reseed
 from shoal.torch.trainer import checks
 from shoal.torch.trainer.callbacks import Report
-from shoal.torch.trainer.gpu_placement import warn_of_wrong_gpu
-from shoal.torch.trainer.replica import TorchReplica
-from shoal.torch.trainer.seeding import preserved_rng_state, reseed
-from shoal.torch.trainer.train_state import TrainState
+from shoal.torch.trainer.train_loop import TrainLoop
+from shoal.torch.trainer.train_replica import TrainReplica
 from shoal.training import arguments
-from shoal.training.context import current
-from shoal.training.elastic.driver import run_replica
+from shoal.training.context import current, unwrapping
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Data = TypeVar("Data")
@@ -55,6 +53,7 @@ def train(
     seed: int = 0,
     round_timeout: float | None = None,
     rebalance: bool = True,
+    state: Mapping[str, Any] | None = None,
 ) -> Result:
     """Train a model, updating it, the optimizer and the scheduler in place in every worker.
 
@@ -77,6 +76,7 @@ def train(
         seed: With the step and the partition, it seeds the global random generators.
         round_timeout: Replace a worker that spends more seconds than this on one step.
         rebalance: Move partitions away from a worker that is steadily slower.
+        state: Further objects to hand over and save, by name, as for `Run`.
     """
     checks.require_trainable(model, optimizer, scheduler)
     checks.require_loss(loss)
@@ -91,19 +91,15 @@ def train(
         round_timeout=round_timeout,
         rebalance=rebalance,
     )
-    warn_of_wrong_gpu(parameter.device for parameter in model.parameters())
-    train_state = TrainState(model, optimizer, scheduler)
-    replica = TorchReplica(
-        train_state,
-        options,
+    replica = TrainReplica(model, optimizer, scheduler, {} if state is None else state, options)
+    loop = TrainLoop(
+        replica,
         arguments.function("loss", loss),
         None if on_step is None else arguments.function("on_step", on_step),
         checks.clip_limit(clip_norm),
     )
-    with preserved_rng_state(), replica.gradients.hooked(), replica.resumable():
-        # The final step has no next one to call `on_step` for it.
-        is_leader = run_replica(options, replica, finish=replica.run_on_step)
-    train_state.drop_gradients()
+    is_leader = unwrapping(loop.run)
+    replica.state.drop_gradients()
     assert replica.version is not None
     rounds, _, stopped = replica.version
     return Result(rounds - stopped, replica.last["loss"], stopped, is_leader)

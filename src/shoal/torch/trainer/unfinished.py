@@ -5,15 +5,18 @@
 
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from shoal.errors import InvalidArgument
-from shoal.torch.trainer.settings import Settings
-from shoal.torch.trainer.train_state import TrainState
-from shoal.training.replica import StateVersion, TrainingOptions
+from shoal.torch.state.run_state import versions_of
+from shoal.torch.state.settings import Settings
+from shoal.training.replica import StateVersion
 from shoal.util.notices import warn
+
+if TYPE_CHECKING:
+    from shoal.torch.trainer.train_replica import TrainReplica
 
 _by_model: weakref.WeakKeyDictionary[nn.Module, "UnfinishedCall"] = weakref.WeakKeyDictionary()
 
@@ -32,20 +35,20 @@ class UnfinishedCall:
     settings: Settings
     is_torn: bool  # it ended halfway through an update
 
-    def has_optimizer_of(self, state: TrainState) -> bool:
-        return self.optimizer() is state.optimizer and self.schedule == _schedule_of(state)
+    def has_optimizer_of(self, replica: "TrainReplica") -> bool:
+        return self.optimizer() is replica.optimizer and self.schedule == _schedule_of(replica)
 
-    def can_resume(self, state: TrainState, options: TrainingOptions) -> bool:
+    def can_resume(self, replica: "TrainReplica") -> bool:
         """Return whether a call that has no checkpoint goes on from here, and say which it does.
 
         It starts afresh if the script has changed the weights or brings another optimizer. One
         that brings neither, and yet cannot go on, is refused.
         """
-        steps = self.version.rounds - self.version.is_done
+        options, steps = replica.options, self.version.rounds - self.version.is_done
         subject = f"the last call of train with this model ended after {steps} steps, unfinished"
-        if self.parameter_versions != state.parameter_versions():
+        if self.parameter_versions != versions_of(replica.state.parameters):
             change = "The weights have been changed since"
-        elif not self.has_optimizer_of(state):
+        elif not self.has_optimizer_of(replica):
             change = "This one has another optimizer or scheduler"
         else:
             if self.is_torn:
@@ -65,23 +68,18 @@ class UnfinishedCall:
         return False
 
 
-def remember(
-    state: TrainState,
-    options: TrainingOptions,
-    version: StateVersion,
-    last: dict[str, Any],
-    first_settings: str | None,
-) -> None:
-    _by_model[state.model] = UnfinishedCall(
-        version,
-        last,
-        (options.partitions, options.seed),
-        weakref.ref(state.optimizer),
-        _schedule_of(state),
-        state.parameter_versions(),
-        first_settings,
-        state.settings(),
-        state.lock.has_failed,
+def remember(replica: "TrainReplica") -> None:
+    assert replica.version is not None
+    _by_model[replica.model] = UnfinishedCall(
+        replica.version,
+        dict(replica.last),
+        (replica.options.partitions, replica.options.seed),
+        weakref.ref(replica.optimizer),
+        _schedule_of(replica),
+        versions_of(replica.state.parameters),
+        replica.first_settings,
+        replica.state.settings(),
+        replica.lock.flaw is not None,
     )
 
 
@@ -93,6 +91,6 @@ def forget(model: nn.Module) -> None:
     _by_model.pop(model, None)
 
 
-def _schedule_of(state: TrainState) -> tuple[int, object]:
+def _schedule_of(replica: "TrainReplica") -> tuple[int, object]:
     """Return the scheduler's identity and position. A new one may have the `id` of a dead one."""
-    return id(state.scheduler), getattr(state.scheduler, "last_epoch", None)
+    return id(replica.scheduler), getattr(replica.scheduler, "last_epoch", None)

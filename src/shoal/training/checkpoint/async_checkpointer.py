@@ -11,7 +11,7 @@ from typing import Self
 from shoal.errors import CheckpointError
 from shoal.training.context import UserFault
 from shoal.training.given_up import is_given_up
-from shoal.training.replica import Replica, Snapshot
+from shoal.training.replica import NoSnapshot, Replica, Snapshot
 from shoal.util.notices import warn
 
 _SHORTEST_INTERVAL = 0.01
@@ -27,6 +27,9 @@ def write_last(replica: Replica, write: Callable[[Snapshot], None]) -> None:
     if replica.version is None or not replica.version.rounds:
         return
     snapshot = replica.snapshot()
+    if name := replica.non_finite(snapshot):
+        warn(_not_finite(snapshot, name))
+        return
     try:
         write(snapshot)
     except (OSError, CheckpointError) as error:
@@ -48,7 +51,10 @@ def checkpoint_on_exit(replica: Replica, write: Callable[[Snapshot], None]) -> I
 
     def save() -> None:
         if os.getpid() == owner:  # a forked child inherits the handler, but must not save
-            write_last(replica, write)
+            try:
+                write_last(replica, write)
+            except NoSnapshot as error:
+                warn(f"{error}, so the last checkpoint is left as it is.")
 
     def save_and_die(*_: object) -> None:
         try:
@@ -89,7 +95,9 @@ class AsyncCheckpointer:
         self._interval = max(interval, _SHORTEST_INTERVAL)
         self._saved = 0
         self._has_warned = False
-        self._is_urgent = self._is_closed = False
+        self._is_urgent = self._is_closed = self._is_busy = False
+        self._due = time.monotonic() + self._interval
+        self._given: Snapshot | None = None
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="shoal-checkpointer", daemon=True)
@@ -103,26 +111,37 @@ class AsyncCheckpointer:
         self._wake.set()
         self._thread.join()
 
-    def save_soon(self) -> None:
-        """Have the thread write a checkpoint at once, even if periodic checkpoints are off."""
-        self._is_urgent = True
+    def is_due(self) -> bool:
+        """Return whether it is time for a periodic checkpoint."""
+        return time.monotonic() >= self._due and not (self._is_urgent or self._is_busy)
+
+    def save_soon(self, snapshot: Snapshot | None = None) -> None:
+        """Have the thread write a checkpoint at once, of `snapshot` or of the latest state."""
+        self._given, self._is_urgent = snapshot, True
         self._wake.set()
 
-    def save(self, *, is_last: bool = False) -> None:
+    def save(self, snapshot: Snapshot | None = None, *, is_last: bool = False) -> None:
         """Write a checkpoint on the calling thread, unless this iteration is already saved.
 
         A failed write only warns, since raising would lose the state in memory too. It warns once
         for a run of failures, and again if `is_last` says that this worker is about to leave.
         """
         with self._lock:
-            version = self._replica.version
+            self._due, version = time.monotonic() + self._interval, self._replica.version
             if version is None or version.rounds <= self._saved:
                 return
             try:
-                snapshot = self._replica.snapshot()
+                snapshot = snapshot or self._replica.snapshot()
+                if name := self._replica.non_finite(snapshot):
+                    if not self._has_warned:
+                        warn(_not_finite(snapshot, name))
+                    self._has_warned = True
+                    return
                 self._write(snapshot)
+            except NoSnapshot:
+                self._due = 0.0  # so that the next step's end is saved
             except Exception as error:
-                if is_given_up(error) or isinstance(error, UserFault):
+                if is_given_up(error):
                     return  # the training ends, and says why
                 if is_last or not self._has_warned:
                     consequence = (
@@ -135,13 +154,22 @@ class AsyncCheckpointer:
                 self._saved, self._has_warned = snapshot.version.rounds, False
 
     def _run(self) -> None:
-        due = time.monotonic() + self._interval
         while not self._is_closed:
-            self._wake.wait(min(due - time.monotonic(), _LONGEST_WAIT))
+            left = self._due - time.monotonic()
+            self._wake.wait(min(left if left > 0 else self._interval, _LONGEST_WAIT))
             self._wake.clear()
-            is_urgent, self._is_urgent = self._is_urgent, False
-            is_due = time.monotonic() >= due
-            if not self._is_closed and (is_urgent or (is_due and self.is_periodic)):
-                self.save()
-            if is_due:
-                due = time.monotonic() + self._interval
+            if not self._is_closed and (self._is_urgent or (self.is_periodic and self.is_due())):
+                self._is_busy, self._is_urgent = True, False
+                snapshot, self._given = self._given, None
+                self.save(snapshot)
+                del snapshot
+                if self._due:  # the interval counts from the end of a slow write
+                    self._due = time.monotonic() + self._interval
+                self._is_busy = False
+
+
+def _not_finite(snapshot: Snapshot, name: str) -> str:
+    return (
+        f"{name} is not finite after {snapshot.version.rounds} steps, so this state is not saved, "
+        "and the last checkpoint is left as it is."
+    )

@@ -1,92 +1,219 @@
-"""A worker's membership in an elastic call of `iterate` or `train`.
+"""A worker's membership in a call that a job's workers make together.
 
 The controller starts a new generation whenever the set of workers changes.
 
-enter ─ load ─ wait for a generation ─ sync ─ iterate ─ commit ─ return
+enter ─ load ─ wait for a generation ─ sync ─ step ─ commit ─ return
                  ▲          │            │      │
                  │        leave          │      │
                  └───── a peer is lost, or a newer generation is due
+
+An exchange ends with a barrier, which a worker enters only when it has the result. So if any worker
+has left an exchange, every survivor has its result, and need only be told in the next sync to keep
+it. Otherwise they all make the exchange again.
 """
 
 import signal
-from contextlib import ExitStack, closing
-from functools import cache, partial
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TypeVar
 
-from shoal.backoff import ExponentialBackoff
-from shoal.collective import Interrupt, Listener, Mesh, connect
-from shoal.errors import CheckpointError, InvalidArgument, PeerLost
-from shoal.records.membership import Commit, View
-from shoal.training.checkpoint.async_checkpointer import (
-    AsyncCheckpointer,
-    checkpoint_on_exit,
-    write_last,
-)
-from shoal.training.checkpoint.in_directory import DirectoryCheckpoints
-from shoal.training.checkpoint.on_controller import ControllerCheckpoints
+from shoal.errors import InvalidArgument, PeerLost
+from shoal.records.membership import Reached, View
+from shoal.training.checkpoint.async_checkpointer import AsyncCheckpointer, checkpoint_on_exit
+from shoal.training.checkpoint.of_job import JobCheckpoints
 from shoal.training.controller_client import ControllerClient
-from shoal.training.elastic.iteration_loop import IterationLoop
+from shoal.training.elastic.call import Call, Combine, Work
+from shoal.training.elastic.comparison import Comparison
+from shoal.training.elastic.generation import Generation, Next, listener_of
 from shoal.training.elastic.recovery import MemberState, sync_state
 from shoal.training.partitions import PartitionCache, home_blocks
-from shoal.training.replica import Replica, Snapshot, StateSignature, TrainingOptions
-from shoal.training.worker_environment import WorkerEnvironment, address_of, endpoint_of
-from shoal.util.notices import warn
+from shoal.training.replica import Replica, StateSignature, TrainingOptions
+from shoal.training.worker_environment import address_of
+from shoal.training.worker_group import WorkerGroup
 
-_COMMIT_TRIES = 20
+T = TypeVar("T")
 
 
-class Membership:
-    """Takes one worker through one `iterate` or `train` call, recovering from lost peers."""
+class Membership(Call):
+    """Takes one worker of a job through one call, recovering from lost peers.
+
+    `follows_unfinished` says that an exception ended this process's previous call.
+    """
 
     def __init__(
-        self, client: ControllerClient, call: int, options: TrainingOptions, replica: Replica
+        self,
+        client: ControllerClient,
+        call: int,
+        signature: StateSignature,
+        options: TrainingOptions,
+        replica: Replica,
+        follows_unfinished: bool,
     ) -> None:
-        self._client = client
-        self._slot = client.env.worker.slot
-        self._call = call
-        self._options = options
-        self._replica = replica
-        self._signature = StateSignature(options.partitions, options.seed, replica.shapes())
+        super().__init__()
         capacity = -(-options.partitions // client.env.min_workers)
-        self._cache = PartitionCache(options.load, options.seed, capacity)
-        self._on_controller = ControllerCheckpoints(client, call, self._signature)
-        self._directory = (
-            DirectoryCheckpoints(options.checkpoint, call, self._signature)
-            if options.checkpoint
-            else None
+        self.cache = PartitionCache(options.load, options.seed, capacity)
+        self._client, self._slot, self._call = client, client.env.worker.slot, call
+        self._signature, self._options, self._replica = signature, options, replica
+        self._follows_unfinished = follows_unfinished
+        self._comparison = Comparison(replica)
+        self._on_exit = ExitStack()
+        self._generation: Generation | None = None
+        self._tried = 0  # the last generation that this worker tried to join
+        self._share: list[int] = []  # the partitions that it owned last
+        self._exchanges = 0  # those that it has finished in the current step
+        self._is_in_exchange = False
+        self._is_overtaken = False  # another worker has left the exchange that this one is in
+
+    def enter(self) -> None:
+        client, replica, resources = self._client, self._replica, self.resources
+        self._checkpoints = JobCheckpoints(
+            client, self._call, self._signature, self._options, replica
         )
-        self._checkpointer = AsyncCheckpointer(replica, self._save, options.checkpoint_every)
-        self._is_shared = True  # every member so far has had the same directory
-
-    def run(self, follows_unfinished: bool) -> bool:
-        """Bring the replica to the call's committed result. Return whether this worker led it.
-
-        `follows_unfinished` says that an exception ended this process's previous call.
-        """
-        client = self._client
+        interval = self._options.checkpoint_every
+        self._checkpointer = AsyncCheckpointer(replica, self._checkpoints.save, interval)
         client.report_presence(call=self._call, ready=None, holds_state=False, begun=None)
         view = client.wait(lambda _: True)
-        if follows_unfinished or view.call < self._call:
+        if self._follows_unfinished or view.call < self._call:
             self._refuse_repeat(view)
         self._preload(view)
-        client.report_presence(ready=address_of(_listener(client.env)))
-        tried = 0
-        with ExitStack() as on_exit, self._checkpointer, client.observing(self._save_if_asked):
-            if self._directory is not None:  # on every member, since the leader may be gone
-                on_exit.enter_context(checkpoint_on_exit(self._replica, self._directory.write))
-                on_exit.callback(self._directory.remove_markers)
-            while (view := client.wait(partial(self._needs_action, tried))).call <= self._call:
-                if self._slot in view.leaving:
-                    on_exit.close()  # `_leave` writes a checkpoint only if one is needed
-                    self._leave()
-                tried = view.generation
-                try:
-                    self._run_generation(view)
-                except PeerLost as error:
-                    client.report_presence(stuck=tried, trouble=str(error))
-        is_leader = self._load_result(view)
-        if self._directory is not None and not self._is_shared:
-            write_last(self._replica, self._directory.write)
-        return is_leader
+        client.report_presence(ready=address_of(listener_of(client.env)))
+        resources.enter_context(self._on_exit)
+        resources.enter_context(self._checkpointer)
+        resources.enter_context(client.observing(self._save_if_asked))
+        resources.callback(self._disconnect)
+        if directory := self._checkpoints.directory:  # on every member: the leader may be gone
+            self._on_exit.enter_context(checkpoint_on_exit(replica, directory.write))
+            self._on_exit.callback(directory.remove_markers)
+
+    def begin_step(self) -> bool:
+        self._exchanges = 0
+        while generation := self._join():
+            with self._recovering():
+                match generation.pass_boundary():
+                    case Next.STEP:
+                        self._use(generation.group)
+                        return True
+                    case Next.SYNC:
+                        self._sync(generation)
+                        continue
+                    case Next.COMMIT:
+                        self._commit(generation)
+                self._disconnect()
+        self._on_exit.close()
+        self.is_leader = self._checkpoints.take_result(self._client.view)
+        self.resources.close()
+        return False
+
+    def attempt(self, step: Callable[[WorkerGroup], bool]) -> None:
+        assert self._generation is not None
+        with self._recovering(is_in_step=True):
+            self._generation.is_pause_due = step(self.group)
+
+    def exchange(self, work: Work, combine: Combine[T]) -> Generator[int, None, T]:
+        self._is_in_exchange, self._is_overtaken = True, False
+        results: list[T] = []
+        while True:
+            generation = self._join()
+            self._use(generation.group if generation else self._last_worker())
+            if self._is_overtaken:
+                break
+            results.clear()
+            with self._recovering(is_in_step=True):
+                yield from work(self.group)
+                result, wants_pause = combine(self.group)
+                results.append(result)
+                del result
+                if generation is not None:
+                    if self.group.mesh.size > 1:
+                        self.group.all_gather("has the result of an exchange")
+                    generation.is_pause_due |= wants_pause
+                break
+        self._exchanges += 1
+        self._is_in_exchange = False
+        return results.pop()
+
+    def _use(self, group: WorkerGroup) -> None:
+        self.group, self.is_leader, self._share = group, group.is_leader, group.share
+
+    def _last_worker(self) -> WorkerGroup:
+        """Return the group in which a leaving worker finishes its step, so that it can save it."""
+        if self._client.view.call > self._call:  # the others have gone on without this worker
+            raise SystemExit(128 + signal.SIGTERM)
+        return WorkerGroup.alone(self._options.partitions)
+
+    def _join(self) -> Generation | None:
+        """Return the generation that this worker trains in, and wait for one if it has none.
+
+        Return None if the call is committed, or if the worker must finish its step and then leave.
+        """
+        client = self._client
+        while self._generation is None:
+            view = client.wait(self._needs_action)
+            if view.call > self._call:
+                return None
+            if self._slot in view.leaving:
+                self._leave()
+                return None
+            self._tried = view.generation
+            with self._recovering():
+                self._generation = generation = Generation(
+                    client, view, self._options, self._replica, self.cache
+                )
+                generation.connect(self._checkpointer, self._comparison)
+                self._sync(generation)
+        return self._generation
+
+    def _needs_action(self, view: View) -> bool:
+        """Return whether the call is committed, or this worker must leave or join a generation."""
+        is_member = any(member.slot == self._slot for member in view.members)
+        is_new = view.generation > max(self._tried, view.broken)
+        return view.call > self._call or self._slot in view.leaving or (is_member and is_new)
+
+    @contextmanager
+    def _recovering(self, *, is_in_step: bool = False) -> Iterator[None]:
+        """End the block, and this worker's part in the generation, if a peer is lost."""
+        try:
+            yield
+        except PeerLost as error:
+            if is_in_step:
+                self._client.report_presence(begun=Reached(self._tried, self._replica.rounds + 1))
+            self._disconnect()
+            self._client.report_presence(stuck=self._tried, trouble=str(error))
+
+    def _disconnect(self) -> None:
+        generation, self._generation = self._generation, None
+        if generation is not None:
+            generation.close()
+
+    def _sync(self, generation: Generation) -> None:
+        """Sync with the generation's members, until this worker has the state and is admitted."""
+        mesh, view, checkpoints = generation.mesh, generation.view, self._checkpoints
+        resume = partial(checkpoints.resume, view)
+        while True:
+            ours = self._member_state(checkpoints.place_marker() if mesh.rank else None)
+            decision = sync_state(mesh, view, ours, self._replica, resume, checkpoints.sees_marker)
+            checkpoints.record_sharing(decision.is_shared, may_warn=mesh.rank == 0)
+            if mesh.rank in decision.admitted:
+                break
+        self._is_overtaken = mesh.rank in decision.overtaken
+        self._client.report_presence(holds_state=True)
+        generation.begin(decision)
+
+    def _member_state(self, marker: str | None) -> MemberState:
+        options, exchange = self._options, self._exchanges if self._is_in_exchange else None
+        # Without partitions' data, all that ties a worker to its share is the step's partial sums.
+        loaded = self.cache.loaded if options.load else self._share * self._is_in_exchange
+        return MemberState(
+            self._signature, options.settings(), self._replica.version, loaded, marker, exchange
+        )
+
+    def _commit(self, generation: Generation) -> None:
+        group = generation.group
+        if group.is_leader:
+            self._checkpoints.commit(generation.resumed)
+        # Wait on the leader as well as the controller, to notice if its commit fails.
+        group.mesh.broadcast_message(b"", group.leader)
 
     def _refuse_repeat(self, view: View) -> None:
         """End a call that follows an unfinished one, in which the other workers may still be."""
@@ -104,169 +231,29 @@ class Membership:
             blocks = home_blocks(self._options.partitions, len(view.slots))
             for partition in blocks[view.slots.index(self._slot)]:
                 if self._client.view.call == self._call:
-                    self._cache.get(partition)
-
-    def _needs_action(self, tried: int, view: View) -> bool:
-        """Return whether the call is committed, or this worker must leave or join a generation."""
-        is_member = any(member.slot == self._slot for member in view.members)
-        is_new = view.generation > max(tried, view.broken)
-        return view.call > self._call or self._slot in view.leaving or (is_member and is_new)
-
-    def _run_generation(self, view: View) -> None:
-        """Connect to one generation and train, until it commits the result or is replaced."""
-        client, generation = self._client, view.generation
-        interrupt = Interrupt()
-        mesh: Mesh | None = None
-
-        def interrupt_if_over(latest: View | None) -> None:
-            # Members that are not yet connected have no iteration boundary to wait for.
-            if latest is None or latest.broken >= generation:
-                interrupt.set(f"generation {generation} is over")
-            elif mesh is None and latest.generation > generation:
-                interrupt.set(f"generation {generation} was replaced")
-
-        rank = [member.slot for member in view.members].index(self._slot)
-        peers = [endpoint_of(member.address) for member in view.members]
-        with client.observing(interrupt_if_over):
-            listener = _listener(client.env)
-            mesh = connect(
-                listener, rank, peers, generation=generation, interrupt=interrupt, timeout=None
-            )
-            with closing(mesh):
-                loop = IterationLoop(client, view, self._options, self._replica, self._checkpointer)
-                owners = self._sync_state(mesh, view)
-                assert self._replica.version is not None
-                resumed = self._replica.version.rounds
-                if group := loop.run(mesh, interrupt, self._cache, owners):
-                    if group.is_leader:
-                        self._commit(resumed)
-                    # Wait on the leader as well as the controller, to notice if its commit fails.
-                    mesh.broadcast_message(b"", group.plan.root)
-
-    def _sync_state(self, mesh: Mesh, view: View) -> list[int]:
-        """Sync state with the other members, and return the rank that owns each partition."""
-        options = self._options
-        settings: dict[str, bool | int | str | None] = {
-            "iterations": options.iterations,
-            "threads": options.threads,
-            "chunk_bytes": options.chunk_bytes,
-            "reduce": options.reduce,
-            "rebalance": options.rebalance,
-        }
-        marker = self._directory.place_marker() if self._directory and mesh.rank else None
-        member_state = MemberState(
-            self._signature, settings, self._replica.version, self._cache.loaded, marker
-        )
-        owners, is_shared = sync_state(
-            mesh, view, member_state, self._replica, partial(self._resume, view), self._sees_marker
-        )
-        if self._directory is not None:
-            self._directory.remove_markers()
-        if self._is_shared and not is_shared and mesh.rank == 0:
-            warn(
-                "the workers do not share one checkpoint= directory, so this job also keeps its "
-                "checkpoints on the controller. A later run can resume only on a node that has "
-                "the file."
-            )
-        self._is_shared &= is_shared
-        self._client.report_presence(holds_state=True)
-        return owners
-
-    def _sees_marker(self, marker: str | None) -> bool:
-        if self._directory is None or marker is None:
-            return self._directory is None and marker is None
-        return not marker or self._directory.has_marker(marker)
-
-    def _resume(self, view: View) -> Snapshot:
-        """Return the latest checkpoint or else the initial state, when no member has a state."""
-        saved = None
-        if self._directory is not None:
-            saved = self._directory.read(view.generation, self._options.iterations)
-        if view.saved is not None and (saved is None or saved.version.rounds < view.saved):
-            found = saved, self._on_controller.read(view.generation).snapshot
-            saved = max(filter(None, found), key=lambda one: one.version, default=None)
-        snapshot = self._replica.starting_point(saved, view.generation)
-        if snapshot.version.rounds < (view.saved or 0):
-            warn(
-                f"the checkpoint of iteration {view.saved} is missing, so the job goes on from "
-                f"iteration {snapshot.version.rounds}. A checkpoint= directory must be one that "
-                "all nodes share."
-            )
-        return snapshot
-
-    def _save(self, snapshot: Snapshot) -> None:
-        if self._directory is None:
-            self._on_controller.write(snapshot)
-            return
-        self._directory.write(snapshot)
-        if self._is_shared:
-            self._on_controller.report_saved_in_directory(snapshot.version.rounds)
-        else:
-            self._on_controller.write(snapshot)
+                    self.cache.get(partition)
 
     def _save_if_asked(self, view: View | None) -> None:
         # The current iteration may outlast the grace period, so the previous one is saved at once.
         if view is not None and view.saver == self._slot:
             self._checkpointer.save_soon()
 
-    def _commit(self, resumed: int) -> None:
-        """Store the final state and tell the controller, which ends the call for every worker.
-
-        The controller is sent the state only if late workers cannot read it from the directory.
-        `resumed` is the iteration at which this generation began.
-        """
-        directory, checksum = self._directory, None
-        if directory is not None:
-            write_last(self._replica, partial(directory.write_result, resumed=resumed))
-        snapshot = self._replica.snapshot()
-        if directory is not None and self._is_shared:
-            checksum = directory.checksum_if_held(snapshot)
-        rounds, generation, _ = snapshot.version
-        commit = Commit(rounds=rounds, generation=generation, leader=self._slot)
-        backoff = ExponentialBackoff(maximum=30.0)
-        for tries_left in reversed(range(_COMMIT_TRIES)):
-            try:
-                if checksum is None:
-                    self._on_controller.write(snapshot, commit)
-                else:
-                    self._on_controller.commit_in_directory(checksum, commit)
-            except (OSError, CheckpointError) as error:
-                if not tries_left:
-                    raise CheckpointError(f"the result could not be stored: {error}") from None
-                warn(f"could not store the result, and will try again: {error}")
-                backoff.sleep()
-            else:
-                return
-
-    def _load_result(self, view: View) -> bool:
-        """Fetch the committed state if the replica lacks it. Return whether this worker led."""
-        commit, version = view.last_commit, self._replica.version
-        is_latest = commit is not None and view.call == self._call + 1
-        if commit and is_latest and version and version[:2] == (commit.rounds, commit.generation):
-            return commit.leader == self._slot
-        snapshot, checksum, leader = self._on_controller.read(view.generation)
-        if snapshot is None and self._directory is not None:
-            snapshot = self._directory.read_result(view.generation, checksum)
-        if snapshot is None or not self._options.is_over(snapshot.version):
-            raise CheckpointError(f"the controller has lost the result of call {self._call}.")
-        self._replica.load_snapshot(snapshot)
-        return leader == self._slot
-
     def _leave(self) -> None:
-        """Exit as the controller asked, once the state is on a remaining worker or checkpointed."""
+        """Exit as the controller asked, once the state is on a remaining worker or checkpointed.
+
+        This returns only if the worker must save, and cannot until it has finished its step.
+        """
         version = self._replica.version
         if version is not None:
             view = self._client.wait(
                 lambda view: view.saver in (None, self._slot) or (view.saved or 0) >= version.rounds
             )
             if view.saver == self._slot and (view.saved or 0) < version.rounds:
+                if self._is_in_exchange and not self._replica.has_snapshot():
+                    return
                 self._checkpointer.save(is_last=True)
+        self._on_exit.close()  # the state is safe, so the exit needs no checkpoint
         self._client.report_presence(left=True)
         self._client.wait(lambda _: True)
         # Not 0, so that a wrapper script does not go on as though the training were over.
         raise SystemExit(128 + signal.SIGTERM)
-
-
-@cache
-def _listener(env: WorkerEnvironment) -> Listener:
-    return env.listen()

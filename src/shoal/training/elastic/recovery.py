@@ -23,15 +23,24 @@ class MemberState(Struct, frozen=True):
     loaded: list[int]
     # A file that it has put in its `checkpoint=` directory, or None if it has no directory.
     marker: str | None = field(name="marker", default=None)
+    # The number, in its step, of the exchange that it is in. None between steps.
+    exchange: int | None = field(name="exchange", default=None)
 
 
-class _Decision(Struct, frozen=True):
-    """Rank 0's answer in a state sync: who sends the state, who needs it, and partition owners."""
+class SyncDecision(Struct, frozen=True):
+    """Rank 0's answer in a state sync: who sends the state, who needs it, and who trains.
+
+    Inside a step no state can be handed over. The workers that have it then finish the step among
+    themselves, as a provisional group, and the others wait for the next sync.
+    """
 
     source: int  # the rank whose state everybody takes
     behind: list[int]
-    owners: list[int]
-    is_shared: bool = field(name="is_shared", default=True)
+    admitted: list[int]
+    overtaken: list[int]  # ranks in an exchange that another has left
+    owners: list[int]  # of each partition, as a place in `admitted`
+    is_provisional: bool
+    is_shared: bool  # all have the same `checkpoint=` directory
 
 
 def sync_state(
@@ -41,39 +50,42 @@ def sync_state(
     replica: Replica,
     resume: Callable[[], Snapshot],
     sees_marker: Callable[[str | None], bool],
-) -> tuple[list[int], bool]:
+) -> SyncDecision:
     """Bring every replica to the newest state. If none has one, rank 0 gets it from `resume`.
 
-    Return the rank that owns each partition, and whether all have the same `checkpoint=` directory,
-    which is so if rank 0 sees the marker of each.
+    The members share their `checkpoint=` directory if rank 0 sees the marker of each.
     """
     member_states = [decode(data, MemberState) for data in gather(mesh, encode(member_state))]
     is_shared = all(sees_marker(other.marker) for other in member_states[1:])
     proposal = encode(_decide(member_states, view, is_shared)) if member_states else None
-    decision = decode(mesh.broadcast_message(proposal, 0), _Decision)
+    decision = decode(mesh.broadcast_message(proposal, 0), SyncDecision)
     if mesh.rank == decision.source and replica.version is None:
         replica.load_snapshot(resume())
     if decision.behind:
         _share_state(mesh, decision, replica)
-    return decision.owners, decision.is_shared
+    return decision
 
 
-def _decide(member_states: list[MemberState], view: View, is_shared: bool) -> _Decision:
-    for member, member_state in zip(view.members, member_states, strict=True):
-        _require_same_call(view.members[0].slot, member_states[0], member.slot, member_state)
-    versions = [member_state.version for member_state in member_states]
+def _decide(states: list[MemberState], view: View, is_shared: bool) -> SyncDecision:
+    for member, state in zip(view.members, states, strict=True):
+        _require_same_call(view.members[0].slot, states[0], member.slot, state)
+    versions = [state.version for state in states]
     newest = max((version for version in versions if version is not None), default=None)
     source = versions.index(newest)
-    behind = [
-        r
-        for r, version in enumerate(versions)
-        if r != source and (not version or version != newest)
-    ]
+    behind = [r for r, v in enumerate(versions) if r != source and (not v or v != newest)]
+    admitted, overtaken = list(range(len(states))), []
+    inside = [rank for rank, state in enumerate(states) if state.exchange is not None]
+    if inside:
+        places = {r: (s.version, s.exchange or 0) for r, s in enumerate(states) if s.version}
+        front = max(places.values())
+        overtaken = [rank for rank in inside if places[rank] < front]
+        admitted = sorted(overtaken + [rank for rank in places if places[rank] == front])
+        behind = []
     # Loading for the sake of even shares is wasted if more workers are about to join.
-    more_will_join = len(view.slots) > len(view.members)
-    loaded = [member_state.loaded for member_state in member_states]
-    owners = assign(member_states[0].signature.partitions, loaded, avoid_loads=more_will_join)
-    return _Decision(source, behind, owners, is_shared)
+    more_will_join = len(view.slots) > len(admitted)
+    loaded = [states[rank].loaded for rank in admitted]
+    owners = assign(states[0].signature.partitions, loaded, avoid_loads=more_will_join)
+    return SyncDecision(source, behind, admitted, overtaken, owners, bool(inside), is_shared)
 
 
 def _require_same_call(first_slot: int, first: MemberState, slot: int, other: MemberState) -> None:
@@ -88,11 +100,11 @@ def _require_same_call(first_slot: int, first: MemberState, slot: int, other: Me
         return
     raise Mismatch(
         f"worker {first_slot} made this call with {ours}, but worker {slot} with {theirs}. "
-        "All workers must make the same calls in the same order."
+        "All workers must make the same calls in the same order, and have the same data."
     )
 
 
-def _share_state(mesh: Mesh, decision: _Decision, replica: Replica) -> None:
+def _share_state(mesh: Mesh, decision: SyncDecision, replica: Replica) -> None:
     """Send the state from the source rank to the ranks that are behind."""
     source, is_for_all = decision.source, len(decision.behind) == mesh.size - 1
     snapshot = replica.snapshot() if mesh.rank == source else None

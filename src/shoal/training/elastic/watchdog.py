@@ -23,24 +23,35 @@ class Watchdog:
     """
 
     def __init__(self) -> None:
-        self.iteration_seconds = 0.0
+        self._iteration_seconds = 0.0
         self._map_seconds, self._map_count = 0.0, 0
         # The running function, and its start time minus the time already spent in this iteration.
         self._running: tuple[TaskContext, float] | None = None
 
+    def reset(self) -> None:
+        """Begin a new iteration, which has the whole time limit."""
+        self._iteration_seconds = 0.0
+
+    def start(self, context: TaskContext) -> None:
+        """Count the time from now until `stop` as the user's."""
+        self._running = context, perf_counter() - self._iteration_seconds
+
+    def stop(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            total = perf_counter() - running[1]
+            if running[0].partition is not None:
+                self._map_seconds += total - self._iteration_seconds
+                self._map_count += 1
+            self._iteration_seconds = total
+
     def call(self, context: TaskContext, function: Callable[..., T], *arguments: Any) -> T:
         """Call a user's function, and add its time to the iteration's."""
-        start = perf_counter()
-        self._running = context, start - self.iteration_seconds
+        self.start(context)
         try:
             return call_user(context, function, *arguments)
         finally:
-            self._running = None
-            spent = perf_counter() - start
-            self.iteration_seconds += spent
-            if context.partition is not None:
-                self._map_seconds += spent
-                self._map_count += 1
+            self.stop()
 
     def pace(self) -> float | None:
         """Return the mean seconds for a partition since the last call, or None if none ran."""

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal.collective import Mesh
 from shoal.errors import CheckpointError, InvalidArgument
-from shoal.training.state.packing import BufferPool, Packed, decode_layout, flatten
+from shoal.training.state.packing import BufferPool, Packed, flatten
 from shoal.training.state.pytree import MAX_DEPTH
 
 _TAG = "shoal.torch"  # stored in checkpoints as the key of a tag, and must not be reworded
@@ -71,10 +70,10 @@ def to_plain(value: Any, what: str, depth: int = 0) -> Any:
     if isinstance(value, torch.dtype):
         return {_TAG: _Tag.DTYPE, "name": _name_of(value)}
     if isinstance(value, set):
-        return {_TAG: _Tag.SET, "items": inner(list(value))}
+        return {_TAG: _Tag.SET, "items": inner(sorted(value, key=repr))}
     if isinstance(value, collections.deque):
         return {_TAG: _Tag.DEQUE, "items": inner(list(value)), "most": value.maxlen}
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+    if is_stateful(value):
         return {_TAG: _Tag.OBJECT, "state": inner(value.state_dict())}
     raise InvalidArgument(
         f"{what} is a {type(value).__name__}, which shoal cannot send or save. Keep tensors, "
@@ -88,7 +87,7 @@ def from_plain(plain: Any, local: Any = None) -> Any:
     `local` is this worker's own version of the value, if any. It supplies devices, and the
     functions and objects that cannot be sent.
     """
-    if isinstance(plain, np.ndarray) or _tag_of(plain) in (_Tag.TENSOR, _Tag.SPARSE):
+    if is_tensor(plain):
         device = local.device if isinstance(local, torch.Tensor) else "cpu"
         return as_tensor(plain).to(device, copy=True)
     if isinstance(plain, list | tuple):
@@ -141,12 +140,13 @@ def pack(plain: Any, what: str) -> Packed:
     return BufferPool().pack(*flatten(plain, what))
 
 
-def broadcast_value(mesh: Mesh, root: int, packed: Packed | None) -> Any:
-    """Broadcast the value that `root` packed, and return it unpacked on every rank."""
-    encoded = mesh.broadcast_message(packed.layout.encoded if packed else None, root)
-    packed = packed or BufferPool().take(decode_layout(encoded))
-    mesh.broadcast(packed.buffer, root)
-    return packed.unpack(writable=True)
+def is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def is_tensor(plain: Any) -> bool:
+    """Return whether a result of `to_plain` stands for a tensor."""
+    return isinstance(plain, np.ndarray) or _tag_of(plain) in (_Tag.TENSOR, _Tag.SPARSE)
 
 
 def _from_tensor(tensor: torch.Tensor, what: str) -> Any:

@@ -1,4 +1,4 @@
-"""Fixtures for the tests of `shoal.torch.train`."""
+"""Fixtures for the tests of `shoal.torch`."""
 
 import pytest
 
@@ -8,5 +8,5 @@ from shoal.training.elastic import driver
 
 @pytest.fixture
 def restart(monkeypatch):
-    """A function that resets the call counter, so that `train` acts as in a new process."""
+    """A function that resets the call counter, so that training acts as in a new process."""
     return lambda: monkeypatch.setattr(driver, "_calls_alone", CallHistory())

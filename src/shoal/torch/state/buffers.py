@@ -1,23 +1,21 @@
 """Tracks what a forward pass can change in a model: buffers, extra state and train/eval mode."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from shoal.torch.trainer.state_dict import from_plain, pack, to_plain
+from shoal.torch.state.state_dict import from_plain, pack, to_plain
 
 _EXTRA = "_extra_state"
 
 
 class Buffers:
-    """A copy of a model's buffers and extra state as of the last finished step.
-
-    The model can be rolled back to that copy, and to its original train or eval modes.
-    """
+    """A copy of a model's buffers, extra state and modes, to which it can be rolled back."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modes = [(module, module.training) for module in model.modules()]
+        self._modules = list(model.modules())
         self._slots: dict[str, tuple[nn.Module, str]] = {}
         self._extras: dict[str, nn.Module] = {}
         for path, module in model.named_modules():
@@ -33,18 +31,21 @@ class Buffers:
         self.commit()
 
     def commit(self) -> None:
-        """Record the model's current buffers and extra state as those that `restore` returns to."""
+        """Record the model's buffers, extra state and modes as those that `restore` returns to."""
+        self._modes = [(module, module.training) for module in self._modules]
         for path in self._changed():
             live = self._originals[path] = self._live(path)
             self._committed[path] = None if live is None else live.detach().clone()
         self._committed_extras = self._copy_extras()
 
-    def committed(self) -> dict[str, Any]:
-        """Return the buffers and extra state as of the last `commit`, as checkpoints hold them.
+    def capture(self) -> Callable[[], dict[str, Any]]:
+        """Commit, and return a function that gives the buffers and extra state as they are now.
 
-        This is safe while a forward pass is running.
+        That function is safe while a forward pass is running.
         """
-        return {**to_plain(self._committed, "the model's buffers"), **self._committed_extras}
+        self.commit()
+        buffers, extras = dict(self._committed), self._committed_extras
+        return lambda: {**to_plain(buffers, "the model's buffers"), **extras}
 
     def changes(self) -> dict[str, Any]:
         """Return plain copies of the extra state, and of the buffers changed since `commit`."""
@@ -52,7 +53,7 @@ class Buffers:
         return _copy(changed) | self._copy_extras()
 
     def write(self, plain: dict[str, Any]) -> None:
-        """Write the result of `committed` or of `changes` into the model."""
+        """Write the result of `capture` or of `changes` into the model."""
         for path, value in plain.items():
             if (module := self._extras.get(path)) is not None:
                 module.set_extra_state(from_plain(value, module.get_extra_state()))
@@ -64,9 +65,7 @@ class Buffers:
         for path in self._changed():
             self._put(path, self._committed[path])
         self.write(self._committed_extras)
-        for module, is_training in self._modes:  # parents first, as `train` reaches the children
-            if module.training != is_training:
-                module.train(is_training)
+        set_modes(self._modes)
 
     def _changed(self) -> list[str]:
         # Version counters will not do: batch normalisation writes without raising them.
@@ -102,6 +101,13 @@ class Buffers:
 
     def _copy_extras(self) -> dict[str, Any]:
         return _copy({path: module.get_extra_state() for path, module in self._extras.items()})
+
+
+def set_modes(modes: Iterable[tuple[nn.Module, bool]]) -> None:
+    """Put modules in train or eval mode. Parents come first, as `train` reaches the children."""
+    for module, is_training in modes:
+        if module.training != is_training:
+            module.train(is_training)
 
 
 def _copy(values: dict[str, Any]) -> dict[str, Any]:

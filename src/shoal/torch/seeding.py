@@ -1,5 +1,6 @@
-"""Seeds the global random generators before each of the user's functions."""
+"""Seeds the global random generators before each part of the user's code."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,13 +11,27 @@ import torch
 from shoal.training.context import TaskContext
 
 
+def seed_from(*key: object) -> int:
+    """Return a 64-bit seed that depends only on `key`, which holds numbers, strings and bytes."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
+
+
+def seed_globals(*key: object) -> None:
+    """Seed torch, `random` and NumPy from only `key`."""
+    seed = seed_from(*key)
+    _seed_each(seed, seed, seed)
+
+
 def reseed(seed: int, function: str, context: TaskContext) -> None:
-    """Seed torch, `random` and NumPy from only the seed, function name, step and partition."""
+    """Seed them for one of `train`'s functions, whose results depend on this derivation."""
     position = [
         0 if index is None else index + 1 for index in (context.iteration, context.partition)
     ]
     sequence = np.random.SeedSequence(seed, spawn_key=[*position, *function.encode()])
-    for_torch, for_python, for_numpy = sequence.generate_state(3, np.uint64).tolist()
+    _seed_each(*sequence.generate_state(3, np.uint64).tolist())
+
+
+def _seed_each(for_torch: int, for_python: int, for_numpy: int) -> None:
     # torch.manual_seed would queue a call, with a traceback, for each kind of idle accelerator.
     torch.default_generator.manual_seed(for_torch)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]

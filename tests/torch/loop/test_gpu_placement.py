@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch")
     ],
 )
 def test_a_model_on_another_workers_gpu(monkeypatch, capsys, visible, own, devices, warns):
-    from shoal.torch.trainer.gpu_placement import warn_of_wrong_gpu
+    from shoal.torch.loop.gpu_placement import warn_of_wrong_gpu
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("SHOAL_GPUS", own)

@@ -23,9 +23,9 @@ _MOST_SHOWN = 6
 _LONGEST_VALUE = 60
 
 
-def settings_in(groups: list[Any], scheduler: Any) -> Settings:
-    """Return the settings in parameter groups and a scheduler's state, both as plain values."""
-    return dict([*_walk(groups, _GROUPS), *_walk(scheduler, _SCHEDULER)])
+def settings_in(plain: Any, name: str) -> Settings:
+    """Return the settings in an optimizer's parameter groups or a scheduler's state."""
+    return dict(_walk(plain, name))
 
 
 def fixed_settings(settings: Settings, optimizer: Optimizer, scheduler: Any) -> Settings:

@@ -1,0 +1,1 @@
+"""`shoal.torch.Run`: the user's own training loop on the elastic core."""

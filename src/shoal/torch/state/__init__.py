@@ -1,0 +1,1 @@
+"""The state of a run: its entries as plain values, their hashes, and the lock on them."""
