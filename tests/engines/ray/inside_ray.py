@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import pytest
 import ray
@@ -55,6 +56,8 @@ class Machines:
 @pytest.fixture(scope="module")
 def machines():
     loopback.require_confinement()
+    generate = [Path(sys.executable).with_name("ray"), "get-auth-token", "--generate"]
+    subprocess.run(generate, check=True, capture_output=True)
     machines = Machines()
     machines.add()
     machines.add(node_ip_address="127.0.0.2")

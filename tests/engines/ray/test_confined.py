@@ -9,6 +9,12 @@ from support.confined import run_inside
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(600)]
 
 
+@pytest.fixture(autouse=True)
+def token_authentication(monkeypatch):
+    """The setting that the manual gives, since older Rays ask for no token without it."""
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+
+
 def test_the_ray_engine():
     run_inside(Path(__file__).with_name("inside_ray.py"))
 

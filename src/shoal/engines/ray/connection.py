@@ -30,18 +30,21 @@ async def join(address: str) -> None:
     try:
         with _without_stderr():
             await asyncio.wait_for(in_thread(lambda: _init(address)), _JOIN_TIMEOUT)
-    except ray.exceptions.AuthenticationError:
-        raise Unavailable(
-            f"the Ray cluster at {address} needs its token, and this one is missing or wrong. Set "
-            "RAY_AUTH_TOKEN, or copy ~/.ray/auth_token from its head."
-        ) from None
     except TimeoutError:
         raise Unavailable(
             f"{address} did not answer as a Ray cluster does within {_JOIN_TIMEOUT:g}s. "
             f"{_WHICH_ADDRESS} Run shoal up on one of the cluster's machines."
         ) from None
     except Exception as error:
-        cause = " ".join(str(error).split()).rstrip(".")
+        # Older releases of Ray raise an empty error while they handle the real one.
+        real = error if str(error) else error.__context__ or error
+        if isinstance(real, ray.exceptions.AuthenticationError):
+            raise Unavailable(
+                f"the Ray cluster at {address} needs its token, and this one is missing or wrong. "
+                "Set RAY_AUTH_MODE=token, and set RAY_AUTH_TOKEN or copy ~/.ray/auth_token from "
+                "its head."
+            ) from None
+        cause = " ".join(str(real).split()).rstrip(".")
         raise Unavailable(f"cannot join Ray at {address}: {cause}. {_WHICH_ADDRESS}") from None
 
 
