@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray.autoscaler._private.commands import request_resources as request_unchecked
 from ray.autoscaler.sdk import request_resources
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -106,6 +107,8 @@ class PlacementGroups:
         selectors = [{LABEL: label} if label else {} for _, label in workers]
         try:
             await in_thread(lambda: request_resources(None, bundles, selectors))
+        except TypeError:  # older Rays refuse a fraction here, though their autoscaler takes one
+            await in_thread(lambda: request_unchecked(None, bundles, selectors))
         except ValueError:  # a label that Ray cannot spell, and so has on no node of its own
             await in_thread(lambda: request_resources(None, bundles))
         self._demand = demand
