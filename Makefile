@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
 
-.PHONY: demo test test-floors lint soak bench clean
+.PHONY: demo test test-long test-floors lint soak bench clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/demo.py
@@ -15,8 +15,11 @@ test-floors: $(FLOORS)/.has-floors
 # The tests spend much of their time waiting, so there is one more runner than there are cores.
 # Ray's nodes give up if they take too long to start, so its tests have the machine to themselves.
 test test-floors:
-	$(<D)/bin/python -m pytest -m 'not ray' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
-	$(<D)/bin/python -m pytest -m ray
+	$(<D)/bin/python -m pytest -m 'not ray and not long' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
+	$(<D)/bin/python -m pytest -m 'ray and not long'
+
+test-long: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m long -n 2 --dist loadfile
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
