@@ -62,7 +62,6 @@ class Loop:
         self.interruption: BaseException | None = None  # what a signal's handler raised
         self._reduction = Reduction(self.sums)
         self._first_number, self._remedy, self._is_seeded = first_number, remedy, is_seeded
-        self._has_passed = False
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -82,8 +81,8 @@ class Loop:
         self.is_in_step = self.call.begin_step()
         self.is_committed = not self.is_in_step
         self.number, self.exchanges = self._first_number + self.replica.rounds, 0
-        self._has_passed = False
         if self.is_in_step:
+            self.replica.state.drop_gradients()  # a worker that joins would lack them
             self._enter_user_code("the loop", None)
         elif self._is_seeded:
             seed_globals(self.replica.options.seed, "after the loop", self.number)
@@ -119,7 +118,7 @@ class Loop:
         """
         self._require_no_exchange()
         state = self.replica.state
-        earlier = [(p, p.grad) for p in state.parameters if self._has_passed and p.grad is not None]
+        earlier = [(p, p.grad) for p in state.parameters if p.grad is not None]
         state.drop_gradients()
         exchange = PassExchange(self._topic(name, count), count, self.sums, self._reduction)
         exchange.values, isolation = values, self.isolate()
@@ -131,7 +130,6 @@ class Loop:
         work = partial(self._tasks, name, isolation, exchange.work, keep_buffers, True)
         result = yield from self._exchange(work, exchange.combine)
         self.replica.lock.begin_change()
-        self._has_passed = True
         self.sums.clear()
         isolation.apply(result.buffers)
         for parameter, gradient in earlier:

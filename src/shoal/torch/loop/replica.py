@@ -20,6 +20,7 @@ from shoal.training.replica import (
     TrainingOptions,
 )
 from shoal.training.worker_environment import worker_environment
+from shoal.util.notices import warn
 
 _MOST_NAMED = 4
 
@@ -56,6 +57,11 @@ class TorchReplica(Replica):
     def starting_point(self, saved: Snapshot | None, generation: int) -> Snapshot:
         if saved is None:
             return self._pack(StateVersion(0, 0), self.state.capture())
+        if saved.version.is_done and self.data:
+            warn(
+                f"this loop's checkpoint says that it ended by break, after {saved.version.rounds} "
+                "steps, so it takes no more. To train again, give checkpoint= a new directory."
+            )
         warn_of_overrides(*self._settings_against(saved.state.unpack(writable=False)))
         return saved
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TypeVar
 
-from shoal.errors import InvalidArgument, PeerLost
+from shoal.errors import InvalidArgument, Mismatch, PeerLost
 from shoal.records.membership import Reached, View
 from shoal.training.checkpoint.async_checkpointer import AsyncCheckpointer, checkpoint_on_exit
 from shoal.training.checkpoint.of_job import JobCheckpoints
@@ -175,6 +175,10 @@ class Membership(Call):
         """End the block, and this worker's part in the generation, if a peer is lost."""
         try:
             yield
+        except Mismatch:
+            if is_in_step:
+                self._replica.discard()
+            raise
         except PeerLost as error:
             if is_in_step:
                 self._client.report_presence(begun=Reached(self._tried, self._replica.rounds + 1))
