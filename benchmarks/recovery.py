@@ -2,7 +2,8 @@
 
 All train `workers/recovery_model.py`, in turns, and must end with the same loss. One worker is
 killed, the first and the last in alternation. The figure is the time from then to the next finished
-step. shoal's job may go on with one worker fewer, which is what a user would ask for.
+step. shoal's jobs, one with `Run` and one with `train`, may go on with one worker fewer, which is
+what a user would ask for.
 
 Then, for shoal alone: the throughput that is kept when one of 4 workers is killed every 5.5 steps
 of 0.5 s. Its steps are sleeps, since four busy workers would need four cores.
@@ -26,6 +27,7 @@ from benchmarks.support.figures import print_figure, print_ratio
 
 MODEL = ["-m", "benchmarks.workers.recovery_model"]
 KILL_AFTER_STEPS = 30
+TARGETS = {"Run": 0.02, "train": 0.05}  # over torchrun
 STEP_SECONDS, STEPS_BETWEEN_KILLS, STEPS, PARTITIONS = 0.5, 5.5, 60, 16
 
 
@@ -54,7 +56,8 @@ def _compare(workers: int, turns: int) -> None:
     torchrun += [f"--nproc-per-node={workers}", "--monitor-interval=0.01", "--local-addr=127.0.0.1"]
     shoal_run = [python, "-m", "shoal", "run", "-n", f"{workers - 1}:{workers}", "--"]
     sides = {
-        "shoal": lambda directory: [*shoal_run, python, *MODEL, "under_shoal", directory],
+        "Run": lambda directory: [*shoal_run, python, *MODEL, "under_run", directory],
+        "train": lambda directory: [*shoal_run, python, *MODEL, "under_train", directory],
         "torchrun": lambda directory: [*torchrun, *MODEL, "under_torchrun", directory],
         "Ray Train": lambda directory: [python, *MODEL, "under_ray_train", directory, str(workers)],
     }
@@ -69,9 +72,10 @@ def _compare(workers: int, turns: int) -> None:
         sys.exit(f"the sides ended with different losses: {losses}")
     for side, trials in stalls.items():
         print_figure(f"SIGKILL to the next step, {workers} workers, s: {side}", trials)
-    for peer, target in ("torchrun", 0.05), ("Ray Train", None):
-        name = f"SIGKILL to the next step, {workers} workers: shoal / {peer}"
-        print_ratio(name, stalls["shoal"], stalls[peer], below=target)
+    for ours, target in TARGETS.items():
+        for peer, below in ("torchrun", target), ("Ray Train", None):
+            name = f"SIGKILL to the next step, {workers} workers: {ours} / {peer}"
+            print_ratio(name, stalls[ours], stalls[peer], below=below)
 
 
 def _run_and_kill(command: Callable[[str], list[str]], victim: int) -> tuple[float, float]:

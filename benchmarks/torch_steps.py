@@ -1,8 +1,13 @@
-"""Time a training step beside DDP's on Gloo: `python -m benchmarks.torch_steps`.
+"""Time a training step beside DDP's and a plain loop's: `python -m benchmarks.torch_steps`.
 
-The sides are `shoal.torch.train`, DDP on Gloo, and DDP on the shoal backend. All train the same
-model on the same micro-batches, and DDP accumulates them under `no_sync`, in its buckets. One gang
-runs all three, and they take turns. For peak memory, each side then gets a gang of its own.
+On several workers the sides are `shoal.torch.Run`, `shoal.torch.train`, DDP on the shoal backend
+and DDP on Gloo. All train the same model on the same micro-batches, and DDP accumulates them under
+`no_sync`, in its buckets. One gang runs all four, and they take turns. Then, under plain `python`,
+`Run` takes turns with a loop that accumulates the same `DataLoader`'s batches.
+
+The models are a large MLP, whose steps go to passes over its gradients, and a small conv net, where
+the fixed costs of a batch and of a step show. For peak memory, each side trains the MLP in a gang
+of its own.
 """
 
 import argparse
@@ -16,19 +21,30 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.support import loopback
-from benchmarks.support.figures import print_figure
+from benchmarks.support.figures import print_figure, print_ratio
 
-SIDES = {"train": "shoal.torch.train", "shoal": "DDP on shoal", "gloo": "DDP on Gloo"}
+MODELS = {"mlp": "MLP", "conv": "conv net"}
+SIDES = {
+    "run": "Run",
+    "train": "train",
+    "shoal": "DDP on shoal",
+    "gloo": "DDP on Gloo",
+    "plain": "a plain loop",
+}
+# The most time that each side may take, over that of the last, which is its peer.
+IN_A_GANG = {"run": 1.05, "train": 1.0, "shoal": 1.0, "gloo": None}
+ALONE = {"run": 1.1, "plain": None}
 
 
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--batch", type=int, default=128, help="rows in a step, over all workers")
     parser.add_argument("--partitions", nargs="*", type=int, default=[2, 8], help="to time")
     parser.add_argument("--memory", nargs="*", type=int, default=[2, 8, 32, 128], help="partitions")
     parser.add_argument("--turns", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=6, help="timed in each turn")
+    parser.add_argument("--steps", type=int, default=6, help="of the MLP, timed in each turn")
     parser.add_argument("--tcp", action="store_true", help="turn shared memory off")
     options = parser.parse_args(argv)
     if any(n % options.workers or options.batch % n for n in options.partitions + options.memory):
@@ -37,32 +53,37 @@ def main(argv: Sequence[str] = ()) -> None:
         raise SystemExit(f"cannot make a network namespace for torch's store: {reason}")
 
     cores = len(os.sched_getaffinity(0))
-    print(
-        f"10.5M parameters, AdamW, {options.batch} rows, {options.workers} workers, {cores} cores"
-    )
-    if options.partitions:
-        _print_times(options)
+    print(f"AdamW, {options.batch} rows, {options.workers} workers, {cores} cores")
+    for model in options.models if options.partitions else ():
+        _print_times(options, model, IN_A_GANG, options.workers)
+        _print_times(options, model, ALONE, None)
     for partitions in options.memory:
-        for side, name in SIDES.items():
-            if side == "train" or partitions in options.partitions:
-                _print_memory(options, side, f"{name}, {partitions} partitions", partitions)
+        for side in IN_A_GANG:
+            if side in ("run", "train") or partitions in options.partitions:
+                _print_memory(options, side, f"{SIDES[side]}, {partitions} partitions", partitions)
 
 
-def _print_times(options: argparse.Namespace) -> None:
-    ranks = _run_gang(options, sides=list(SIDES))
+def _print_times(
+    options: argparse.Namespace, model: str, targets: dict[str, float | None], workers: int | None
+) -> None:
+    ranks = _run_workers(options, workers, model=model, sides=list(targets))
+    *ours, peer = targets
+    where = f"{workers} workers" if workers else "alone"
     for partitions in options.partitions:
-        seconds = {}
-        for side, name in SIDES.items():
+        case = f"{MODELS[model]}, {where}, {partitions} partitions"
+        ms = {}
+        for side in targets:
             turns = zip(*(rank["seconds"][f"{side} {partitions}"] for rank in ranks), strict=True)
-            seconds[side] = [max(map(statistics.median, turn)) for turn in turns]
-            print_figure(f"{name}, {partitions} partitions: ms", [1e3 * s for s in seconds[side]])
-        for side in ("train", "shoal"):
-            ratios = [a / b for a, b in zip(seconds[side], seconds["gloo"], strict=True)]
-            print_figure(f"{SIDES[side]} / Gloo, {partitions} partitions", ratios, below=1.0)
+            ms[side] = [1e3 * max(map(statistics.median, turn)) for turn in turns]
+            print_figure(f"{case}, ms: {SIDES[side]}", ms[side])
+        for side in ours:
+            name = f"{case}: {SIDES[side]} / {SIDES[peer]}"
+            print_ratio(name, ms[side], ms[peer], below=targets[side])
 
 
 def _print_memory(options: argparse.Namespace, side: str, name: str, partitions: int) -> None:
-    ranks = _run_gang(options, sides=[side], partitions=[partitions], turns=1, steps=1)
+    brief = {"partitions": [partitions], "turns": 1, "steps": 1}
+    ranks = _run_workers(options, options.workers, model="mlp", sides=[side], **brief)
     stepping, whole = ([f"{rank[key] / 1024:.0f}" for rank in ranks] for key in ("steps", "all"))
     print(
         f"{name + ': peak MiB by worker':56} {' '.join(stepping)} in the steps, "
@@ -71,10 +92,11 @@ def _print_memory(options: argparse.Namespace, side: str, name: str, partitions:
     )
 
 
-def _run_gang(options: argparse.Namespace, **changes: object) -> list[dict]:
+def _run_workers(options: argparse.Namespace, workers: int | None, **changes: object) -> list[dict]:
+    """Run a gang, or plain `python` if `workers` is None, and return each process's figures."""
     with tempfile.TemporaryDirectory() as directory:
         plan = json.dumps(vars(options) | changes | {"directory": directory})
-        launch = [sys.executable, "-m", "shoal", "run", "-n", str(options.workers), "--"]
+        launch = [sys.executable, "-m", "shoal", "run", "-n", str(workers), "--"] if workers else []
         worker = [
             sys.executable,
             str(Path(__file__).parent / "workers" / "torch_steps_rank.py"),
@@ -87,7 +109,7 @@ def _run_gang(options: argparse.Namespace, **changes: object) -> list[dict]:
         done = subprocess.run(command, env=settings, stderr=subprocess.PIPE, text=True)
         if done.returncode:
             raise SystemExit(done.stderr)
-        paths = (Path(directory, f"rank-{rank}.json") for rank in range(options.workers))
+        paths = (Path(directory, f"rank-{rank}.json") for rank in range(workers or 1))
         return [json.loads(path.read_text()) for path in paths]
 
 

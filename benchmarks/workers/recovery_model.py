@@ -12,8 +12,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader, TensorDataset
 
-PARTITIONS = 4
+PARTITIONS, ROWS = 4, 32
 STEPS = 150
 STEP_SECONDS = 0.01  # so that the run lasts long enough to be disturbed
 
@@ -25,7 +26,7 @@ def build():
 
 
 def load(partition):
-    rows = torch.randn(32, 64, generator=torch.Generator().manual_seed(partition))
+    rows = torch.randn(ROWS, 64, generator=torch.Generator().manual_seed(partition))
     return rows, rows[:, :1] * rows[:, 1:2]
 
 
@@ -43,7 +44,26 @@ def write_result(directory, model):
     Path(directory, "result").write_text(str(loss(model, load(0), 0).item()))
 
 
-def under_shoal(directory):
+def under_run(directory):
+    import shoal.torch
+
+    Path(directory, f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
+    model, optimizer = build()
+    rows = map(torch.cat, zip(*map(load, range(PARTITIONS)), strict=True))
+    loader = DataLoader(TensorDataset(*rows), batch_size=ROWS)
+    with shoal.torch.Run({"model": model, "optimizer": optimizer}, partitions=PARTITIONS) as run:
+        for step in run.steps(loader, steps=STEPS):
+            for data in step:
+                loss(model, data, step.number).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if run.is_leader:
+                log_step(directory, step.number)
+    if run.is_leader:
+        write_result(directory, model)
+
+
+def under_train(directory):
     import shoal.torch
 
     Path(directory, f"pid-{os.environ['SHOAL_WORKER']}").write_text(str(os.getpid()))
