@@ -6,7 +6,7 @@ FLOORS ?= .venv-floors
 
 .PHONY: demo test test-long test-floors lint soak bench clean
 
-demo: $(VENV)/.has-examples
+demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
