@@ -85,6 +85,9 @@ class TorchReplica(Replica):
         with self.lock.changing():
             self.state.load(state)
             self.first_settings = state.get(SETTINGS)
+            # A scheduler would warn that it is stepped before an optimizer that stepped elsewhere.
+            for entry in self.state.optimizers if snapshot.version.rounds else ():
+                vars(entry.optimizer)["_opt_called"] = True
             self._mark_boundary(snapshot.version._replace(generation=0))
 
     def finish_step(self, *, is_done: bool = False) -> None:
