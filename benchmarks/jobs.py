@@ -31,7 +31,7 @@ def main(argv: Sequence[str] = ()) -> None:
     options = parser.parse_args(argv)
     loopback.enter()  # torchrun's store listens on every interface
     stalls = _time_stalls(options.kills)
-    print_figure("the demo, SIGKILL to the next finished iteration, s", stalls, below=STALL_TARGET)
+    print_figure("the demo, SIGKILL to the next finished step, s", stalls, below=STALL_TARGET)
     launches = _time_launches(list(LAUNCHERS), options.launches)
     print_figure("shoal run -- true, s", launches["shoal"], below=LAUNCH_TARGET)
     print_figure("torchrun --standalone --no-python true, s", launches["torchrun"])

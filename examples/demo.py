@@ -1,14 +1,15 @@
-"""Train digits.py on 4 workers, SIGKILL one half way, and compare with an undisturbed process.
+"""Train classifier.py on 4 workers, SIGKILL one half way, and compare with an undisturbed process.
 
-Training takes a fraction of a second, so the victim waits in the middle of an iteration until this
-script has killed it. Every worker records when it first calls `map` in each iteration. The stall
-runs from just before the SIGKILL until the last survivor calls `map` in the next iteration. By then
-the interrupted one has been redone, the victim's partitions included, and all have its result.
+A step takes milliseconds, so the victim waits in a forward pass until this script has killed it.
+The stall runs from just before the SIGKILL until the last survivor has applied that step, for
+which the survivors have also run the victim's batches.
 """
 
 import argparse
 import json
 import os
+import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -19,8 +20,9 @@ from pathlib import Path
 
 import shoal
 
+SCRIPT = Path(__file__).with_name("classifier.py")
 WORKERS = 4
-FATAL_ITERATION = 150
+FATAL_STEP = 57
 TIMEOUT = 300
 
 
@@ -33,23 +35,26 @@ class Outcome:
 
 
 def work(directory: Path, victim: int) -> None:
-    """Run digits.py as one worker, with a `map` that records its times and pauses the victim."""
-    import digits
+    """Run the script as one worker, with hooks that pause the victim and time the survivors."""
+    from torch.nn.modules.module import register_module_forward_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    slot, is_replacement = int(os.environ["SHOAL_WORKER"]), os.environ["SHOAL_RESTARTS"] != "0"
-    first_mapped: dict[int, float] = {}
-
-    def gradient(state, data):
-        iteration = shoal.current().iteration
-        first_mapped.setdefault(iteration, time.monotonic())
-        if slot == victim and iteration == FATAL_ITERATION and not is_replacement:
+    def wait_for_kill(module, _):
+        if module.training and shoal.current().iteration == FATAL_STEP:
             (directory / f"victim-{os.getpid()}").touch()
             time.sleep(TIMEOUT)
-        return digits.gradient(state, data)
 
-    digits.main(gradient)
-    if not is_replacement:
-        (directory / f"survivor-{slot}").write_text(str(first_mapped[FATAL_ITERATION + 1]))
+    def record_time(*_):
+        if shoal.current().iteration == FATAL_STEP:
+            (directory / f"survivor-{slot}").write_text(str(time.monotonic()))
+
+    slot, is_replacement = int(os.environ["SHOAL_WORKER"]), os.environ["SHOAL_RESTARTS"] != "0"
+    if slot != victim:
+        register_optimizer_step_post_hook(record_time)
+    elif not is_replacement:
+        register_module_forward_pre_hook(wait_for_kill)
+    sys.argv = [str(SCRIPT)]
+    runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
 def train_and_kill(victim: int = 0) -> Outcome:
@@ -80,13 +85,13 @@ def train_and_kill(victim: int = 0) -> Outcome:
 
 
 def train_alone() -> dict[str, str]:
-    command = [sys.executable, Path(__file__).with_name("digits.py")]
-    return _printed_values(subprocess.check_output(command, text=True))
+    return _printed_values(subprocess.check_output([sys.executable, SCRIPT], text=True))
 
 
 def _printed_values(output: str) -> dict[str, str]:
-    """Return the name and the value that end each output line, without the worker's prefix."""
-    return dict(line.split()[-2:] for line in output.splitlines())
+    """Return the last accuracy, and the digests that the workers printed, which should be one."""
+    digests = sorted(set(re.findall(r"digest (\w+)", output)))
+    return {"accuracy": re.findall(r"accuracy (\S+)", output)[-1], "digest": " ".join(digests)}
 
 
 def main() -> None:
@@ -100,14 +105,14 @@ def main() -> None:
         work(options.work_in, options.victim)
         return
 
-    plan = f"worker {options.victim} gets SIGKILL in iteration {FATAL_ITERATION}"
+    plan = f"worker {options.victim} gets SIGKILL in step {FATAL_STEP}"
     print(f"Training on {WORKERS} workers; {plan}.", flush=True)
     disturbed = train_and_kill(options.victim)
     print("Training again in one undisturbed process.", flush=True)
     alone = train_alone()
     print(f"\ntest accuracy        {disturbed.printed['accuracy']}")
     stall = disturbed.stall
-    print(f"stall                {stall:.3f} s, from SIGKILL to the next finished iteration")
+    print(f"stall                {stall:.3f} s, from SIGKILL to the next finished step")
     print(f"digest, one killed   {disturbed.printed['digest']}")
     print(f"digest, undisturbed  {alone['digest']}")
     if disturbed.printed["digest"] != alone["digest"]:

@@ -39,22 +39,17 @@ def step(state, total):
     return {"weights": state["weights"] + velocity, "velocity": velocity}
 
 
-def main(gradient=gradient):
-    zeros = np.zeros((images.shape[1], 10), np.float32)
-    result = shoal.iterate(
-        {"weights": zeros, "velocity": zeros},
-        partitions=PARTITIONS,
-        load=load,
-        map=gradient,
-        update=step,
-        iterations=ITERATIONS,
-    )
-    if result.is_leader:
-        weights, velocity = result.state["weights"], result.state["velocity"]
-        guesses = (images[test_rows] @ weights).argmax(axis=1)
-        print(f"accuracy {np.mean(guesses == labels[test_rows]):.2%}")
-        print(f"digest {hashlib.sha256(weights.tobytes() + velocity.tobytes()).hexdigest()}")
-
-
-if __name__ == "__main__":
-    main()
+zeros = np.zeros((images.shape[1], 10), np.float32)
+result = shoal.iterate(
+    {"weights": zeros, "velocity": zeros},
+    partitions=PARTITIONS,
+    load=load,
+    map=gradient,
+    update=step,
+    iterations=ITERATIONS,
+)
+if result.is_leader:
+    weights, velocity = result.state["weights"], result.state["velocity"]
+    guesses = (images[test_rows] @ weights).argmax(axis=1)
+    print(f"accuracy {np.mean(guesses == labels[test_rows]):.2%}")
+    print(f"digest {hashlib.sha256(weights.tobytes() + velocity.tobytes()).hexdigest()}")
