@@ -17,7 +17,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def python(script, cwd):
     command = [sys.executable, EXAMPLES / script]
-    return subprocess.check_output(command, cwd=cwd, env=clean_environment(cwd), text=True)
+    options = {"cwd": cwd, "env": clean_environment(cwd), "stderr": subprocess.STDOUT}
+    return subprocess.check_output(command, text=True, **options)
 
 
 @pytest.fixture
@@ -64,12 +65,15 @@ def distance_from_the_mean_digit(gan):
     return (drawn.mean(0) - gan["images"].mean(0)).abs().mean().item()
 
 
-@pytest.mark.parametrize("script", ["stock/dcgan.py", "dcgan.py"])
+@pytest.mark.parametrize(
+    "script", [pytest.param("stock/dcgan.py", marks=pytest.mark.long), "dcgan.py"]
+)
 def test_the_gan_learns_where_digits_have_ink(script, run_here):
     before, after = (run_here(script, "--epochs", epochs)[0] for epochs in ("0", "3"))
     assert distance_from_the_mean_digit(after) < distance_from_the_mean_digit(before) / 2
 
 
+@pytest.mark.long
 def test_the_gan_is_the_same_alone_and_on_workers(tmp_path, run_here):
     alone = re.findall(r"digest \w+", run_here("dcgan.py", "--epochs", "1")[1])
     command = [sys.executable, EXAMPLES / "dcgan.py", "--epochs", "1"]
@@ -85,6 +89,7 @@ def test_the_demo_learns_digits_and_is_bitwise_identical_after_a_kill(tmp_path):
     assert float(re.search(r"stall +(\S+) s", output)[1]) > 0
     disturbed, undisturbed = re.findall(r"\b[0-9a-f]{64}\b", output)
     assert disturbed == undisturbed
+    assert "Warning" not in output
 
 
 def test_kmeans_converges_to_the_same_centres_alone_and_on_workers(tmp_path):

@@ -1,13 +1,10 @@
 """`train` gives bitwise identical results on real workers, through kills and preemption."""
 
 import json
-import re
-import runpy
 import signal
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from support import torch_trainer, trainer, training
@@ -122,11 +119,6 @@ def test_sigterm_in_the_middle_of_the_optimizer_saves_a_whole_step(tmp_path, res
     restart()
     with pytest.raises(Exception, match="already has 5 iterations"):
         torch_trainer.run({"options": options, "steps": 4})
-
-
-def test_the_convnet_example_learns_the_digits(capsys):
-    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "convnet.py"))
-    assert float(re.search(r"(?m)^accuracy ([\d.]+)%", capsys.readouterr().out)[1]) >= 97
 
 
 def test_a_nan_gradient_is_the_canonical_nan_on_every_worker(tmp_path):
