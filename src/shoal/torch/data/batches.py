@@ -20,7 +20,7 @@ class Batches(ABC):
     Its methods may leave the global random generators in any state.
     """
 
-    length: int | None  # batches in an epoch, or None for a stream
+    length: int | None  # batches in each epoch, or None if only `span` can find an epoch's end
 
     def span(self, epoch: int, first: int, most: int) -> Span:
         """Return the batches from `first` on: `most` of them, or the rest of the epoch."""
@@ -35,6 +35,9 @@ class Batches(ABC):
     def sample(self, span: Span) -> Any:
         """Return the span's first batch, for a comparison with the other workers'."""
         return self.get(span.epoch, span.first)
+
+    def hold(self, span: Span) -> None:  # noqa: B027
+        """Keep this span's batches once they are made, and no others: they may be needed again."""
 
     def expect(self, upcoming: Iterator[tuple[int, int]]) -> None:  # noqa: B027
         """Replace the epochs and indices of the batches to prefetch. They may never end."""
