@@ -18,7 +18,7 @@ from shoal.torch.loop.loop import LEFT_EARLY, Loop, plain_copy
 from shoal.torch.loop.progress import Progress
 from shoal.torch.loop.replica import TorchReplica
 from shoal.torch.loop.step import Step, StepBatches
-from shoal.torch.seeding import preserved_rng_state, seed_globals
+from shoal.torch.seeding import preserved_rng_state, seed_from, seed_globals
 from shoal.torch.state.buffers import set_modes
 from shoal.torch.state.entries import Entry
 from shoal.torch.state.listing import entries_of
@@ -151,10 +151,12 @@ class Run:
         if loop is None or not loop.is_in_step or self._has_broken:
             loop = None
         state = loop.replica.state if loop else RunState(self._entries())
-        with closing(batches_of(loader, options.seed)) as source, _evaluating(state):
+        seed = seed_from(options.seed, "map")  # or its data would draw what the first epoch's did
+        with closing(batches_of(loader, seed)) as source, _evaluating(state):
             first, is_last = 0, source.length == 0
             while not is_last:
-                span = source.span(0, first, source.length or 4 * options.partitions)
+                with preserved_rng_state():
+                    span = source.span(0, first, source.length or 4 * options.partitions)
                 results += self._map_span(loop, state, function, source, span)
                 first, is_last = first + span.size, span.ends_epoch
         return results
@@ -201,6 +203,8 @@ class Run:
         with closing(self._iterate(loop, end_step)) as steps:
             for _ in steps:
                 span = next_span()
+                if source.length is None:  # finding the span may have drawn from the generators
+                    loop.reseed(None)
                 yield Step(loop, batches, span, is_first=is_first)
                 is_first = False
         source.close()

@@ -29,6 +29,7 @@ class StepBatches:
         if self._loop.call.group is not self._group:
             self._group = self._loop.call.group
             self.source.expect(self._upcoming(self._group, span, partition))
+        self.source.hold(span)
         batch = self.source.get(span.epoch, span.first + partition)
         self._loop.reseed(partition)  # making it may have drawn from them
         return batch
