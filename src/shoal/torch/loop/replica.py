@@ -109,7 +109,8 @@ class TorchReplica(Replica):
     def digests(self) -> Digests:
         final = self._final
         state = final.state.unpack(writable=True) if final else self.state.capture().export()
-        state.pop(SETTINGS, None)
+        for name in SETTINGS, *(e.name for e in self.state.entries if not e.is_compared):
+            state.pop(name, None)
         parts = {} if self.is_over() else {DATA: digest_of(self.sample())}
         parts |= digests_by_path(state)
         return Digests(digest_of(parts).encode(), parts)

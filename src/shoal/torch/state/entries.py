@@ -29,6 +29,8 @@ Export = Callable[[], Any]
 class Entry(ABC):
     """One named part of the state."""
 
+    is_compared = True  # False for logs, whose timings differ between workers
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.what = f"state[{name!r}]"
