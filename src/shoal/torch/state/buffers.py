@@ -9,6 +9,8 @@ from torch import nn
 from shoal.torch.state.state_dict import from_plain, pack, to_plain
 
 _EXTRA = "_extra_state"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+_SMALL = 4096  # elements of a tensor that is not worth viewing as whole words
 
 
 class Buffers:
@@ -62,8 +64,8 @@ class Buffers:
 
     def restore(self) -> None:
         """Roll the model's buffers, extra state and modes back to the last `commit`."""
-        for path in self._changed():
-            self._put(path, self._committed[path])
+        for path, committed in self._committed.items():
+            self._put(path, committed)
         self.write(self._committed_extras)
         set_modes(self._modes)
 
@@ -96,8 +98,9 @@ class Buffers:
                 original = self._originals[path] = None if value is None else value.clone()
             else:
                 original.detach().copy_(value)
-        module, name = self._slots[path]
-        module._buffers[name] = original
+        if self._live(path) is not original:
+            module, name = self._slots[path]
+            module._buffers[name] = original
 
     def _copy_extras(self) -> dict[str, Any]:
         return _copy({path: module.get_extra_state() for path, module in self._extras.items()})
@@ -141,6 +144,9 @@ def _is_same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View a tensor as integers."""
+    if tensor.numel() <= _SMALL and (integers := _INTEGERS.get(tensor.itemsize)):
+        return tensor if tensor.dtype is integers else tensor.view(integers)
     flat = tensor.detach().contiguous()
     raw = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
     is_words = len(raw) and len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
