@@ -9,6 +9,7 @@ import json
 import random
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -42,12 +43,14 @@ class Rows(Dataset):
 
 
 def watch_exchanges(position):
-    """Add fault points around the barrier that ends each exchange, and before a checkpoint."""
+    """Add fault points at each message, in the barrier of an exchange, and before a checkpoint."""
     from shoal.collective import Mesh
     from shoal.training.checkpoint.of_job import JobCheckpoints
+    from shoal.training.elastic import membership
     from shoal.training.worker_group import WorkerGroup
 
     all_gather, send, save = WorkerGroup.all_gather, Mesh.send_message, JobCheckpoints.save
+    sync = membership.sync_state
 
     def watched_gather(group, topic, payload=b""):
         position["in_barrier"] = topic.startswith("has the result")
@@ -60,8 +63,16 @@ def watch_exchanges(position):
 
     def watched_send(mesh, peer, data):
         send(mesh, peer, data)
+        trainer.fault_point("sync" if position.get("in_sync") else "message", **position)
         if position.get("in_barrier") and mesh.rank == 0:  # one peer leaves it, and others cannot
             trainer.fault_point("release", **position)
+
+    def watched_sync(*arguments):
+        position["in_sync"] = True
+        try:
+            return sync(*arguments)
+        finally:
+            position["in_sync"] = False
 
     def watched_save(checkpoints, snapshot):
         trainer.fault_point("checkpoint", late=snapshot.version.rounds > 9)
@@ -69,7 +80,7 @@ def watch_exchanges(position):
         trainer.record("saved", steps=snapshot.version.rounds)
 
     WorkerGroup.all_gather, Mesh.send_message = watched_gather, watched_send
-    JobCheckpoints.save = watched_save
+    JobCheckpoints.save, membership.sync_state = watched_save, watched_sync
 
 
 def run(settings, *, is_watched=False):
@@ -145,6 +156,17 @@ def run(settings, *, is_watched=False):
                 break
     holders = model, critic, ema, *optimizers, plateau, scaler
     return {"history": history, "best": best, "digest": digest(*holders)}, training.is_leader
+
+
+def check_outcome(directory):
+    """Assert that every worker ended as a single process does, and return their results."""
+    results = trainer.read_journal(directory, "result")
+    expected, _ = run({"stop_at": len(results[0]["outcome"]["history"]) - 1})
+    assert all(result["outcome"] == expected for result in results)
+    assert sum(result["leader"] for result in results) == 1
+    updates = trainer.read_journal(directory, "update")
+    assert max(Counter((e["worker"], e["attempt"], e["step"]) for e in updates).values()) == 1
+    return results
 
 
 def is_told():

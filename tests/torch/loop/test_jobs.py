@@ -10,6 +10,7 @@ import pytest
 from support import run_loop, trainer, training
 from support.cli import shoal_run, wait_until
 from support.cluster import cluster_up
+from support.run_loop import check_outcome
 
 CONFIG = """
     [queues.owner]
@@ -26,17 +27,6 @@ CONFIG = """
 
 def command(settings):
     return [sys.executable, run_loop.__file__, json.dumps(settings)]
-
-
-def check_outcome(directory):
-    """Assert that every worker ended as a single process does, and return their results."""
-    results = trainer.read_journal(directory, "result")
-    expected, _ = run_loop.run({"stop_at": len(results[0]["outcome"]["history"]) - 1})
-    assert all(result["outcome"] == expected for result in results)
-    assert sum(result["leader"] for result in results) == 1
-    updates = trainer.read_journal(directory, "update")
-    assert max(Counter((e["worker"], e["attempt"], e["step"]) for e in updates).values()) == 1
-    return results
 
 
 def repeated_batches(directory):
