@@ -49,6 +49,31 @@ def clamps_inside(step, model, **_):
         model.bias.detach().clamp_(0, 1)
 
 
+def schedules_inside(step, state, **_):
+    for _ in step:
+        state["scheduler"].step()
+
+
+def with_scheduler(model, optimizer):
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+
+
+def trains_a_tensor(step, model, **_):
+    temperature = torch.ones((), requires_grad=True)
+    for x in step:
+        (model(x) / temperature).backward()
+    torch.optim.Adam([temperature]).step()
+
+
+def replaces_and_breaks():
+    with Run(state := {"best": [0]}) as run:
+        for _ in run.steps(BATCHES):
+            state["best"] = [1]
+            break
+
+
 def returns_from_inside():
     with Run({}) as run:
         for step in run.steps(BATCHES):
@@ -79,6 +104,11 @@ REFUSALS = {
         steps_after, lambda model, _: {"model": model}
     ),
     "the inner loop changed bias in place": lambda: train(clamps_inside),
+    r"changed state\['scheduler'\].*after the inner loop": lambda: train(
+        schedules_inside, with_scheduler
+    ),
+    "a Adam that the state does not list updates a tensor": lambda: train(trains_a_tensor),
+    "added or replaced inside the loop": replaces_and_breaks,
     "Nor can run.map": lambda: train(lambda run, step, **_: [run.map(len, BATCHES) for _ in step]),
     r"state\['best'\] was added or replaced": lambda: train(
         lambda state, **_: state.update(best=[])

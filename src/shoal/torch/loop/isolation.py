@@ -4,6 +4,8 @@ from typing import Any
 
 from shoal.errors import InvalidArgument
 from shoal.torch.seeding import seed_from
+from shoal.torch.state.digests import digest_of
+from shoal.torch.state.entries import Entry, ObjectEntry, ValueEntry
 from shoal.torch.state.lock import StateLock
 from shoal.torch.state.run_state import RunState, versions_of
 
@@ -20,6 +22,15 @@ class Isolation:
             entry.buffers.commit()
         self._versions = versions_of(state.parameters)
         self._generators = [(generator, generator.get_state()) for generator in state.generators]
+        self._digests: dict[Entry, str] = {}
+
+    def watch_values(self) -> None:
+        """Also refuse a change to a scheduler, a plain value or the like, at the cost of hashes.
+
+        Workers with equal shares would change it alike, so that no comparison would tell.
+        """
+        entries = (e for e in self._state.entries if type(e) in (ObjectEntry, ValueEntry))
+        self._digests = {entry: _digest(entry) for entry in entries}
 
     def seed_generators(self, *key: object) -> None:
         """Give the state's generators a stream that depends on their states and on the task."""
@@ -49,3 +60,15 @@ class Isolation:
                 f"{culprit} changed {name} in place, which would happen on one worker only. "
                 f"{self._remedy}"
             )
+        for entry, digest in self._digests.items():
+            if _digest(entry) != digest:
+                self._lock.flaw = f"{culprit} changed {entry.what}"
+                raise InvalidArgument(
+                    f"{culprit} changed {entry.what}, so the result would depend on how many "
+                    "batches each worker runs. Change it after the inner loop, once for each step, "
+                    "and collect a batch's numbers with step.log."
+                )
+
+
+def _digest(entry: Entry) -> str:
+    return digest_of(entry.capture([])())

@@ -59,7 +59,10 @@ class Loop:
         self.number = first_number  # of the current step
         self.exchanges = 0  # those that the current step has finished
         self.is_in_exchange = self.is_in_step = self.is_committed = False
-        self.interruption: BaseException | None = None  # what a signal's handler raised
+        self.is_left = False  # by `break` or by an exception
+        self.failure: BaseException | None = None  # what the loop or a signal's handler raised
+        self.unraised: Exception | None = None  # an error in a `break`, which cannot raise one
+        self._is_untouched = False  # it was left in a step that had changed nothing yet
         self._reduction = Reduction(self.sums)
         self._first_number, self._remedy, self._is_seeded = first_number, remedy, is_seeded
 
@@ -70,7 +73,7 @@ class Loop:
         with ExitStack() as stack:
             self.call = stack.enter_context(open_call(replica.options, replica))
             stack.enter_context(intercepting(signal.SIGINT, self._note_interruption))
-            stack.callback(replica.lock.end_change, is_whole=False)
+            stack.callback(self._release_state)
             stack.callback(self._leave_user_code)
             yield
 
@@ -84,8 +87,8 @@ class Loop:
         if self.is_in_step:
             self.replica.state.drop_gradients()  # a worker that joins would lack them
             self._enter_user_code("the loop", None)
-        elif self._is_seeded:
-            seed_globals(self.replica.options.seed, "after the loop", self.number)
+        else:
+            self._seed_after_loop(self.number)
         return self.is_in_step
 
     def end_step(
@@ -103,18 +106,27 @@ class Loop:
 
     def note_break(self, advance: Callable[[], None]) -> None:
         """Keep the state as it is now for the call's result, in case the loop ends here."""
+        self.is_left = True
+        if self.is_in_exchange or not self.is_in_step:
+            return
         self._leave_user_code()
+        self._is_untouched = self.replica.has_snapshot()
         self.replica.lock.begin_change()
-        advance()
-        self.replica.keep_as_final()
+        try:
+            advance()
+            self.replica.keep_as_final()
+        except Exception as error:
+            self.unraised = error
+        self._seed_after_loop(self.number + 1)
 
     def backward_pass(
-        self, count: int, name: str, values: dict[int, Any]
+        self, count: int, name: str, values: dict[int, Any], *, checks_values: bool = False
     ) -> Generator[int, None, PassResult]:
         """Yield the partitions, of `count`, whose backward passes this worker is to run.
 
         The caller may put a plain value for each in `values`. It sets `grad` from the result. A
         parameter that this pass does not use keeps any gradient from an earlier one of the step.
+        `checks_values` refuses a batch that changes a scheduler or a plain value of the state.
         """
         self._require_no_exchange()
         state = self.replica.state
@@ -122,6 +134,8 @@ class Loop:
         state.drop_gradients()
         exchange = PassExchange(self._topic(name, count), count, self.sums, self._reduction)
         exchange.values, isolation = values, self.isolate()
+        if checks_values:
+            isolation.watch_values()
 
         def keep_buffers(partition: int) -> None:
             if partition == 0:
@@ -180,6 +194,15 @@ class Loop:
         """Seed the global generators for a task, or for the code that every worker runs."""
         if self._is_seeded:
             seed_globals(self.replica.options.seed, self.number, self.exchanges, index)
+
+    def _seed_after_loop(self, steps: int) -> None:
+        """Seed the code after the loop alike, whether or not this worker took its steps."""
+        if self._is_seeded:
+            seed_globals(self.replica.options.seed, "after the loop", steps)
+
+    def _release_state(self) -> None:
+        self.is_in_step = False
+        self.replica.lock.end_change(is_whole=self._is_untouched)
 
     def _topic(self, name: str, count: int) -> str:
         return f"ran {name} ({count} tasks) as part {self.exchanges} of step {self.number}"
@@ -241,7 +264,7 @@ class Loop:
         try:
             handle()
         except BaseException as error:
-            self.interruption = error
+            self.failure = error
             raise
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shoal.errors import InvalidArgument
 from shoal.torch.loop.loop import LEFT_EARLY, Loop
@@ -16,6 +17,9 @@ from shoal.torch.state.entries import ObjectEntry
 from shoal.torch.state.listing import require_plain_module
 from shoal.torch.state.run_state import RunState
 from shoal.util.notices import warn
+
+# Plain tensors outside the state that got a gradient. An input may, as for a gradient penalty.
+_unlisted_leaves: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def check_before_loop(state: RunState) -> None:
@@ -42,9 +46,15 @@ def watching_optimizers(loop: Loop) -> Iterator[None]:
     holders += [entry.value for entry in state.entries if isinstance(entry, ObjectEntry)]
 
     def before_step(optimizer: Optimizer, *_: object) -> None:
-        if not loop.is_in_step:
+        if loop.is_left or not loop.is_in_step:
             return
-        ours = [p for group in optimizer.param_groups for p in group["params"] if p in state.names]
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        ours = [p for p in held if p in state.names]
+        if not (ours or loop.is_in_exchange) and any(p in _unlisted_leaves for p in held):
+            raise InvalidArgument(
+                f"a {type(optimizer).__name__} that the state does not list updates a tensor by "
+                "this worker's gradient alone. Add it to the state."
+            )
         if ours and loop.is_in_exchange:
             raise InvalidArgument(
                 f"the optimizer was stepped inside the inner loop, on one batch's gradient, or "
@@ -96,6 +106,8 @@ def _require_listed(state: RunState, roots: Any) -> None:
                 f"{_describe(leaf)} gets a gradient but is not in the state, so each worker would "
                 "have its own. Add its module to the state, or freeze it: requires_grad_(False)."
             )
+        if leaf is not None and leaf not in state.names:
+            _unlisted_leaves[leaf] = None
         fresh = {child for child, _ in node.next_functions if child and child not in seen}
         seen |= fresh
         nodes += fresh

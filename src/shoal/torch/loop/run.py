@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from shoal.torch.loop.loop import LEFT_EARLY, Loop, plain_copy
 from shoal.torch.loop.progress import Progress
 from shoal.torch.loop.replica import TorchReplica
 from shoal.torch.loop.step import Step, StepBatches
+from shoal.torch.loop.steps import Steps
 from shoal.torch.seeding import preserved_rng_state, seed_from, seed_globals
 from shoal.torch.state.buffers import set_modes
 from shoal.torch.state.entries import Entry
@@ -90,8 +92,6 @@ class Run:
         self._context: AbstractContextManager[None] | None = None
         self._loop: Loop | None = None
         self._loop_resources = ExitStack()
-        self._failure: BaseException | None = None  # what the open loop raised
-        self._has_broken = False  # the open loop was left, by `break` or by an exception
         self._steps_done = 0  # by earlier loops
         self._progress = Progress([])  # of the latest loop
 
@@ -118,9 +118,7 @@ class Run:
         env = worker_environment()
         return env is None or env.worker.slot == 0
 
-    def steps(
-        self, loader: Any, *, epochs: int | None = None, steps: int | None = None
-    ) -> Iterator[Step]:
+    def steps(self, loader: Any, *, epochs: int | None = None, steps: int | None = None) -> Steps:
         """Yield the steps over `loader`: for `epochs` or `steps`, or else until the loop breaks.
 
         `loader` is a `DataLoader`, or a sequence of batches. A worker that joins, or a run that
@@ -135,9 +133,8 @@ class Run:
         if source.length is not None and epochs is not None:
             most = epochs * -(-source.length // self._options.partitions)
             steps = most if steps is None else min(steps, most)
-        return self._steps(
-            source, epochs, replace(self._options, iterations=steps, shows_bar=False)
-        )
+        options = replace(self._options, iterations=steps, shows_bar=False)
+        return Steps(partial(self._steps, source, epochs, options), steps)
 
     def map(self, function: Callable[[Any], T], loader: Any) -> list[T]:
         """Return `[function(batch) for batch in loader]`, without gradients and in eval mode.
@@ -148,7 +145,7 @@ class Run:
         self._require_open()
         arguments.function("function", function)
         loop, options, results = self._loop, self._options, []
-        if loop is None or not loop.is_in_step or self._has_broken:
+        if loop is None or not loop.is_in_step or loop.is_left:
             loop = None
         state = loop.replica.state if loop else RunState(self._entries())
         seed = seed_from(options.seed, "map")  # or its data would draw what the first epoch's did
@@ -176,7 +173,8 @@ class Run:
 
     def _steps(
         self, source: Batches, epochs: int | None, options: TrainingOptions
-    ) -> Iterator[Step]:
+    ) -> Generator[Step, None, None]:
+        self._require_open()
         self._close_loop()
         entries, listed = self._entries(), dict(self._given)
         first_epoch = self._progress.epoch + bool(self._progress.batch)
@@ -215,26 +213,28 @@ class Run:
         """Open a loop, and yield the number of each of its steps."""
         warn_of_wrong_gpu(parameter.device for parameter in loop.replica.state.parameters)
         self._loop_resources.enter_context(loop.opened())
-        self._loop, self._failure, self._has_broken = loop, None, False
+        self._loop = loop
         try:
             while loop.begin_step():
                 yield loop.number
+                if not loop.is_in_step:  # the end of the block, or another loop, has closed it
+                    return
                 loop.end_step(end_step)
         except GeneratorExit:
             # Only the end of the block tells a `break` from an exception.
-            self._has_broken = True
-            if loop is self._loop and loop.is_in_step and not loop.is_in_exchange:
-                loop.note_break(end_step)
+            loop.note_break(end_step)
             raise
         except BaseException as error:
-            self._failure, self._has_broken = error, True
+            loop.failure, loop.is_left = error, True
             raise
 
     def _close_loop(self) -> None:
         """Commit the open loop, if a `break` left it, and release it."""
         loop = self._loop
         if loop is not None and not loop.is_committed:
-            failure, self._failure = self._failure or loop.interruption, None
+            failure, loop.failure = loop.failure, None
+            if loop.unraised is not None:
+                raise loop.unraised
             if failure is not None:  # the script caught it, and the loop stays unfinished
                 self._loop_resources.__exit__(type(failure), failure, failure.__traceback__)
                 loop.is_committed = True

@@ -62,7 +62,7 @@ class Step:
         self.number, self.epoch, self.ends_epoch = loop.number, span.epoch, span.ends_epoch
         self.metrics: dict[str, float] = {}
         self._loop, self._batches, self._span = loop, batches, span
-        self._is_watched = is_first or self.number % _WATCH_EVERY == 0
+        self._is_first = is_first
         self._logged: dict[str, float] | None = None  # by the running batch
 
     def __repr__(self) -> str:
@@ -70,12 +70,15 @@ class Step:
 
     def __iter__(self) -> Iterator[Any]:
         loop, size, logs = self._loop, self._span.size, dict[int, Any]()
-        if not loop.is_in_step or loop.number != self.number:
+        if loop.is_left or not loop.is_in_step or loop.number != self.number:
             raise InvalidArgument(
                 f"step {self.number} is over. Iterate over each step in the body of the outer loop."
             )
-        watch = watching_backward(loop.replica.state) if self._is_watched else nullcontext()
-        outcome = Outcome(loop.backward_pass(size, "the inner loop", logs))
+        is_watched = self._is_first or self.number % _WATCH_EVERY == 0
+        watch = watching_backward(loop.replica.state) if is_watched else nullcontext()
+        outcome = Outcome(
+            loop.backward_pass(size, "the inner loop", logs, checks_values=self._is_first)
+        )
         with watch, outcome as partitions:
             for partition in partitions:
                 self._logged = logs[partition] = {}

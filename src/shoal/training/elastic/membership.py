@@ -116,7 +116,8 @@ class Membership(Call):
         while True:
             generation = self._join()
             self._use(generation.group if generation else self._last_worker())
-            if self._is_overtaken:
+            # Without a result, this worker has taken another path, which the exchange will report.
+            if self._is_overtaken and results:
                 break
             results.clear()
             with self._recovering(is_in_step=True):
