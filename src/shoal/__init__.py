@@ -24,9 +24,13 @@ _MODULES = {
     "iterate": "shoal.training.iterate",
     "world": "shoal.training.gang",
 }
+# Each needs an extra, so they are not in `__all__`, where `import *` and `help` would load them.
+_PACKAGES = ("lightning", "torch", "transformers")
 
 
 def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"shoal.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_MODULES[name]), name)
