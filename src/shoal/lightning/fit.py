@@ -1,7 +1,7 @@
-"""Lightning's fit loop on the elastic core: its epochs, cut into steps between which workers join."""
+"""Lightning's fit loop on the elastic core: epochs of steps, between which workers join."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from shoal.lightning.steps import Stepper
 from shoal.torch import Run
 from shoal.torch.data.batches import Span
 from shoal.torch.loop import misuse
+from shoal.torch.loop.gpu_placement import warn_of_wrong_gpu
 from shoal.torch.loop.loop import Loop
 from shoal.torch.loop.progress import Progress
 from shoal.torch.loop.replica import TorchReplica
@@ -72,13 +73,16 @@ class ElasticFit:
                 methods = {"file_exists": lambda path, _, ask=exists: ask(path)}
                 stack.enter_context(shadowing(saver, _link_checkpoint=link, **methods))
             self._is_over = self._has_ended()
-            for _ in stack.enter_context(closing(run._iterate(loop))):
-                self._take_step(stepper)
+            with loop.opened():
+                while loop.begin_step():
+                    self._take_step(stepper)
+                    loop.end_step()
         leadership.take(loop.call.is_leader)
 
     def _make_loop(self, run: Run) -> Loop:
         entries = run._entries()
         state = RunState([*entries, Progress(entries)])
+        warn_of_wrong_gpu(parameter.device for parameter in state.parameters)
         replica = TorchReplica(state, replace(run._options, shows_bar=False))
         replica.is_exhausted = lambda: self._is_over
         if not self._trainer.reload_dataloaders_every_n_epochs:
