@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shoal.errors import CheckpointError
+from shoal.training.checkpoint.kept import KeptCheckpoints
 from shoal.util.durability import sync
 
 _TRIES = 6
@@ -32,9 +33,9 @@ _POLL_INTERVAL = 0.02
 class Drafts:
     """One process's means of replacing the checkpoint at `path`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, kept: KeptCheckpoints) -> None:
         self.written = 0  # the iterations of the last draft that became the checkpoint
-        self._path = path
+        self._path, self._kept = path, kept
         self._prefix = f".{path.stem}.draft-"
         self._writer = secrets.token_hex(8)
         self._writing = threading.RLock()  # a signal handler may interrupt a write with another
@@ -63,8 +64,8 @@ class Drafts:
     ) -> bool:
         """Make one attempt, and return False if the draft was deleted on the way."""
         # Names sort in order of precedence: the most iterations, and then the earliest start.
-        name = f"{self._prefix}{2**64 - 1 - rounds:016x}-{time.time_ns():016x}-{self._writer}"
-        draft = self._path.with_name(name)
+        name = f"{self._prefix}{2**64 - 1 - rounds:016x}-{time.time_ns():016x}"
+        draft = self._path.with_name(f"{name}-{self._writer}")
         try:
             with draft.open("xb") as file:
                 self._wait_for_turn(draft, patience)
@@ -73,11 +74,14 @@ class Drafts:
                 self._delete_others(draft)  # a dead writer's may be what fills the disk
                 fill(file)
             sync(draft)
+            # The copy is named as a draft: others wait while it grows, and delete it if it is left.
+            self._kept.add(self._path.with_name(f"{name}-copy-{self._writer}"))
             self._delete_others(draft)
             if is_needed():
                 draft.replace(self._path)
                 self.written = rounds
                 sync(self._path.parent)
+                self._kept.prune(rounds)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE) or not draft.parent.is_dir():
                 raise

@@ -77,11 +77,16 @@ def checksum_of(call: int, signature: StateSignature, snapshot: Snapshot) -> str
 
 
 def read_checkpoint(
-    path: Path, name: str, call: int, signature: StateSignature, generation: int
+    path: Path,
+    name: str,
+    call: int,
+    signature: StateSignature,
+    generation: int,
+    advice: str | None = None,
 ) -> Snapshot | None:
     """Read a checkpoint, if there is one. Refuse one that is damaged or is a different call's.
 
-    `name` is what errors call the file.
+    `name` is what errors call the file, and `advice` is the remedy for damage, if one is known.
     """
 
     def read(reader: TensorReader) -> Snapshot:
@@ -102,9 +107,8 @@ def read_checkpoint(
             f"cannot read {name}: {error.strerror}. Check its permissions and its file system."
         ) from None
     except _MALFORMED as error:
-        raise CheckpointError(
-            f"{name} is damaged ({error}). Restore it from a copy, or remove it to start afresh."
-        ) from None
+        remedy = advice or "Restore it from a copy, or remove it to start afresh."
+        raise CheckpointError(f"{name} is damaged ({error}). {remedy}") from None
 
 
 def read_summary(path: Path) -> Summary | None:

@@ -15,6 +15,7 @@ from shoal.training.checkpoint.file_format import (
     require_match,
     write_checkpoint,
 )
+from shoal.training.checkpoint.kept import KeptCheckpoints
 from shoal.training.replica import Snapshot, StateSignature
 from shoal.util.durability import sync
 from shoal.util.notices import warn
@@ -28,15 +29,17 @@ _used_by_this_process: set[Path] = set()
 class DirectoryCheckpoints:
     """Reads and writes the checkpoint of one `iterate` or `train` call in a directory.
 
-    The directory holds one file for each of the script's calls that uses it.
+    The directory holds one file for each of the script's calls that uses it, and copies of the
+    `keep - 1` before it.
     """
 
-    def __init__(self, root: Path, call: int, signature: StateSignature) -> None:
+    def __init__(self, root: Path, call: int, signature: StateSignature, keep: int = 1) -> None:
         self._root = root
         self._call = call
         self._signature = signature
         self._path = root / f"call-{call}.safetensors"
-        self._drafts = Drafts(self._path)
+        self._kept = KeptCheckpoints(self._path, keep - 1)
+        self._drafts = Drafts(self._path, self._kept)
         self._most_seen = 0  # iterations that the file is known to have had
         self._markers: list[Path] = []
         self._is_first_use = root not in _used_by_this_process
@@ -45,9 +48,15 @@ class DirectoryCheckpoints:
 
     def read(self, generation: int, iterations: int | None) -> Snapshot | None:
         """Return this call's checkpoint, or None. Refuse one that is past `iterations`."""
+        advice = self._kept.advice()
         snapshot = read_checkpoint(
-            self._path, str(self._path), self._call, self._signature, generation
+            self._path, str(self._path), self._call, self._signature, generation, advice
         )
+        if snapshot is None and advice:
+            raise CheckpointError(
+                f"{self._path} is missing, but an earlier checkpoint is kept. {advice} To start "
+                f"afresh, remove {self._path.stem}.step-* too."
+            )
         if snapshot is None:
             # A call of zero iterations saves nothing, so later calls' checkpoints are expected.
             if iterations != 0:

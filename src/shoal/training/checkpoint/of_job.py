@@ -27,7 +27,7 @@ class JobCheckpoints:
         replica: Replica,
     ) -> None:
         self.directory = (
-            DirectoryCheckpoints(options.checkpoint, call, signature)
+            DirectoryCheckpoints(options.checkpoint, call, signature, options.keep_checkpoints)
             if options.checkpoint
             else None
         )
