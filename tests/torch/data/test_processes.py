@@ -108,10 +108,10 @@ def train(processes):
     model, order, history = torch.nn.Linear(3, 1), torch.Generator(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.001)
     options = {"collate_fn": noisy, "num_workers": int(processes)}
-    loaders = DataLoader(range(30), 3, True, generator=order, **options), DataLoader(Flow(), 3, **options)
+    shuffled = DataLoader(range(30), 3, True, generator=order, **options)
     state = {"model": model, "optimizer": optimizer, "order": order, "history": history}
     with shoal.torch.Run(state, partitions=4) as run:
-        for loader in loaders:
+        for loader in shuffled, DataLoader(Flow(), 3, **options):
             for step in run.steps(loader, epochs=2):
                 scale = torch.rand(())
                 for x in step:
@@ -143,7 +143,7 @@ def test_a_busy_loader_process_holds_no_socket_and_dies_with_its_worker(tmp_path
     (tmp_path / "script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as server:
         command = [sys.executable, "script.py", "hang", context, str(server.getsockname()[1])]
-        options = {"cwd": tmp_path, "env": clean_environment(), "stdout": subprocess.PIPE}
+        options = {"cwd": tmp_path, "env": clean_environment(tmp_path), "stdout": subprocess.PIPE}
         with subprocess.Popen(command, **options) as worker:
             try:
                 child = psutil.Process(int(worker.stdout.readline()))
@@ -162,7 +162,7 @@ def test_a_busy_loader_process_holds_no_socket_and_dies_with_its_worker(tmp_path
 def test_a_job_that_loses_workers_has_the_bits_of_a_process_without_loader_processes(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", "train"]
-    subprocess.run([*command, "0"], cwd=tmp_path, env=clean_environment(), check=True)
+    subprocess.run([*command, "0"], cwd=tmp_path, env=clean_environment(tmp_path), check=True)
     job = shoal_run("-n", "2:2", "--", *command, "2", cwd=tmp_path)
     assert job.code == 0, job
     assert {file.name for file in tmp_path.glob("killed-*")} == {"killed-4", "killed-10"}
