@@ -159,6 +159,7 @@ def test_a_busy_loader_process_holds_no_socket_and_dies_with_its_worker(tmp_path
     wait_until(lambda: is_gone(child))
 
 
+@pytest.mark.long
 def test_a_job_that_loses_workers_has_the_bits_of_a_process_without_loader_processes(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", "train"]
