@@ -43,7 +43,9 @@ class LocalCall(Call):
     def enter(self) -> None:
         options, replica, snapshot = self._options, self._replica, None
         if options.checkpoint is not None:
-            directory = DirectoryCheckpoints(options.checkpoint, self._number, self._signature)
+            directory = DirectoryCheckpoints(
+                options.checkpoint, self._number, self._signature, options.keep_checkpoints
+            )
             self._directory, snapshot = directory, directory.read(0, options.iterations)
             if worker := independent_worker():
                 is_over = snapshot is not None and options.is_over(snapshot.version)
