@@ -185,6 +185,14 @@ def clamp(step, model, optimizer):
     model[0].weight.detach().mul_(0.9)
 
 
+def test_an_exception_before_the_inner_loop_saves_the_step_before(tmp_path, restart):
+    restart()
+    with pytest.raises(ZeroDivisionError):
+        fit(raise_at(3), checkpoint=tmp_path)
+    restart()
+    assert fit(checkpoint=tmp_path) == (fit()[0], [3, 4, 5])
+
+
 @pytest.mark.parametrize(
     ("before", "place", "resumes_at"),
     [
@@ -216,6 +224,7 @@ def test_ctrl_c_waits_for_the_end_of_the_step_and_is_not_taken_for_a_break(tmp_p
                         signal.raise_signal(signal.SIGINT)
                     optimizer.step()
             assert len(run.map(model, BATCHES)) == 11
+            model[0].weight.data.zero_()  # as an EMA copies its weights in, which is not saved
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGINT, handler)

@@ -142,6 +142,16 @@ def test_a_scheduler_outside_the_state_is_named(capsys):
     assert "has a learning rate scheduler that the state does not list" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_generator_outside_the_state_is_named(capsys, is_listed):
+    def state(model, optimizer):
+        optimizer.noise = torch.Generator()
+        return {"model": model, "optimizer": optimizer, "noise": [optimizer.noise] * is_listed}
+
+    train(steps_after, state)
+    assert ("a random generator of its own, noise" in capsys.readouterr().err) != is_listed
+
+
 SCRIPT = """if True:
     import os, sys, time, torch, shoal.torch
     fault, worker = sys.argv[1], int(os.environ["SHOAL_WORKER"])

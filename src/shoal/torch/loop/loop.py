@@ -62,7 +62,6 @@ class Loop:
         self.is_left = False  # by `break` or by an exception
         self.failure: BaseException | None = None  # what the loop or a signal's handler raised
         self.unraised: Exception | None = None  # an error in a `break`, which cannot raise one
-        self._is_untouched = False  # it was left in a step that had changed nothing yet
         self._reduction = Reduction(self.sums)
         self._first_number, self._remedy, self._is_seeded = first_number, remedy, is_seeded
 
@@ -110,8 +109,6 @@ class Loop:
         if self.is_in_exchange or not self.is_in_step:
             return
         self._leave_user_code()
-        self._is_untouched = self.replica.has_snapshot()
-        self.replica.lock.begin_change()
         try:
             advance()
             self.replica.keep_as_final()
@@ -202,7 +199,7 @@ class Loop:
 
     def _release_state(self) -> None:
         self.is_in_step = False
-        self.replica.lock.end_change(is_whole=self._is_untouched)
+        self.replica.lock.end_change(is_whole=False)
 
     def _topic(self, name: str, count: int) -> str:
         return f"ran {name} ({count} tasks) as part {self.exchanges} of step {self.number}"

@@ -1,10 +1,12 @@
 """Finds what a user's loop trains or steps that its state does not list."""
 
 import gc
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -18,6 +20,7 @@ from shoal.torch.state.listing import require_plain_module
 from shoal.torch.state.run_state import RunState
 from shoal.util.notices import warn
 
+_GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 # Plain tensors outside the state that got a gradient. An input may, as for a gradient penalty.
 _unlisted_leaves: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
@@ -36,6 +39,26 @@ def check_before_loop(state: RunState) -> None:
                 f"{entry.what} has a learning rate scheduler that the state does not list, so a "
                 "resumed run would begin its schedule again. Add it to the state."
             )
+
+
+def warn_of_unlisted_generators(state: RunState) -> None:
+    """Name a random generator that a module or an optimizer holds, and that nothing saves."""
+    holders: list[tuple[str, Any]] = [
+        (entry.what, entry.optimizer)
+        for entry in state.optimizers
+        if type(entry.optimizer).state_dict is Optimizer.state_dict
+    ]
+    holders += [(entry.what, part) for entry in state.modules for part in entry.module.modules()]
+    seen = {*map(id, state.generators), id(torch.default_generator)}
+    for what, holder in holders:
+        for name, value in vars(holder).items():
+            if type(value) in _GENERATORS and id(value) not in seen:
+                seen.add(id(value))
+                warn(
+                    f"a {type(holder).__name__} in {what} has a random generator of its own, "
+                    f"{name}, so the result can change with the workers or on a resume. Draw from "
+                    "the global generators, or from a torch.Generator that the state lists."
+                )
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """One worker's copy of a run's state, as recovery and checkpoints see it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from shoal.torch.state.digests import digest_of, digests_by_path
@@ -46,6 +47,8 @@ class TorchReplica(Replica):
         self.is_exhausted: Callable[[], bool] = lambda: False
         self.sample: Callable[[], object] = lambda: None  # makes the next step's first batch
         self._boundary: Capture | None = None
+        # Copies from when the loop was left: of the last finished step, and of the state then.
+        self._kept: Snapshot | None = None
         self._final: Snapshot | None = None
 
     def is_over(self) -> bool:
@@ -70,6 +73,8 @@ class TorchReplica(Replica):
         return is_intact and not self.lock.is_changing
 
     def snapshot(self) -> Snapshot:
+        if (kept := self._kept) is not None:
+            return kept
         with self.lock.reading():
             assert self.version is not None
             if self._final is not None and self._final.version == self.version:
@@ -100,11 +105,25 @@ class TorchReplica(Replica):
         if self.is_durable:
             self._final = self._pack(StateVersion(self.rounds + 1, 0, True), self.state.capture())
 
+    @contextmanager
+    def kept_if_left(self) -> Iterator[None]:
+        """Copy the last finished step if a `break` or an exception ends the block.
+
+        It may be saved only after the script has changed the state unseen, as through `.data`.
+        """
+        try:
+            yield
+        except BaseException:
+            if self.is_durable and self.version is not None:
+                with suppress(NoSnapshot):
+                    self._kept = self.snapshot()
+            raise
+
     def non_finite(self, snapshot: Snapshot) -> str | None:
         return self.state.non_finite(snapshot.state.unpack(writable=True))
 
     def discard(self) -> None:
-        self.lock.flaw = "the workers differ"
+        self.lock.flaw, self._kept = "the workers differ", None
 
     def digests(self) -> Digests:
         final = self._final
@@ -139,7 +158,7 @@ class TorchReplica(Replica):
         return self.state.settings(), first, self.state.settings(saved)
 
     def _mark_boundary(self, version: StateVersion) -> None:
-        self.version = version
+        self.version, self._kept = version, None
         self._boundary = self.state.capture() if self.is_durable else None
 
     def _pack(self, version: StateVersion, capture: Capture) -> Snapshot:

@@ -7,26 +7,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
-import torch
-
 from shoal.errors import InvalidArgument
 from shoal.torch.data.batches import Batches, Span
 from shoal.torch.data.sources import batches_of
 from shoal.torch.loop import misuse
+from shoal.torch.loop.evaluation import Evaluation
 from shoal.torch.loop.gpu_placement import warn_of_wrong_gpu
-from shoal.torch.loop.isolation import Isolation
-from shoal.torch.loop.loop import LEFT_EARLY, Loop, plain_copy
+from shoal.torch.loop.loop import LEFT_EARLY, Loop
 from shoal.torch.loop.progress import Progress
 from shoal.torch.loop.replica import TorchReplica
 from shoal.torch.loop.step import Step, StepBatches
 from shoal.torch.loop.steps import Steps
-from shoal.torch.seeding import preserved_rng_state, seed_from, seed_globals
-from shoal.torch.state.buffers import set_modes
+from shoal.torch.seeding import preserved_rng_state
 from shoal.torch.state.entries import Entry
 from shoal.torch.state.listing import entries_of
-from shoal.torch.state.lock import StateLock
 from shoal.torch.state.run_state import RunState
-from shoal.torch.state.state_dict import from_plain
 from shoal.training import arguments
 from shoal.training.context import fixed_threads
 from shoal.training.replica import TrainingOptions
@@ -144,19 +139,10 @@ class Run:
         """
         self._require_open()
         arguments.function("function", function)
-        loop, options, results = self._loop, self._options, []
-        if loop is None or not loop.is_in_step or loop.is_left:
-            loop = None
-        state = loop.replica.state if loop else RunState(self._entries())
-        seed = seed_from(options.seed, "map")  # or its data would draw what the first epoch's did
-        with closing(batches_of(loader, seed)) as source, _evaluating(state):
-            first, is_last = 0, source.length == 0
-            while not is_last:
-                with preserved_rng_state():
-                    span = source.span(0, first, source.length or 4 * options.partitions)
-                results += self._map_span(loop, state, function, source, span)
-                first, is_last = first + span.size, span.ends_epoch
-        return results
+        loop = self._loop
+        if loop is not None and loop.is_in_step and not loop.is_left:
+            return Evaluation(loop.replica.state, self._options, loop).map(function, loader)
+        return Evaluation(RunState(self._entries()), self._options, None).map(function, loader)
 
     def _entries(self) -> list[Entry]:
         return entries_of(self._given)
@@ -198,7 +184,7 @@ class Run:
         self._loop_resources.enter_context(closing(source))
         self._loop_resources.enter_context(misuse.watching_optimizers(loop))
         batches, is_first = StepBatches(source, loop), True
-        with closing(self._iterate(loop, end_step)) as steps:
+        with replica.kept_if_left(), closing(self._iterate(loop, end_step)) as steps:
             for _ in steps:
                 span = next_span()
                 if source.length is None:  # finding the span may have drawn from the generators
@@ -212,6 +198,7 @@ class Run:
     ) -> Generator[int, None, None]:
         """Open a loop, and yield the number of each of its steps."""
         warn_of_wrong_gpu(parameter.device for parameter in loop.replica.state.parameters)
+        misuse.warn_of_unlisted_generators(loop.replica.state)
         self._loop_resources.enter_context(loop.opened())
         self._loop = loop
         try:
@@ -246,46 +233,6 @@ class Run:
         self._loop_resources.close()
         if loop is not None:
             self._steps_done = loop.number
-
-    def _map_span(
-        self,
-        loop: Loop | None,
-        state: RunState,
-        function: Callable[[Any], Any],
-        source: Batches,
-        span: Span,
-    ) -> list[Any]:
-        def expect(indices: list[int]) -> None:
-            source.expect(iter([(0, span.first + index) for index in indices]))
-
-        def task(index: int) -> Any:
-            batch = source.get(0, span.first + index)
-            seed_globals(self._options.seed, "map", loop and loop.number, span.first + index)
-            return function(batch)
-
-        if loop is not None:
-            return loop.map(task, span.size, "run.map", expect=expect)
-        isolation, results = Isolation(state, StateLock(defers_signals=False), _REMEDY), []
-        expect(list(range(span.size)))
-        with preserved_rng_state():
-            for index in range(span.size):
-                results.append(from_plain(plain_copy(task(index), "the result of run.map")))
-                isolation.roll_back()
-        return results
-
-
-@contextmanager
-def _evaluating(state: RunState) -> Iterator[None]:
-    """Put the state's modules in eval mode for the block, and turn gradients off."""
-    models = [entry.module for entry in state.modules]
-    modes = [(module, module.training) for model in models for module in model.modules()]
-    for model in models:
-        model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        set_modes(modes)
 
 
 def _require_same_entries(listed: dict[str, Any], state: Mapping[str, Any]) -> None:
