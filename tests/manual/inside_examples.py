@@ -31,6 +31,7 @@ class ManualUser:
         self.directory, self.cleanup = directory, cleanup
         self.env = cleanup.enter_context(closing(Cluster(directory))).env
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
+        self.env["OMP_NUM_THREADS"] = "1"  # on a busy machine, torch's threads spin for each other
 
     def run(self, line):
         if line.startswith("cd "):
