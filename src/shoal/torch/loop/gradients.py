@@ -53,6 +53,12 @@ class PartialSums:
     def clear(self) -> None:
         self.subtotals, self.dense, self.rows, self._chain = {}, set(), {}, []
 
+    def most_host_bytes(self, partitions: int) -> int:
+        """Return the host memory that the sums and a batch's gradients take at their peak."""
+        trained = (p for p in self.parameters if p.requires_grad and p.is_cpu)
+        nbytes = sum(p.numel() * summed_as(p.dtype).itemsize for p in trained)
+        return nbytes * (partitions.bit_length() + 1)
+
     def run(self, subtrees: Sequence[PartitionRange]) -> Iterator[int]:
         """Yield each partition of `subtrees` that is not summed yet, then take its gradients."""
         for known in list(self.subtotals):

@@ -24,6 +24,7 @@ from shoal.training.context import TaskContext, set_current
 from shoal.training.elastic.call import Call, Combine, Work
 from shoal.training.elastic.driver import open_call
 from shoal.training.worker_group import WorkerGroup
+from shoal.util.heap import keeping_freed_memory
 
 T = TypeVar("T")
 
@@ -62,7 +63,7 @@ class Loop:
         self.is_left = False  # by `break` or by an exception
         self.failure: BaseException | None = None  # what the loop or a signal's handler raised
         self.unraised: Exception | None = None  # an error in a `break`, which cannot raise one
-        self._reduction = Reduction(self.sums)
+        self._reduction, self._heap = Reduction(self.sums), ExitStack()
         self._first_number, self._remedy, self._is_seeded = first_number, remedy, is_seeded
 
     @contextmanager
@@ -74,12 +75,15 @@ class Loop:
             stack.enter_context(intercepting(signal.SIGINT, self._note_interruption))
             stack.callback(self._release_state)
             stack.callback(self._leave_user_code)
+            most = self.sums.most_host_bytes(replica.options.partitions)
+            stack.enter_context(self._heap).enter_context(keeping_freed_memory(most))
             yield
 
     def begin_step(self) -> bool:
         """Wait until a step can begin, and return True. Return False once the call is committed."""
         if self.replica.version is not None and self.replica.is_over():
             self._reduction.release()  # the last checkpoint needs the memory
+            self._heap.close()
         self.is_in_step = self.call.begin_step()
         self.is_committed = not self.is_in_step
         self.number, self.exchanges = self._first_number + self.replica.rounds, 0
