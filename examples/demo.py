@@ -18,8 +18,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import shoal
-
 SCRIPT = Path(__file__).with_name("classifier.py")
 WORKERS = 4
 FATAL_STEP = 57
@@ -39,6 +37,15 @@ def work(directory: Path, victim: int) -> None:
     from torch.nn.modules.module import register_module_forward_pre_hook
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
+    import shoal.torch
+
+    def run_together(*arguments, run=shoal.torch.Run, **options):
+        # On a busy machine the rest would start without a slow victim, or take its batches.
+        (directory / f"ready-{slot}").touch()
+        while len(list(directory.glob("ready-*"))) < WORKERS:
+            time.sleep(0.01)
+        return run(*arguments, rebalance=False, **options)
+
     def wait_for_kill(module, _):
         if module.training and shoal.current().iteration == FATAL_STEP:
             (directory / f"victim-{os.getpid()}").touch()
@@ -53,7 +60,7 @@ def work(directory: Path, victim: int) -> None:
         register_optimizer_step_post_hook(record_time)
     elif not is_replacement:
         register_module_forward_pre_hook(wait_for_kill)
-    sys.argv = [str(SCRIPT)]
+    shoal.torch.Run, sys.argv = run_together, [str(SCRIPT)]
     runpy.run_path(str(SCRIPT), run_name="__main__")
 
 
