@@ -178,6 +178,13 @@ def test_an_endless_sampler_and_an_endless_stream():
         assert torch.equal(source.get(0, 3), early)
 
 
+def test_a_streams_error_waits_for_the_step_that_needs_its_batch():
+    source = batches_of(DataLoader(Counted(), None, collate_fn=lambda row: 1 / (row - 4)), 0)
+    assert source.span(0, 0, 4) == (0, 0, 4, False)
+    with pytest.raises(ZeroDivisionError):
+        source.span(0, 4, 4)
+
+
 Pair = namedtuple("Pair", "x y")
 
 

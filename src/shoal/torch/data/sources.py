@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from shoal.torch.data.loader_process import sockets_of_script
 from shoal.torch.data.plan import require_whole
 from shoal.torch.data.streamed import Streamed
 from shoal.util.notices import warn
+
+_warn_once = cache(warn)  # `run.map` may take its loader in every epoch
 
 
 def batches_of(loader: Any, seed: int) -> Batches:
@@ -57,7 +60,7 @@ def _of_loader(loader: DataLoader[Any], seed: int) -> Batches:
     if not isinstance(loader.dataset, IterableDataset):
         return Sampled(loader, seed)
     if loader.num_workers > 1:
-        warn(
+        _warn_once(
             f"a stream is read by one loader process, not {loader.num_workers}, since its batches "
             "would depend on their number. A map-style data set can use them all."
         )
@@ -81,7 +84,7 @@ def _without_bar(loader: Any) -> Any:
     tqdm = sys.modules.get("tqdm.std")
     if tqdm is None or not isinstance(loader, tqdm.tqdm):
         return loader
-    warn("a tqdm bar around the loader would not move. Put it around run.steps(...) instead.")
+    _warn_once("a tqdm bar around the loader would not move. Put it around run.steps(...) instead.")
     loader.leave = False
     loader.close()
     return loader.iterable

@@ -24,6 +24,7 @@ class Streamed(Batches):
     def __init__(self, source: Any, seed: int) -> None:
         self._reader, self._pins = StreamReader(source, seed), pins_memory(source)
         self._window: dict[tuple[int, int], Any] = {}
+        self._deferred: tuple[tuple[int, int], Exception] | None = None
         self._prefetcher = None
         if isinstance(source, DataLoader) and source.num_workers:
             # With more than one, the batches would depend on how many there are.
@@ -34,7 +35,13 @@ class Streamed(Batches):
         self._window = {place: self._window[place] for place in places if place in self._window}
         for size, place in enumerate(places):
             if place not in self._window:
-                self._window[place] = self._read(*place)
+                try:
+                    self._window[place] = self._read(*place)
+                except Exception as error:
+                    if size < most:
+                        raise
+                    self._deferred = place, error  # only the next span needs this batch
+                    break
             if self._window[place] is Stream.END:
                 return Span(epoch, first, size, True) if size else self._refuse(*place)
         return Span(epoch, first, most, False)
@@ -50,6 +57,8 @@ class Streamed(Batches):
             self._prefetcher.close()
 
     def _read(self, epoch: int, index: int) -> Any:
+        if self._deferred is not None and self._deferred[0] == (epoch, index):
+            raise self._deferred[1]
         if self._prefetcher is None:
             # A stream may fill one buffer again and again.
             return copy_of(self._reader.read(Ticket(epoch, index)))
