@@ -145,6 +145,8 @@ def _is_same(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """View a tensor as integers."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     if tensor.numel() <= _SMALL and (integers := _INTEGERS.get(tensor.itemsize)):
         return tensor if tensor.dtype is integers else tensor.view(integers)
     flat = tensor.detach().contiguous()
