@@ -168,6 +168,9 @@ SCRIPT = """if True:
                 best["loss"] = loss.item()
             if fault == "break" and (worker, step.number) == (1, 6):
                 break
+        if fault == "between loops":
+            best["loss"] = loss.item()
+            list(run.steps(list(rows), steps=1))
 """
 
 
@@ -177,6 +180,7 @@ SCRIPT = """if True:
         ("local loss", "workers 0 and 1 differ after 1 step, in state['best']['loss']"),
         ("last step", "differ after 12 steps, in state['best']['loss']"),
         ("data", "Every worker must have the same data set"),
+        ("between loops", "differ between two loops, in state['best']['loss']"),
         ("break", "but worker 1 ended its loop after 7 steps"),
     ],
 )
@@ -184,4 +188,5 @@ def test_workers_that_part_fail_the_job_and_save_nothing(tmp_path, fault, messag
     run = shoal_run("-n", "2:2", "--", sys.executable, "-c", SCRIPT, fault, cwd=tmp_path)
     assert run.code != 0
     assert message in run.stderr
-    assert not list(tmp_path.glob("saves/*.safetensors"))
+    saved = list(tmp_path.glob("saves/*.safetensors"))
+    assert len(saved) == (fault == "between loops")  # the first loop's result

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shoal.errors import Mismatch
 from shoal.torch.state.digests import digest_of, digests_by_path
 from shoal.torch.state.listing import SETTINGS
 from shoal.torch.state.lock import StateLock
@@ -46,6 +47,7 @@ class TorchReplica(Replica):
         self.data: str | None = None  # a phrase for the batches
         self.is_exhausted: Callable[[], bool] = lambda: False
         self.sample: Callable[[], object] = lambda: None  # makes the next step's first batch
+        self.carried: set[str] = set()  # entries in which an earlier loop left all workers alike
         self._boundary: Capture | None = None
         # Copies from when the loop was left: of the last finished step, and of the state then.
         self._kept: Snapshot | None = None
@@ -87,6 +89,8 @@ class TorchReplica(Replica):
 
     def load_snapshot(self, snapshot: Snapshot) -> None:
         state = snapshot.state.unpack(writable=True)
+        if self.carried and not snapshot.version.rounds and worker_environment() is not None:
+            self._require_same_start(state)
         with self.lock.changing():
             self.state.load(state)
             self.first_settings = state.get(SETTINGS)
@@ -148,6 +152,15 @@ class TorchReplica(Replica):
             "for a local loss, a clock, a change that only the leader makes, or something that the "
             "state does not list, such as a scheduler or a random generator."
         )
+
+    def _require_same_start(self, theirs: dict[str, Any]) -> None:
+        """Refuse to cover up, with the first worker's state, what parted them between two loops."""
+        ours, found = (
+            digests_by_path({name: state.get(name) for name in sorted(self.carried)})
+            for state in (self.state.capture().export(), theirs)
+        )
+        if names := [name for name in ours | found if ours.get(name) != found.get(name)]:
+            raise Mismatch(f"the workers differ between two loops, {self.explain(names)}")
 
     def _make_lock(self) -> StateLock:
         return StateLock(defers_signals=self.options.checkpoint is not None)

@@ -180,6 +180,9 @@ class Run:
         replica.data = "a stream" if source.length is None else f"{source.length} batches an epoch"
         replica.is_exhausted = lambda: epochs is not None and progress.epoch - first_epoch >= epochs
         replica.sample = lambda: source.sample(next_span())
+        if self._loop is not None and self._loop.replica.version is not None:
+            earlier = {entry.name for entry in self._loop.replica.state.entries}
+            replica.carried = {e.name for e in entries if e.is_compared and e.name in earlier}
         loop = Loop(replica, state.parameters, first_number=self._steps_done, remedy=_REMEDY)
         self._loop_resources.enter_context(closing(source))
         self._loop_resources.enter_context(misuse.watching_optimizers(loop))
