@@ -1,7 +1,10 @@
 """`ElasticStrategy` under plain `python`: against stock Lightning, resumed, and misused."""
 
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning
 import pytest
@@ -124,6 +127,28 @@ def test_the_seed_is_that_of_seed_everything(monkeypatch):
     default, seven = trained(), trained(seed=7)
     monkeypatch.setenv("PL_GLOBAL_SEED", "7")
     assert trained() == seven != default
+
+
+def test_training_step_may_compute_a_metric_and_ask_to_stop():
+    class Stopping(Classifier):
+        def training_step(self, batch, batch_idx):
+            output = super().training_step(batch, batch_idx)
+            self.log("so_far", self.accuracy.compute())
+            self.trainer.should_stop |= batch_idx == 7
+            return output
+
+    trainer = fit(Stopping(), max_time="00:01:00:00")
+    assert trainer.global_step == 2
+    assert 0 < trainer.callback_metrics["so_far"] <= 1
+
+
+def test_the_example_learns_the_digits(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in "PL_GLOBAL_SEED", "PL_SEED_WORKERS":  # so that the example's are undone
+        monkeypatch.setenv(name, "0")
+    script = Path(__file__).parents[2] / "examples" / "lightning_classifier.py"
+    runpy.run_path(str(script), run_name="__main__")
+    assert float(re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out)[-1]) >= 94
 
 
 def test_progress_bars_and_mixed_precision_work(capsys):

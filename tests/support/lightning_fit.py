@@ -153,7 +153,8 @@ class HalfWritten(TorchCheckpointIO):
 def run(settings, directory, *, strategy=None, ckpt_path=None):
     """Fit and test. Return the outcome, which must be equal in all workers, and the trainer."""
     is_random = settings.get("is_random", True)
-    saver = callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=True)
+    last = settings.get("hooks", 0) == 1 or "link"
+    saver = callbacks.ModelCheckpoint(monitor="val_loss", save_top_k=2, save_last=last)
     # It stops when the loss has not risen for this long.
     stopper = callbacks.EarlyStopping(
         "val_loss", mode="max", patience=settings.get("patience", 999)

@@ -1,6 +1,5 @@
 """The training loader, as Lightning sees it and as a source of batches."""
 
-import copy
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -49,6 +48,9 @@ class _Limited(Batches):
     def get(self, epoch: int, index: int) -> Any:
         return self._source.get(epoch, index)
 
+    def hold(self, span: Span) -> None:
+        self._source.hold(span)
+
     def sample(self, span: Span) -> Any:
         return self._source.sample(span)
 
@@ -75,7 +77,6 @@ class TrainingData:
         )
         self._share = StepBatches(self.source, loop)
         self.reads_all = _has_batch_hooks(trainer)
-        self._read: list[Any] = []
         self._expected: tuple[int, int] | None = None
 
     def begin(self, span: Span) -> None:
@@ -83,13 +84,15 @@ class TrainingData:
             return
         if self._expected != (span.epoch, span.first):
             self.source.expect(self._from(span))
-        self._read = [self.source.get(span.epoch, span.first + at) for at in range(span.size)]
+        self.source.hold(span)
+        for index in range(span.first, span.first + span.size):  # in the order of the prefetch
+            self.source.get(span.epoch, index)
         self._expected = _after(span)
 
     def get(self, span: Span, partition: int) -> Any:
         trainer = self._trainer
         if self.reads_all:
-            batch = copy.deepcopy(self._read[partition])
+            batch = self.source.get(span.epoch, span.first + partition)
         else:
             batch = self._share.get(span, partition)
         seed_globals(self._seed, "training batch", span.epoch, span.first + partition)

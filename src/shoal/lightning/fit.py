@@ -14,11 +14,11 @@ from lightning.pytorch.trainer import call
 from shoal.lightning import loggers
 from shoal.lightning.data import TrainingData
 from shoal.lightning.leadership import Leadership
-from shoal.lightning.recording import shadowing
 from shoal.lightning.refusals import check_optimizers
 from shoal.lightning.state import Position, Records, end_restart, state_of
 from shoal.lightning.steps import Stepper
 from shoal.torch import Run
+from shoal.torch.adapters import overriding
 from shoal.torch.data.batches import Span
 from shoal.torch.loop import misuse
 from shoal.torch.loop.gpu_placement import warn_of_wrong_gpu
@@ -71,7 +71,7 @@ class ElasticFit:
                 exists = partial(self._on_leader, "a look for a checkpoint", saver._fs.exists)
                 link = partial(self._on_leader, "a link to a checkpoint", saver._link_checkpoint)
                 methods = {"file_exists": lambda path, _, ask=exists: ask(path)}
-                stack.enter_context(shadowing(saver, _link_checkpoint=link, **methods))
+                stack.enter_context(overriding(saver, _link_checkpoint=link, **methods))
             self._is_over = self._has_ended()
             with loop.opened():
                 while loop.begin_step():

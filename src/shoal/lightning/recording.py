@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric, MetricCollection
 
 from shoal.lightning.refusals import refusal
+from shoal.torch.adapters import overriding
 
 _METHODS = ("forward", "update", "reset", "compute")
 _LOG_OPTIONS = (
@@ -26,20 +27,6 @@ _LOG_OPTIONS = (
 
 # A kind, the name of what it acts on, and plain arguments.
 Event = tuple[str, str, Any]
-
-
-@contextmanager
-def shadowing(target: Any, **attributes: Any) -> Iterator[None]:
-    """Give an object other attributes, or methods, for the block."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 def attributes_of(module: LightningModule) -> dict[str, Any]:
@@ -89,12 +76,15 @@ class Recorder:
         lengths = {name: len(x) for name, x in before.items() if type(x) is list}
         with ExitStack() as stack:
             results = _LogRecorder(events, batch)
-            stack.enter_context(shadowing(trainer.fit_loop.epoch_loop, _results=results))
-            stack.enter_context(shadowing(trainer._logger_connector, _current_fx=None))
+            stack.enter_context(overriding(trainer.fit_loop.epoch_loop, _results=results))
+            stack.enter_context(overriding(trainer._logger_connector, _current_fx=None))
+            stack.enter_context(overriding(trainer, should_stop=trainer.should_stop))
             for path, metric in self._metrics.items():
                 methods = {name: partial(self._intercept, path, name) for name in _METHODS}
-                stack.enter_context(shadowing(metric, **methods))
+                stack.enter_context(overriding(metric, **methods))
             yield events
+            if trainer.should_stop:
+                events.append(("stop", "", None))
         for name, value in before.items():
             if name in lengths and len(value) > lengths[name]:
                 events.append(("extend", name, value[lengths[name] :]))
@@ -114,8 +104,10 @@ class Recorder:
                 hook, value, options = arguments
                 if value is None:
                     value = module.get_submodule(options["metric_attribute"])
-                with shadowing(module, _current_fx_name=hook):
+                with overriding(module, _current_fx_name=hook):
                     LightningModule.log(module, name, value, **options)
+            elif kind == "stop":
+                self._trainer.should_stop = True
             elif kind == "extend":
                 getattr(module, name).extend(arguments)
             else:

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 
-import lightning
 import torch
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from shoal.errors import InvalidArgument
-from shoal.util.notices import warn
 
-_TESTED = "2.6"
 _CALLBACKS = (
     callbacks.BaseFinetuning,
     callbacks.BatchSizeFinder,
@@ -27,14 +24,6 @@ def refusal(what: str, remedy: str = "Leave it out") -> InvalidArgument:
         f"ElasticStrategy does not support {what}. {remedy}, or use another strategy with "
         "shoal.lightning.PreemptionCallback, which saves on notice of preemption."
     )
-
-
-def warn_of_untested_version() -> None:
-    if not lightning.__version__.startswith(f"{_TESTED}."):
-        warn(
-            f"ElasticStrategy was tested with Lightning {_TESTED}, whose loops it drives, and this "
-            f"is {lightning.__version__}. To be safe: pip install 'lightning=={_TESTED}.*'"
-        )
 
 
 def check_trainer(trainer: Trainer) -> None:

@@ -90,7 +90,10 @@ class Stepper:
         outcome = Outcome(self._loop.backward_pass(span.size, "training_step", values))
         with outcome as partitions:
             for partition in partitions:
-                result = self._run_batch(data.get(span, partition), span.first + partition)
+                output, events = self._run_batch(data.get(span, partition), span.first + partition)
+                if output and not data.reads_all:  # no hook would see the rest, such as logits
+                    output = {"loss": output["loss"]}
+                result = output, events
                 values[partition] = plain_copy(result, "what training_step returns or collects")
         outcome.value.gradients.set_grads()  # Lightning has divided each loss
         self._results = [from_plain(value) for value in outcome.value.values]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import lightning
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Trainer
@@ -19,8 +20,8 @@ from shoal.lightning import loggers, refusals
 from shoal.lightning.data import UnreadLoader
 from shoal.lightning.fit import ElasticFit
 from shoal.lightning.leadership import Leadership
-from shoal.lightning.recording import shadowing
 from shoal.torch import Run
+from shoal.torch.adapters import overriding, warn_of_untested_releases
 from shoal.training.worker_environment import worker_environment
 
 
@@ -43,7 +44,7 @@ class ElasticStrategy(SingleDeviceStrategy):
         if "partitions" in options:
             raise InvalidArgument("the partitions are the Trainer's accumulate_grad_batches.")
         Run({}, seed=seed or 0, **options)  # so that a wrong keyword is refused here
-        refusals.warn_of_untested_version()
+        warn_of_untested_releases("ElasticStrategy", {lightning: "2.6"})
         Strategy.__init__(self)
         self._seed, self._options, self._leadership = seed, options, Leadership()
         self.local_rank, self.world_size = 0, 1
@@ -115,10 +116,10 @@ class ElasticStrategy(SingleDeviceStrategy):
         fit = ElasticFit(trainer, leadership, self._options | {"seed": seed})
         data = trainer._data_connector
         with (
-            shadowing(trainer.fit_loop, run=fit.run),
-            shadowing(data, prepare_data=partial(_in_turn, data.prepare_data)),
+            overriding(trainer.fit_loop, run=fit.run),
+            overriding(data, prepare_data=partial(_in_turn, data.prepare_data)),
             # Lightning's handler of SIGTERM would end the script with 0, as though it had finished.
-            shadowing(trainer._signal_connector, register_signal_handlers=lambda: None),
+            overriding(trainer._signal_connector, register_signal_handlers=lambda: None),
         ):
             return function()
 
