@@ -44,6 +44,7 @@ class Generators:
 
 def _seed(generator: Any, seed: int) -> Callable[[], object]:
     """Seed a generator, and return a function that undoes this."""
+    restore: Callable[[], object]
     if isinstance(generator, np.random.Generator):
         bits: Any = generator.bit_generator
         restore = partial(setattr, bits, "state", bits.state)
