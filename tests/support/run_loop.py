@@ -128,6 +128,8 @@ def run(settings, *, is_watched=False):
                 scaler.scale(loss).backward()
                 fault_point("batch", **position)
                 step.log(loss=loss)
+                if settings.get("slow_worker") == trainer.WORKER:
+                    time.sleep(0.5)
             record("update", step=step.number)
             fault_point("update", **position)
             if step.number != 4:

@@ -1,10 +1,10 @@
-"""`Run` keeps its bits with idle workers, empty steps, several loops, a hang and a gang."""
+"""`Run` keeps its bits with idle workers, empty steps, several loops, slowness and a gang."""
 
 import json
 import sys
 
 import pytest
-from support import trainer, training, uneven_loop
+from support import run_loop, trainer, training, uneven_loop
 from support.cli import shoal_run
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
@@ -32,3 +32,11 @@ def test_more_workers_than_partitions_and_a_leader_that_comes_back_after_a_break
 
 def test_a_gang_resumes_its_second_loop(tmp_path):
     check_job(tmp_path, "2", [{"at": "batch", "step": 5, "worker": 1}], checkpoint_every=0)
+
+
+def test_a_slow_leader_gives_its_batches_away(tmp_path):
+    command = sys.executable, run_loop.__file__, json.dumps({"epochs": 5, "slow_worker": 0})
+    run = shoal_run("-n", "2:2", "--", *command, cwd=tmp_path, timeout=280)
+    assert run.code == 0, run
+    assert "worker 0 slows training down" in run.stderr
+    run_loop.check_outcome(tmp_path)
