@@ -22,7 +22,7 @@ from shoal.util.notices import warn
 
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
 # Plain tensors outside the state that got a gradient. An input may, as for a gradient penalty.
-_unlisted_leaves: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_unlisted_leaves: Any = WeakIdKeyDictionary()
 
 
 def check_before_loop(state: RunState) -> None:
