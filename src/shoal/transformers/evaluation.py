@@ -11,12 +11,12 @@ from accelerate.data_loader import DataLoaderStateMixin
 from torch.utils.data import IterableDataset
 from transformers.trainer_pt_utils import find_batch_size
 
+from shoal.torch.adapters import overriding
 from shoal.torch.data.batches import Batches
 from shoal.torch.data.sources import batches_of
 from shoal.torch.loop.loop import plain_copy
 from shoal.torch.seeding import seed_globals
 from shoal.torch.state.state_dict import from_plain
-from shoal.transformers.overriding import overriding
 
 # Like `Loop.map`: takes a task, their count, their name, and `expect=`.
 Share = Callable[..., list[Any]]

@@ -7,19 +7,13 @@ import accelerate
 import transformers
 
 from shoal.errors import InvalidArgument
-from shoal.util.notices import warn
+from shoal.torch import adapters
 
 TESTED = {transformers: "5.27", accelerate: "1.16"}
 
 
 def warn_of_untested_releases() -> None:
-    for library, tested in TESTED.items():
-        name, installed = library.__name__, library.__version__
-        if not installed.startswith(f"{tested}."):
-            warn(
-                f"the elastic Trainer was tested with {name} {tested}, and this is {installed}. "
-                f"If it fails, pip install '{name}=={tested}.*'."
-            )
+    adapters.warn_of_untested_releases("the elastic Trainer", TESTED)
 
 
 def refusal(what: str, reason: str) -> InvalidArgument:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import transformers
 
 from shoal.errors import InvalidArgument
+from shoal.torch.adapters import overriding
 from shoal.torch.loop.loop import Loop
 from shoal.torch.loop.replica import TorchReplica
 from shoal.torch.loop.run import Run
@@ -18,7 +19,6 @@ from shoal.training.worker_environment import worker_environment
 from shoal.transformers import process, support
 from shoal.transformers.evaluation import Evaluation, Share, alone
 from shoal.transformers.leadership import set_process_index, set_process_zero
-from shoal.transformers.overriding import overriding
 from shoal.transformers.training import Training
 
 T = TypeVar("T", bound=transformers.Trainer)

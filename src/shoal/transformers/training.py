@@ -17,6 +17,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import TrainOutput
 
 from shoal.errors import InvalidArgument
+from shoal.torch.adapters import overriding
 from shoal.torch.data.batches import Span
 from shoal.torch.loop.gpu_placement import warn_of_wrong_gpu
 from shoal.torch.loop.loop import Loop, Outcome
@@ -31,7 +32,6 @@ from shoal.transformers import checkpoints
 from shoal.transformers.entries import CallbackMemory, Counters, History, keyed_callbacks
 from shoal.transformers.evaluation import alone, source_of
 from shoal.transformers.leadership import Reports, set_process_zero
-from shoal.transformers.overriding import overriding
 
 _REMEDY = "Change parameters in a callback, such as in on_step_end, where every worker does."
 _STOPS = ("should_training_stop", "should_epoch_stop")
