@@ -71,8 +71,8 @@ BAD_HOSTNAME = """
     import numpy as np, psutil, shoal
     world = shoal.world()
     assert world.allreduce(np.ones(1))[0] == 2
-    ends = {c.laddr.ip for c in psutil.Process().net_connections("tcp")}
-    ends |= {c.raddr.ip for c in psutil.Process().net_connections("tcp") if c.raddr}
+    ours = [c for c in psutil.net_connections("tcp") if c.pid == os.getpid()]
+    ends = {end.ip for c in ours for end in (c.laddr, c.raddr) if end}
     with open(f"rank-{slot}", "w") as file:
         print(os.environ["MASTER_ADDR"], *ends, file=file)
     world.barrier()

@@ -121,9 +121,9 @@ def test_f13_ranks_on_two_nodes_advertise_their_nodes_addresses(up):
         address = "127.0.0.3"
     """)
     rank = """if True:
-        import numpy, psutil, shoal
+        import os, numpy, psutil, shoal
         world = shoal.world()
-        sockets = psutil.Process().net_connections()
+        sockets = [each for each in psutil.net_connections() if each.pid == os.getpid()]
         ends = [end.ip for each in sockets for end in (each.laddr, each.raddr) if end]
         print(world.allreduce(numpy.ones(1))[0], bool({"127.0.0.2", "127.0.0.3"} & set(ends)))
     """

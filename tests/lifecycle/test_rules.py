@@ -207,6 +207,12 @@ def summarize(events):
             id="an exception in a user function is not retried",
         ),
         pytest.param(
+            {"workers": "2:2"},
+            "0 loads, 1 loads, 1 skips, 1 raises, 1 obeys",
+            "1 failed",
+            id="the last words of a worker that is being replaced do not fail the job",
+        ),
+        pytest.param(
             {"time_limit": 10},
             "wait 10, 0 obeys-with-0",
             "0 stopped, job failed",

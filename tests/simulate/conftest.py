@@ -4,7 +4,6 @@ import json
 from textwrap import dedent
 
 import pytest
-from typer.testing import CliRunner
 
 from shoal.cli.app import app
 
@@ -19,7 +18,7 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def simulate(write):
+def simulate(write, capsys):
     """A function that runs `shoal simulate` and returns its JSON, or text if not `as_json`.
 
     The trace and the config may each be a path or the file's content.
@@ -29,8 +28,9 @@ def simulate(write):
         trace = write("trace", trace) if isinstance(trace, str) else trace
         config = write("config.toml", config) if isinstance(config, str) else config
         words = ["simulate", trace, "--config", config, *flags, *["--json"] * as_json]
-        done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-        return json.loads(done.stdout) if as_json else done.stdout
+        code = app(list(map(str, words)), standalone_mode=False)
+        output, errors = capsys.readouterr()
+        assert not code, errors
+        return json.loads(output) if as_json else output
 
     return simulate

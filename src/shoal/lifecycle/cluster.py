@@ -234,6 +234,9 @@ class Cluster:
     def worker_gave_up(self, now: float, worker_id: WorkerId, reason: str, traceback: str) -> None:
         """Fail the job at once: the worker met an error that a restart would meet again."""
         if (found := self.find(worker_id)) and not found[0].is_ending:
+            # One that is being killed as failed is replaced, whatever it says before it dies.
+            if (order := found[1].stopping) and order.outcome is WorkerState.FAILED:
+                return
             workers.give_up(self._at(now), *found, reason, traceback)
 
     def worker_refused(self, now: float, worker_id: WorkerId) -> None:

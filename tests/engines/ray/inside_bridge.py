@@ -82,8 +82,8 @@ def test_training_is_bitwise_identical_when_a_host_is_cut_off_and_returns(tmp_pa
         leader, here = workers[slot], next(w for w in workers if w.node == first)
         peers = {
             connection.raddr.ip
-            for connection in psutil.Process(here.pid).net_connections()
-            if connection.raddr
+            for connection in psutil.net_connections()
+            if connection.pid == here.pid and connection.raddr
         }
         assert addresses[leader.node] in peers - {HEAD}
 
