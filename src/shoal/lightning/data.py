@@ -118,7 +118,7 @@ def _has_batch_hooks(trainer: Trainer) -> bool:
     for hook in "on_train_batch_start", "on_train_batch_end":
         if is_overridden(hook, trainer.lightning_module, LightningModule):
             return True
-        for callback in trainer.callbacks:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
             # These two pass the batch on to a function of the user's.
             passes_on = hasattr(callback, "batch_size_fn") or hook in vars(callback)
             is_stock = getattr(type(callback), hook).__module__.startswith("lightning.")

@@ -85,7 +85,7 @@ class ElasticFit:
         warn_of_wrong_gpu(parameter.device for parameter in state.parameters)
         replica = TorchReplica(state, replace(run._options, shows_bar=False))
         replica.is_exhausted = lambda: self._is_over
-        if not self._trainer.reload_dataloaders_every_n_epochs:
+        if not self._trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
             batches = self._trainer.num_training_batches
             replica.data = "a stream" if batches == float("inf") else f"{batches} batches an epoch"
             replica.sample = lambda: self._data.source.sample(self._next_span())

@@ -27,7 +27,7 @@ class Leadership:
 
     def set_rank(self) -> None:
         """Replace the rank that Lightning has read from RANK, or from a scheduler's variables."""
-        rank_zero_only.rank = int(not self.is_leader)
+        rank_zero_only.rank = int(not self.is_leader)  # type: ignore[attr-defined]
 
     def take(self, is_leader: bool, *, may_write: bool = True) -> None:
         self.is_leader = is_leader

@@ -86,7 +86,7 @@ def histories_of(trainer: Trainer) -> list[CsvHistory]:
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.callbacks if isinstance(callback, ModelCheckpoint)]
+    return [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, ModelCheckpoint)]
 
 
 def destinations(trainer: Trainer) -> dict[str, Any]:

@@ -44,11 +44,11 @@ class _LogRecorder(_ResultCollection):
         super().__init__(training=True)
         self._events, self.batch = events, batch
 
-    def log(self, fx: str, name: str, value: Any, **given: Any) -> None:  # type: ignore[override]
+    def log(self, fx: str, name: str, value: Any, **given: Any) -> None:
         meta = _Metadata(fx, name, reduce_fx=given["reduce_fx"])
         size, is_metric = given["batch_size"], isinstance(value, Metric)
         if size is None and given["on_epoch"] and meta.is_mean_reduction and not is_metric:
-            size = extract_batch_size(self.batch)
+            size = extract_batch_size(self.batch)  # type: ignore[arg-type]
         options = {option: given[option] for option in _LOG_OPTIONS}
         options |= {"reduce_fx": meta.reduce_fx.__name__, "batch_size": size}
         options["logger"] = None if options["logger"] else False  # True warns without a logger

@@ -42,12 +42,12 @@ def _unsupported(trainer: Trainer) -> Iterator[tuple[str, str]]:
         yield "manual optimization", "Write the loop with shoal.torch.Run"
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         yield "training_step(dataloader_iter)", "Take a batch"
-    if trainer._val_check_time_interval is not None:
+    if trainer._val_check_time_interval is not None:  # type: ignore[attr-defined]
         yield "a val_check_interval that is a time", "Give a number of batches"
-    if trainer.reload_dataloaders_every_n_epochs > 1:
+    if trainer.reload_dataloaders_every_n_epochs > 1:  # type: ignore[attr-defined]
         yield "reload_dataloaders_every_n_epochs above 1", "Set it to 1"
     if isinstance(trainer.strategy._checkpoint_io, AsyncCheckpointIO):
         yield "AsyncCheckpointIO, whose save a new leader could not finish", "Leave it out"
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, _CALLBACKS):
             yield f"the callback {type(callback).__name__}", "Leave it out"

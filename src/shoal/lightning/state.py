@@ -48,7 +48,7 @@ def state_of(trainer: Trainer) -> dict[str, Any]:
         state["scaler"] = scaler
     if trainer.datamodule is not None and trainer.datamodule.state_dict():  # type: ignore[attr-defined]
         state["datamodule"] = trainer.datamodule  # type: ignore[attr-defined]
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, ModelCheckpoint | Timer):
             continue
         if type(callback).state_dict.__qualname__ != "Callback.state_dict":
@@ -69,7 +69,7 @@ class Position(Entry):
     def capture(self, watched: list[torch.Tensor]) -> Export:
         fit = self._trainer.fit_loop
         validation = fit.epoch_loop.val_loop
-        plain = {
+        plain: dict[str, Any] = {
             "loops": _Loop.state_dict(fit),
             "should_stop": bool(self._trainer.should_stop),
             "has_validated": validation._has_run,
@@ -112,7 +112,8 @@ class Records(Entry):
         self.destinations: dict[str, Any] | None = None
         self._trainer, self._module = trainer, trainer.lightning_module
         self._metrics = {p: x for p, x in self._module.named_modules() if isinstance(x, Metric)}
-        self._timers = [callback for callback in trainer.callbacks if isinstance(callback, Timer)]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        self._timers = [callback for callback in callbacks if isinstance(callback, Timer)]
         self._first = {name: _copied(x) for name, x in attributes_of(self._module).items()}
 
     def capture(self, watched: list[torch.Tensor]) -> Export:
