@@ -25,6 +25,9 @@ EXAMPLES = {
     "time_limit": ("--time-limit 2m", 120),
     "env": ("--env A=b=c --env B=", {"A": "b=c", "B": ""}),
     "max_restarts": ("--max-restarts 5", 5),
+    "on_time_limit": ("--on-time-limit=requeue", "requeue"),
+    "grace": ("--grace=2m", 120),
+    "notice_signal": ("--notice-signal=USR1", 10),
     "no_local_rank": ("--no-local-rank", True),
 }
 

@@ -10,15 +10,17 @@ from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
 from shoal.resources import Resources
-from shoal.util.units import format_size
+from shoal.util.units import format_duration, format_size
 
 MAX_WORKERS = 10_000
 MAX_WORKER_RESOURCES = Resources.of(cpus=100_000, memory=1 << 50, gpus=1024)
 MAX_NAME_LENGTH = 200
 MAX_COMMAND_BYTES = 2 << 20
 MAX_PRIORITY = 1_000_000
+MAX_GRACE = 7 * 86400.0
 MAX_SHIPPED_BYTES = 512 << 20
 MAX_SHIPPED_FILES = 100_000
+_CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
 class Mode(StrEnum):
@@ -31,6 +33,13 @@ class Mode(StrEnum):
     GANG = "gang"
     ELASTIC = "elastic"
     INDEPENDENT = "independent"
+
+
+class OnTimeLimit(StrEnum):
+    """What happens to a job that reaches its time limit."""
+
+    FAIL = "fail"
+    REQUEUE = "requeue"  # with a fresh limit, after notice one grace before the limit
 
 
 class JobState(StrEnum):
@@ -88,10 +97,16 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     explicit_variables: tuple[str, ...] = field(name="explicit_variables", default=())
     umask: int | None = field(name="umask", default=None)  # None leaves the node's own
     no_local_rank: bool = field(name="no_local_rank", default=False)
+    # Seconds from the notice to SIGKILL. None leaves it to the cluster.
+    grace: float | None = field(name="grace", default=None)
+    # A signal that each worker's main process is sent with the notice.
+    notice_signal: int | None = field(name="notice_signal", default=None)
+    on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
 
     def __post_init__(self) -> None:
         self._check_command()
         self._check_workers()
+        self._check_stopping()
         if self.resources.millicpus < 1:
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
         if min(self.resources) < 0:
@@ -102,8 +117,6 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             )
         if self.max_restarts < 0:
             raise InvalidArgument(f"--max-restarts must be 0 or more, not {self.max_restarts}.")
-        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
-            raise InvalidArgument("--time-limit must be above zero. Leave it out for no limit.")
         if abs(self.priority) > MAX_PRIORITY:
             raise InvalidArgument(f"--priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
         if self.bundle is not None and not re.fullmatch("[0-9a-f]{64}", self.bundle):
@@ -130,6 +143,17 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             )
         if not os.path.isabs(self.directory):
             raise InvalidArgument(f"the directory {self.directory!r} must be an absolute path.")
+
+    def _check_stopping(self) -> None:
+        if self.time_limit is not None and not 0 < self.time_limit < math.inf:
+            raise InvalidArgument("--time-limit must be above zero. Leave it out for no limit.")
+        if self.grace is not None and not 0 <= self.grace <= MAX_GRACE:
+            raise InvalidArgument(f"--grace must be from 0 to {format_duration(MAX_GRACE)}.")
+        if self.notice_signal is not None and self.notice_signal not in _CATCHABLE_SIGNALS:
+            raise InvalidArgument(
+                "--notice-signal must be a signal that a program can catch, such as USR1, "
+                f"not signal {self.notice_signal}."
+            )
 
     def _check_workers(self) -> None:
         low, high = self.min_workers, self.max_workers

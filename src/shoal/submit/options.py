@@ -5,13 +5,14 @@ keyword of the same name.
 """
 
 import re
+import signal
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from shoal.errors import InvalidArgument
-from shoal.records.jobs import Mode
+from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.util.units import parse_duration, parse_size
 
 
@@ -60,6 +61,27 @@ def _parse_mode(mode: str | None) -> Mode | None:
         raise InvalidArgument(f"--mode is one of {', '.join(Mode)}, not {mode!r}.") from None
 
 
+def _parse_on_time_limit(action: str | None) -> OnTimeLimit:
+    try:
+        return OnTimeLimit(action.lower()) if action else OnTimeLimit.FAIL
+    except ValueError:
+        raise InvalidArgument(f"--on-time-limit is fail or requeue, not {action!r}.") from None
+
+
+def _parse_signal(given: int | str | None) -> int | None:
+    """Return the number of a signal that is given as in `USR1`, `SIGUSR1` or `10`."""
+    if given is None:
+        return None
+    if not isinstance(given, str) or re.fullmatch("[0-9]{1,9}", given):
+        return int(given)
+    try:
+        return signal.Signals["SIG" + given.upper().removeprefix("SIG")].value
+    except KeyError:
+        raise InvalidArgument(
+            f"--notice-signal takes a signal's name or number, as in USR1, not {given!r}."
+        ) from None
+
+
 def _parse_env_flags(settings: list[str] | None) -> dict[str, str]:
     variables = {}
     for text in settings or []:
@@ -94,6 +116,20 @@ JOB_OPTIONS = (
     JobOption("priority", int, 0, "N", "Higher goes first in its queue."),
     JobOption("name", str, "", "TEXT", "A name to know the job by."),
     JobOption("time_limit", str, None, "TIME", "As 90s or 1h30m.", parse=_if_text(parse_duration)),
+    JobOption(
+        "on_time_limit",
+        str,
+        "fail",
+        "ACTION",
+        "fail (default) or requeue.",
+        parse=_parse_on_time_limit,
+    ),
+    JobOption(
+        "grace", str, None, "TIME", "From the notice to SIGKILL.", parse=_if_text(parse_duration)
+    ),
+    JobOption(
+        "notice_signal", str, None, "SIG", "Also send the notice as this.", parse=_parse_signal
+    ),
     JobOption("env", list[str], None, "K=V", "Set a variable; repeat.", from_flag=_parse_env_flags),
     JobOption("max_restarts", int, None, "K", "For any one worker: 3 if elastic, else 0."),
     JobOption("no_local_rank", bool, False, None, "For commands that launch their own ranks."),
