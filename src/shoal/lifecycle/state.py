@@ -115,6 +115,18 @@ class MembershipState(Struct, kw_only=True, omit_defaults=True):
     def call(self) -> int:
         return len(self.leaders)
 
+    def for_resumed_job(self) -> "MembershipState":
+        """Return the state in which a new job goes on from this one's checkpoints.
+
+        Slot 0 leads the committed calls, since the new job may have fewer workers.
+        """
+        return MembershipState(
+            leaders=[0] * self.call,
+            generation=self.generation,
+            broken=self.generation,
+            saved=self.saved,
+        )
+
 
 class RecoveryStats(Struct, kw_only=True, omit_defaults=True):
     """Counters of the training iterations that a job repeated, and its size over time.
@@ -182,6 +194,8 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     reason: str = field(name="reason", default="")
     failure: Failure | None = field(name="failure", default=None)
     teardown: Teardown | None = field(name="teardown", default=None)
+    # It fails, or has failed, because it reached its time limit.
+    timed_out: bool = field(name="timed_out", default=False)
     # Since when it has held fewer workers than it needs.
     short_since: float | None = field(name="short_since", default=None)
     port: int | None = field(name="port", default=None)
@@ -226,6 +240,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
             AfterTeardown.FAIL,
             AfterTeardown.CANCEL,
         )
+
+    @property
+    def is_resumable(self) -> bool:
+        """Whether the job failed at its time limit with a checkpoint, which is then kept."""
+        return self.timed_out and (self.group.saved is not None or self.group.call > 0)
 
     def pending(self) -> list[Worker]:
         return [worker for worker in self.holding.values() if worker.state is _PENDING]
