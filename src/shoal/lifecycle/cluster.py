@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from shoal.lifecycle import eviction, generations, jobs, losses, recovery_stats, workers
+from shoal.lifecycle import eviction, generations, jobs, losses, notice, recovery_stats, workers
 from shoal.lifecycle.effects import (
     AdoptWorker,
     Effects,
@@ -18,6 +18,7 @@ from shoal.lifecycle.state import AfterTeardown, Job, LastStart, Worker
 from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.nodes import NodeSpec
+from shoal.records.notice import Caller
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler import Allocation, Policy, Scheduler, Victim
 
@@ -41,6 +42,7 @@ class Cluster:
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
+        self._draining: set[str] = set()
 
     def advance(self, now: float) -> Effects:
         """Fire due timers, schedule and preempt, and return all effects since the last call."""
@@ -105,7 +107,9 @@ class Cluster:
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
         if job := self.jobs.get(job_id):
-            order = workers.StopOrder(WorkerState.STOPPED, reason, grace=grace)
+            order = workers.StopOrder(
+                WorkerState.STOPPED, reason, grace=grace, gently=True, interrupts_training=True
+            )
             workers.tear_down(self._at(now), job, AfterTeardown.CANCEL, reason, order)
 
     # Nodes
@@ -113,16 +117,19 @@ class Cluster:
     def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:
         """Add or update a node. `taken` is what programs outside shoal use on it."""
         self.scheduler.set_node(spec, usable, taken)
+        if usable:
+            self._draining.discard(spec.name)
 
     def remove_node(self, node: str) -> None:
         """Remove a node on which no worker is placed."""
         self.scheduler.remove_node(node)
 
     def evict(self, now: float, node: str, *, force: bool = False) -> None:
-        """Evict the workers of elastic jobs from a draining node, or with `force` of all jobs."""
+        """Evict from a draining node the workers that lose nothing by it, or with `force` all."""
+        self._draining.add(node)
         evicted: dict[str, list[Worker]] = {}
         for job, worker in self._workers_on(node):
-            if force or job.spec.mode is Mode.ELASTIC:
+            if force or job.spec.mode is Mode.ELASTIC or worker.heeds_notice:
                 evicted.setdefault(job.id, []).append(worker)
         reason = f"had to leave node {node}, which is being drained"
         for job_id, its_workers in evicted.items():
@@ -238,6 +245,28 @@ class Cluster:
             if (order := found[1].stopping) and order.outcome is WorkerState.FAILED:
                 return
             workers.give_up(self._at(now), *found, reason, traceback)
+
+    def worker_called(self, now: float, worker_id: WorkerId, caller: Caller) -> None:
+        """Record the report of a worker's process that calls `should_stop()` or `requeue()`."""
+        if found := self.find(worker_id):
+            is_first = not found[1].heeds_notice
+            notice.record_caller(self._at(now), *found, caller)
+            if is_first and found[1].node in self._draining:
+                self.evict(now, found[1].node)
+
+    def agree_to_stop(
+        self, now: float, job_id: str, callers: notice.Callers, listening_since: float
+    ) -> float:
+        """Settle the call at which a job's workers stop, as far as `callers` allow.
+
+        Returns when to try again, unless they report something first.
+        """
+        return notice.agree(self._at(now), self.jobs[job_id], callers, listening_since)
+
+    def worker_left(self, now: float, worker_id: WorkerId) -> None:
+        """Stop what remains of a worker whose processes have ended by `requeue()`."""
+        if (found := self.find(worker_id)) and found[1].stopping:
+            workers.skip_grace(self._at(now), *found)
 
     def worker_refused(self, now: float, worker_id: WorkerId) -> None:
         """Record that a given-up worker was told so. Whatever its exit code, it did not finish."""

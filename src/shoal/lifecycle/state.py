@@ -32,6 +32,7 @@ class Stopping(Struct, frozen=True):
     kill_at: float = field(name="kill_at")
     gently: bool = field(name="gently", default=False)  # asked to leave between iterations
     for_job: str | None = field(name="for_job", default=None)  # the job that preempted it
+    noticed_at: float | None = field(name="noticed_at", default=None)  # when it was given notice
 
 
 class LastStart(StrEnum):
@@ -64,6 +65,12 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     late: bool = field(name="late", default=False)
     admitted: bool = field(name="admitted", default=False)  # to a generation of the current call
     last_start: LastStart | None = field(name="last_start", default=None)
+    # Its running attempt has called `should_stop()` or `requeue()`.
+    heeds_notice: bool = field(name="heeds_notice", default=False)
+    # The call of `should_stop()` from which on it returns True, once that is agreed.
+    stop_at_call: int | None = field(name="stop_at_call", default=None)
+    # It has had True from `should_stop()`, or called `requeue()`, so an exit 0 is no success.
+    is_unfinished: bool = field(name="is_unfinished", default=False)
 
     @property
     def attempt(self) -> int:
@@ -245,6 +252,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     def is_resumable(self) -> bool:
         """Whether the job failed at its time limit with a checkpoint, which is then kept."""
         return self.timed_out and (self.group.saved is not None or self.group.call > 0)
+
+    @property
+    def heeds_notice(self) -> bool:
+        """Whether some live worker has called `should_stop()`."""
+        return any(worker.heeds_notice for worker in self.holding.values())
 
     def pending(self) -> list[Worker]:
         return [worker for worker in self.holding.values() if worker.state is _PENDING]

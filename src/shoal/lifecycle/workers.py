@@ -26,12 +26,16 @@ _ERROR_OUTPUT_DELAY = 0.5
 _HEALTHY_AFTER = 2.0
 # A lost node's workers are killed as its agent dies. Replacements keep clear of that moment.
 _RESTART_DELAY_AFTER_LOSS = 0.25
+# A worker that heeds a notice gets SIGTERM for the last tenth of its grace, and at most this long.
+_LAST_WARNING = 2.0
 
 
 class StopOrder(Struct, frozen=True):
     """A request to stop a worker. `outcome` is the state that the worker is recorded in.
 
-    `gently` asks a training worker to leave between two iterations, in place of SIGTERM.
+    `gently` gives notice first. A worker that calls `should_stop()`, or with `is_patient` any
+    worker, then gets SIGTERM only near the end of its grace. A training worker is asked to leave
+    between two iterations in place of SIGTERM, unless the order `interrupts_training`.
     """
 
     outcome: WorkerState
@@ -40,6 +44,8 @@ class StopOrder(Struct, frozen=True):
     grace: float | None = None
     gently: bool = False
     for_job: str | None = None
+    is_patient: bool = False
+    interrupts_training: bool = False
 
 
 def place(
@@ -90,15 +96,36 @@ def stop(transition: Transition, job: Job, worker: Worker, order: StopOrder) -> 
                 release(transition, job, worker)
         return
     kill_at = transition.now + (transition.settings.grace if order.grace is None else order.grace)
-    gently = order.gently and worker.admitted
-    term_at = kill_at if gently else min(transition.now + order.term_in, kill_at)
-    stopping = Stopping(order.outcome, order.reason, term_at, kill_at, gently, order.for_job)
+    stopping = _stopping(transition.now, kill_at, worker, order)
     if earlier := worker.stopping:
-        term_at, kill_at = min(earlier.term_at, term_at), min(earlier.kill_at, kill_at)
+        term_at, kill_at = min(earlier.term_at, stopping.term_at), min(earlier.kill_at, kill_at)
         stopping = replace(earlier, term_at=term_at, kill_at=kill_at)
+    elif order.gently and worker.heeds_notice:
+        transition.record(job, "worker_notified", order.reason, worker)
     if stopping != earlier:
         worker.stopping = stopping
         transition.effects.actions.append(stop_action(job, worker, stopping))
+
+
+def _stopping(now: float, kill_at: float, worker: Worker, order: StopOrder) -> Stopping:
+    """Return how a worker is stopped: whether it has notice, and when its SIGTERM is due."""
+    heeds = order.gently and (worker.heeds_notice or order.is_patient)
+    leaves = order.gently and worker.admitted and (heeds or not order.interrupts_training)
+    if leaves:
+        term_at = kill_at
+    elif heeds:
+        term_at = kill_at - min((kill_at - now) / 10, _LAST_WARNING)
+    else:
+        term_at = min(now + order.term_in, kill_at)
+    return Stopping(
+        order.outcome,
+        order.reason,
+        term_at,
+        kill_at,
+        gently=leaves or heeds,
+        for_job=order.for_job,
+        noticed_at=now if order.gently else None,
+    )
 
 
 def skip_grace(transition: Transition, job: Job, worker: Worker) -> None:
@@ -136,7 +163,10 @@ def tear_down(
         job.teardown = Teardown(then, reason, order.for_job)
     transition.touch(job)
     for worker in list(job.holding.values()):
-        stop(transition, job, worker, order)
+        # What befalls one worker does not cut another's save short.
+        may_be_saving = worker.stopping and worker.stopping.gently and not worker.admitted
+        if order.gently or not may_be_saving:
+            stop(transition, job, worker, order)
 
 
 def give_up(transition: Transition, job: Job, worker: Worker, reason: str, traceback: str) -> None:
@@ -173,7 +203,7 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
         order = None  # nothing shows that the order was carried out
     if ending.code == 0 and generations.is_inside_call(job, worker):
         ending = replace(ending, reason="exited with code 0 in the middle of its training")
-    if is_success(ending):
+    if is_success(ending) and not (order and worker.is_unfinished):
         worker.state, reason = WorkerState.SUCCEEDED, ""
         if job.spec.mode is Mode.GANG:
             worker.last_start = LastStart.SUCCEEDED
@@ -185,6 +215,7 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
     transition.record(job, f"worker_{worker.state}", reason, worker, ending)
     generations.depart(job, worker)
     worker.stopping, worker.presence = None, Presence()
+    worker.heeds_notice, worker.stop_at_call, worker.is_unfinished = False, None, False
 
     if worker.state is WorkerState.FAILED and job.teardown is None:
         _failed(transition, job, worker, ending, reason)
@@ -194,8 +225,8 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
             tear_down(transition, job, AfterTeardown.REQUEUE, f"worker {worker.slot} {reason}")
     if job.spec.mode is not Mode.GANG and worker.state is not WorkerState.PENDING:
         release(transition, job, worker)
-        was_evicted = worker.state in (WorkerState.LOST, WorkerState.PREEMPTED)
-        if was_evicted and not job.holding and job.teardown is None:
+        must_run_again = worker.state not in (WorkerState.SUCCEEDED, WorkerState.FAILED)
+        if must_run_again and not job.holding and job.teardown is None:
             job.teardown = Teardown(AfterTeardown.REQUEUE, f"worker {worker.slot} {reason}")
 
 
@@ -204,7 +235,7 @@ def _failed(transition: Transition, job: Job, worker: Worker, ending: Exit, how:
     worker.failures += 1
     reason = f"worker {worker.slot} {how}"
     if worker.failures <= limit and not ending.never_started:
-        _schedule_restart(transition, worker)
+        schedule_restart(transition, worker)
         if job.spec.mode is Mode.GANG:
             _after_failure(transition, job, AfterTeardown.RESTART, reason)
         else:
@@ -235,8 +266,8 @@ def _after_failure(transition: Transition, job: Job, then: AfterTeardown, reason
     )
 
 
-def _schedule_restart(transition: Transition, worker: Worker) -> None:
-    """Set a failed worker's next start, with exponential backoff if it is in a crash loop."""
+def schedule_restart(transition: Transition, worker: Worker) -> None:
+    """Set a worker's next start, with exponential backoff if it keeps ending as it begins."""
     was_quick = transition.now - worker.start_at < _HEALTHY_AFTER
     worker.quick_failures = min(worker.quick_failures + 1, 10) if was_quick else 0
     backoff = ExponentialBackoff(initial=0.05, maximum=10.0, multiplier=2.0, jitter=0.0)

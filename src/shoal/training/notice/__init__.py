@@ -1,0 +1,1 @@
+"""`shoal.should_stop()` and `shoal.requeue()`, which import neither NumPy nor torch."""
