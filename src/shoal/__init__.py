@@ -13,8 +13,19 @@ if TYPE_CHECKING:
     from shoal.training.context import current
     from shoal.training.gang import world
     from shoal.training.iterate import Done, Result, iterate
+    from shoal.training.notice.stopping import requeue, should_stop
 
-__all__ = ["Client", "Done", "Result", "ShoalError", "current", "iterate", "world"]
+__all__ = [
+    "Client",
+    "Done",
+    "Result",
+    "ShoalError",
+    "current",
+    "iterate",
+    "requeue",
+    "should_stop",
+    "world",
+]
 
 _MODULES = {
     "Client": "shoal.client",
@@ -22,6 +33,8 @@ _MODULES = {
     "Result": "shoal.training.iterate",
     "current": "shoal.training.context",
     "iterate": "shoal.training.iterate",
+    "requeue": "shoal.training.notice.stopping",
+    "should_stop": "shoal.training.notice.stopping",
     "world": "shoal.training.gang",
 }
 # Each needs an extra, so they are not in `__all__`, where `import *` and `help` would load them.

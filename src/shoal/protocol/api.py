@@ -80,12 +80,14 @@ class Amount(Struct, frozen=True):
 class Leaving(Struct, frozen=True):
     """Why a worker has been told to stop, and when it will be killed.
 
-    It is a victim of preemption if `for_job` is set.
+    It is a victim of preemption if `for_job` is set. With `has_notice`, it calls `should_stop()`,
+    and has been given notice.
     """
 
     reason: str
     for_job: str | None
     kill_at: float
+    has_notice: bool = False
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):

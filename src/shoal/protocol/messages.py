@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
+from shoal.records.notice import Caller, Notice
 
 VERSION = 2
 HEARTBEAT_INTERVAL = 1.0
@@ -186,6 +187,12 @@ class PresenceReport(Message, frozen=True, tag="Present"):
     presence: Presence
 
 
+class CallerReport(Message, frozen=True, tag="CallerReport"):
+    """The state of a process that calls `should_stop()`. `NoticeUpdate`s come in return."""
+
+    caller: Caller
+
+
 class ProgressReport(Message, frozen=True, tag="Advanced"):
     """A worker's report of how far its job's training has come."""
 
@@ -257,6 +264,13 @@ class ViewUpdate(Message, frozen=True, tag="Announce"):
     heard: int
 
 
+class NoticeUpdate(Message, frozen=True, tag="NoticeUpdate"):
+    """The controller's update to a caller of `should_stop()`, and the last report that it heard."""
+
+    notice: Notice
+    heard: Caller
+
+
 class Download(Message, frozen=True, tag="Save"):
     """The header of a file that the controller sends. `size` bytes follow in `FileChunk`s.
 
@@ -283,5 +297,6 @@ AnyMessage = (
     | Launch | Adopt | Stop | ReadLogs | DeleteJobFiles | ExitWhenIdle
     | Subscribe | PresenceReport | ProgressReport | WorkerHeartbeat | Hung | Fatal
     | PutCheckpoint | GetCheckpoint | GetBundle | FileChunk
+    | CallerReport | NoticeUpdate
     | ViewUpdate | Download | Accepted | Failed
 )  # fmt: skip
