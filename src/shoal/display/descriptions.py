@@ -80,6 +80,8 @@ def worker_note(worker: WorkerStatus) -> str:
     if (leaving := worker.leaving) is None:
         return f"GPU {','.join(worker.gpus)}" if worker.gpus else ""
     cause = f"marked as a victim for job {leaving.for_job}" if leaving.for_job else leaving.reason
+    if leaving.has_notice:
+        cause += "; it has been given notice"
     return f"{cause}; it is killed in {until(leaving.kill_at)} unless it has left"
 
 

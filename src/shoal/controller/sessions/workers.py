@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
+from shoal.controller.sessions.notices import NoticeSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.checkpoints import CheckpointStore, send_file
 from shoal.controller.storage.committer import Committer
@@ -30,7 +31,7 @@ class _Subscriber:
 
 
 class WorkerSessions:
-    """Serves workers' requests: membership updates, checkpoints, shipped code and fatal errors."""
+    """Serves workers' requests: membership, notice, checkpoints, shipped code and fatal errors."""
 
     def __init__(
         self,
@@ -46,6 +47,7 @@ class WorkerSessions:
         self._liveness_monitor = liveness_monitor
         self._subscribers: dict[str, dict[WorkerId, _Subscriber]] = {}
         self._newly_subscribed: set[str] = set()
+        self._notices = NoticeSessions(committer, self._refuse)
         committer.listeners.append(self._send_views)
 
     async def serve(self, worker: WorkerId, stream: MessageStream) -> None:
@@ -58,6 +60,8 @@ class WorkerSessions:
         match message:
             case messages.Subscribe():
                 await self._subscribe(worker, stream)
+            case messages.CallerReport():
+                await self._notices.serve(worker, message, stream)
             case messages.PutCheckpoint():
                 await self._checkpoints.receive(worker, message, stream)
             case messages.GetCheckpoint(call):
