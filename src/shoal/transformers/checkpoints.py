@@ -51,7 +51,7 @@ def to_resume(wanted: Any, output_dir: str) -> str | None:
     else:
         folders = sort_checkpoints(str(Path(wanted).parent))
         if (wanted := str(Path(wanted))) not in folders:
-            return wanted
+            return str(wanted)
         folders = folders[: folders.index(wanted) + 1]
     for folder in reversed(folders):
         if _is_complete(folder):

@@ -98,7 +98,7 @@ class Evaluation:
         trainer, model = self._trainer, self._trainer.model
         inputs = trainer._prepare_input(source.get(0, first + index))
         seed_globals(trainer.args.seed, "prediction", first + index)
-        size = find_batch_size(inputs)
+        size = find_batch_size(inputs)  # type: ignore[no-untyped-call]
         # Seq2SeqTrainer's first batch changes this, and each worker has another first batch.
         config = getattr(model, "generation_config", None)
         with overriding(config, **copy.deepcopy(vars(config))) if config else nullcontext():

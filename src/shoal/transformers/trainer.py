@@ -127,7 +127,7 @@ def elastic(cls: type[T]) -> type[T]:
             f"elastic takes a subclass of transformers.Trainer, not {cls!r:.80}. Call it on the "
             "class: elastic(SFTTrainer)(model, ...)."
         )
-    made: type[T] = _elastic(cls)
+    made: type[T] = _elastic(cls)  # type: ignore[arg-type]
     return made
 
 
@@ -143,5 +143,5 @@ def _elastic(cls: Any) -> Any:
     return type(cls.__name__, (cls, Trainer), {"__doc__": cls.__doc__, "__module__": __name__})
 
 
-class Seq2SeqTrainer(transformers.Seq2SeqTrainer, Trainer):  # type: ignore[misc]
+class Seq2SeqTrainer(transformers.Seq2SeqTrainer, Trainer):
     """Hugging Face's `Seq2SeqTrainer`, elastic as `Trainer` is. The workers share generation."""

@@ -255,7 +255,8 @@ class Training:
         if not first:
             self._fire("on_epoch_begin")
         # These make the stock loop begin at that batch, as though it resumed.
-        place = {"epoch": epoch, "epochs_trained": epoch, "steps_trained_in_current_epoch": first}
+        place: dict[str, Any] = {"epoch": epoch, "epochs_trained": epoch}
+        place["steps_trained_in_current_epoch"] = first
         place["resume_from_checkpoint"] = "" if first else None
         with (
             overriding(self._args, ignore_data_skip=False),
