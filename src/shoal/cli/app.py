@@ -34,6 +34,7 @@ app.command(context_settings=_TAKES_A_COMMAND)(run.run)
 app.command(context_settings=_TAKES_A_COMMAND)(jobs.submit)
 for command in (jobs.jobs, jobs.status, jobs.why, jobs.events, jobs.logs, jobs.wait, jobs.cancel):
     app.command()(command)
+app.command()(jobs.signal)
 for subcommand in (
     up.up,
     up.reload,

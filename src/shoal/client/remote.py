@@ -37,6 +37,9 @@ class RemoteJobs:
     def cancel(self, job: str, grace: float | None = None) -> None:
         self._call("POST", f"{api_path(job)}/cancel", None, query={"grace": grace})
 
+    def send_signal(self, job: str, number: int) -> None:
+        self._call("POST", f"{api_path(job)}/signal", None, query={"number": number})
+
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         request = Watch(after, logs, wait)
         news: News = self._call("POST", f"{api_path(job)}/watch", News, body=request, retry=True)

@@ -88,6 +88,9 @@ class EmbeddedController:
     def cancel(self, job: str, grace: float | None = None) -> None:
         _call(self._loop, self._jobs.cancel(self._caller, job, grace))
 
+    def send_signal(self, job: str, number: int) -> None:
+        _call(self._loop, self._jobs.send_signal(self._caller, job, number))
+
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         news = _call(self._loop, self._jobs.watch(self._caller, job, after, logs, wait))
         committer = self._controller.committer

@@ -6,7 +6,15 @@ job's, and `generations.py` decides which workers train together.
 """
 
 from shoal.lifecycle.cluster import Cluster
-from shoal.lifecycle.effects import Action, AdoptWorker, Effects, Settings, StartWorker, StopWorker
+from shoal.lifecycle.effects import (
+    Action,
+    AdoptWorker,
+    Effects,
+    Settings,
+    SignalWorker,
+    StartWorker,
+    StopWorker,
+)
 from shoal.lifecycle.state import Job, Worker
 from shoal.lifecycle.usage import Charge, Reading
 
@@ -19,6 +27,7 @@ __all__ = [
     "Job",
     "Reading",
     "Settings",
+    "SignalWorker",
     "StartWorker",
     "StopWorker",
     "Worker",

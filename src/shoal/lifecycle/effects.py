@@ -42,9 +42,18 @@ class StopWorker(Struct, frozen=True):
     worker: WorkerId
     term_at: float
     kill_at: float
+    notice_signal: int | None = None  # for its main process, at once
 
 
-Action = StartWorker | AdoptWorker | StopWorker
+class SignalWorker(Struct, frozen=True):
+    """An order to a node's agent to send a signal to a worker's main process."""
+
+    node: str
+    worker: WorkerId
+    number: int
+
+
+Action = StartWorker | AdoptWorker | StopWorker | SignalWorker
 
 
 @dataclass

@@ -83,7 +83,8 @@ class NodeAgent:
 
     async def _serve_connection(self, controller: MessageStream) -> None:
         self._controller, self._idle_timeout = controller, _IDLE_TIMEOUT
-        self._send(messages.Inventory(os.getpid(), self._workers.running, self._files.last_job()))
+        running, last_job = self._workers.running, self._files.last_job()
+        self._send(messages.Inventory(os.getpid(), running, last_job, takes_signals=True))
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             while True:
@@ -108,6 +109,8 @@ class NodeAgent:
                 self._workers.report(worker)
             case messages.Stop():
                 self._workers.stop(message)
+            case messages.Signal():
+                self._workers.send_signal(message)
             case messages.ReadLogs():
                 self._read_logs(message)
             case messages.DeleteJobFiles(last, kept):

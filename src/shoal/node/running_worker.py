@@ -17,7 +17,7 @@ from shoal.node.fork_client import ForkClient
 from shoal.node.supervisor import KILL_TIMEOUT, UNKILLABLE
 from shoal.protocol import environment
 from shoal.protocol.framing import expect
-from shoal.protocol.messages import Launch, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Signal, Stop, WorkerReport
 from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import Exit, WorkerId
 
@@ -38,6 +38,7 @@ class RunningWorker:
         self._supervisor: MessageStream | None = None
         self._timer: freezes.FreezeTimer | None = None
         self._term_at = self._kill_at = math.inf
+        self._notice_signal: int | None = None
         self._start_within = math.inf
         self._overdue_for = 0.0
         self._is_abandoned = self._was_woken = False
@@ -58,7 +59,7 @@ class RunningWorker:
         with closing(supervisor):
             if self._is_abandoned:
                 return self._ended(Exit(lost=True, reason="ended with its node's agent"))
-            if self._term_at <= time.monotonic():
+            if self._term_at <= time.monotonic() or self._notice_signal is not None:
                 return self._ended(Exit(never_started=True, reason="was stopped before it began"))
             self._supervisor, self._timer = supervisor, freezes.FreezeTimer(pid)
             # A download may wait for the controller, and a stop order interrupts it.
@@ -83,7 +84,12 @@ class RunningWorker:
         now = time.monotonic()
         self._term_at = min(self._term_at, now + stop.term_in)
         self._kill_at = min(self._kill_at, now + stop.kill_in)
+        self._notice_signal = self._notice_signal or stop.notice_signal
         self._send_stop()
+
+    def send_signal(self, order: Signal) -> None:
+        if self._supervisor is not None and self.report.pid is not None and not self._is_abandoned:
+            self._supervisor.send(order)
 
     def abandon(self) -> None:
         """Have the worker killed at once and counted as lost, because the agent is stopping."""
@@ -114,9 +120,8 @@ class RunningWorker:
     def _send_stop(self) -> None:
         if self._supervisor is not None and self._kill_at < math.inf and not self._is_abandoned:
             now = time.monotonic()
-            self._supervisor.send(
-                Stop(self.report.worker, self._term_at - now, self._kill_at - now)
-            )
+            term_in, kill_in = self._term_at - now, self._kill_at - now
+            self._supervisor.send(Stop(self.report.worker, term_in, kill_in, self._notice_signal))
 
     async def _kill_supervisor(self, pid: int) -> Exit:
         """Kill a stuck supervisor after all of its worker's processes, and return the exit."""

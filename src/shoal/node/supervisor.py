@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 
 from shoal.errors import PeerLost, ShoalError
-from shoal.node import bundles, freezes, limits, memory, processes
+from shoal.node import bundles, freezes, limits, memory, processes, signalling
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
 from shoal.node.worker_variables import final_variables
@@ -22,7 +22,7 @@ from shoal.protocol.blocking import Channel
 from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
 from shoal.protocol.handshake import write_private
-from shoal.protocol.messages import Launch, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Signal, Stop, WorkerReport
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
 
@@ -30,6 +30,9 @@ _MEMORY_INTERVAL = 0.25
 _KILL_INTERVAL = 0.02
 # After a clean exit, helpers such as a `tee` get this long to write what they still hold.
 _LINGER = 0.5
+# After the programs that had SIGTERM exit, what is left gets one or two of these to end by itself.
+_ROUND_INTERVAL = 0.25
+_ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _READ_BYTES = 1 << 16
 # Enough to empty any pipe. A process that could not be killed may go on filling it.
 _LAST_READS = 1024
@@ -99,7 +102,10 @@ class _Supervisor:
         self._term_at = self._kill_at = self._measure_at = math.inf
         if launch.memory_limit:
             self._measure_at = time.monotonic() + _MEMORY_INTERVAL
-        self._signalled = self._abandoned = False
+        self._signalled = self._abandoned = self._had_notice = False
+        self._termination: signalling.Termination | None = None
+        self._is_round_due = True
+        self._orphan_code: int | None = None  # of the last main process to outlive its wrapper
         self._reason = ""
         self._kills = 0
         self._watchdog = freezes.AgentWatchdog(agent.socket, _AGENT_CHECK_INTERVAL)
@@ -132,15 +138,25 @@ class _Supervisor:
             self._reap()
         else:
             try:
-                stop = expect(self._agent.receive()[0], Stop)
+                order = self._agent.receive()[0]
             except OSError:
                 self._poll.unregister(descriptor)
                 self._abandon()
             else:
-                now = time.monotonic()
-                self._kill_at = min(self._kill_at, now + stop.kill_in)
-                if not self._signalled:
-                    self._term_at = min(self._term_at, now + stop.term_in)
+                if isinstance(order, Signal):
+                    signalling.signal_main(order.number)
+                else:
+                    self._stop(expect(order, Stop))
+
+    def _stop(self, stop: Stop) -> None:
+        now = time.monotonic()
+        self._kill_at = min(self._kill_at, now + stop.kill_in)
+        if self._termination is None:
+            self._term_at = min(self._term_at, now + stop.term_in)
+        if stop.notice_signal is not None and not self._had_notice:
+            self._had_notice = True
+            self._note_signal()
+            signalling.signal_main(stop.notice_signal)
 
     def _copy_output(self, descriptor: int) -> bool:
         data = os.read(descriptor, _READ_BYTES)
@@ -159,6 +175,10 @@ class _Supervisor:
                 if not self._signalled:
                     linger = _LINGER if code == 0 else 0
                     self._kill_at = min(self._kill_at, time.monotonic() + linger)
+                elif self._termination is None:
+                    self._term_at = min(self._term_at, time.monotonic() + _ROUND_INTERVAL)
+            elif self._termination and pid in self._termination.main_pids:
+                self._orphan_code = code
 
     def _abandon(self) -> None:
         """Kill the worker at once and count it as lost, because the agent is gone or stopping."""
@@ -183,23 +203,33 @@ class _Supervisor:
             # Again and again, since a process can fork between being listed and being killed.
             self._kill_at, self._term_at = now + _KILL_INTERVAL, math.inf
             self._kills += 1
-            self._signal(signal.SIGKILL)
+            self._note_signal()
+            if processes.has_children():
+                processes.signal_descendants(signal.SIGKILL)
         elif now >= self._term_at:
-            self._term_at = math.inf
-            self._signal(signal.SIGTERM)
-            self._signal(signal.SIGCONT)  # a stopped process could not use its grace
+            self._note_signal()
+            self._terminate()
 
-    def _signal(self, number: signal.Signals) -> None:
+    def _terminate(self) -> None:
+        """Send a round of SIGTERM, if the one before it was over when this was last called."""
+        self._termination = self._termination or signalling.Termination()
+        if self._is_round_due:
+            self._termination.next_round()
+        self._is_round_due = not self._is_round_due and self._termination.is_round_over()
+        self._term_at = time.monotonic() + _ROUND_INTERVAL
+
+    def _note_signal(self) -> None:
+        """Record that the command is about to be told to stop, unless it has already ended."""
         self._reap()
         self._signalled = self._signalled or self.process.returncode is None
-        if processes.has_children():
-            processes.signal_descendants(number)
 
     def _ending(self, code: int | None) -> Exit:
         if code is None:
             return UNKILLABLE
         if self._abandoned:
             return Exit(lost=True, reason="ended with its node's agent")
+        if code in _ENDED_BY_SIGTERM and self._orphan_code is not None:
+            code = self._orphan_code  # it shows whether the program saved; the wrapper's does not
         output = ""
         if code != 0:
             with suppress(OSError):

@@ -263,6 +263,8 @@ class Jobs(Protocol):
 
     def cancel(self, job: str, grace: float | None = None) -> None: ...
 
+    def send_signal(self, job: str, number: int) -> None: ...
+
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         """Return a job's events past number `after`, and its output past `logs`.
 

@@ -61,6 +61,7 @@ class Inventory(Message, frozen=True, tag="Inventory"):
     pid: int
     running: list[WorkerId]
     last_job: int  # the highest job number of which it has logs
+    takes_signals: bool = False  # an agent of 0.1.0 would hang up on a `Signal`
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
@@ -145,11 +146,22 @@ class Adopt(Message, frozen=True, tag="Adopt"):
 
 
 class Stop(Message, frozen=True, tag="Stop"):
-    """An order to send a worker SIGTERM and SIGKILL after these many seconds, unless due sooner."""
+    """An order to send a worker SIGTERM and SIGKILL after these many seconds, unless due sooner.
+
+    Its main process gets `notice_signal` at once, and only once, however often the order comes.
+    """
 
     worker: WorkerId
     term_in: float
     kill_in: float
+    notice_signal: int | None = None
+
+
+class Signal(Message, frozen=True, tag="Signal"):
+    """An order to send a signal to a worker's main process, if the worker has started."""
+
+    worker: WorkerId
+    number: int
 
 
 class ReadLogs(Message, frozen=True, tag="ReadLogs"):
@@ -294,7 +306,7 @@ class Failed(Message, frozen=True, tag="Failed"):
 AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
-    | Launch | Adopt | Stop | ReadLogs | DeleteJobFiles | ExitWhenIdle
+    | Launch | Adopt | Stop | Signal | ReadLogs | DeleteJobFiles | ExitWhenIdle
     | Subscribe | PresenceReport | ProgressReport | WorkerHeartbeat | Hung | Fatal
     | PutCheckpoint | GetCheckpoint | GetBundle | FileChunk
     | CallerReport | NoticeUpdate

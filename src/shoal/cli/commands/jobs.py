@@ -104,3 +104,11 @@ def cancel(jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="The
         client.cancel(found.id)
         if found.state.is_final:
             say(f"job {found.id} had already ended: it is {found.state}")
+
+
+def signal(
+    job: JobArgument,
+    name: Annotated[str, typer.Argument(metavar="SIGNAL", help="Such as USR1, SIGUSR1 or 10.")],
+) -> None:
+    """Send a signal to the main process of each of a job's running workers."""
+    connect().signal(job, name)

@@ -1,10 +1,11 @@
 """`shoal run`: running a job in the foreground, on a shared or an embedded controller."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from threading import TIMEOUT_MAX, Timer
+from queue import SimpleQueue
+from threading import TIMEOUT_MAX, Thread, Timer
 from types import FrameType
 from typing import Annotated, BinaryIO
 
@@ -59,6 +60,7 @@ def run_and_follow(
         jobs = cleanup.enter_context(controller)
         job = submit_job(jobs, spec, ship)
         cleanup.enter_context(_cancel_on_signals(jobs, job, [] if signals is None else signals))
+        cleanup.enter_context(_forward_signals(jobs, job))
         if timeout is not None:
             cleanup.callback(_cancel_after(timeout, jobs, job).cancel)
         try:
@@ -144,9 +146,38 @@ def _cancel_on_signals(jobs: Jobs, job: str, received: list[int]) -> Iterator[No
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, cancel) for number in numbers}
+    with _handling(numbers, cancel):
+        yield
+
+
+@contextmanager
+def _forward_signals(jobs: Jobs, job: str) -> Iterator[None]:
+    """Pass SIGUSR1 and SIGUSR2 on to the workers of `job`, in the order of their arrival."""
+    # A thread sends them, since the main one may be inside a call on `jobs`.
+    arrived: SimpleQueue[int] = SimpleQueue()
+
+    def forward() -> None:
+        while number := arrived.get():
+            try:
+                jobs.send_signal(job, number)
+            except ShoalError as error:
+                say(f"{signal.Signals(number).name}: {error}")
+
+    Thread(target=forward, daemon=True).start()
+    try:
+        with _handling([signal.SIGUSR1, signal.SIGUSR2], lambda number, _: arrived.put(number)):
+            yield
+    finally:
+        arrived.put(0)
+
+
+@contextmanager
+def _handling(
+    numbers: list[signal.Signals], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)

@@ -17,7 +17,7 @@ from shoal.controller.api.why import delay_by_database, why
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.committer import Committer
-from shoal.errors import JobRejected, NotFound, Unavailable
+from shoal.errors import InvalidArgument, JobRejected, NotFound, Unavailable
 from shoal.lifecycle import Effects, Job
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
@@ -25,6 +25,7 @@ from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, Exit, JobSpec, JobState, WorkerId
 from shoal.records.scheduling import Why
 from shoal.util import clock
+from shoal.util.signals import parse_signal
 
 MAX_UNFINISHED_JOBS = 100_000
 _FINISHED_JOBS_CACHED = 16
@@ -81,6 +82,24 @@ class JobService:
                 f"{error}. The cancel is pending: it takes effect once the database can be "
                 "written, unless the controller stops first."
             ) from None
+
+    async def send_signal(self, caller: Caller, job_id: str, number: int) -> None:
+        """Send a signal to the main process of each running worker of a job."""
+        visible = self._visible(caller, self._job(job_id))
+        visible.require_full("signal it")
+        parse_signal(number)
+        await self._committer.require_writable()
+        nodes = {worker.node for worker in visible.job.holding.values() if worker.has_process}
+        if not nodes:
+            raise InvalidArgument(
+                f"no signal was sent: job {job_id} is {visible.job.state}, and no worker runs."
+            )
+        for node in sorted(nodes):
+            self._agents.require_signals(node)
+        self._cluster.send_signal(
+            clock.now(), job_id, number, f"signal {number} from {caller.name}"
+        )
+        await self._committer.committed()
 
     async def status(self, caller: Caller, job_id: str, wait: float = 0.0) -> JobStatus:
         """Return a job's status, after waiting up to `wait` seconds for the job to end."""

@@ -7,7 +7,7 @@ from shoal.controller.sessions.launch import launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
-from shoal.lifecycle import AdoptWorker, Effects, StartWorker, StopWorker
+from shoal.lifecycle import AdoptWorker, Effects, SignalWorker, StartWorker, StopWorker
 from shoal.protocol import handshake, messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
@@ -92,6 +92,17 @@ class AgentSessions:
                 return outputs
         raise Unavailable(f"node {name} is lost, and its logs with it until it returns")
 
+    def require_signals(self, name: str) -> None:
+        """Raise Unavailable unless the agent of node `name` can be sent a signal for a worker."""
+        node = self._node_tracker.nodes.get(name)
+        if node is None or node.agent is None:
+            raise Unavailable(f"no signal was sent: node {name} is not connected. Try again soon.")
+        if not node.takes_signals:
+            raise Unavailable(
+                f"no signal was sent: the agent of node {name} is of an earlier release. "
+                "Restart the cluster once the node is idle."
+            )
+
     def broadcast_deletions(self) -> None:
         """Tell every connected agent to remove the files of jobs that have been deleted."""
         self._send_deletions(
@@ -150,9 +161,10 @@ class AgentSessions:
         self._node_tracker.mark_lost(node, why)
 
     def _send_commands(self, effects: Effects) -> None:
-        """Send a commit's start, adopt and stop commands to the agents.
+        """Send a commit's commands to the agents.
 
-        A command for a disconnected agent is dropped, and issued again when that agent reconnects.
+        A command for a disconnected agent is dropped. All but a signal are issued again when that
+        agent reconnects.
         """
         now = clock.now()
         for action in effects.actions:
@@ -164,5 +176,7 @@ class AgentSessions:
                     node.agent.send(launch_message(*found, self._node_tracker.specs, self._secret))
                 case AdoptWorker(_, worker):
                     node.agent.send(messages.Adopt(worker))
-                case StopWorker(_, worker, term_at, kill_at):
-                    node.agent.send(messages.Stop(worker, term_at - now, kill_at - now))
+                case StopWorker(_, worker, term_at, kill_at, notice):
+                    node.agent.send(messages.Stop(worker, term_at - now, kill_at - now, notice))
+                case SignalWorker(_, worker, number) if node.takes_signals:
+                    node.agent.send(messages.Signal(worker, number))

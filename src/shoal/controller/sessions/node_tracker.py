@@ -34,6 +34,7 @@ class TrackedNode:
     is_declared: bool = False
     agent: MessageStream | None = None
     pid: int | None = None
+    takes_signals: bool = False
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
     missed_heartbeats: int = 0
@@ -109,6 +110,7 @@ class NodeTracker:
     ) -> None:
         """Record that a node's agent has connected, and which workers it is running."""
         node.agent, node.pid, node.lost, node.missed_heartbeats = agent, inventory.pid, False, 0
+        node.takes_signals = inventory.takes_signals
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 

@@ -106,3 +106,13 @@ async def cancel(
     """
     await service.jobs.cancel(caller, job, grace)
     return json_response(None)
+
+
+@router.post("/{job}/signal")
+async def signal(service: ServiceDep, caller: CallerDep, job: str, number: int) -> Response:
+    """Sends the signal with this `number` to the main process of each of the job's workers.
+
+    It is refused if no worker runs.
+    """
+    await service.jobs.send_signal(caller, job, number)
+    return json_response(None)

@@ -1,0 +1,181 @@
+"""The choice of which of a worker's processes get a signal.
+
+A signal goes down the process tree as far as the first program that handles it. That program's own
+children, such as a data loader's processes, are its own affair until it has exited.
+"""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from shoal.node import processes
+
+# A shell's trap does not run while a command does, so a signal always goes on below a shell.
+_SHELLS = frozenset(
+    ["sh", "ash", "dash", "bash", "zsh", "ksh", "ksh93", "mksh", "csh", "tcsh", "fish"]
+)
+# These would pass a signal to a whole process group, and they end when their program does.
+_GROUP_LAUNCHERS = frozenset(
+    ["timeout", "torchrun", "torch.distributed.run", "torch.distributed.launch"]
+)
+# The longest that a program is paused while its wrapper's trap runs.
+_TRAP_TIMEOUT = 0.5
+_POLL_INTERVAL = 0.01
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A process that a signal may be sent to."""
+
+    process: psutil.Process
+    is_wrapper: bool  # a shell that has started something
+    handles: bool
+
+    @property
+    def is_main(self) -> bool:
+        return self.handles and not self.is_wrapper
+
+
+def signal_main(number: int) -> None:
+    """Send a signal to the main processes among this process's descendants.
+
+    They are the programs that handle it. Failing those, it goes to the shells that trap it, and
+    failing those too, to the outermost programs, on which it has its default effect.
+    """
+    targets = list(_targets(number))
+    programs = [each.process for each in targets if not each.is_wrapper]
+    _send(
+        number,
+        [each.process for each in targets if each.is_main]
+        or [each.process for each in targets if each.handles]
+        or [each for each in programs if not _is_below(each, programs)],
+    )
+
+
+class Termination:
+    """The sending of SIGTERM to this process's descendants, in rounds and once to each."""
+
+    def __init__(self) -> None:
+        self.main_pids: set[int] = set()  # the programs of the first round that handle it
+        self._original = set(psutil.Process().children(recursive=True))
+        self._told: set[psutil.Process] = set()
+        self._awaited: list[psutil.Process] = []
+
+    def is_round_over(self) -> bool:
+        """Return whether the programs that handle the signal, and have had it, have all exited."""
+        return all(
+            not each.is_running() or processes.has_exited(each.pid) for each in self._awaited
+        )
+
+    def next_round(self) -> None:
+        """Send SIGTERM to the processes that it can now reach for the first time."""
+        targets = [each for each in _targets(signal.SIGTERM) if self._is_due(each.process)]
+        main = self._awaited = [each.process for each in targets if each.is_main]
+        if not self._told:
+            self.main_pids = {each.pid for each in main}
+        self._told.update(each.process for each in targets)
+        trapping = [each.process for each in targets if each.is_wrapper and each.handles]
+        # A trap may pass the signal on. A stopped process takes that one and ours as one.
+        paused = [each for each in main if _is_below(each, trapping)]
+        _send(signal.SIGSTOP, paused)
+        _wait_until(lambda: all(_is_paused(each) for each in paused))
+        # Parents come first, so that no script sees its command end and starts the next.
+        _send(signal.SIGTERM, [each.process for each in targets])
+        if paused:
+            _wait_until(lambda: not any(self._is_in_trap(each) for each in trapping))
+        if targets:
+            processes.signal_descendants(signal.SIGCONT)  # a stopped one could not use its grace
+
+    def _is_due(self, process: psutil.Process) -> bool:
+        """Return False for a process that has had the signal, or was started in answer to it."""
+        if process in self._told:
+            return False
+        return process in self._original or not _is_below(process, self._told)
+
+    def _is_in_trap(self, shell: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            is_busy = shell.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+            return is_busy or not self._original.issuperset(shell.children())
+        return False
+
+
+def _targets(number: int) -> Iterator[_Target]:
+    """Yield the descendants that a signal reaches, each before its children."""
+    children: dict[int, list[psutil.Process]] = {}
+    outputs = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if not processes.has_exited(process.pid):
+                children.setdefault(process.ppid(), []).append(process)
+                outputs |= {_pipe(process, 1), _pipe(process, 2)}
+    outputs.discard(None)
+    reached = children.pop(os.getpid(), [])
+    for process in reached:
+        below = children.pop(process.pid, [])
+        with suppress(psutil.Error, OSError):
+            if below and _is_group_launcher(process):
+                reached += below
+                continue
+            target = _Target(process, bool(below) and _is_shell(process), _handles(process, number))
+            if not target.is_main:
+                reached += below
+            # The death of a filter such as `tee` would break the output of the program before it.
+            if target.handles or _pipe(process, 0) not in outputs:
+                yield target
+
+
+def _handles(process: psutil.Process, number: int) -> bool:
+    """Return whether a process has a handler for a signal, or blocks it, as `sigwait` needs."""
+    lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
+    masks = [line.split()[1] for line in lines if line.startswith((b"SigCgt:", b"SigBlk:"))]
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def _is_shell(process: psutil.Process) -> bool:
+    # A script that is run by its #! line has its own name, but the shell's command line.
+    return any(os.path.basename(word) in _SHELLS for word in process.cmdline()[:1])
+
+
+def _is_group_launcher(process: psutil.Process) -> bool:
+    words = [os.path.basename(word) for word in process.cmdline()]
+    if words and words[0].startswith("python"):
+        words = [word for word in words[1:] if not word.startswith("-")]
+    return not _GROUP_LAUNCHERS.isdisjoint(words[:1])
+
+
+def _pipe(process: psutil.Process, descriptor: int) -> str | None:
+    with suppress(OSError):
+        if (name := os.readlink(f"/proc/{process.pid}/fd/{descriptor}")).startswith("pipe:"):
+            return name
+    return None
+
+
+def _is_below(process: psutil.Process, others: Collection[psutil.Process]) -> bool:
+    with suppress(psutil.Error):
+        return any(parent in others for parent in process.parents())
+    return False
+
+
+def _is_paused(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        states = [psutil.Process(thread.id).status() for thread in process.threads()]
+        return all(state in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE) for state in states)
+    return True
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _TRAP_TIMEOUT
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_INTERVAL)
+
+
+def _send(number: int, targets: Iterable[psutil.Process]) -> None:
+    for process in targets:
+        with suppress(psutil.Error):
+            process.send_signal(number)
