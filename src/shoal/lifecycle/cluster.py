@@ -10,6 +10,7 @@ from shoal.lifecycle.effects import (
     AdoptWorker,
     Effects,
     Settings,
+    SignalWorker,
     StartWorker,
     StopWorker,
     Transition,
@@ -111,6 +112,16 @@ class Cluster:
                 WorkerState.STOPPED, reason, grace=grace, gently=True, interrupts_training=True
             )
             workers.tear_down(self._at(now), job, AfterTeardown.CANCEL, reason, order)
+
+    def send_signal(self, now: float, job_id: str, number: int, reason: str) -> None:
+        """Send a signal to the workers that have a process. Later ones do not get it."""
+        transition, job = self._at(now), self.jobs[job_id]
+        transition.record(job, "job_signalled", reason)
+        transition.effects.actions += [
+            SignalWorker(worker.node, job.id_of(worker), number)
+            for worker in job.holding.values()
+            if worker.has_process
+        ]
 
     # Nodes
 
