@@ -23,6 +23,7 @@ from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
 from shoal.submit.options import JOB_OPTIONS
 from shoal.submit.submission import describe_job, submit_job
+from shoal.util.signals import parse_signal
 
 
 class Client:
@@ -93,6 +94,10 @@ class Client:
     def cancel(self, job: str | int) -> None:
         """Tell a job's workers to stop, and return at once. Use `wait` to wait until they have."""
         self._jobs.cancel(str(job))
+
+    def signal(self, job: str | int, signal: int | str) -> None:
+        """Send a signal, such as "USR1", to the main process of each of a job's running workers."""
+        self._jobs.send_signal(str(job), parse_signal(signal))
 
     def why(self, job: str | int) -> Why:
         """Return the reason that a job is waiting, with the jobs ahead of it."""

@@ -5,7 +5,6 @@ keyword of the same name.
 """
 
 import re
-import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from msgspec import Struct
 
 from shoal.errors import InvalidArgument
 from shoal.records.jobs import Mode, OnTimeLimit
+from shoal.util.signals import parse_signal
 from shoal.util.units import parse_duration, parse_size
 
 
@@ -69,17 +69,7 @@ def _parse_on_time_limit(action: str | None) -> OnTimeLimit:
 
 
 def _parse_signal(given: int | str | None) -> int | None:
-    """Return the number of a signal that is given as in `USR1`, `SIGUSR1` or `10`."""
-    if given is None:
-        return None
-    if not isinstance(given, str) or re.fullmatch("[0-9]{1,9}", given):
-        return int(given)
-    try:
-        return signal.Signals["SIG" + given.upper().removeprefix("SIG")].value
-    except KeyError:
-        raise InvalidArgument(
-            f"--notice-signal takes a signal's name or number, as in USR1, not {given!r}."
-        ) from None
+    return None if given is None else parse_signal(given)
 
 
 def _parse_env_flags(settings: list[str] | None) -> dict[str, str]:
