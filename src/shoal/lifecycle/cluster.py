@@ -140,7 +140,8 @@ class Cluster:
         self._draining.add(node)
         evicted: dict[str, list[Worker]] = {}
         for job, worker in self._workers_on(node):
-            if force or job.spec.mode is Mode.ELASTIC or worker.heeds_notice:
+            heeds = worker.heeds_notice or job.spec.notice_signal is not None
+            if force or job.spec.mode is Mode.ELASTIC or heeds:
                 evicted.setdefault(job.id, []).append(worker)
         reason = f"had to leave node {node}, which is being drained"
         for job_id, its_workers in evicted.items():

@@ -36,7 +36,12 @@ def evict(
     if job.is_ending:
         return
     order = workers.StopOrder(
-        WorkerState.PREEMPTED, reason, grace=grace, gently=True, for_job=for_job
+        WorkerState.PREEMPTED,
+        reason,
+        grace=grace,
+        gently=True,
+        for_job=for_job,
+        notice_signal=job.spec.notice_signal,
     )
     slots = {worker.slot for worker in evicted}
     staying = sum(w.is_staying and w.slot not in slots for w in job.holding.values())

@@ -106,7 +106,9 @@ def _enforce_time_limit(transition: Transition, job: Job) -> float:
 
 def _stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
     """Stop a job between two iterations, so that it can checkpoint the last one."""
-    order = workers.StopOrder(WorkerState.STOPPED, reason, gently=True)
+    order = workers.StopOrder(
+        WorkerState.STOPPED, reason, gently=True, notice_signal=job.spec.notice_signal
+    )
     workers.tear_down(transition, job, then, reason, order)
 
 

@@ -33,6 +33,7 @@ class Stopping(Struct, frozen=True):
     gently: bool = field(name="gently", default=False)  # asked to leave between iterations
     for_job: str | None = field(name="for_job", default=None)  # the job that preempted it
     noticed_at: float | None = field(name="noticed_at", default=None)  # when it was given notice
+    notice_signal: int | None = field(name="notice_signal", default=None)
 
 
 class LastStart(StrEnum):
@@ -255,8 +256,10 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     @property
     def heeds_notice(self) -> bool:
-        """Whether some live worker has called `should_stop()`."""
-        return any(worker.heeds_notice for worker in self.holding.values())
+        """Whether some live worker has called `should_stop()`, or the job has a notice signal."""
+        return self.spec.notice_signal is not None or any(
+            worker.heeds_notice for worker in self.holding.values()
+        )
 
     def pending(self) -> list[Worker]:
         return [worker for worker in self.holding.values() if worker.state is _PENDING]

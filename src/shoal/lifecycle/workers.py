@@ -46,6 +46,7 @@ class StopOrder(Struct, frozen=True):
     for_job: str | None = None
     is_patient: bool = False
     interrupts_training: bool = False
+    notice_signal: int | None = None  # sent at once, and counts as heeded
 
 
 def place(
@@ -100,7 +101,7 @@ def stop(transition: Transition, job: Job, worker: Worker, order: StopOrder) -> 
     if earlier := worker.stopping:
         term_at, kill_at = min(earlier.term_at, stopping.term_at), min(earlier.kill_at, kill_at)
         stopping = replace(earlier, term_at=term_at, kill_at=kill_at)
-    elif order.gently and worker.heeds_notice:
+    elif order.gently and (worker.heeds_notice or order.notice_signal):
         transition.record(job, "worker_notified", order.reason, worker)
     if stopping != earlier:
         worker.stopping = stopping
@@ -109,7 +110,7 @@ def stop(transition: Transition, job: Job, worker: Worker, order: StopOrder) -> 
 
 def _stopping(now: float, kill_at: float, worker: Worker, order: StopOrder) -> Stopping:
     """Return how a worker is stopped: whether it has notice, and when its SIGTERM is due."""
-    heeds = order.gently and (worker.heeds_notice or order.is_patient)
+    heeds = order.gently and (worker.heeds_notice or order.is_patient or bool(order.notice_signal))
     leaves = order.gently and worker.admitted and (heeds or not order.interrupts_training)
     if leaves:
         term_at = kill_at
@@ -125,6 +126,7 @@ def _stopping(now: float, kill_at: float, worker: Worker, order: StopOrder) -> S
         gently=leaves or heeds,
         for_job=order.for_job,
         noticed_at=now if order.gently else None,
+        notice_signal=order.notice_signal,
     )
 
 
@@ -144,7 +146,9 @@ def abandon(transition: Transition, job: Job, worker: Worker, reason: str) -> No
 
 
 def stop_action(job: Job, worker: Worker, order: Stopping) -> StopWorker:
-    return StopWorker(worker.node, job.id_of(worker), order.term_at, order.kill_at)
+    return StopWorker(
+        worker.node, job.id_of(worker), order.term_at, order.kill_at, order.notice_signal
+    )
 
 
 def tear_down(

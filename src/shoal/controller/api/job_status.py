@@ -46,7 +46,8 @@ def status_of(visible: Visibility, scheduler: Scheduler, delay: str = "") -> Job
 def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
     leaving = None
     if order := worker.stopping:
-        has_notice = worker.heeds_notice and order.noticed_at is not None
+        heeds = worker.heeds_notice or order.notice_signal is not None
+        has_notice = heeds and order.noticed_at is not None
         leaving = Leaving(visible.reason(order.reason), order.for_job, order.kill_at, has_notice)
     return WorkerStatus(
         worker=worker.slot,
