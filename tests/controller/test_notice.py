@@ -219,3 +219,30 @@ def test_an_independent_worker_stops_alone_and_one_that_never_saw_its_notice_suc
     assert cluster.wait(owner).state == "succeeded"
     status = cluster.wait(job)
     assert (status.state, [worker.starts for worker in status.workers]) == ("succeeded", [1, 2])
+
+
+def test_a_script_that_heeds_leaves_iterate_as_any_other_and_is_told_after_it(up):
+    cluster = up(CONFIG)
+    body = """
+        def map(state, data):
+            mark(f"iterating.{attempt}.{rank}")
+            time.sleep(0.01)
+            return state
+
+        def update(state, total):
+            return shoal.Done(state) if attempt else state
+
+        shoal.should_stop()
+        shoal.iterate(0.0, partitions=2, load=int, map=map, update=update)
+        if attempt == 1:
+            train()
+            shoal.requeue()
+    """
+    job = cluster.submit(write_script(cluster, body), queue="borrower", workers=2)
+    read(cluster, "iterating.0.0")
+    assert cluster.wait(cluster.submit("true", queue="owner")).state == "succeeded"
+    await_training(cluster, 1)
+    assert cluster.wait(cluster.submit("true", queue="owner")).state == "succeeded"
+    assert len(steps_told(cluster, 1)) == 1
+    status = cluster.wait(job)
+    assert (status.state, status.rounds_repeated) == ("succeeded", 0)
