@@ -3,6 +3,7 @@
 The grace is 20 s and all else is default. The borrower is an elastic job (`-n 2:4`) with iterations
 of 0.1 s. The first job of the queue that owns the resources shrinks it, and the second suspends it.
 The baseline is a borrower that ignores SIGTERM, like a training script that cannot stop cleanly.
+It also times a call of `should_stop()` in a job, beside the usual way: looking for a flag file.
 """
 
 import argparse
@@ -32,6 +33,12 @@ def gradient(state, data):
     return state
 shoal.iterate(numpy.ones(1_000_000), partitions=8, load=int, map=gradient, update=lambda s, t: s)
 """
+POLLING = """
+import os, timeit, shoal
+shoal.should_stop()
+for poll in (shoal.should_stop, lambda: os.path.exists("stop")):
+    print(timeit.timeit(poll, number=100_000) / 100_000)
+"""
 
 
 def main(argv: Sequence[str] = ()) -> None:
@@ -41,6 +48,7 @@ def main(argv: Sequence[str] = ()) -> None:
     waits: dict[str, list[float]] = {"shrinking": [], "suspension": []}
     with shoal_up(CONFIG) as cluster:
         client = cluster.client
+        _time_should_stop(client)
         job = client.submit([sys.executable, "-c", TRAINING], workers="2:4", queue="borrower")
         for _ in range(options.trials):
             owners = []
@@ -61,6 +69,14 @@ def main(argv: Sequence[str] = ()) -> None:
         print_figure(f"seconds to the owner's start, by {how}", seconds, below=2)
         print_figure("  over waiting out the grace", [statistics.median(seconds) / killing[0]])
     print_figure("iterations repeated", [repeated], below=0)
+
+
+def _time_should_stop(client: shoal.Client) -> None:
+    job = client.submit([sys.executable, "-c", POLLING], queue="owner")
+    client.wait(job)
+    call, flag_file = (float(line.split()[-1]) for line in client.logs(job).splitlines())
+    print_figure("microseconds for a call of should_stop", [call * 1e6], below=100)
+    print_figure("  over looking for a flag file", [call / flag_file])
 
 
 def _start_owner_job(client: shoal.Client, waits: list[float]) -> str:
