@@ -55,7 +55,9 @@ def test_preemption_settles_among_jobs_that_never_end(seed):
         quiet_since, events = sim.now, 0
         while sim.now < quiet_since + 20:
             sim.step()
-            if events != (events := sum(map(len, sim.checker.events.values()))):
+            # After lost nodes, a start may be put off for longer than that.
+            is_starting = any(job.pending() for job in sim.cluster.jobs.values())
+            if events != (events := sum(map(len, sim.checker.events.values()))) or is_starting:
                 quiet_since = sim.now
             assert sim.now < 300, "jobs keep preempting each other"
         assert sim.cluster.next_deadline() == math.inf, "a cluster at rest does not sleep"
@@ -76,6 +78,7 @@ def test_the_simulation_reaches_every_fault_and_outcome():
         *("job_requeued", "worker_failed", "worker_lost", "worker_stopped"),
         *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
         *("time limit", "generation", "checkpoint", "commit", "stale worker", "late success"),
+        "requeued at its limit",
     }
 
 

@@ -24,7 +24,8 @@ SEEDS = range(38, 70)
 class PlayedCluster:
     """The real job state machine, with workers that run until they are stopped.
 
-    A worker exits a moment after its job's time limit, or at any time in a preemption's grace.
+    A worker exits a moment after its job's time limit, or at any time in a preemption's grace or
+    in a grace of its job's own.
     """
 
     def __init__(self, rules, nodes, rng):
@@ -68,15 +69,17 @@ class PlayedCluster:
                 if isinstance(action, StartWorker):
                     self.cluster.worker_reported(self.now, action.worker, 1, 1, None)
                 elif isinstance(action, StopWorker):
-                    is_victim = not self.cluster.jobs[action.worker.job].is_ending
-                    self.preemptions += is_victim
-                    at = self.now + self.rng.uniform(0.01, GRACE if is_victim else 0.1)
+                    job = self.cluster.jobs[action.worker.job]
+                    self.preemptions += not job.is_ending
+                    is_prompt = job.is_ending and not job.spec.grace
+                    longest = 0.1 if is_prompt else action.kill_at - self.now
+                    at = self.now + self.rng.uniform(0.01, longest)
                     heapq.heappush(self._exits, (at, self.rng.random(), action.worker))
             if not effects.actions:
                 return
 
 
-def random_cluster(seed):
+def random_cluster(seed, graces):
     rng = random.Random(seed)
     rules = random_policy(rng, random_shape(rng), GRACE)
     leaves = [one.path for one in rules.root.walk() if one.is_leaf]
@@ -102,14 +105,15 @@ def random_cluster(seed):
                 node_label=rng.choice([None] * 4 + [LABEL]),
                 priority=rng.choice([0, 0, 0, 1]),
                 time_limit=rng.choice([None, *[60, 60, 300, rng.uniform(20, 600)] * 5]),
+                grace=rng.choice(graces) if graces else None,
             )
         played.run(played.now + rng.choice([0, 0.02, rng.uniform(0, 8)]))
     return played, {node.name: node.label for node in nodes}
 
 
-def check_estimates(seed, seen):
+def check_estimates(seed, seen, graces=()):
     """Ask about every pending job now and then, play to the end, and return the false answers."""
-    (played, labels), answers, wrong = random_cluster(seed), [], []
+    (played, labels), answers, wrong = random_cluster(seed, graces), [], []
     for pause in (0, 30, 100, 200):
         played.run(played.now + pause)
         for request, _ in played.cluster.scheduler.waiting():
@@ -137,6 +141,12 @@ def test_every_estimate_holds_and_names_the_jobs_that_go_first():
     assert seen["estimates"] > seen["answers"] / 4
     kinds = "resources", "reserved", "queue_maximum", "max_running_jobs", "preempting", *Mode
     assert [kind for kind in (*kinds, "preemptions") if seen[kind] < 3] == []
+
+
+def test_estimates_hold_among_jobs_that_use_graces_of_their_own():
+    seen, graces = Counter(), [None] * 6 + [3, 20]
+    assert [wrong for seed in range(48, 60) for wrong in check_estimates(seed, seen, graces)] == []
+    assert seen["estimates"] > seen["answers"] / 10
 
 
 def test_jobs_of_another_queue_that_go_first_are_ahead_and_delay_the_estimate():

@@ -28,6 +28,7 @@ EXAMPLES = {
     "on_time_limit": ("--on-time-limit=requeue", "requeue"),
     "grace": ("--grace=2m", 120),
     "notice_signal": ("--notice-signal=USR1", 10),
+    "resume": ("--resume 12", 12),
     "no_local_rank": ("--no-local-rank", True),
 }
 

@@ -48,6 +48,7 @@ def _random_children(rng, prefix, shape, labels):
             min_user_percent=rng.choice([100, 100, 25]),
             user_limit_factor=rng.choice([None, None, None, 2.0]),
             max_running_jobs=rng.choice([None, None, None, 2]),
+            max_grace=30.0 if index % 2 else None,
             protected=rng.random() < 0.1,
         )
         children.append(queue)

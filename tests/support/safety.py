@@ -90,6 +90,9 @@ class Checker:
         assert not earlier or earlier[-1].type not in FINAL_EVENTS, "an event follows the last"
         earlier.append(event)
         self.seen[event.type] += 1
+        if event.type == "job_requeued" and "time limit" in event.reason:
+            self.seen["requeued at its limit"] += 1
+            assert job.spec.on_time_limit == "requeue"
         if event.worker is not None:
             self._check_worker_event(WorkerId(job.id, event.worker, event.attempt), event)
         elif event.type in FINAL_EVENTS:
@@ -133,7 +136,8 @@ class Checker:
             assert job.id in self.cancelled
         elif job.state is JobState.FAILED:
             limit = job.spec.time_limit
-            timed_out = limit is not None and job.finished_at >= job.started_at + limit
+            is_fatal = limit is not None and job.spec.on_time_limit == "fail"
+            timed_out = is_fatal and job.finished_at >= job.started_at + limit
             self.seen["time limit"] += "time limit" in job.reason
             assert (
                 out_of_restarts

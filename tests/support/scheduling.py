@@ -72,7 +72,7 @@ class Bench:
         """Schedule, and return each job's number of workers, leaving out jobs with none."""
         for allocation in self.scheduler.schedule(self.now):
             job = allocation.job
-            if not self.held[job] and (limit := self.requests[job].time_limit):
+            if not self.held[job] and (limit := self.requests[job].longest_run):
                 self.scheduler.set_deadline(job, self.now + limit)
             self.held[job].append(allocation)
         return {job: len(held) for job, held in self.held.items() if held}

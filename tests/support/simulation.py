@@ -20,7 +20,7 @@ from shoal.errors import JobRejected
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
 from shoal.protocol.home import Home
 from shoal.protocol.messages import WorkerReport
-from shoal.records.jobs import Exit, JobSpec, Mode, Progress, WorkerId
+from shoal.records.jobs import Exit, JobSpec, Mode, OnTimeLimit, Progress, WorkerId
 from shoal.records.membership import Address, Commit, Presence
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
@@ -238,6 +238,9 @@ class Simulation:
         if len(self.cluster.jobs) >= 8:
             return
         spec = random_spec(self.rng, self.leaves)
+        spec = replace(spec, grace=self.rng.choice([None, None, 0.0, 1.0, 4.0]))
+        if self.jobs_end and spec.time_limit and self.rng.random() < 0.4:
+            spec = replace(spec, on_time_limit=OnTimeLimit.REQUEUE, time_limit=spec.time_limit + 3)
         user = self.rng.choice(USERS)
         try:
             job = self.cluster.submit(self.now, self.store.last_job_number() + 1, user, spec)

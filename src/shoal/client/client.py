@@ -65,6 +65,7 @@ class Client:
         on_time_limit: str = "fail",
         grace: float | str | None = None,
         notice_signal: int | str | None = None,
+        resume: str | int | None = None,
         env: Mapping[str, str] | None = None,
         max_restarts: int | None = None,
         no_local_rank: bool = False,

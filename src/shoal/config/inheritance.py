@@ -22,6 +22,7 @@ _INHERITED = (
     "user_weights",
     "default_time_limit",
     "max_time_limit",
+    "max_grace",
     "protected",
     "protected_within",
 )

@@ -42,9 +42,9 @@ class Controller:
             cluster.restore(job)
         self.agents = AgentSessions(self.committer, self.node_tracker, self.secret)
         bundles = BundleStore(home)
-        self.jobs = JobService(self.committer, self.agents, bundles)
         checkpoints = CheckpointStore(home.checkpoints, self.committer, durable=durable)
         checkpoints.delete_leftovers()
+        self.jobs = JobService(self.committer, self.agents, bundles, checkpoints)
         self.liveness_monitor = LivenessMonitor(self.committer)
         self._workers = WorkerSessions(self.committer, checkpoints, bundles, self.liveness_monitor)
         self._connections: dict[MessageStream, asyncio.Task[None]] = {}

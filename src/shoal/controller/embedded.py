@@ -6,6 +6,7 @@
 import asyncio
 import errno
 import logging
+import math
 import resource
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
@@ -16,7 +17,7 @@ from shoal.controller.api.access import local_admin
 from shoal.controller.core import Controller, run_controller
 from shoal.controller.temporary_home import TemporaryHome
 from shoal.engines.local import LocalEngine
-from shoal.errors import Unavailable
+from shoal.errors import InvalidArgument, Unavailable
 from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
@@ -26,7 +27,8 @@ from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import Why
-from shoal.scheduler import Scheduler
+from shoal.scheduler import Policy, Scheduler
+from shoal.scheduler.policy import Queue, Share
 from shoal.util.limits import explain_limit
 from shoal.util.open_files import raise_open_files_limit
 
@@ -35,7 +37,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A short grace period: the user is at the keyboard, and has the resources to themselves.
-_SETTINGS = Settings(grace=5.0)
+_SETTINGS = Settings(grace=5.0, keeps_ended_jobs=False)
+# Nobody else waits for the resources, so the job may ask for any grace.
+_QUEUE = Queue(path="default", shares={"": Share(percent=100)}, max_grace=math.inf)
+_POLICY = Policy(root=Queue(path="", children=(_QUEUE,)))
 _RESTORE_INTERVAL = 0.2
 _FEWEST_OPEN_FILES = 16
 _ULIMITS = (errno.EMFILE, errno.EFBIG)
@@ -73,6 +78,11 @@ class EmbeddedController:
         return _call(self._loop, self._jobs.bundles.receive(pieces()))
 
     def submit(self, spec: JobSpec) -> str:
+        if spec.resume is not None:
+            raise InvalidArgument(
+                "--resume needs the cluster on which that job ran. Without a cluster, give the "
+                "training a checkpoint= directory, and run it again."
+            )
         self._has_shipped |= spec.bundle is not None
         return _call(self._loop, self._jobs.submit(self._caller, spec))
 
@@ -172,7 +182,8 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
         running = AsyncExitStack()
         cleanup.callback(lambda: _call(loop, running.aclose()))
         engine = LocalEngine(home, nodes, tied=True, restart_delay=0.0)
-        context = run_controller(home, Cluster(Scheduler(), _SETTINGS), engine, durable=False)
+        cluster = Cluster(Scheduler(_POLICY), _SETTINGS)
+        context = run_controller(home, cluster, engine, durable=False)
         try:
             controller = _call(loop, running.enter_async_context(context))
             for files in (NodeFiles(home.nodes / node.name) for node in nodes):

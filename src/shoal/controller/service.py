@@ -41,7 +41,9 @@ class Service:
         self.scheduler = controller.committer.cluster.scheduler
         self.tokens = Tokens(home, controller.committer.store)
         self.metrics = Metrics(self.committer, self.node_tracker)
-        self.retention = Retention(self.committer.store, controller.agents, self.jobs.bundles)
+        self.retention = Retention(
+            self.committer.store, controller.agents, self.jobs.bundles, self.jobs.checkpoints
+        )
         self._observed_preemptions = ObservedPreemptionLog(self.committer)
         self._config_file = config_file
         self._set_nodes = set_nodes

@@ -1,10 +1,11 @@
 """Formatting of jobs, times and amounts as text, shared by the command line and the dashboard."""
 
 import shlex
+import signal
 import time
 
 from shoal.protocol.api import JobStatus, WorkerStatus
-from shoal.records.jobs import WorkerState
+from shoal.records.jobs import OnTimeLimit, WorkerState
 from shoal.records.stalls import Stall
 from shoal.util.units import counted, format_duration
 
@@ -38,6 +39,7 @@ def until(moment: float) -> str:
 def job_details(job: JobStatus) -> dict[str, str]:
     """Return a job's details as labelled text, without its name, its state or any empty value."""
     kept = ", ".join(f"{counted(r.workers, 'worker')} on {r.node}" for r in job.reservations)
+    renewal = ", then queued again" if job.on_time_limit is OnTimeLimit.REQUEUE else ""
     facts = {
         "reserved": kept and f"resources for {kept}",
         "user": job.user,
@@ -46,7 +48,10 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "label": job.node_label,
         "command": job.command and shlex.join(job.command),
         "workers": f"{worker_counts(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
-        "time limit": job.time_limit and format_duration(job.time_limit),
+        "time limit": job.time_limit and format_duration(job.time_limit) + renewal,
+        "grace": job.grace is not None and format_duration(job.grace),
+        "notice": job.notice_signal and f"also as {_signal_name(job.notice_signal)}",
+        "resumes": job.resume and f"job {job.resume}",
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
@@ -55,6 +60,10 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "at work": _workers_over_time(job),
     }
     return {name: str(fact) for name, fact in facts.items() if fact}
+
+
+def _signal_name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def worker_counts(job: JobStatus, of: str = "/", to: str = ":") -> str:

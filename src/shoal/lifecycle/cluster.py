@@ -80,6 +80,10 @@ class Cluster:
         self._transition.settings = replace(
             self._transition.settings, grace=policy.preemption.grace
         )
+        # A new grace moves the notice that comes before a time limit.
+        self._transition.unsettled |= {
+            job.id: job for job in self.jobs.values() if job.deadline is not None
+        }
 
     # Jobs
 

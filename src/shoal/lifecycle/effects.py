@@ -14,11 +14,12 @@ from shoal.scheduler import Scheduler
 class Settings:
     """Timeouts and options of the job state machine. Times are in seconds."""
 
-    grace: float = 15.0  # from SIGTERM to SIGKILL
+    grace: float = 15.0  # from the notice to SIGKILL, for a job that has no grace of its own
     straggler_patience: float = 30.0  # wait for all workers that started together to be ready
     # How long a job below its minimum size waits for workers before it is requeued.
     vacancy_patience: float = 60.0
     allocates_externally: bool = False  # a worker starts only after `allocation_confirmed`
+    keeps_ended_jobs: bool = True  # False if the controller ends with its job
 
 
 class StartWorker(Struct, frozen=True):
@@ -89,6 +90,10 @@ class Transition:
     effects: Effects = field(default_factory=Effects)
     unsettled: dict[str, Job] = field(default_factory=dict)
     meters: Meters = field(default_factory=Meters)
+
+    def grace_of(self, job: Job) -> float:
+        """Return the seconds that a job's workers get from the notice to SIGKILL."""
+        return self.scheduler.grace_of(job.request, self.settings.grace)
 
     def touch(self, job: Job, worker: Worker | None = None) -> None:
         """Mark a job, and `worker` if given, as changed: to be stored and examined again."""

@@ -5,7 +5,7 @@ import math
 from shoal.lifecycle import generations, workers
 from shoal.lifecycle.effects import Transition
 from shoal.lifecycle.state import AfterTeardown, Job, Worker
-from shoal.records.jobs import JobState, Mode, WorkerState
+from shoal.records.jobs import JobState, Mode, OnTimeLimit, WorkerState
 from shoal.scheduler import Allocation
 from shoal.util.units import format_duration
 
@@ -46,8 +46,10 @@ def _update_scheduler(transition: Transition, job: Job) -> None:
     """Tell the scheduler the job's demand and deadline, and which allocations will be freed."""
     scheduler, teardown = transition.scheduler, job.teardown
     scheduler.ask(job.id, *_demand(job))
-    scheduler.set_deadline(job.id, job.deadline)
+    start, length = job.started_at, job.request.longest_run
+    scheduler.set_deadline(job.id, None if start is None or length is None else start + length)
     scheduler.set_lossless(job.id, job.group.is_open)
+    scheduler.set_heeds_notice(job.id, job.heeds_notice)
     if teardown is not None and teardown.then is AfterTeardown.RESTART:
         return  # it keeps its allocations
     orders = [worker.stopping for worker in job.holding.values() if worker.stopping]
@@ -94,14 +96,36 @@ def _is_done(job: Job) -> bool:
 
 
 def _enforce_time_limit(transition: Transition, job: Job) -> float:
-    limit = job.request.time_limit
-    if limit is None or (deadline := job.deadline) is None or job.is_ending or _is_done(job):
+    """Stop a job for its time limit, to fail or to be queued again. Returns when that is due."""
+    request = job.request
+    if request.time_limit is None or job.started_at is None or job.is_ending or _is_done(job):
         return math.inf
-    if transition.now < deadline:
-        return deadline
-    reason = f"it reached its time limit of {format_duration(limit)} (raise --time-limit)"
-    _stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
+    grace = transition.grace_of(job)
+    if transition.now < (due := job.started_at + request.time_to_notice(grace)):
+        return due
+    reason = f"it reached its time limit of {format_duration(request.time_limit)}"
+    if request.on_time_limit is OnTimeLimit.FAIL:
+        job.timed_out = True
+        _stop_gracefully(transition, job, AfterTeardown.FAIL, f"{reason} (raise --time-limit)")
+    elif not _is_requeued_by(job, transition.now + grace):
+        _stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
     return math.inf
+
+
+def _is_requeued_by(job: Job, moment: float) -> bool:
+    """Return whether a job is being stopped to be queued again, and is gone by `moment`."""
+    if job.teardown is None or job.teardown.then is not AfterTeardown.REQUEUE:
+        return False
+    return all(w.stopping.kill_at <= moment for w in job.holding.values() if w.stopping)
+
+
+def _how_to_resume(transition: Transition, job: Job) -> str:
+    if transition.settings.keeps_ended_jobs:
+        return f"To go on from its last checkpoint, submit it again with --resume {job.id}"
+    return (
+        "If it has a checkpoint= directory, run it again to go on. Without a cluster no other "
+        "checkpoint outlasts the job, so give it one, or add --on-time-limit requeue"
+    )
 
 
 def _stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
@@ -179,6 +203,8 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
 def _finish(transition: Transition, job: Job, state: JobState, reason: str) -> None:
     workers.release(transition, job, *job.holding.values())
     transition.scheduler.remove_job(job.id)
+    if job.is_resumable:
+        reason = f"{reason}. {_how_to_resume(transition, job)}"
     if job.lost_nodes:
         nodes = " and ".join(f"node {node} is lost" for node in job.lost_nodes)
         warning = f"{nodes}, so its processes there may still be running"

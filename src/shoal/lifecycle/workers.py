@@ -96,7 +96,7 @@ def stop(transition: Transition, job: Job, worker: Worker, order: StopOrder) -> 
             if job.spec.mode is not Mode.GANG:
                 release(transition, job, worker)
         return
-    kill_at = transition.now + (transition.settings.grace if order.grace is None else order.grace)
+    kill_at = transition.now + (transition.grace_of(job) if order.grace is None else order.grace)
     stopping = _stopping(transition.now, kill_at, worker, order)
     if earlier := worker.stopping:
         term_at, kill_at = min(earlier.term_at, stopping.term_at), min(earlier.kill_at, kill_at)

@@ -29,6 +29,7 @@ from shoal.records.jobs import (
     JobSpec,
     JobState,
     Mode,
+    OnTimeLimit,
     Progress,
     Size,
     WorkerId,
@@ -137,6 +138,10 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     workers_over_time: list[Size]  # the latest changes
     stall: Stall | None = None
     as_of: float | None = None  # the controller's Unix time at this status, until the job ends
+    on_time_limit: OnTimeLimit = OnTimeLimit.FAIL
+    grace: float | None = None  # its own, as far as its queue allows; None for the cluster's
+    notice_signal: int | None = None
+    resume: str | None = None  # the job from whose checkpoints it started
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):

@@ -102,6 +102,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     # A signal that each worker's main process is sent with the notice.
     notice_signal: int | None = field(name="notice_signal", default=None)
     on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
+    # The id of a job that failed at its time limit, from whose checkpoints this one starts.
+    resume: str | None = field(name="resume", default=None)
 
     def __post_init__(self) -> None:
         self._check_command()
@@ -123,6 +125,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("a job's bundle must be the digest that its upload was given.")
         if self.umask is not None and not 0 <= self.umask <= 0o777:
             raise InvalidArgument(f"a job's umask is from 0 to 511 (octal 777), not {self.umask}.")
+        if self.resume is not None and not re.fullmatch("[1-9][0-9]{0,17}", self.resume):
+            raise InvalidArgument("--resume takes the id of a job, as in --resume 12.")
         if len(self.name) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
-from shoal.records.jobs import JobSpec, Mode
+from shoal.records.jobs import JobSpec, Mode, OnTimeLimit
 from shoal.resources import KINDS, Resources
 from shoal.scheduler.model import Request
 from shoal.scheduler.policy import Queue
@@ -16,6 +16,7 @@ from shoal.scheduler.state.scheduler_state import SchedulerState
 from shoal.util.units import counted, format_duration
 
 _CACHE_SIZE = 20_000  # entries in each cache
+_SHORTEST_RENEWED_LIMIT = 1.0  # a job with less would do nothing but start
 
 
 class PartitionCapacity:
@@ -47,6 +48,16 @@ class Admission:
         queue = self._choose_queue(spec.queue, user, tuple(groups))
         self._check_queue(queue, user, groups)
         _check_worker(queue, spec.resources)
+        self._check_grace(queue, spec.grace)
+        time_limit = _time_limit(queue, spec.time_limit)
+        if (
+            spec.on_time_limit is OnTimeLimit.REQUEUE
+            and (time_limit or 0) < _SHORTEST_RENEWED_LIMIT
+        ):
+            raise JobRejected(
+                "--on-time-limit requeue needs a --time-limit of at least "
+                f"{format_duration(_SHORTEST_RENEWED_LIMIT)}, as in --time-limit 4h."
+            )
         return Request(
             job=job,
             order=order,
@@ -58,7 +69,9 @@ class Admission:
             max_workers=spec.max_workers,
             resources=spec.resources,
             priority=spec.priority or queue.default_job_priority,
-            time_limit=_time_limit(queue, spec.time_limit),
+            time_limit=time_limit,
+            on_time_limit=spec.on_time_limit,
+            grace=spec.grace,
         )
 
     def obstacle(self, request: Request) -> str | None:
@@ -94,6 +107,14 @@ class Admission:
                     f"queue {above.path!r} takes at most {counted(above.max_jobs, 'job')}, and "
                     f"has {state.admitted[above.path]}. Submit again when one has ended."
                 )
+
+    def _check_grace(self, queue: Queue, asked: float | None) -> None:
+        if asked is not None and asked > (longest := self._state.max_grace(queue)):
+            raise JobRejected(
+                f"--grace is {format_duration(asked)}, but queue {queue.path!r} allows at most "
+                f"{format_duration(longest)}. Ask for less, or have an admin raise the queue's "
+                "max_grace."
+            )
 
     def _obstacle_on(self, request: Request, label: str) -> str | None:
         """Return why the job could never run on the nodes with this label, or None."""

@@ -156,7 +156,7 @@ class Scheduler:
             self._state.changes += 1
 
     def set_deadline(self, job: str, at: float | None) -> None:
-        """Record when a running job's time limit ends, for backfill. None means no limit."""
+        """Record when a running job's longest run ends, for backfill. None means no limit."""
         record, deadline = self._state.jobs[job], math.inf if at is None else at
         if record.deadline != deadline:
             record.deadline = deadline
@@ -172,6 +172,16 @@ class Scheduler:
         if self._state.jobs[job].lossless != lossless:
             self._state.jobs[job].lossless = lossless
             self._state.changes += 1
+
+    def set_heeds_notice(self, job: str, heeds: bool) -> None:
+        """Record whether a job saves its work when it is given notice, which makes it cheaper."""
+        if self._state.jobs[job].heeds_notice != heeds:
+            self._state.jobs[job].heeds_notice = heeds
+            self._state.changes += 1
+
+    def grace_of(self, request: Request, default: float) -> float:
+        """Return a job's seconds from notice to SIGKILL, where others get `default`."""
+        return self._state.grace_of(request, default)
 
     # Workers
 

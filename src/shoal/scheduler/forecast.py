@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from shoal.records.jobs import Mode
+from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
@@ -135,12 +135,15 @@ class _Run:
         self._starts: dict[str, _Start] = {}
         # Jobs for which preemption is freeing resources start whatever else happens.
         self._nominees = {job for job in state.jobs.values() if job.nomination}
-        self._limits: list[tuple[float, int, SchedulerJob]] = []
+        self._limits: list[tuple[float, int, SchedulerJob]] = []  # by the time of their notice
+        # The jobs that are being stopped whole, and how many workers each then asks for again.
+        self._stopped: dict[SchedulerJob, int] = {}
         self._exits: list[tuple[float, int, SchedulerWorker]] = []
         self._grants: list[str] = []  # the job of each worker that got resources
         self._settled_grants = 0  # how many came before the exits under way
         self._effort = 0
         self._is_assured = True  # time limits alone have decided everything so far
+        self._grace_end = -math.inf  # of the latest stop that may use all of its grace
         self._steps = self._play()
 
     def outlook(self, job: str, labels: set[str]) -> Outlook:
@@ -187,11 +190,11 @@ class _Run:
         """Queue the known ends of the running jobs, and check what else could change the order."""
         for job in self._state.jobs.values():
             if job.workers and job.deadline < math.inf:
-                heapq.heappush(self._limits, (job.deadline, job.request.order, job))
+                heapq.heappush(self._limits, (self._notice_at(job), job.request.order, job))
             if job.request.mode is Mode.ELASTIC and job.workers and not job.is_growing:
                 self._is_assured = False  # it is requeued unless it regains its minimum soon
         for worker in self._state.workers.values():
-            if worker.leaves_by < math.inf and worker.job.deadline > self._now:
+            if worker.leaves_by < math.inf and self._notice_at(worker.job) > self._now:
                 self._expect_exit_in_grace(worker)
                 self._is_assured = False  # it may exit at any moment, and may be queued again
         for partition in self._state.partitions.values():
@@ -199,21 +202,46 @@ class _Run:
                 if leaf.queue.usage_half_life and len(leaf.pending_by_user) > 1:
                     self._is_assured = False  # its users change places as their usage does
 
+    def _grace_of(self, job: SchedulerJob) -> float:
+        return self._state.grace_of(job.request, self._state.policy.preemption.grace)
+
+    def _notice_at(self, job: SchedulerJob) -> float:
+        """Return when a running job is told to stop for its time limit, or infinity."""
+        request = job.request
+        if (longest_run := request.longest_run) is None:
+            return job.deadline
+        return job.deadline - (longest_run - request.time_to_notice(self._grace_of(job)))
+
     def _stop_at_limits(self) -> None:
         while self._limits and self._limits[0][0] <= self._now:
-            deadline, _, job = heapq.heappop(self._limits)
-            if job.deadline == deadline and job.workers:
+            notice_at, _, job = heapq.heappop(self._limits)
+            if self._notice_at(job) == notice_at and job.workers:
                 self._stop(job)
 
     def _stop(self, job: SchedulerJob) -> None:
-        """Tell the scheduler that a job is ending for good, as the job state machine would."""
-        scheduler = self._scheduler
-        scheduler.ask(job.request.job, 0, 0)
-        scheduler.set_deadline(job.request.job, min(job.deadline, self._now))
-        kill_at = self._now + scheduler.policy.preemption.grace
+        """Tell the scheduler that a job's run is ending, as the job state machine would.
+
+        A job that has its own grace, or is to be queued again, may use all of its grace.
+        """
+        scheduler, request = self._scheduler, job.request
+        is_requeued = request.on_time_limit is OnTimeLimit.REQUEUE
+        uses_grace = job.deadline < math.inf and (is_requeued or bool(request.grace))
+        is_independent = request.mode is Mode.INDEPENDENT
+        wanted = job.at_most + len(job.workers) if is_independent else request.max_workers
+        self._stopped[job] = wanted if is_requeued else 0
+        scheduler.ask(request.job, 0, 0)
+        kill_at = self._now + self._grace_of(job)
+        if uses_grace:
+            gone_by = max(min(worker.leaves_by, kill_at) for worker in job.workers.values())
+            self._grace_end = max(self._grace_end, gone_by + EXIT_TIME)
+        else:
+            scheduler.set_deadline(request.job, min(job.deadline, self._now))
         for worker in job.workers.values():
             scheduler.set_leaving(worker.allocation, None, min(worker.leaves_by, kill_at))
-            self._expect_exit(worker, self._now + self._random.uniform(*self._exit_times))
+            if uses_grace:
+                self._expect_exit_in_grace(worker)
+            else:
+                self._expect_exit(worker, self._now + self._random.uniform(*self._exit_times))
 
     def _expect_exit_in_grace(self, worker: SchedulerWorker) -> None:
         longest = max(0.0, worker.leaves_by - self._now) + EXIT_TIME
@@ -236,8 +264,10 @@ class _Run:
                 is_gang = job.request.mode is Mode.GANG
                 gone = [one.allocation for one in (job.workers.values() if is_gang else [worker])]
                 self._scheduler.release(*gone)
-                if job.deadline > self._now:
+                if job not in self._stopped:
                     self._ask_for_replacements(job, len(gone))
+                elif not job.workers and (wanted := self._stopped.pop(job)):
+                    self._ask_for_replacements(job, wanted)
                 if any(self._exit_times):
                     return
 
@@ -255,13 +285,15 @@ class _Run:
             for allocation in allocations:
                 name, job = allocation.job, state.jobs[allocation.job]
                 is_assured = self._is_assured or job in self._nominees
-                at = self._now + self._slack if is_assured else math.inf
+                at = max(self._now, self._grace_end) + self._slack if is_assured else math.inf
                 start = self._starts.setdefault(name, _Start(set(), at, self._settled_grants))
                 self._grants.append(name)
                 start.labels.add(state.nodes[allocation.node].spec.label)
-                if job.deadline == math.inf and (limit := job.request.time_limit) is not None:
+                if job.deadline == math.inf and (limit := job.request.longest_run) is not None:
                     self._scheduler.set_deadline(name, self._now + limit)
-                    heapq.heappush(self._limits, (job.deadline, job.request.order, job))
+                    heapq.heappush(self._limits, (self._notice_at(job), job.request.order, job))
+            # An exit at any moment of a grace shifts all later limits, so only this start is timed.
+            self._is_assured &= self._grace_end == -math.inf
         self._effort += self._cycle_effort()
         self._nominees = {job for job in self._nominees if job.nomination}
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from shoal.records.jobs import Mode
+from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.resources import Resources
 
 # Field names are spelt out so that renaming an attribute cannot change the job database.
@@ -22,6 +22,26 @@ class Request(Struct, frozen=True, kw_only=True):
     resources: Resources = field(name="resources")
     priority: int = field(name="priority", default=0)
     time_limit: float | None = field(name="time_limit", default=None)
+    on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
+    grace: float | None = field(name="grace", default=None)  # as asked for; see `grace_of`
+
+    @property
+    def longest_run(self) -> float | None:
+        """The seconds for which a run may hold its resources: its time limit, and its own grace.
+
+        The cluster's grace is left out, since a job that asks for none is taken to exit promptly.
+        """
+        if self.time_limit is None or not self.grace:
+            return self.time_limit
+        return self.time_to_notice(self.grace) + self.grace
+
+    def time_to_notice(self, grace: float) -> float:
+        """Return the seconds from a run's start until it is told to stop for its time limit."""
+        assert self.time_limit is not None
+        if self.on_time_limit is OnTimeLimit.FAIL:
+            return self.time_limit
+        # However long the grace, the job works for half of its limit.
+        return max(self.time_limit - grace, self.time_limit / 2)
 
 
 class Allocation(Struct, frozen=True, kw_only=True):

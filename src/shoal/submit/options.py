@@ -120,6 +120,14 @@ JOB_OPTIONS = (
     JobOption(
         "notice_signal", str, None, "SIG", "Also send the notice as this.", parse=_parse_signal
     ),
+    JobOption(
+        "resume",
+        str,
+        None,
+        "JOB",
+        "Go on from a job that ran out of time.",
+        parse=lambda job: None if job is None else str(job),
+    ),
     JobOption("env", list[str], None, "K=V", "Set a variable; repeat.", from_flag=_parse_env_flags),
     JobOption("max_restarts", int, None, "K", "For any one worker: 3 if elastic, else 0."),
     JobOption("no_local_rank", bool, False, None, "For commands that launch their own ranks."),

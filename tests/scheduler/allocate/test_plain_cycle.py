@@ -82,7 +82,7 @@ def known_difference(plain, real):
     kinds = set()
     for job in (reservation.job for reservation in plain.reservations.on_nodes):
         request = job.request
-        kind = request.queue, request.label, request.user, job.shape, request.time_limit
+        kind = request.queue, request.label, request.user, job.shape, request.longest_run
         if request not in reserved and kind in kinds:
             return "second of a class"
         kinds.add(kind)
@@ -198,6 +198,7 @@ def add_random_job(rng, bench, name, leaf):
             user=rng.choice(USERS),
             priority=rng.choice([0, 0, 1]),
             time_limit=rng.choice([None, 5, 20, 60]),
+            grace=rng.choice([None, None, None, 2, 15]),
             node_label=rng.choice([None] * 5 + [LABEL]),
         )
 

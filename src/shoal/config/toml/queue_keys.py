@@ -75,6 +75,7 @@ QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     "max_running_jobs": values.whole(0),
     "default_time_limit": _or_none(values.duration(0.01)),
     "max_time_limit": _or_none(values.duration(0.01)),
+    "max_grace": _or_none(values.duration()),
     "protected": values.flag,
     "protected_within": values.flag,
 }

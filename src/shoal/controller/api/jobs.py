@@ -16,8 +16,9 @@ from shoal.controller.api.visibility import Visibility
 from shoal.controller.api.why import delay_by_database, why
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
+from shoal.controller.storage.checkpoints import CheckpointStore
 from shoal.controller.storage.committer import Committer
-from shoal.errors import InvalidArgument, JobRejected, NotFound, Unavailable
+from shoal.errors import Forbidden, InvalidArgument, JobRejected, NotFound, Unavailable
 from shoal.lifecycle import Effects, Job
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
@@ -37,8 +38,14 @@ class JobService:
     Nothing of a job leaves this class but through a `Visibility` for the caller.
     """
 
-    def __init__(self, committer: Committer, agents: AgentSessions, bundles: BundleStore) -> None:
-        self.bundles = bundles
+    def __init__(
+        self,
+        committer: Committer,
+        agents: AgentSessions,
+        bundles: BundleStore,
+        checkpoints: CheckpointStore,
+    ) -> None:
+        self.bundles, self.checkpoints = bundles, checkpoints
         self._committer = committer
         self._cluster = committer.cluster
         self._agents = agents
@@ -58,8 +65,14 @@ class JobService:
         spec = replace(spec, environment=variables)
         # After a database is restored from a backup, the nodes may know of higher job numbers.
         number = max(self._last_number, self._agents.last_job_seen) + 1
-        with self.bundles.attached(str(number), spec.bundle):
+        earlier = None if spec.resume is None else self._job_to_resume(caller, spec.resume)
+        with (
+            self.bundles.attached(str(number), spec.bundle),
+            self.checkpoints.inherited(str(number), spec.resume),
+        ):
             job = self._cluster.submit(clock.now(), number, caller.name, spec, caller.groups)
+        if earlier is not None:
+            job.group = earlier.group.for_resumed_job()
         self._last_number = number
         try:
             await self._committer.committed()
@@ -185,6 +198,19 @@ class JobService:
                     "says how long jobs are kept."
                 )
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
+        return job
+
+    def _job_to_resume(self, caller: Caller, job_id: str) -> Job:
+        job = self._job(job_id)
+        if caller.name != (owner := job.request.user):
+            raise Forbidden(f"job {job_id} is {owner}'s, and only they may resume it.")
+        if not job.state.is_final:
+            raise JobRejected(f"job {job_id} is still {job.state}. Resume it once it has ended.")
+        if not job.is_resumable:
+            raise JobRejected(
+                f"job {job_id} has no checkpoint to resume. One is kept only for a training job "
+                "that fails at its time limit. Leave out --resume to start anew."
+            )
         return job
 
     def _finished_job(self, job_id: str) -> Job | None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
+from shoal.controller.storage.checkpoints import CheckpointStore
 from shoal.controller.storage.store import Store
 from shoal.errors import Unavailable
 from shoal.util import clock
@@ -21,8 +22,15 @@ _BATCH = 200  # jobs in one transaction, during which the controller answers nob
 class Retention:
     """A background task that deletes ended jobs once they are older than the retention period."""
 
-    def __init__(self, store: Store, agents: AgentSessions, bundles: BundleStore) -> None:
+    def __init__(
+        self,
+        store: Store,
+        agents: AgentSessions,
+        bundles: BundleStore,
+        checkpoints: CheckpointStore,
+    ) -> None:
         self._store, self._agents, self._bundles = store, agents, bundles
+        self._checkpoints = checkpoints
         self._seconds = math.inf
         self._changed = asyncio.Event()
 
@@ -49,6 +57,7 @@ class Retention:
             deleted, age = deleted + count, self._seconds
             await asyncio.sleep(0.01)
         if deleted:
+            self._checkpoints.delete_expired()
             self._agents.broadcast_deletions()
             jobs = counted(deleted, "job")
             logger.info("deleted %s that ended over %s ago", jobs, format_duration(age))

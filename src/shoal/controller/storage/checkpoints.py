@@ -7,13 +7,14 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
-from shoal.lifecycle import Effects
+from shoal.lifecycle import Effects, Job
 from shoal.protocol import messages
 from shoal.protocol.framing import FILE_CHUNK_BYTES, expect
 from shoal.protocol.streams import MessageStream
@@ -25,10 +26,11 @@ T = TypeVar("T")
 
 # Seconds that a transfer may stand still. A worker that was only slow starts it again.
 _STALL_TIMEOUT = 60.0
+_CHECKPOINTS = "*.safetensors"
 
 
 class CheckpointStore:
-    """The checkpoint files of unfinished jobs, in one directory for each job.
+    """The checkpoint files of unfinished and of resumable jobs, in one directory for each job.
 
     A job may call `iterate` or `train` several times. Each call has its latest checkpoint, or its
     result once it has finished.
@@ -47,7 +49,44 @@ class CheckpointStore:
             temporary.unlink()
         for directory in self._root.glob("*"):
             if directory.name not in self._cluster.jobs:
+                self._delete_files(directory.name, self._committer.store.job(directory.name))
+
+    def delete_expired(self) -> None:
+        """Delete the files of the jobs whose records have been deleted."""
+        store = self._committer.store
+        known = {*self._cluster.jobs, *map(str, store.job_numbers(store.last_job_number()))}
+        for directory in self._root.glob("*"):
+            if directory.name not in known:
                 shutil.rmtree(directory, ignore_errors=True)
+
+    @contextmanager
+    def inherited(self, job: str, earlier: str | None) -> Iterator[None]:
+        """Give a new job the checkpoints of an `earlier` one, and undo that if the block raises.
+
+        They are hard links, which is safe because a checkpoint is replaced and never rewritten.
+        """
+        files = list((self._root / earlier).glob(_CHECKPOINTS)) if earlier else []
+        directory = self._root / job
+        try:
+            if files:
+                self._link(files, directory)
+            yield
+        except BaseException:
+            with suppress(OSError):
+                for file in files:
+                    (directory / file.name).unlink(missing_ok=True)
+                directory.rmdir()
+            raise
+
+    def _link(self, files: list[Path], directory: Path) -> None:
+        try:
+            directory.mkdir(exist_ok=True)
+            for file in files:
+                (directory / file.name).hardlink_to(file)
+            self._sync(directory)
+            self._sync(self._root)
+        except OSError as error:
+            raise Unavailable(f"the controller cannot store the checkpoints: {error}") from None
 
     async def receive(
         self, worker: WorkerId, put: messages.PutCheckpoint, stream: MessageStream
@@ -120,7 +159,17 @@ class CheckpointStore:
     def _delete_ended(self, effects: Effects) -> None:
         for job in effects.jobs.values():
             if job.state.is_final and (job.group.generation or job.spec.bundle):
-                shutil.rmtree(self._root / job.id, ignore_errors=True)
+                self._delete_files(job.id, job)
+
+    def _delete_files(self, job_id: str, record: Job | None) -> None:
+        """Delete an ended job's files, except for the checkpoints of one that can be resumed."""
+        directory = self._root / job_id
+        if record is None or not record.is_resumable:
+            shutil.rmtree(directory, ignore_errors=True)
+            return
+        for file in set(directory.glob("*")) - set(directory.glob(_CHECKPOINTS)):
+            with suppress(OSError):
+                file.unlink()
 
 
 async def send_file(path: Path, stream: MessageStream, leader: int | None = None) -> None:

@@ -28,7 +28,8 @@ class JobCandidates(NamedTuple):
     They stay valid while `cache_key` is unchanged.
     """
 
-    cache_key: tuple[int, bool, float]  # the job's change counter, `lossless` and precedence
+    # The job's change counter, `lossless`, `heeds_notice` and precedence.
+    cache_key: tuple[int, bool, bool, float]
     candidates: list[Candidate]
     spare: list[Candidate]  # those that only shrink an elastic job
 
@@ -114,7 +115,8 @@ class CandidateCache:
         entries = self._by_leaf[leaf] = self._earlier[key] = {}
         for job in leaf.jobs:
             precedence = -leaf.share_of(job) if is_fair else job.request.priority
-            cache_key, entry = (job.changes, job.lossless, precedence), earlier.get(job)
+            cache_key = job.changes, job.lossless, job.heeds_notice, precedence
+            entry = earlier.get(job)
             if entry is None or entry.cache_key != cache_key:
                 found = self._of_job(partition, job, precedence)
                 entry = JobCandidates(cache_key, found, [c for c in found if c.cost is Cost.SHRINK])
@@ -139,12 +141,14 @@ class CandidateCache:
             (worker,) for worker in here if self._has_run_long_enough(job, worker)
         ]
         if request.mode is Mode.INDEPENDENT:
-            return candidates_of(Cost.WORKER, eligible)
+            return candidates_of(Cost.NOTICE if job.heeds_notice else Cost.WORKER, eligible)
         is_elastic = request.mode is Mode.ELASTIC
         found = candidates_of(Cost.SHRINK, eligible) if is_elastic and spare > 0 else []
         if self._has_run_long_enough(job, staying[-1]):
             elsewhere = [worker for worker in staying if worker.leaf[1] != partition.label]
-            cost = Cost.SUSPEND if is_elastic and job.lossless else Cost.JOB
+            cost = Cost.NOTICE if job.heeds_notice else Cost.JOB
+            if is_elastic and job.lossless:
+                cost = Cost.SUSPEND
             found += candidates_of(cost, [(*here, *elsewhere)])
         return found
 

@@ -41,7 +41,7 @@ class PreemptionOption:
     candidates: list[Candidate]
     rule: Rule
     limit: Callable[[], int]
-    grace: float
+    grace: float  # of the victims that have none of their own
     by_node_only: bool = False  # victims are chosen node by node, and never in plain order
     exceeds_guarantee: bool = False  # the job's queue ends above its guarantee
 
@@ -135,7 +135,7 @@ class InterQueuePreemption:
         `owner` is the `receiver` leaf queue itself, or one of its ancestors.
         """
         sizes = dict.fromkeys(self._reclaim_selectors(), 0)
-        for max_cost in (Cost.SHRINK, Cost.SUSPEND, Cost.JOB):
+        for max_cost in (Cost.SHRINK, Cost.SUSPEND, Cost.NOTICE, Cost.JOB):
             for selector, earlier in sizes.items():
                 option = self._option(selector, receiver, max_cost, count, owner)
                 sizes[selector] = len(option.candidates)

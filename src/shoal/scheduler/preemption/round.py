@@ -124,6 +124,7 @@ class PreemptionRound:
             chosen, count, _ = self._try(partition, job, best[1])
         for candidate in self._reprieve(partition, job, best[1], chosen, count):
             reason = inter_queue.reason(job, candidate)
+            grace = self._state.grace_of(self._state.jobs[candidate.job].request, best[1].grace)
             for worker in self._selection.selected[candidate]:
                 allocation = self._state.workers[worker.serial].allocation
                 self.victims.append(
@@ -131,7 +132,7 @@ class PreemptionRound:
                         allocation=allocation,
                         for_job=job.request.job,
                         reason=reason,
-                        grace=best[1].grace,
+                        grace=grace,
                     )
                 )
         partition.nominate(job, place(partition.by_available, job.request.resources, count))

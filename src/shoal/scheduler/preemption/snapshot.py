@@ -39,8 +39,9 @@ class Cost(IntEnum):
 
     SHRINK = 1  # an elastic job goes on with one worker fewer
     SUSPEND = 2  # an elastic job checkpoints and waits
-    WORKER = 3  # one independent worker loses its work
-    JOB = 4  # a whole job loses its work
+    NOTICE = 3  # a job that heeds the notice, or one independent worker of it, saves and waits
+    WORKER = 4  # one independent worker loses its work
+    JOB = 5  # a whole job loses its work
 
 
 class WorkerSnapshot(Struct, eq=False):

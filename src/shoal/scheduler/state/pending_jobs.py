@@ -73,13 +73,14 @@ class PendingJobs:
     def add(self, job: SchedulerJob, sort_key: SortKey) -> None:
         request = job.request
         # A running job has its own deadline, which decides whether it may backfill.
-        duration_key = request.job if job.workers else request.time_limit
+        longest_run = request.longest_run
+        duration_key = request.job if job.workers else longest_run
         class_key = request.user, job.shape, duration_key
         self.fewest_cpus = min(self.fewest_cpus, _cpus(job.shape))
         self.shapes[job.shape] += 1
-        if request.time_limit is not None:
+        if longest_run is not None:
             self.shortest_time_limit = min(
-                self.shortest_time_limit, 0.0 if job.workers else request.time_limit
+                self.shortest_time_limit, 0.0 if job.workers else longest_run
             )
         self._places[job] = sort_key, class_key
         members = self._classes.setdefault(class_key, [])

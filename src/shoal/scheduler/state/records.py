@@ -42,8 +42,9 @@ class SchedulerJob:
     at_most: int = 0  # how many more it could use; 0 unless it is pending
     shape: Shape = (NOTHING, 0)
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict)
-    deadline: float = math.inf  # when its time limit ends, once it runs
+    deadline: float = math.inf  # when its longest run ends, once it runs
     lossless: bool = False  # it can be suspended without losing work
+    heeds_notice: bool = False  # it saves its work when it is told to stop
     changes: int = 0  # rises when a worker starts, ends, is told to stop or changes partition
     nomination: Placement = field(default_factory=dict)  # what preemption is freeing for it
     # The nomination lapses when these victims have gone.
@@ -64,8 +65,8 @@ class SchedulerJob:
         return self.request.resources.times(self.at_least)
 
     def end_if_started(self, now: float) -> float:
-        """Return when the job's time limit would end if it got workers at `now`, or infinity."""
-        limit = self.request.time_limit
+        """Return when the job's longest run would end if it got workers at `now`, or infinity."""
+        limit = self.request.longest_run
         return self.deadline if self.workers or limit is None else now + limit
 
 

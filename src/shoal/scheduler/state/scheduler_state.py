@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 
 from shoal.records.nodes import NodeSpec
-from shoal.scheduler.model import Allocation
-from shoal.scheduler.policy import Policy
+from shoal.scheduler.model import Allocation, Request
+from shoal.scheduler.policy import Policy, Queue
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode, SchedulerWorker
@@ -61,6 +61,21 @@ class SchedulerState:
             if label
             else [partition for partition in self.partitions.values() if partition.lends]
         )
+
+    def max_grace(self, queue: Queue) -> float:
+        """Return the longest grace that a job of this queue may ask for."""
+        return self.policy.preemption.grace if queue.max_grace is None else queue.max_grace
+
+    def grace_of(self, request: Request, default: float) -> float:
+        """Return the grace that a job asked for, or else `default`, within its queue's bound.
+
+        It is not stored with the job, so that a new policy bounds running jobs too.
+        """
+        known = self.queues.get(request.queue)  # an ended job's queue may be gone
+        queue = known.queue if known else self.policy.root
+        if request.grace is not None:
+            return min(request.grace, self.max_grace(queue))
+        return default if queue.max_grace is None else min(default, queue.max_grace)
 
     def refresh(self) -> None:
         for partition in self.partitions.values():

@@ -1,0 +1,69 @@
+"""A job's own grace in each of its stops, and what happens at its time limit."""
+
+import pytest
+from lifecycle.test_rules import OneJob
+from support.scheduling import policy, queue
+
+from shoal.lifecycle import StopWorker
+
+MODES = ["gang", "elastic", "independent"]
+
+
+def kill_times(one):
+    return {action.kill_at for action in one.actions if isinstance(action, StopWorker)}
+
+
+@pytest.mark.parametrize(
+    ("script", "mode"),
+    [
+        ("wait 100", "gang"),
+        ("wait 99, cancel", "gang"),
+        ("wait 99, 1 crashes", "gang"),
+        ("wait 99, n0 goes", "gang"),
+        ("wait 99, n0 drains", "elastic"),
+    ],
+)
+def test_every_stop_gives_the_job_its_own_grace(script, mode):
+    one = OneJob(workers=2, mode=mode, grace=7, time_limit=100).play(script)
+    assert max(kill_times(one)) == one.now + 7
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_job_crosses_any_number_of_limits_and_spends_no_restart(mode):
+    one = OneJob(workers=2, mode=mode, max_restarts=0, time_limit=100, on_time_limit="requeue")
+    for _ in range(5):
+        one.actions.clear()
+        start = one.job.started_at
+        assert not kill_times(one.play("wait 84"))
+        assert kill_times(one.play("wait 1")) == {start + 100}
+        one.play("0 obeys-with-0 after 2, 1 obeys")
+        assert one.job.started_at == one.now
+    assert one.play("0 succeeds, 1 succeeds").job.state == "succeeded"
+    assert [(w.starts, w.failures) for w in one.job.workers.values()] == [(6, 0)] * 2
+
+
+def test_a_job_with_a_limit_below_its_grace_works_for_half_of_the_limit():
+    one = OneJob(time_limit=10, on_time_limit="requeue")
+    assert not kill_times(one.play("wait 4"))
+    assert kill_times(one.play("wait 1")) == {20}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_job_that_finishes_untold_in_its_last_grace_succeeds(mode):
+    one = OneJob(mode=mode, time_limit=100, on_time_limit="requeue")
+    assert one.play("wait 90, 0 succeeds").job.state == "succeeded"
+
+
+def test_a_reload_moves_the_notice_of_a_running_job():
+    one = OneJob(grace=15, time_limit=100, on_time_limit="requeue")
+    one.cluster.configure(policy(queue("default", max_grace=5)))
+    assert not kill_times(one.play("wait 90"))
+    one.cluster.configure(policy(queue("default", max_grace=20)))
+    assert kill_times(one.play("wait 0")) == {105}
+
+
+def test_only_a_job_with_a_checkpoint_is_told_to_resume():
+    plain = OneJob(time_limit=100).play("wait 100, 0 obeys").job
+    trained = OneJob(time_limit=100).play("0 loads, 0 commits, wait 100, 0 obeys").job
+    assert plain.reason.endswith("(raise --time-limit)")
+    assert trained.reason.endswith("submit it again with --resume 1")
