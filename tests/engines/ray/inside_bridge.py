@@ -31,9 +31,11 @@ def add_host(number):
 
     It is destroyed with the test's own namespace.
     """
-    holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"]).pid
-    wait_until(lambda: os.readlink(f"/proc/{holder}/ns/net") != os.readlink("/proc/self/ns/net"))
-    there = f"nsenter --target {holder} --net"
+    holder = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"]).pid
+    wait_until(lambda: Path(f"/proc/{holder}/comm").read_text() == "sleep\n")
+    there = f"nsenter --target {holder} --net --mount --wd"
+    # Ray keeps its node's address in this directory, so each host needs its own.
+    sh(f"{there} mount -t tmpfs tmpfs {os.environ['RAY_TMPDIR']}/ray")
     sh(f"ip link add cable{number} type veth peer name eth0 netns {holder}")
     sh(f"ip link set cable{number} master bridge0 up")
     sh(f"{there} ip address add 10.99.0.{number}/24 dev eth0")
@@ -54,7 +56,7 @@ def test_training_is_bitwise_identical_when_a_host_is_cut_off_and_returns(tmp_pa
     sh("ip link add bridge0 type bridge && ip link set bridge0 up")
     sh(f"ip address add {HEAD}/24 dev bridge0")
     start_ray(HEAD, "--head", "--include-dashboard=false")
-    for number in 2, 3:  # in turn, since they share a directory where each names its socket
+    for number in 2, 3:
         start_ray(f"10.99.0.{number}", f"--address={HEAD}:6379", there=add_host(number))
 
     with cluster_up(tmp_path, flags=["--ray", f"{HEAD}:6379"]) as cluster:
