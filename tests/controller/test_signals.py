@@ -121,11 +121,30 @@ def test_a_notice_signal_comes_in_place_of_sigterm_and_exit_0_requeues(cluster):
     assert cluster.client.status(job).state == "queued"
 
 
+@pytest.mark.long
 def test_sigterm_follows_a_notice_signal_that_is_not_heeded(cluster):
-    job = start(cluster, "notes.py SIGTERM", notice_signal=12, grace=3)
+    job = start(cluster, "notes.py SIGTERM", notice_signal=12, grace=6)
     preempt_all(cluster)
-    assert cluster.client.logs(job).split()[:2] == ["ready", "SIGUSR2"]
+    assert cluster.client.logs(job).split() == ["ready", "SIGUSR2", "SIGTERM"]
     assert cluster.client.status(job).state == "queued"
+
+
+def test_a_drain_sends_the_notice_signal(cluster):
+    job = start(cluster, "notes.py SIGUSR1", notice_signal="USR1")
+    cluster.client.drain("n")
+    try:
+        wait_until(lambda: cluster.client.status(job).state == "queued")
+        assert cluster.client.logs(job).split() == ["ready", "SIGUSR1"]
+        cluster.client.cancel(job)
+    finally:
+        cluster.client.resume("n")
+
+
+def test_a_time_limit_sends_the_notice_signal(cluster):
+    flags = {"time_limit": 13, "grace": 10, "on_time_limit": "requeue"}
+    job = start(cluster, "notes.py SIGUSR1", notice_signal="USR1", **flags)
+    wait_until(lambda: cluster.events(job, "job_requeued"))
+    assert [event.exit_code for event in cluster.events(job, "worker_stopped")][:1] == [0]
 
 
 def test_a_cancel_sends_no_notice_signal(cluster):
