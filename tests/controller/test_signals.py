@@ -140,6 +140,7 @@ def test_a_drain_sends_the_notice_signal(cluster):
         cluster.client.resume("n")
 
 
+@pytest.mark.long
 def test_a_time_limit_sends_the_notice_signal(cluster):
     flags = {"time_limit": 13, "grace": 10, "on_time_limit": "requeue"}
     job = start(cluster, "notes.py SIGUSR1", notice_signal="USR1", **flags)
