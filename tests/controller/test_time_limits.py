@@ -1,4 +1,4 @@
-"""Real jobs that cross their time limits, or fail at them and are resumed."""
+"""Real jobs that cross their time limits, are resumed after one, or have a grace of their own."""
 
 import sys
 
@@ -83,3 +83,30 @@ def test_without_a_cluster_any_grace_works_and_an_exit_0_at_the_notice_is_no_suc
     assert run.code == 0, run
     assert run.count("job_requeued") >= 1
     assert "needs the cluster" in shoal_run("--resume", "1", "true", cwd=tmp_path).stderr
+
+
+def test_a_gang_that_heeds_the_notice_is_preempted_first_and_saves_past_the_clusters_grace(up):
+    cluster = up("""
+        [queues.root]
+        max_grace = "1m"
+        [queues.owner]
+        capacity = 100
+        [queues.borrower]
+        capacity = 0
+        [preemption]
+        grace = "0.2s"
+        [nodes.n]
+        cpus = 2
+    """)
+    script = (
+        "import shoal, time\n"
+        "while not shoal.should_stop(): open('heeds', 'w').close(); time.sleep(0.05)\n"
+        "time.sleep(1); open('saved', 'w').close(); shoal.requeue()"
+    )
+    heeding = cluster.submit([sys.executable, "-c", script], queue="borrower", grace="1m")
+    newer = cluster.submit("sleep 600", queue="borrower")
+    wait_until((cluster.directory / "heeds").exists)
+    cluster.await_running(newer)
+    assert cluster.wait(cluster.submit("test -e saved", queue="owner")).state == "succeeded"
+    assert [len(cluster.events(job, "job_requeued")) for job in (heeding, newer)] == [1, 0]
+    assert "max_grace" in cluster.refused("submit", "--queue", "owner", "--grace", "2m", "true")

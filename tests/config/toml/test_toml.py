@@ -56,6 +56,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         max_running_jobs = 10
         default_time_limit = "1h"
         max_time_limit = "1d"
+        max_grace = "10m"
         protected = true
         protected_within = true
     """)["a"]
@@ -83,6 +84,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         max_jobs=100,
         max_running_jobs=10,
         default_time_limit=3600,
+        max_grace=600,
         max_time_limit=86400,
         protected=True,
         protected_within=True,
