@@ -10,7 +10,12 @@ from importlib import import_module
 import pytest
 from formats.released import HERE, losses
 
-RELEASED = json.loads((HERE / "names-1.json").read_text())
+RELEASED = [
+    pytest.param(module, names, id=f"{path.stem} {module}")
+    for path in sorted(HERE.glob("names-*.json"))
+    for module, names in json.loads(path.read_text()).items()
+]
+EXTRAS = ("torch", "transformers", "lightning")
 POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -58,13 +63,13 @@ def new_required_parameters(released, today):
     return found
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_a_modules_public_names(module):
-    if module == "shoal.torch":
-        pytest.importorskip("torch")
-    today = {name: describe(getattr(import_module(module), name)) for name in RELEASED[module]}
-    assert losses(RELEASED[module], today) == []
-    assert new_required_parameters(RELEASED[module], today) == []
+@pytest.mark.parametrize(("module", "released"), RELEASED)
+def test_a_modules_public_names(module, released):
+    if (extra := module.removeprefix("shoal.")) in EXTRAS:
+        pytest.importorskip(extra)
+    today = {name: describe(getattr(import_module(module), name)) for name in released}
+    assert losses(released, today) == []
+    assert new_required_parameters(released, today) == []
 
 
 def test_importing_shoal_torch_registers_the_backend():

@@ -1,4 +1,4 @@
-"""`iterate` and `train` resume from released checkpoints. The scripts hold the assertions."""
+"""`iterate`, `train` and `Run` resume from released checkpoints. The scripts check them."""
 
 import json
 import subprocess
@@ -21,6 +21,11 @@ def test_train_restores_the_model_the_optimizer_and_every_kind_of_scheduler_stat
 def test_train_resumes_without_a_scheduler(tmp_path):
     pytest.importorskip("torch")
     resume("resume_train.py", "train-no-scheduler-1.safetensors", tmp_path)
+
+
+def test_a_run_restores_every_kind_of_entry_and_its_place_in_the_epoch(tmp_path):
+    pytest.importorskip("torch")
+    resume("resume_run.py", "run-1.safetensors", tmp_path)
 
 
 def test_train_gives_the_released_bits_so_that_a_resumed_run_ends_as_it_would_have(tmp_path):
