@@ -55,8 +55,9 @@ class CallHistory:
         try:
             if directory and call is not new:
                 warn(
-                    f"a call of iterate or train that saves to {directory} did not finish, so "
-                    f"this one repeats call {call.number}, from its checkpoint if it has one."
+                    f"a call of run.steps, train or iterate that saves to {directory} did not "
+                    f"finish, so this one repeats call {call.number}, from its checkpoint if it "
+                    "has one."
                 )
             yield call.number
         except BaseException:
@@ -84,8 +85,9 @@ class CallHistory:
             alike = [call for call in alike if call.stack == new.stack]
         if len(alike) != 1:
             raise CheckpointError(
-                f"call {failed[0].number} of iterate or train did not finish, and this one could "
-                f"repeat it or another that saved to {directory}. Run the script in a new process, "
-                "which resumes them all, or give each call its own checkpoint= directory."
+                f"call {failed[0].number} of run.steps, train or iterate did not finish, and this "
+                f"one could repeat it or another that saved to {directory}. Run the script in a "
+                "new process, which resumes them all, or give each call its own checkpoint= "
+                "directory."
             )
         return alike[0]

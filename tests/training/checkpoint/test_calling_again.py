@@ -43,7 +43,8 @@ def test_a_retry_that_could_mean_either_of_two_calls_is_refused(tmp_path):
                 count()
         retry(stages)
     """
-    assert "call 1 of iterate or train did not finish" in run_script(tmp_path, RETRY, stages).stderr
+    errors = run_script(tmp_path, RETRY, stages).stderr
+    assert "call 1 of run.steps, train or iterate did not finish" in errors
 
 
 def test_a_fresh_start_beside_another_checkpoint_says_so(tmp_path):

@@ -180,13 +180,13 @@ class DirectoryCheckpoints:
         if other and self._is_first_use:
             _used_by_this_process.discard(self._root)  # so that a second try is refused too
             raise CheckpointError(
-                f"{other} is from another call of iterate or train than this one, number "
-                f"{self._call}. Make the calls in the same order, or use a new directory."
+                f"{other} is from another call of run.steps, train or iterate than this one, "
+                f"number {self._call}. Make the calls in the same order, or use a new directory."
             )
         if other:
             warn(
-                f"call {self._call} of iterate or train has no checkpoint in {self._root}, and "
-                f"starts from iteration 0. {other.name} is another call's."
+                f"call {self._call} of run.steps, train or iterate has no checkpoint in "
+                f"{self._root}, and starts from iteration 0. {other.name} is another call's."
             )
 
     def _summary(self) -> Summary | None:

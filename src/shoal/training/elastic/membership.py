@@ -225,9 +225,9 @@ class Membership(Call):
         if self._slot in view.leaving:  # the script caught the `SystemExit` by which it left
             self._leave()
         raise InvalidArgument(
-            "this worker's previous call of iterate or train did not finish, and in a job it "
-            "cannot be made again. Let the exception end the script: with checkpoint=, the next "
-            "run resumes the call."
+            "this worker's previous call of run.steps, train or iterate did not finish, and in a "
+            "job it cannot be made again. Let the exception end the script: with checkpoint=, the "
+            "next run resumes the call."
         )
 
     def _preload(self, view: View) -> None:
