@@ -76,6 +76,31 @@ def test_a_resumed_fit_has_the_same_bits_history_and_files(tmp_path, restart, st
     assert files(tmp_path / "cut") == files(tmp_path / "whole")
 
 
+class Noise(torch.utils.data.Dataset):
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.randn(8) + torch.randn(8, generator=self.generator), index % 3
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_random_validation_does_not_depend_on_the_earlier_ones(tmp_path, restart, options):
+    def last_loss(*extra, **saving):
+        restart()
+        held_out = DataLoader(Noise(), 3, shuffle=True, generator=torch.Generator(), **options)
+        loaders, strategy = (DataLoader(rows(48), 5), held_out), shoal.lightning.ElasticStrategy
+        trainer = fit(Classifier(), *loaders, strategy=strategy(**saving), callbacks=list(extra))
+        return trainer.callback_metrics["val_loss"]
+
+    with pytest.raises(ZeroDivisionError):
+        last_loss(Crash(4), checkpoint=tmp_path)
+    assert last_loss(Crash(0), checkpoint=tmp_path) == last_loss()
+
+
 def test_a_finished_fit_is_loaded_whole_and_can_be_extended(tmp_path, restart):
     options = {"options": {"checkpoint": tmp_path / "saves"}}
     first, _ = run({"epochs": 1} | options, tmp_path / "parts")

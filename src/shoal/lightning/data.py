@@ -1,6 +1,6 @@
-"""The training loader, as Lightning sees it and as a source of batches."""
+"""The loaders of a fit, made to give the same batches in every worker, whenever it joined."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -9,7 +9,10 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from shoal.lightning.refusals import refusal
+from shoal.torch.adapters import overriding
 from shoal.torch.data.batches import Batches, Span
+from shoal.torch.data.generators import Generators
+from shoal.torch.data.loader_process import forking_loaders
 from shoal.torch.data.sources import batches_of
 from shoal.torch.loop.loop import Loop
 from shoal.torch.loop.step import StepBatches
@@ -107,6 +110,19 @@ class TrainingData:
             for epoch in count(span.epoch):
                 first = span.first if epoch == span.epoch else 0
                 yield from ((epoch, index) for index in range(first, length))
+
+
+def validate(trainer: Trainer, run: Callable[[], Any], seed: int) -> Any:
+    """Run a validation whose batches do not depend on those that this worker has run before."""
+    validation, key = trainer.fit_loop.epoch_loop.val_loop, (seed, trainer.global_step)
+    seed_globals(*key, "validation's loaders")
+    validation.setup_data()
+    if (loaders := validation._combined_loader) is None:
+        return run()
+    loaders.reset()  # persistent processes would go on drawing from where they were
+    # Only `reset` starts loader processes. The user's steps may fork others.
+    with overriding(validation, reset=forking_loaders()(validation.reset)):
+        return Generators(*loaders.flattened).call((*key, "validation"), run)
 
 
 def _after(span: Span) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from lightning.pytorch.loops.utilities import _is_max_limit_reached
 from lightning.pytorch.trainer import call
 
 from shoal.lightning import loggers
-from shoal.lightning.data import TrainingData
+from shoal.lightning.data import TrainingData, validate
 from shoal.lightning.leadership import Leadership
 from shoal.lightning.refusals import check_optimizers
 from shoal.lightning.state import Position, Records, end_restart, state_of
@@ -67,6 +67,9 @@ class ElasticFit:
             stack.callback(lambda: self._data.source.close())
             stack.enter_context(misuse.watching_optimizers(loop))
             stack.enter_context(leadership.following(loop))
+            validation = self._epoch.val_loop
+            seeded = partial(validate, trainer, validation.run, loop.replica.options.seed)
+            stack.enter_context(overriding(validation, run=seeded))
             for saver in loggers.model_checkpoints(trainer):
                 exists = partial(self._on_leader, "a look for a checkpoint", saver._fs.exists)
                 link = partial(self._on_leader, "a link to a checkpoint", saver._link_checkpoint)
