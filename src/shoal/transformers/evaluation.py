@@ -84,15 +84,12 @@ class Evaluation:
 
     def _results(self) -> Iterator[tuple[bool, Any]]:
         with closing(source_of(self._loader, self._trainer.args.seed)) as source:
-            first, is_last = 0, source.length == 0
-            while not is_last:
-                span = source.span(0, first, _AT_ONCE)
-                task = partial(self._task, source, first)
-                expect = partial(_expect, source, first)
+            for span in source.spans(_AT_ONCE):
+                task = partial(self._task, source, span.first)
+                expect = partial(_expect, source, span.first)
                 results = self._share(task, span.size, "prediction_step", expect=expect)
-                first, is_last = first + span.size, span.ends_epoch
                 for index, result in enumerate(results, 1):
-                    yield is_last and index == span.size, result
+                    yield span.ends_epoch and index == span.size, result
 
     def _task(self, source: Batches, first: int, index: int) -> Any:
         trainer, model = self._trainer, self._trainer.model

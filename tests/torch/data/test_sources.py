@@ -285,3 +285,12 @@ class Wrapper:
 def test_what_cannot_work_is_refused_with_a_remedy(make, message):
     with pytest.raises(InvalidArgument, match=message):
         everything(make())
+
+
+@pytest.mark.parametrize("loader", [Wrapper([]), DataLoader(range(4), batch_sampler=Wrapper([]))])
+def test_a_map_over_no_batches_is_empty_and_steps_over_them_are_refused(loader):
+    with Run({}) as run:
+        assert run.map(len, loader) == []
+        assert [run.map(len, loader) for _ in run.steps([0], steps=1)] == [[]]
+    with pytest.raises(InvalidArgument, match="no batch 0"), Run({}) as run:
+        next(iter(run.steps(loader)))

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shoal.errors import InvalidArgument
+from shoal.torch.seeding import preserved_rng_state
+
 
 class Span(NamedTuple):
     """Consecutive batches of one epoch, such as those of a step."""
@@ -12,6 +15,10 @@ class Span(NamedTuple):
     first: int
     size: int
     ends_epoch: bool
+
+
+class MissingBatch(InvalidArgument):
+    """A stream or a sampler has ended before a batch that it should have."""
 
 
 class Batches(ABC):
@@ -27,6 +34,20 @@ class Batches(ABC):
         assert self.length is not None
         size = min(most, self.length - first)
         return Span(epoch, first, size, first + size == self.length)
+
+    def spans(self, most: int) -> Iterator[Span]:
+        """Yield the first epoch's batches, `most` at a time, for an evaluation. It may be empty."""
+        first, is_last = 0, self.length == 0
+        while not is_last:
+            try:
+                with preserved_rng_state():
+                    span = self.span(0, first, most)
+            except MissingBatch:
+                if first:
+                    raise
+                return
+            yield span
+            first, is_last = first + span.size, span.ends_epoch
 
     @abstractmethod
     def get(self, epoch: int, index: int) -> Any:

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from shoal.errors import InvalidArgument
-from shoal.torch.data.batches import Batches, Span
+from shoal.torch.data.batches import Batches, MissingBatch, Span
 from shoal.torch.data.copies import copy_of
 from shoal.torch.data.plan import Plan
 from shoal.torch.data.prefetcher import Prefetcher
@@ -72,7 +71,7 @@ class Sampled(Indexed):
             return super().span(epoch, first, most)
         found = self._plan.count(epoch, first, most + 1)
         if found <= 0:
-            raise InvalidArgument(
+            raise MissingBatch(
                 f"the loader's sampler has no batch {first} in epoch {epoch}. It must give at "
                 "least one in each epoch, and the same ones in every worker and every run."
             )

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from shoal.errors import InvalidArgument
-from shoal.torch.data.batches import Batches, Span
+from shoal.torch.data.batches import Batches, MissingBatch, Span
 from shoal.torch.data.copies import copy_of
 from shoal.torch.data.indexed import pins_memory
 from shoal.torch.data.prefetcher import Prefetcher
@@ -66,7 +65,7 @@ class Streamed(Batches):
         return self._prefetcher.get(epoch, index)
 
     def _refuse(self, epoch: int, index: int) -> Span:
-        raise InvalidArgument(
+        raise MissingBatch(
             f"the stream, a {type(self._reader.dataset).__name__}, has no batch {index} in epoch "
             f"{epoch}. Its __iter__ must start from the beginning each time, and give the same "
             "items in every worker and every run."

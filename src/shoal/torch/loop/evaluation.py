@@ -28,12 +28,8 @@ class Evaluation:
         # A seed of its own, or its data would draw what the first epoch's did.
         seed, results = seed_from(self._options.seed, "map"), []
         with closing(batches_of(loader, seed)) as source, _evaluating(self._state):
-            first, is_last = 0, source.length == 0
-            while not is_last:
-                with preserved_rng_state():
-                    span = source.span(0, first, source.length or 4 * self._options.partitions)
+            for span in source.spans(source.length or 4 * self._options.partitions):
                 results += self._map_span(function, source, span)
-                first, is_last = first + span.size, span.ends_epoch
         return results
 
     def _map_span(self, function: Callable[[Any], Any], source: Batches, span: Span) -> list[Any]:
