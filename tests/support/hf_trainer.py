@@ -90,6 +90,41 @@ def make_trainer(kind, args, *, stream=False, callbacks=(), **model):
     )
 
 
+def make_generating_trainer(kind, output_dir, dropout=0.2):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    config = transformers.T5Config(**sizes, dropout_rate=dropout, decoder_start_token_id=0)
+    options = {"predict_with_generate": True, "generation_max_length": 6, "max_steps": 2}
+    args = make_args(output_dir, transformers.Seq2SeqTrainingArguments, optim="sgd", **options)
+    data = {"train_dataset": rows(29), "eval_dataset": rows(6)}
+    return kind(transformers.T5ForConditionalGeneration(config), args, **data)
+
+
+def talkative(kind):
+    """Return a subclass that logs each batch's loss, and evaluates after the short batch."""
+
+    class Talkative(kind):
+        def compute_loss(self, model, inputs, return_outputs=False, **options):
+            found = super().compute_loss(model, inputs, return_outputs, **options)
+            if model.training:
+                self.log({"batch_loss": found.item()})
+                self.control.should_evaluate |= len(inputs["input_ids"]) == 2
+            return found
+
+    return Talkative
+
+
+def generate(output_dir):
+    """Train a model that takes no count of labels, and sample from it. Return the outcome."""
+    from shoal.transformers import Seq2SeqTrainer
+
+    trainer = make_generating_trainer(talkative(Seq2SeqTrainer), output_dir)
+    trainer.args.max_steps, trainer.model_accepts_loss_kwargs = 4, False
+    trainer.train()
+    sampled = trainer.predict(rows(10), do_sample=True).predictions
+    return outcome_of(trainer) | {"sampled": sampled.tolist()}
+
+
 def without_timings(logs):
     return {key: value for key, value in logs.items() if not key.endswith(TIMINGS)}
 
@@ -201,4 +236,6 @@ def run(settings, output_dir, *, is_watched=False):
 if __name__ == "__main__":
     faults.SETTINGS.update(json.loads(sys.argv[1]))
     outcome, is_leader = run(faults.SETTINGS, "out", is_watched=True)
+    if faults.SETTINGS.get("generates"):
+        faults.record("generated", outcome=generate("generated"))
     faults.record("result", outcome=outcome, leader=is_leader)

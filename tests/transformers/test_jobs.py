@@ -58,7 +58,7 @@ def check_outcome(directory, settings):
 
 
 def test_a_gang_shares_batches_and_predictions_without_a_process_group(tmp_path):
-    run = run_job(tmp_path, "2", {})
+    run = run_job(tmp_path, "2", {"generates": True})
     assert run.code == 0, run
     assert len(check_outcome(tmp_path, {})) == 2
     batches = Counter(entry["worker"] for entry in trainer.read_journal(tmp_path, "batch"))
@@ -67,6 +67,9 @@ def test_a_gang_shares_batches_and_predictions_without_a_process_group(tmp_path)
     assert Counter(e["worker"] for e in predictions if e["training"]) == {0: 15, 1: 10}
     assert Counter(e["worker"] for e in predictions if not e["training"]) == {0: 3, 1: 3}
     assert len((tmp_path / "reported").read_text().splitlines()) == 10
+    generated = [entry["outcome"] for entry in trainer.read_journal(tmp_path, "generated")]
+    assert generated == [hf.generate(tmp_path / "generated alone")] * 2
+    assert {logs["step"] for logs in generated[0]["history"] if "eval_loss" in logs} == {2, 3, 4}
 
 
 @long

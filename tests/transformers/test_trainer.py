@@ -13,6 +13,9 @@ import transformers
 from support import hf_trainer as hf
 
 from shoal.errors import CheckpointError, InvalidArgument
+from shoal.torch.loop.loop import Loop
+from shoal.training.calls import CallHistory
+from shoal.training.elastic import driver
 from shoal.transformers import Seq2SeqTrainer, Trainer, elastic, support
 
 BY_EPOCH = dict.fromkeys(("eval_strategy", "save_strategy", "logging_strategy"), "epoch")
@@ -70,13 +73,7 @@ def test_without_randomness_it_is_the_stock_trainer_within_rounding(tmp_path, ch
 
 def test_generation_is_the_stock_trainers(tmp_path):
     def predicted(kind):
-        torch.manual_seed(0)
-        sizes = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
-        config = transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
-        options = {"predict_with_generate": True, "generation_max_length": 6, "max_steps": 2}
-        args = hf.make_args(tmp_path, transformers.Seq2SeqTrainingArguments, optim="sgd", **options)
-        data = {"train_dataset": hf.rows(29), "eval_dataset": hf.rows(6)}
-        trainer = kind(transformers.T5ForConditionalGeneration(config), args, **data)
+        trainer = hf.make_generating_trainer(kind, tmp_path, dropout=0)
         trainer.train()
         return trainer, trainer.predict(hf.rows(10))
 
@@ -84,6 +81,62 @@ def test_generation_is_the_stock_trainers(tmp_path):
     assert_close(ours, stock)
     assert found.predictions.shape[0] == 10
     np.testing.assert_array_equal(found.predictions, expected.predictions)
+
+
+def test_what_a_batch_logs_and_decides_is_as_in_the_stock_trainer(tmp_path):
+    def trained(kind):
+        trainer = hf.make_trainer(
+            hf.talkative(kind), hf.make_args(tmp_path, optim="sgd"), dropout=0
+        )
+        trainer.train()
+        return trainer
+
+    ours = trained(Trainer)
+    assert_close(ours, trained(transformers.Trainer))
+    assert sum("batch_loss" in logs for logs in ours.state.log_history) == 30
+
+
+def test_labels_are_not_counted_for_a_model_that_takes_no_count(tmp_path, monkeypatch):
+    def trained(kind):
+        trainer = hf.make_trainer(kind, hf.make_args(tmp_path, optim="sgd"), dropout=0)
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+        return trainer
+
+    names, share = set(), Loop.map
+
+    def noting(loop, task, count, name, **options):
+        names.add(name)
+        return share(loop, task, count, name, **options)
+
+    monkeypatch.setattr(Loop, "map", noting)
+    assert_close(trained(Trainer), trained(transformers.Trainer))
+    assert "prediction_step" in names
+    assert "get_batch_samples" not in names
+
+
+def test_run_options_set_the_threads_and_a_checkpoint_that_resumes_by_itself(tmp_path, monkeypatch):
+    class Crash(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            assert torch.get_num_threads() == 2
+            if state.global_step == crash_at:
+                raise ZeroDivisionError
+
+    def outcome(name, **options):
+        monkeypatch.setattr(driver, "_calls_alone", CallHistory())  # as in a new process
+        args = hf.make_args(tmp_path / name, num_train_epochs=2)
+        trainer = hf.make_trainer(Trainer, args, callbacks=[hf.Decay(), Crash()])
+        trainer.run_options = {"threads": 2, **options}
+        trainer.train()
+        return hf.outcome_of(trainer)
+
+    crash_at = None
+    expected = outcome("whole")
+    crash_at = 4
+    with pytest.raises(ZeroDivisionError):
+        outcome("cut", checkpoint=tmp_path / "saves")
+    crash_at = 0
+    assert outcome("cut", checkpoint=tmp_path / "saves") == expected
 
 
 def test_elastic_keeps_a_subclasses_methods(tmp_path):
@@ -166,6 +219,7 @@ def test_each_trainer_resumes_the_others_checkpoints(tmp_path, kinds):
     [
         ("deepspeed", "zero.json"),
         ("fsdp", True),
+        ("parallelism_config", True),
         ("auto_find_batch_size", True),
         ("enable_jit_checkpoint", True),
         ("optim", "adalomo"),
@@ -177,6 +231,25 @@ def test_what_cannot_keep_the_promise_is_refused_by_name(tmp_path, name, value):
     setattr(args, name, value)
     with pytest.raises(InvalidArgument, match=f"support {name}.*PreemptionCallback"):
         hf.make_trainer(Trainer, args)
+
+
+def test_other_kinds_of_parallelism_and_other_loops_are_refused(tmp_path, monkeypatch):
+    class OwnLoop(transformers.Trainer):
+        def _inner_training_loop(self, *_, **__):
+            raise NotImplementedError
+
+    with pytest.raises(InvalidArgument, match=r"support OwnLoop\._inner_training_loop"):
+        elastic(OwnLoop)
+    args, model = hf.make_args(tmp_path), hf.make_model()
+    for holder, name, value, named in [
+        (type(model), "is_distributed_loading_by_transformers", True, "a model with a distributed"),
+        (type(args), "world_size", 2, "torchrun"),
+        (type(args), "n_gpu", 2, "DataParallel over 2 GPUs"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(holder, name, value, raising=False)
+            with pytest.raises(InvalidArgument, match=f"support {named}"):
+                Trainer(model, args)
 
 
 def test_searches_and_unknown_options_are_refused(tmp_path):

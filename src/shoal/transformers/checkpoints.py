@@ -6,25 +6,70 @@ from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from shoal.errors import CheckpointError
+from shoal.transformers.entries import Counters, jsonable, keyed_callbacks
 from shoal.util.notices import warn
 
 _NOTES, _VERSION = "shoal_state.json", 1
 
+# An epoch, its next batch, and whether all its batches are used but its end is still to come.
+Place = tuple[int, int, bool]
 
-def begin_folder(output_dir: str, step: int, notes: dict[str, Any]) -> None:
-    """Make a step's folder anew, without what a save that was cut short has left in it."""
-    folder = Path(output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
+
+def begin_folder(trainer: Any, batches: int | None, place: Place) -> None:
+    """Make this step's folder anew, with what a stock checkpoint lacks for the same bits and logs.
+
+    `batches` is the length of an epoch, or None for a stream.
+    """
+    folder = Path(trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
     (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _NOTES).write_text(json.dumps({"version": _VERSION, **notes}))
+    notes = {
+        "version": _VERSION,
+        "counters": Counters(trainer).values(),
+        "data": [batches, trainer.args.gradient_accumulation_steps],
+        "place": place,
+        "callbacks": {
+            key: callback.state().get("attributes", {})
+            for key, callback in keyed_callbacks(trainer)
+            if isinstance(callback, ExportableState)
+        },
+    }
+    (folder / _NOTES).write_text(json.dumps(notes, default=jsonable))
 
 
-def read_notes(folder: str) -> dict[str, Any] | None:
-    """Return what `begin_folder` was given, or None for a checkpoint of the stock Trainer."""
+def resume(trainer: Any, folder: str, batches: int | None) -> Place:
+    """Load a folder of the elastic or the stock Trainer, and return where the training goes on."""
+    require_visible(folder)
+    notes = _read_notes(folder)
+    trainer._load_from_checkpoint(folder)
+    trainer._load_optimizer_and_scheduler(folder)
+    trainer._load_scaler(folder)
+    partitions, most = trainer.args.gradient_accumulation_steps, trainer.state.max_steps
+    in_epoch = -(-batches // partitions) if batches else most
+    epoch, batch = trainer._init_training_state(
+        most, in_epoch, trainer.state.num_train_epochs, folder, None
+    )
+    state, is_ending = trainer.state, False
+    trainer._initial_global_step = trainer._globalstep_last_logged = state.global_step
+    trainer._initial_num_input_tokens_seen = state.num_input_tokens_seen
+    if notes:
+        Counters(trainer).load(notes["counters"], set())
+        if notes["data"] == [batches, partitions] and not trainer.args.ignore_data_skip:
+            epoch, batch, is_ending = notes["place"]
+        for key, callback in keyed_callbacks(trainer):
+            vars(callback).update(notes["callbacks"].get(key, {}))
+        # The last step was saved before its epoch's end, which may log and evaluate.
+        is_ending |= batch > 0 and state.global_step >= most
+    return epoch, batch, is_ending
+
+
+def _read_notes(folder: str) -> dict[str, Any] | None:
+    """Return what `begin_folder` wrote, or None for a checkpoint of the stock Trainer."""
     path = Path(folder, _NOTES)
     if not path.exists():
         return None
@@ -41,6 +86,8 @@ def read_notes(folder: str) -> dict[str, Any] | None:
 
 def to_resume(wanted: Any, output_dir: str) -> str | None:
     """Return the folder for `resume_from_checkpoint`, passing over saves that were cut short."""
+    if not wanted:
+        return None
     if wanted is True:
         folders = sort_checkpoints(output_dir)
         if not folders:

@@ -61,7 +61,7 @@ class History(Entry):
         state = self._trainer.state
         values = [list(state.log_history), state.best_model_checkpoint, self.output]
         # As one array, since a state's layout is limited and a history has many small parts.
-        return lambda: np.frombuffer(json.dumps(values, default=_jsonable).encode(), np.uint8)
+        return lambda: np.frombuffer(json.dumps(values, default=jsonable).encode(), np.uint8)
 
     def load(self, plain: Any, written: set[int]) -> None:
         state = self._trainer.state
@@ -130,5 +130,5 @@ def is_reporter(callback: Any) -> bool:
     return is_integration or isinstance(callback, ProgressCallback)
 
 
-def _jsonable(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else repr(value)

@@ -101,7 +101,7 @@ class Trainer(transformers.Trainer):
     def _sharing(self) -> Iterator[Share]:
         """Yield the way to share an evaluation. Outside `train` it is a loop of one step."""
         if self._training is not None:
-            yield self._training.share
+            yield self._training.sharing.map
             return
         with self._run() as run:
             if worker_environment() is None:
