@@ -91,6 +91,20 @@ def spread_values(partition, size):
 def watch_transfers(position):
     """Patch `Mesh` to add fault points in the middle of transfers, outside any user function."""
     from shoal.collective import Mesh
+    from shoal.collective.algorithms.tree_allreduce import TreeAllreduce, _Stage
+
+    send, spread = _Stage._send_through, TreeAllreduce._spread
+
+    def watched_send(stage, last):
+        send(stage, last)
+        fault_point("reduce", **position)
+
+    def watched_spread(tree, total, cuts, takers, chunk):
+        if len(takers) > 1:
+            fault_point("broadcast", **position)
+        spread(tree, total, cuts, takers, chunk)
+
+    _Stage._send_through, TreeAllreduce._spread = watched_send, watched_spread
 
     def patch(name, point):
         original = getattr(Mesh, name)

@@ -130,13 +130,17 @@ def view(job: Job) -> View:
         w.presence.world for w in held if w.presence.world and w.presence.worlds == latest
     )
     is_gang = job.spec.mode is Mode.GANG
+    staying: dict[str, list[int]] = {}
+    for worker in held:
+        if worker.is_staying:
+            staying.setdefault(worker.node, []).append(worker.slot)
     return View(
         call=group.call,
         last_commit=group.last_commit,
         generation=group.generation,
         members=group.members,
         broken=group.broken,
-        slots=tuple(worker.slot for worker in held if worker.is_staying),
+        slots=tuple(slot for slots in staying.values() for slot in slots),
         leaving=tuple(worker.slot for worker in held if _is_leaving(worker)),
         saver=_slot_that_must_save(job),
         saved=group.saved,

@@ -86,7 +86,7 @@ class View(Struct, frozen=True, kw_only=True):
     members: tuple[Member, ...] = field(name="members", default=())
     # Generations up to this one must be abandoned at once.
     broken: int = field(name="broken", default=0)
-    # The slots whose workers are running or about to, and are not being stopped.
+    # The slots whose workers are running or about to, and are not being stopped, node by node.
     slots: tuple[int, ...] = field(name="slots", default=())
     leaving: tuple[int, ...] = field(name="leaving", default=())
     # The slot that must checkpoint before it leaves, since no staying worker has the state.

@@ -5,7 +5,7 @@ from types import FrameType
 
 from shoal.training.context import call_user
 
-_WAITING_MODULES = "shoal.collective."
+_WAITING_MODULES = "shoal.collective.", "shoal.torch.loop.overlap"
 
 
 def is_waiting_for_peers(thread: int) -> bool:

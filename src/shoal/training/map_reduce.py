@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from shoal.collective import Mesh
-from shoal.collective.algorithms.reduction_order import PartitionRange, reduce_across
+from shoal.collective.algorithms.reduction_order import PartitionRange
+from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
 from shoal.collective.transport.base import Array, Combine
 from shoal.errors import InvalidArgument, Mismatch
 from shoal.training.context import TaskContext, call_user
@@ -27,7 +28,6 @@ from shoal.training.state.packing import (
 from shoal.training.worker_group import WorkerGroup
 
 OPERATIONS: dict[str, Combine] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
-DEFAULT_CHUNK_BYTES = 512 << 10
 # A value up to this size is sent inside its header: two more copies cost less than a transfer.
 INLINE_BYTES = 2 << 10
 
@@ -107,7 +107,8 @@ class ElementwiseMapReduce(MapReduce):
         super().__init__()
         self._operation = operation
         self._combine = OPERATIONS[operation]
-        self._chunk_bytes = chunk_bytes or DEFAULT_CHUNK_BYTES
+        self._chunk_bytes = chunk_bytes
+        self._group: WorkerGroup | None = None
 
     def run(self, group: WorkerGroup, mapper: Mapper) -> Packed | None:
         total = super().run(group, mapper)
@@ -151,12 +152,23 @@ class ElementwiseMapReduce(MapReduce):
             else:
                 ours, theirs = subtotals[left].layout, subtotals[right].layout
                 _require_same_signature(ours.signature, left, theirs.signature, right)
-        total = self._pool.take(layout) if group.is_leader else None
-        for index in range(len(layout.segments)):
+        if group is not self._group:
+            ranks = sorted(set(group.owners))  # the others do not know the layout
+            self._group, self._root = group, ranks.index(group.leader)
+            places = {rank: place for place, rank in enumerate(ranks)}
+            self._tree = TreeAllreduce(mesh.subset(ranks), [places[rank] for rank in group.owners])
+        total = self._pool.take(layout)
+        for index, out in enumerate(total.segments):
             parts = {first: packed.segments[index] for first, packed in subtotals.items()}
-            out = total.segments[index] if total else None
-            reduce_across(mesh, plan, parts, out, self._combine, self._chunk_bytes, unify_nans)
-        return total
+            self._tree.run(
+                parts,
+                out,
+                self._combine,
+                unify_nans,
+                root=self._root,
+                chunk_bytes=self._chunk_bytes,
+            )
+        return total if group.is_leader else None
 
     def _reduce_in_messages(self, group: WorkerGroup, values: dict[int, Packed]) -> Packed | None:
         """Reduce small values, each sent with its signature in one message for each tree step."""

@@ -2,18 +2,14 @@
 
 The fixed order makes floating-point sums bitwise reproducible for any number of ranks. Partitions 0
 to n - 1 are the leaves of a binary tree in which every range splits in the middle, so its shape
-depends on n alone. A rank first combines the whole subtrees that it owns. Each range above those is
-combined by the owner of its first partition, to whom the right half is sent. All ranks take their
-steps in the same bottom-up order, so blocking transfers cannot deadlock.
+depends on n alone. A rank first combines the whole subtrees that it owns. Large arrays are then
+finished by `tree_allreduce.py`. Other values follow a plan, in which each range above the subtrees
+is combined by the owner of its first partition, to whom the right half is sent. All ranks take
+their steps in the same bottom-up order, so blocking transfers cannot deadlock.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
-
-from shoal.collective.transport.base import Array, Combine
-from shoal.collective.transport.mesh import Mesh
 
 
 class PartitionRange(NamedTuple):
@@ -71,37 +67,12 @@ def plan_reduction(owners: Sequence[int], rank: int) -> ReductionPlan:
     return plan
 
 
-def reduce_across(
-    mesh: Mesh,
-    plan: ReductionPlan,
-    subtotals: Mapping[int, Array],
-    total: Array | None,
-    combine: Combine,
-    chunk_bytes: int,
-    finish: Callable[[Array], None] | None = None,
-) -> None:
-    """Combine the ranks' `subtotals` by `plan`, a chunk at a time, into `total` on the root.
+def whole_subtrees(owners: Sequence[int]) -> list[PartitionRange]:
+    """Return, from left to right, the largest subtrees whose partitions have one owner."""
 
-    `subtotals` are flat arrays of one size and type, keyed by the start of each of this rank's
-    subtrees, and stay unchanged. `finish` is given each chunk of the total while that is still in
-    the cache.
-    """
-    rank, sample = mesh.rank, next(iter(subtotals.values()))
-    length = min(len(sample), max(1, chunk_bytes // sample.itemsize))
-    kept = {step.left for step in plan.steps if step.receiver == rank and step.left}
-    scratch = {start: np.empty(length, sample.dtype) for start in kept}
-    for begin in range(0, len(sample), length or 1):
-        end = min(begin + length, len(sample))
-        pieces = {start: subtotal[begin:end] for start, subtotal in subtotals.items()}
-        for left, right, receiver, sender in plan.steps:
-            if receiver != rank:
-                mesh.send(receiver, pieces[right])
-                continue
-            out = scratch[left][: end - begin] if left or total is None else total[begin:end]
-            if sender == rank:
-                combine(pieces[left], pieces[right], out=out)
-            else:
-                mesh.recv_combine(sender, pieces[left], out, combine)
-            pieces[left] = out
-        if finish is not None and total is not None:
-            finish(total[begin:end])
+    def visit(span: PartitionRange) -> list[PartitionRange]:
+        if all(owners[part] == owners[span.start] for part in range(*span)):
+            return [span]
+        return [subtree for half in span.halves() for subtree in visit(half)]
+
+    return visit(PartitionRange(0, len(owners)))

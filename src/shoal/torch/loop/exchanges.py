@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shoal.collective.algorithms.reduction_order import ReductionPlan, plan_reduction
+from shoal.collective.algorithms.reduction_order import PartitionRange, plan_reduction
 from shoal.torch.loop.gradient_sums import GradientSum
 from shoal.torch.loop.gradients import PartialSums
+from shoal.torch.loop.overlap import Overlap
 from shoal.torch.loop.reduction import Reduction
 from shoal.torch.state.state_dict import pack
 from shoal.training.state.packing import Packed, decode_layout
@@ -67,32 +68,43 @@ class PassResult(NamedTuple):
 class PassExchange:
     """The backward passes of a step's batches, whose gradients are summed."""
 
-    def __init__(self, topic: str, count: int, sums: PartialSums, reduction: Reduction) -> None:
+    def __init__(
+        self, topic: str, number: int, count: int, sums: PartialSums, reduction: Reduction
+    ) -> None:
         self.values: dict[int, Any] = {}
         self.buffers: list[dict[str, Any]] | None = None
-        self._topic, self._count, self._sums, self._reduction = topic, count, sums, reduction
+        self._topic, self._number, self._count = topic, number, count
+        self._sums, self._reduction = sums, reduction
+        self._overlap: Overlap | None = None
         sums.clear()
 
     def work(self, group: WorkerGroup) -> Iterator[int]:
-        return self._sums.run(self._plan(group).subtrees)
+        owners, subtrees = self._share(group)
+        self._overlap = self._reduction.begin(group, self._number, self._topic, owners, subtrees)
+        partitions = self._sums.run(subtrees)
+        yield from self._overlap.watch(partitions) if self._overlap else partitions
 
     def combine(self, group: WorkerGroup) -> tuple[PassResult, bool]:
-        sums = self._sums
+        sums, overlap, self._overlap = self._sums, self._overlap, None
         ours = {
             "values": self.values,
             "buffers": self.buffers,
             "dense": np.fromiter(sums.dense, np.int32),
             "rows": {index: rows.numpy() for index, rows in sums.rows.items()},
+            "stale": np.array(overlap.finish() if overlap else [], np.int32),
             "pause": group.wants_pause(),
         }
         reports = all_gather(group, self._topic, ours)
         values = {index: x for report in reports for index, x in report["values"].items()}
         dense = {index for report in reports for index in report["dense"].tolist()}
         rows: dict[int, torch.Tensor] = {}
-        for index, used in (item for report in reports for item in report["rows"].items()):
+        for index, mask in (item for report in reports for item in report["rows"].items()):
             if index not in dense:
-                rows[index] = torch.from_numpy(used) | rows.get(index, False)
-        total = self._reduction.run(group, self._plan(group), sorted(dense | rows.keys()))
+                rows[index] = torch.from_numpy(mask) | rows.get(index, False)
+        stale = {index for report in reports for index in report["stale"].tolist()}
+        known = {i: x for i, x in overlap.totals.items() if i not in stale} if overlap else {}
+        used = sorted(dense | rows.keys())
+        total = self._reduction.run(group, self._number, *self._share(group), used, known)
         result = PassResult(
             GradientSum(sums.parameters, total, rows),
             [values.get(index) for index in range(self._count)],
@@ -100,10 +112,11 @@ class PassExchange:
         )
         return result, any(report["pause"] for report in reports)
 
-    def _plan(self, group: WorkerGroup) -> ReductionPlan:
-        if self._count == len(group.owners):
-            return group.plan
-        return plan_reduction(owners_for(group, self._count), group.mesh.rank)
+    def _share(self, group: WorkerGroup) -> tuple[Sequence[int], list[PartitionRange]]:
+        """Return the rank that runs each batch, and this worker's subtrees of them."""
+        owners = owners_for(group, self._count)
+        plan = group.plan if owners is group.owners else plan_reduction(owners, group.mesh.rank)
+        return owners, plan.subtrees
 
 
 def all_gather(group: WorkerGroup, topic: str, plain: Any) -> list[Any]:

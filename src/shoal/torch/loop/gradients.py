@@ -71,6 +71,12 @@ class PartialSums:
                 except _SplitGradient:  # as under reentrant checkpointing
                     self._was_ever_split = True
 
+    def terms_of(self, index: int) -> list[torch.Tensor]:
+        """Return what the running batch would add up for a parameter if it ended now, in order."""
+        gradient = self.parameters[index].grad
+        terms = [sums[index] for sums in reversed(self._chain) if index in sums]
+        return terms if gradient is None else [gradient.detach().to_dense(), *terms]
+
     @contextmanager
     def hooked(self) -> Iterator[None]:
         """Install the hooks that `eagerly` needs."""

@@ -82,8 +82,7 @@ class Loop:
     def begin_step(self) -> bool:
         """Wait until a step can begin, and return True. Return False once the call is committed."""
         if self.replica.version is not None and self.replica.is_over():
-            self._reduction.release()  # the last checkpoint needs the memory
-            self._heap.close()
+            self._heap.close()  # the last checkpoint needs the memory
         self.is_in_step = self.call.begin_step()
         self.is_committed = not self.is_in_step
         self.number, self.exchanges = self._first_number + self.replica.rounds, 0
@@ -133,7 +132,8 @@ class Loop:
         state = self.replica.state
         earlier = [(p, p.grad) for p in state.parameters if p.grad is not None]
         state.drop_gradients()
-        exchange = PassExchange(self._topic(name, count), count, self.sums, self._reduction)
+        topic = self._topic(name, count)
+        exchange = PassExchange(topic, self.exchanges, count, self.sums, self._reduction)
         exchange.values, isolation = values, self.isolate()
         if checks_values:
             isolation.watch_values()

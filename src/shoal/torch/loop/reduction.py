@@ -1,82 +1,89 @@
 """Adds up the workers' partial sums of gradients, and gives every worker the total."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-import numpy as np
 import torch
 
-from shoal.collective.algorithms.reduction_order import ReductionPlan, reduce_across
-from shoal.collective.transport.base import Array
+from shoal.collective.algorithms.reduction_order import PartitionRange
+from shoal.torch.loop.buckets import Bucket, make_buckets
 from shoal.torch.loop.gradient_sums import in_memory_order
-from shoal.torch.loop.gradients import Gradients, PartialSums, reals, summed_as
-from shoal.training.map_reduce import DEFAULT_CHUNK_BYTES, unify_nans
-from shoal.training.state import pytree
-from shoal.training.state.packing import BufferPool, layout_of
+from shoal.torch.loop.gradients import Gradients, PartialSums
+from shoal.torch.loop.overlap import Overlap
+from shoal.torch.loop.planes import Plane, plane_for
+from shoal.training.map_reduce import unify_nans
 from shoal.training.worker_group import WorkerGroup
 
-# As torch aligns a tensor of its own, so that no kernel can round differently for the total.
-_ALIGNMENT = 64
-_SMALL_BYTES = 128 << 10  # smaller gradients are sent together
+
+@dataclass
+class _PassHistory:
+    """What one of a step's passes did in the previous step, and so is likely to do again."""
+
+    used: list[int] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)
+    late: set[int] = field(default_factory=set)
 
 
 class Reduction:
     """The reduction between workers. It leaves their partial sums as they are."""
 
+    _plane: Plane
+
     def __init__(self, sums: PartialSums) -> None:
         self._sums = sums
-        self._dtypes = [summed_as(p.dtype) for p in sums.parameters]
-        sizes = zip(sums.parameters, self._dtypes, strict=True)
-        self._nbytes = [p.numel() * dtype.itemsize for p, dtype in sizes]
-        self._pool, self._capacity = BufferPool(), 0
+        self._group: WorkerGroup | None = None
+        self._passes: dict[int, _PassHistory] = {}  # in this group, so alike in all its workers
 
-    def release(self) -> None:
-        self._pool = BufferPool()
+    def begin(
+        self,
+        group: WorkerGroup,
+        number: int,
+        topic: str,
+        owners: Sequence[int],
+        subtrees: Sequence[PartitionRange],
+    ) -> Overlap | None:
+        """Start to reduce the step's exchange `number` during its backward pass, if that pays."""
+        history = self._passes.get(number) if group is self._group else None
+        if history is None or not self._plane.overlaps or group.is_provisional:
+            return None
+        reduce = partial(self._reduce, owners)
+        return Overlap(
+            group, topic, self._plane, self._sums, subtrees, history.buckets, history.late, reduce
+        )
 
-    def run(self, group: WorkerGroup, plan: ReductionPlan, used: list[int]) -> Gradients:
-        """Return the total of the parameters in `used`, which all workers pass alike."""
-        subtotals = {span.start: self._sums.subtotals[span] for span in plan.subtrees}
+    def run(
+        self,
+        group: WorkerGroup,
+        number: int,
+        owners: Sequence[int],
+        subtrees: Sequence[PartitionRange],
+        used: list[int],
+        known: Gradients,
+    ) -> Gradients:
+        """Return the total of the parameters in `used`, of which those in `known` are reduced."""
+        subtotals = {span.start: self._sums.subtotals[span] for span in subtrees}
         if group.mesh.size == 1:
             unify_nans(*(in_memory_order(x).numpy() for x in subtotals[0].values() if x.is_cpu))
             return subtotals[0]
-        buckets, offsets, end = list(self._buckets(used)), {}, 0
-        for index in (index for bucket in buckets for index in bucket):
-            offsets[index], end = end, end - self._nbytes[index] // -_ALIGNMENT * _ALIGNMENT
-        self._capacity = max(self._capacity, end)
-        memory = self._pool.take(layout_of((pytree.ARRAY, "uint8", (self._capacity,)))).buffer[:end]
-        raw = torch.from_numpy(memory)
-        for bucket in buckets if subtotals else ():
-            places = {index: offsets[index] - offsets[bucket[0]] for index in bucket}
-            span = raw[offsets[bucket[0]] : offsets[bucket[-1]] + self._nbytes[bucket[-1]]]
-            total = reals(span.view(self._dtypes[bucket[0]])).flatten()
-            parts = {first: self._flat(sums, places, total) for first, sums in subtotals.items()}
-            out = total.numpy() if group.mesh.rank == plan.root else None
-            if plan.steps:
-                reduce_across(group.mesh, plan, parts, out, np.add, DEFAULT_CHUNK_BYTES, unify_nans)
-            else:  # this worker ran every batch
-                total.numpy()[...] = parts[0]
-                unify_nans(total.numpy())
-        group.mesh.broadcast(memory, plan.root)
-        return {index: self._view(raw, offset, index) for index, offset in offsets.items()}
+        if group is not self._group:
+            self._plane, self._passes = plane_for(group, self._sums.parameters), {}
+            self._group = group
+        plane, history = self._plane, self._passes.setdefault(number, _PassHistory())
+        if used != history.used:
+            history.used, history.buckets = used, make_buckets(self._sums, used, plane.bucket_bytes)
+        totals = {index: known[index] for index in used if index in known}
+        rest = history.buckets
+        if totals:
+            rest = make_buckets(self._sums, set(used) - totals.keys(), plane.bucket_bytes)
+        for bucket in rest:
+            parts = {first: bucket.flat(sums, plane.device) for first, sums in subtotals.items()}
+            totals |= self._reduce(owners, bucket, parts)
+        return totals
 
-    def _buckets(self, used: list[int]) -> Iterator[list[int]]:
-        """Yield each large parameter alone, and the small ones of each dtype together."""
-        small = [index for index in used if self._nbytes[index] < _SMALL_BYTES]
-        small.sort(key=lambda index: str(self._dtypes[index]))
-        yield from (list(alike) for _, alike in groupby(small, self._dtypes.__getitem__))
-        yield from ([index] for index in used if self._nbytes[index] >= _SMALL_BYTES)
-
-    def _flat(self, sums: Gradients, places: dict[int, int], like: torch.Tensor) -> Array:
-        """Return a bucket's gradients in host memory, each at its byte offset in `places`."""
-        held = {i: reals(in_memory_order(sums[i])).flatten() for i in places if i in sums}
-        if len(places) == len(held) == 1:
-            return held.popitem()[1].cpu().numpy()
-        # Adding -0.0 changes no bit, so it is the same as adding nothing. 0.0 is not.
-        flat = torch.full_like(like, -0.0)
-        for index, gradient in held.items():
-            flat.narrow(0, places[index] // like.itemsize, len(gradient)).copy_(gradient)
-        return flat.numpy()
-
-    def _view(self, raw: torch.Tensor, offset: int, index: int) -> torch.Tensor:
-        flat = raw[offset : offset + self._nbytes[index]].view(self._dtypes[index])
-        return flat.as_strided(self._sums.parameters[index].shape, self._sums.strides[index])
+    def _reduce(
+        self, owners: Sequence[int], bucket: Bucket, parts: dict[int, torch.Tensor]
+    ) -> Gradients:
+        total = bucket.empty(self._plane.device)
+        self._plane.allreduce(owners, parts, total)
+        return {index: bucket.view(total, index) for index in bucket.offsets}

@@ -57,7 +57,9 @@ def sync_state(
     """
     member_states = [decode(data, MemberState) for data in gather(mesh, encode(member_state))]
     is_shared = all(sees_marker(other.marker) for other in member_states[1:])
-    proposal = encode(_decide(member_states, view, is_shared)) if member_states else None
+    proposal = (
+        encode(_decide(member_states, view, mesh.hosts, is_shared)) if member_states else None
+    )
     decision = decode(mesh.broadcast_message(proposal, 0), SyncDecision)
     if mesh.rank == decision.source and replica.version is None:
         replica.load_snapshot(resume())
@@ -66,7 +68,9 @@ def sync_state(
     return decision
 
 
-def _decide(states: list[MemberState], view: View, is_shared: bool) -> SyncDecision:
+def _decide(
+    states: list[MemberState], view: View, hosts: list[list[int]], is_shared: bool
+) -> SyncDecision:
     for member, state in zip(view.members, states, strict=True):
         _require_same_call(view.members[0].slot, states[0], member.slot, state)
     versions = [state.version for state in states]
@@ -76,15 +80,19 @@ def _decide(states: list[MemberState], view: View, is_shared: bool) -> SyncDecis
     admitted, overtaken = list(range(len(states))), []
     inside = [rank for rank, state in enumerate(states) if state.exchange is not None]
     if inside:
-        places = {r: (s.version, s.exchange or 0) for r, s in enumerate(states) if s.version}
-        front = max(places.values())
-        overtaken = [rank for rank in inside if places[rank] < front]
-        admitted = sorted(overtaken + [rank for rank in places if places[rank] == front])
+        reached = {r: (s.version, s.exchange or 0) for r, s in enumerate(states) if s.version}
+        front = max(reached.values())
+        overtaken = [rank for rank in inside if reached[rank] < front]
+        admitted = sorted(overtaken + [rank for rank in reached if reached[rank] == front])
         behind = []
     # Loading for the sake of even shares is wasted if more workers are about to join.
     more_will_join = len(view.slots) > len(admitted)
-    loaded = [states[rank].loaded for rank in admitted]
-    owners = assign(states[0].signature.partitions, loaded, avoid_loads=more_will_join)
+    # Neighbours get adjacent partitions, so that a host has whole subtrees to send.
+    host_of = {rank: host for host, ranks in enumerate(hosts) for rank in ranks}
+    places = sorted(range(len(admitted)), key=lambda place: host_of[admitted[place]])
+    loaded = [states[admitted[place]].loaded for place in places]
+    count = states[0].signature.partitions
+    owners = [places[at] for at in assign(count, loaded, avoid_loads=more_will_join)]
     return SyncDecision(source, behind, admitted, overtaken, owners, bool(inside), is_shared)
 
 

@@ -1,0 +1,78 @@
+"""The sliced allreduce has the bits of the plain tree, and moves as much as a ring."""
+
+import random
+
+import numpy as np
+import pytest
+from support.thread_ranks import on_hosts, plain_tree
+
+from shoal.collective.algorithms import tree_allreduce
+from shoal.collective.algorithms.reduction_order import plan_reduction
+from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
+from shoal.collective.transport.tcp import TcpTransport
+from shoal.training.partitions import assign
+
+
+def reduce(mesh, owners, values, combine=np.add, **options):
+    spans = plan_reduction(owners, mesh.rank).subtrees
+    parts = {span.start: plain_tree(values, combine, span).copy() for span in spans}
+    before = {start: part.tobytes() for start, part in parts.items()}
+    total = np.empty_like(values[0])
+    TreeAllreduce(mesh, owners).run(parts, total, combine, **options)
+    assert before == {start: part.tobytes() for start, part in parts.items()}
+    return total.tobytes()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_layout_gives_the_bits_of_the_plain_tree(seed, monkeypatch):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    monkeypatch.setattr(tree_allreduce, "_SMALLEST_SLICE_BYTES", rng.choice([1, 16 << 10]))
+    monkeypatch.setattr(tree_allreduce, "_ROUND_BYTES", rng.choice([512 << 10, 2 << 20]))
+    hosts = [rng.randrange(rng.choice([1, 2, 2, 4])) for _ in range(rng.randint(1, 6))]
+    cases = []
+    for _ in range(5):
+        count, length = rng.choice([1, 2, 3, 7, 8, 40]), rng.choice([0, 1, 5, 1001, 70_001])
+        owners = [rng.randrange(len(hosts)) for _ in range(count)]
+        values = numbers.normal(size=(count, length)) * 10.0 ** numbers.integers(-3, 3, (count, 1))
+        combine = rng.choice([np.add, np.add, np.minimum])
+        if combine is np.minimum:  # which of two equal zeros it keeps depends on their order
+            values = np.copysign(0, values)
+        values = values.astype(rng.choice([np.float32, np.float64, np.float16, np.int32]))
+        root = rng.choice([None, None, rng.randrange(len(hosts))])
+        chunk = rng.choice([None, max(8, length // 3)])
+        cases.append((rng.choice([owners, sorted(owners)]), values, combine, root, chunk))
+
+    def run(mesh, _):
+        for owners, values, combine, root, chunk in cases:
+            total = reduce(mesh, owners, values, combine, root=root, chunk_bytes=chunk)
+            assert root not in (None, mesh.rank) or total == plain_tree(values, combine).tobytes()
+
+    on_hosts(hosts, run)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "partitions", "gradients"),
+    [
+        pytest.param(range(8), 8, 1.75, id="8 hosts move what a ring does"),
+        pytest.param(range(4), 16, 1.5, id="more partitions move no more"),
+        pytest.param([0, 0, 1, 1], 4, 1.0, id="a host's workers cross the network once"),
+        pytest.param(range(3), 8, 2.0, id="shares that are no subtrees move more"),
+    ],
+)
+def test_the_bytes_that_leave_the_busiest_host(hosts, partitions, gradients, monkeypatch):
+    sent, post = dict.fromkeys(hosts, 0), TcpTransport.post
+    values = np.ones((partitions, 3 << 17), np.float32)
+
+    def counted(transport, a):
+        counts[transport] = counts.get(transport, 0) + a.nbytes
+        post(transport, a)
+
+    def run(mesh, _):
+        reduce(mesh, assign(partitions, [[]] * mesh.size, avoid_loads=False), values)
+        return sum(counts.get(transport, 0) for transport in mesh.transports.values())
+
+    counts = {}
+    monkeypatch.setattr(TcpTransport, "post", counted)
+    for host, nbytes in zip(hosts, on_hosts(list(hosts), run), strict=True):
+        sent[host] += nbytes
+    assert max(sent.values()) / values[0].nbytes == pytest.approx(gradients, rel=1e-3)
