@@ -3,10 +3,12 @@
 The grace is 20 s and all else is default. The borrower is an elastic job (`-n 2:4`) with iterations
 of 0.1 s. The first job of the queue that owns the resources shrinks it, and the second suspends it.
 The baseline is a borrower that ignores SIGTERM, like a training script that cannot stop cleanly.
+A gang of two that heeds the notice is timed from the end of its save to the owner's first process.
 It also times a call of `should_stop()` in a job, beside the usual way: looking for a flag file.
 """
 
 import argparse
+import re
 import statistics
 import sys
 import time
@@ -32,6 +34,16 @@ def gradient(state, data):
     time.sleep(0.05)
     return state
 shoal.iterate(numpy.ones(1_000_000), partitions=8, load=int, map=gradient, update=lambda s, t: s)
+"""
+HEEDING = """
+import time, shoal
+shoal.should_stop()
+print("up", flush=True)
+while not shoal.should_stop():
+    time.sleep(0.05)
+time.sleep(0.5)  # its save
+print(time.time(), flush=True)
+shoal.requeue()
 """
 POLLING = """
 import os, timeit, shoal
@@ -61,6 +73,7 @@ def main(argv: Sequence[str] = ()) -> None:
         repeated = client.status(job).rounds_repeated
         client.cancel(job)
         client.wait(job)
+        after_saves = [_time_handover(client) for _ in range(options.trials)]
         stubborn = ["sh", "-c", "trap '' TERM; echo up; sleep 600"]
         job = client.submit(stubborn, cpus=4, queue="borrower")
         _until(lambda: client.logs(job))
@@ -68,6 +81,7 @@ def main(argv: Sequence[str] = ()) -> None:
     for how, seconds in waits.items():
         print_figure(f"seconds to the owner's start, by {how}", seconds, below=2)
         print_figure("  over waiting out the grace", [statistics.median(seconds) / killing[0]])
+    print_figure("seconds from the end of a save to the owner's start", after_saves, below=0.5)
     print_figure("iterations repeated", [repeated], below=0)
 
 
@@ -86,6 +100,19 @@ def _start_owner_job(client: shoal.Client, waits: list[float]) -> str:
     submitted, _, both_started = client.events(job)
     waits.append(both_started.time - submitted.time)
     return job
+
+
+def _time_handover(client: shoal.Client) -> float:
+    """Preempt a job that heeds the notice, and return the seconds from its save to the owner."""
+    job = client.submit([sys.executable, "-c", HEEDING], workers=2, cpus=2, queue="borrower")
+    _until(lambda: client.logs(job).count("up") == 2)
+    owner = client.submit(["date", "+%s.%N"], cpus=4, queue="owner")
+    client.wait(owner)
+    client.cancel(job)
+    client.wait(job)
+    # A rank that was started again, and then cancelled, has saved once more.
+    saved = sorted(map(float, re.findall(r"\d+\.\d+", client.logs(job))))[1]
+    return float(client.logs(owner).split()[-1]) - saved
 
 
 def _await_iterations(client: shoal.Client, job: str, workers: int) -> None:

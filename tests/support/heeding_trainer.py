@@ -1,4 +1,4 @@
-"""A stock `Trainer` with `PreemptionCallback`. As a script it trains in the folders that it gets."""
+"""A stock `Trainer` with `PreemptionCallback`. As a script it trains in the folders it gets."""
 
 import os
 import sys
