@@ -78,11 +78,11 @@ def test_an_exit_code_of_0_on_a_lost_node_is_not_always_success(doubt):
     job = node.submit(workers="1:1")
     (worker,) = node.starts
     if doubt == "it was training":
-        node.cluster.worker_present(node.now, worker, Presence(call=0))
+        node.cluster.from_workers.worker_present(node.now, worker, Presence(call=0))
     node.lose()
     node.connect()
     if doubt == "it was refused":
-        node.cluster.worker_refused(node.now, worker)
+        node.cluster.from_workers.worker_refused(node.now, worker)
     if doubt == "it was replaced":
         node.wait(1)
     node.report(worker, SUCCESS)
@@ -112,7 +112,7 @@ def test_a_job_that_lasts_or_makes_headway_outlives_any_number_of_losses(lifetim
     job = node.submit(workers="1:1")
     for loss in range(50):
         progress = Progress(call=0, rounds=loss * iterations, iterations=None, workers=1)
-        node.cluster.worker_advanced(node.starts[-1], progress)
+        node.cluster.from_workers.worker_advanced(node.starts[-1], progress)
         node.wait(lifetime)
         node.lose()
         node.connect()

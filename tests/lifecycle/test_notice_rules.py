@@ -20,7 +20,9 @@ REPORTS = {
 class HeedingJob(OneJob):
     def _do(self, *words):
         if words[-1] in REPORTS:
-            self.cluster.worker_called(self.now, self.worker(words[0]), REPORTS[words[-1]])
+            self.cluster.from_workers.worker_called(
+                self.now, self.worker(words[0]), REPORTS[words[-1]]
+            )
         elif words[-1] == "is-emptied":
             self.cluster.evict(self.now, words[0], force=True)
         else:
@@ -31,7 +33,7 @@ class HeedingJob(OneJob):
         return {stop.worker.slot: stop.term_at for stop in stops}
 
     def agree(self, callers):
-        return self.cluster.agree_to_stop(self.now, self.job.id, callers, 0.0)
+        return self.cluster.from_workers.agree_to_stop(self.now, self.job.id, callers, 0.0)
 
     def decisions(self):
         return [worker.stop_at_call for worker in self.job.workers.values()]

@@ -60,29 +60,37 @@ class OneJob:
                 self._set_node(node, usable=True)
             case slot, "loads":
                 presence = Presence(call=self.view.call, ready=Address("h", 1, "m"))
-                cluster.worker_present(now, self.worker(slot), presence)
+                cluster.from_workers.worker_present(now, self.worker(slot), presence)
             case slot, "starts", rounds:
                 start = Reached(self.view.generation, int(rounds))
                 presence = Presence(call=self.view.call, ready=Address("h", 1, "m"), start=start)
-                cluster.worker_present(now, self.worker(slot), presence)
+                cluster.from_workers.worker_present(now, self.worker(slot), presence)
             case slot, "finishes", rounds:
                 progress = Progress(call=0, rounds=int(rounds), iterations=None, workers=1)
-                cluster.worker_advanced(self.worker(slot), progress)
+                cluster.from_workers.worker_advanced(self.worker(slot), progress)
             case slot, "leaves":
-                cluster.worker_present(now, self.worker(slot), Presence(call=0, left=True))
+                cluster.from_workers.worker_present(
+                    now, self.worker(slot), Presence(call=0, left=True)
+                )
             case slot, "skips":
-                cluster.worker_present(now, self.worker(slot), Presence(call=self.view.call + 1))
+                cluster.from_workers.worker_present(
+                    now, self.worker(slot), Presence(call=self.view.call + 1)
+                )
             case slot, "hangs":
-                cluster.worker_hung(now, self.worker(slot), "hung")
+                cluster.from_workers.worker_hung(now, self.worker(slot), "hung")
             case node, "drains":
                 self._set_node(node, usable=False)
                 cluster.evict(now, node)
             case slot, "commits":
-                assert cluster.accepts_checkpoint(self.worker(slot), self.view.call, 9, True)
+                assert cluster.from_workers.accepts_checkpoint(
+                    self.worker(slot), self.view.call, 9, True
+                )
                 commit = Commit(rounds=9, generation=self.view.generation, leader=int(slot))
-                cluster.saved(now, self.job.id, 9, commit)
+                cluster.from_workers.saved(now, self.job.id, 9, commit)
             case slot, "raises":
-                cluster.worker_gave_up(now, self.worker(slot), "map raised", "Traceback")
+                cluster.from_workers.worker_gave_up(
+                    now, self.worker(slot), "map raised", "Traceback"
+                )
             case slot, ending, "after", seconds:
                 self.now += float(seconds)
                 self._do(slot, ending)
@@ -308,8 +316,8 @@ def test_the_death_of_a_worker_that_the_others_have_left_behind_disturbs_nobody(
 
 def test_checkpoints_come_only_from_members_and_never_go_back():
     job = OneJob(workers="2:3").play("0 loads, 1 loads, wait 30")
-    first, accepts = job.worker(0), job.cluster.accepts_checkpoint
-    job.cluster.saved(job.now, job.job.id, 5, None)
+    first, accepts = job.worker(0), job.cluster.from_workers.accepts_checkpoint
+    job.cluster.from_workers.saved(job.now, job.job.id, 5, None)
     assert accepts(first, 0, 6, False)
     assert not accepts(first, 0, 4, False)
     assert not accepts(first, 1, 6, False)

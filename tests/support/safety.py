@@ -49,7 +49,9 @@ class Checker:
 
     def check_stale_worker(self, process):
         self.seen["stale worker"] += 1
-        assert not self.sim.cluster.accepts_checkpoint(process.id, process.calls_finished, 99, True)
+        assert not self.sim.cluster.from_workers.accepts_checkpoint(
+            process.id, process.calls_finished, 99, True
+        )
 
     def check_stored(self, stored):
         """Check that the jobs in the database equal those in memory, apart from progress."""

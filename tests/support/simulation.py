@@ -318,7 +318,7 @@ class Simulation:
         progress = Progress(
             call=view.call, rounds=rounds, iterations=ITERATIONS, workers=len(view.members)
         )
-        self.cluster.worker_advanced(process.id, progress)
+        self.cluster.from_workers.worker_advanced(process.id, progress)
         if rounds == ITERATIONS:
             self._checkpoint(
                 process, Commit(rounds=rounds, generation=view.generation, leader=process.id.slot)
@@ -328,13 +328,15 @@ class Simulation:
 
     def _report_presence(self, process, presence):
         process.presence = presence
-        self.cluster.worker_present(self.now, process.id, presence)
+        self.cluster.from_workers.worker_present(self.now, process.id, presence)
 
     def _checkpoint(self, process, commit):
         job, call = process.id.job, process.calls_finished
         rounds = self._iterations[job, call]
-        if self.cluster.accepts_checkpoint(process.id, call, rounds, commit is not None):
-            self.cluster.saved(self.now, job, rounds, commit)
+        if self.cluster.from_workers.accepts_checkpoint(
+            process.id, call, rounds, commit is not None
+        ):
+            self.cluster.from_workers.saved(self.now, job, rounds, commit)
             self.checker.seen["commit" if commit else "checkpoint"] += 1
 
     # Faults
@@ -351,7 +353,9 @@ class Simulation:
     def raise_in_user_code(self):
         if process := self._pick(p for p in self._alive() if p.presence.holds_state):
             process.gave_up = True
-            self.cluster.worker_gave_up(self.now, process.id, "map raised", "Traceback")
+            self.cluster.from_workers.worker_gave_up(
+                self.now, process.id, "map raised", "Traceback"
+            )
         return process
 
     def lose_touch(self):

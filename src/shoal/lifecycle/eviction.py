@@ -1,6 +1,6 @@
 """Eviction of workers through no fault of their job: by preemption, or by draining a node."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from shoal.lifecycle import workers
 from shoal.lifecycle.effects import Transition
@@ -18,6 +18,19 @@ def preempt(transition: Transition, job: Job, victims: list[Victim]) -> None:
         by_cause.setdefault(cause, []).append(holders[victim.allocation.serial])
     for (for_job, reason, grace), evicted in by_cause.items():
         evict(transition, job, evicted, f"was preempted: {reason}", grace=grace, for_job=for_job)
+
+
+def drain(
+    transition: Transition, placed: Iterable[tuple[Job, Worker]], node: str, *, force: bool = False
+) -> None:
+    """Evict those of a draining node's workers that lose nothing by it, or with `force` all."""
+    evicted: dict[str, tuple[Job, list[Worker]]] = {}
+    for job, worker in placed:
+        heeds = worker.heeds_notice or job.spec.notice_signal is not None
+        if force or job.spec.mode is Mode.ELASTIC or heeds:
+            evicted.setdefault(job.id, (job, []))[1].append(worker)
+    for job, its_workers in evicted.values():
+        evict(transition, job, its_workers, f"had to leave node {node}, which is being drained")
 
 
 def evict(

@@ -137,7 +137,7 @@ class _Replay:
             self._cluster.worker_reported(self._now, worker, pid=1, port=1, end=None)
             return True
         if job.spec.mode is Mode.ELASTIC and not job.group.is_open:
-            self._cluster.worker_present(self._now, worker, _IN_A_CALL)
+            self._cluster.from_workers.worker_present(self._now, worker, _IN_A_CALL)
             return True
         return False
 
@@ -154,6 +154,6 @@ class _Replay:
         work.ends_at = math.inf
         if self._cluster.jobs[work.job].spec.mode is Mode.ELASTIC:
             ending = Commit(rounds=1, generation=0, leader=min(work.workers))
-            self._cluster.saved(self._now, work.job, 1, ending)
+            self._cluster.from_workers.saved(self._now, work.job, 1, ending)
         for worker in work.workers.values():
             self._cluster.worker_reported(self._now, worker, None, None, _SUCCESS)

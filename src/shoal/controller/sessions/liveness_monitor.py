@@ -62,7 +62,7 @@ class LivenessMonitor:
                     self._missed_heartbeats[worker] += 1
                 else:
                     reason = f"gave no sign of life for round_timeout={format_duration(timeout)}"
-                    self._cluster.worker_hung(clock.now(), worker, reason)
+                    self._cluster.from_workers.worker_hung(clock.now(), worker, reason)
                     self._committer.changed()
 
     def _update_stalls(self) -> None:

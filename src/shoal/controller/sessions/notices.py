@@ -62,7 +62,7 @@ class NoticeSessions:
         by_slot[worker.slot] = siblings
         try:
             while True:
-                self._cluster.worker_called(clock.now(), worker, process.caller)
+                self._cluster.from_workers.worker_called(clock.now(), worker, process.caller)
                 self._examine(worker.job)
                 process.caller = expect((await stream.receive())[0], messages.CallerReport).caller
         finally:
@@ -133,10 +133,10 @@ class NoticeSessions:
                 for slot, processes in found.items():
                     reports[slot] = {pid: each.caller for pid, each in processes.items()}
         before = [(worker.stop_at_call, worker.stopping) for worker in job.holding.values()]
-        due = self._cluster.agree_to_stop(now, job.id, reports, self._listening_since)
+        due = self._cluster.from_workers.agree_to_stop(now, job.id, reports, self._listening_since)
         for slot in callers.by_slot:
             if _has_left(job.workers[slot], callers):
-                self._cluster.worker_left(now, job.id_of(job.workers[slot]))
+                self._cluster.from_workers.worker_left(now, job.id_of(job.workers[slot]))
         if before != [(worker.stop_at_call, worker.stopping) for worker in job.holding.values()]:
             self._committer.changed()
         if due < math.inf:

@@ -69,7 +69,7 @@ class WorkerSessions:
             case messages.GetBundle():
                 await send_file(self._bundles.path_of(worker.job), stream)
             case messages.Fatal(reason, traceback):
-                self._cluster.worker_gave_up(clock.now(), worker, reason, traceback)
+                self._cluster.from_workers.worker_gave_up(clock.now(), worker, reason, traceback)
                 await self._committer.committed()
                 stream.send(messages.Accepted())
 
@@ -89,14 +89,14 @@ class WorkerSessions:
                 match message:
                     case messages.PresenceReport(serial, presence):
                         subscriber.last_serial = serial
-                        self._cluster.worker_present(clock.now(), worker, presence)
+                        self._cluster.from_workers.worker_present(clock.now(), worker, presence)
                         self._committer.changed()
                     case messages.ProgressReport(progress):
-                        self._cluster.worker_advanced(worker, progress)
+                        self._cluster.from_workers.worker_advanced(worker, progress)
                     case messages.WorkerHeartbeat(is_waiting) if is_waiting is not None:
                         self._liveness_monitor.record_activity(worker, is_waiting)
                     case messages.Hung(reason):
-                        self._cluster.worker_hung(clock.now(), worker, reason)
+                        self._cluster.from_workers.worker_hung(clock.now(), worker, reason)
                         self._committer.changed()
         finally:
             if subscribers.get(worker) is subscriber:
@@ -110,7 +110,7 @@ class WorkerSessions:
     def _refuse(self, worker: WorkerId, stream: MessageStream) -> None:
         """Tell a worker that it has been given up."""
         stream.send(_SUPERSEDED)
-        self._cluster.worker_refused(clock.now(), worker)
+        self._cluster.from_workers.worker_refused(clock.now(), worker)
         self._committer.changed()
 
     def _report_if_gone(self, worker: WorkerId) -> None:
@@ -119,7 +119,7 @@ class WorkerSessions:
         A script can die under a wrapper process that lives on, so the node agent sees no exit.
         """
         if worker not in self._subscribers.get(worker.job, ()):
-            self._cluster.worker_hung_up(clock.now(), worker)
+            self._cluster.from_workers.worker_hung_up(clock.now(), worker)
             self._committer.changed()
 
     def _send_views(self, effects: Effects) -> None:

@@ -102,11 +102,13 @@ class CheckpointStore:
         try:
             if put.size:
                 temporary = await self._receive_temporary(target.parent, put.size, stream)
-            if self._cluster.accepts_checkpoint(worker, put.call, put.rounds, is_final):
+            if self._cluster.from_workers.accepts_checkpoint(
+                worker, put.call, put.rounds, is_final
+            ):
                 if temporary is not None:
                     temporary.replace(target)
                     self._sync(target.parent)
-                self._cluster.saved(clock.now(), worker.job, put.rounds, put.commit)
+                self._cluster.from_workers.saved(clock.now(), worker.job, put.rounds, put.commit)
                 await self._committer.committed()
                 if is_final:
                     self._path(worker.job, put.call, is_final=False).unlink(missing_ok=True)
