@@ -117,6 +117,10 @@ def test_another_user_still_learns_what_shoal_itself_knows(jobs):
         "it was preempted: queue 'a.b' takes back its share, for job 12",
         "worker 0 was lost with node gpu-1.lab: nothing was heard from it for 8s",
         "it reached its time limit of 1h30m (raise --time-limit)",
+        "it reached its time limit of 1h (raise --time-limit). To go on from its own save, run it "
+        "again, or add --on-time-limit requeue",
+        "worker 1 called shoal.requeue()",
+        "signal 10 from ana",
         "worker 2 hung in map for partition 1 in iteration 7, past round_timeout=0.5s",
         "cancelled by ana@lab.org; node a is lost and node b is lost, so its processes there may "
         "still be running",

@@ -72,11 +72,11 @@ def test_the_estimate_counts_the_grace_that_follows_a_time_limit():
     assert bench.why("next").estimated_start == pytest.approx(bench.now + 160, abs=1)
 
 
-def test_no_start_is_promised_behind_a_job_that_is_queued_again_in_its_place():
+def test_a_start_is_promised_at_the_limit_of_a_job_that_is_then_queued_again():
     bench = Bench(policy(), 1)
     bench.submit("running", time_limit=100, on_time_limit=REQUEUE)
     bench.submit("next")
-    assert bench.why("next").estimated_start is None
+    assert bench.why("next").estimated_start == bench.now + 100.5
 
 
 @pytest.mark.parametrize("owner", [{"queue": "owner"}, {"queue": "a", "priority": 1}])

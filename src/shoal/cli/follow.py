@@ -22,7 +22,8 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
     """
     after = 0
     offsets: dict[WorkerId, int] = {}
-    notices: list[Event] = []
+    notices: list[tuple[Event, str]] = []
+    failed: dict[int | None, list[int | None]] = {}  # the attempts of each slot that failed
     explain_at = time.monotonic() + _EXPLAIN_QUEUED_AFTER
     try:
         while True:
@@ -33,12 +34,15 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 after = event.seq
                 if event.type == "worker_started":
                     offsets[event.worker_id] = 0
+                elif event.type == "worker_failed":
+                    failed.setdefault(event.worker, []).append(event.attempt)
+                if text := _notice(event, failed.get(event.worker, [])):
+                    notices.append((event, text))
                 if events_file is not None:
                     events_file.write(encode(event) + b"\n")
                     events_file.flush()
-            notices += [event for event in news.events if _notice(event)]
-            while notices and not _awaits_output(notices[0], offsets):
-                screen.say(_notice(notices.pop(0)))
+            while notices and not _awaits_output(notices[0][0], offsets):
+                screen.say(notices.pop(0)[1])
             if news.state.is_final and not offsets:
                 return jobs.status(job)
             if news.state is not JobState.QUEUED:
@@ -93,10 +97,12 @@ def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:
     return is_ending and event.worker_id in offsets
 
 
-def _notice(event: Event) -> str:
+def _notice(event: Event, failed: list[int | None]) -> str:
     """Return a message for a restart, a failure, a preemption or a requeue, and otherwise ""."""
     if event.type == "worker_started" and event.attempt:
-        return f"worker {event.worker} starts again (restart {event.attempt})"
+        # Only a worker's own failure spends a restart.
+        spent = f" (restart {len(failed)})" if event.attempt - 1 in failed else ""
+        return f"worker {event.worker} starts again{spent}"
     if event.type in ("worker_failed", "worker_lost", "worker_preempted") and event.pid:
         return f"worker {event.worker} {event.reason}"
     if event.type == "job_requeued":

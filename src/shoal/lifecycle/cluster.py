@@ -103,7 +103,7 @@ class Cluster:
 
     def restore(self, job: Job) -> None:
         """Add a job that was read from the database. Call `set_node` for its nodes first."""
-        self.scheduler.add_job(job.request)
+        self.scheduler.add_job(job.request, job.turn)
         self.jobs[job.id] = self._transition.unsettled[job.id] = job
         for worker in job.holding.values():
             assert worker.allocation is not None

@@ -106,8 +106,12 @@ def _enforce_time_limit(transition: Transition, job: Job) -> float:
     reason = f"it reached its time limit of {format_duration(request.time_limit)}"
     if request.on_time_limit is OnTimeLimit.FAIL:
         job.timed_out = True
-        _stop_gracefully(transition, job, AfterTeardown.FAIL, f"{reason} (raise --time-limit)")
+        reason += " (raise --time-limit)"
+        if job.heeds_notice and not job.group.is_open and not job.is_resumable:
+            reason += ". To go on from its own save, run it again, or add --on-time-limit requeue"
+        _stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
     elif not _is_requeued_by(job, transition.now + grace):
+        job.gives_way = True
         _stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
     return math.inf
 
@@ -196,6 +200,8 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
             workers.make_pending(transition, job, worker, late=False)
         return
     workers.release(transition, job, *held)
+    if job.gives_way:
+        job.turn, job.gives_way = transition.scheduler.send_to_back(job.id), False
     job.state, job.started_at, job.last_started_at = JobState.QUEUED, None, job.started_at
     transition.record(job, "job_requeued", reason)
 

@@ -38,6 +38,7 @@ def _requeue(transition: Transition, job: Job, worker: Worker) -> None:
     if job.spec.mode is Mode.INDEPENDENT:
         workers.stop(transition, job, worker, order)
     else:
+        job.gives_way = True
         workers.tear_down(transition, job, AfterTeardown.REQUEUE, reason, order)
 
 

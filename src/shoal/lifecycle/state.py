@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
 from shoal.records.membership import Commit, Member, Presence
 from shoal.records.stalls import Stall
-from shoal.scheduler import Allocation, Request
+from shoal.scheduler import Allocation, Request, Turn
 
 _WITH_PROCESS = frozenset([WorkerState.STARTING, WorkerState.RUNNING])
 _PENDING = WorkerState.PENDING  # Python 3.11 is slow to find an enum's members
@@ -204,6 +204,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     teardown: Teardown | None = field(name="teardown", default=None)
     # It fails, or has failed, because it reached its time limit.
     timed_out: bool = field(name="timed_out", default=False)
+    # Its run ends at its time limit or at its own wish, so it queues behind the jobs that wait.
+    gives_way: bool = field(name="gives_way", default=False)
+    turn: Turn | None = field(name="turn", default=None)  # set once it has given way
     # Since when it has held fewer workers than it needs.
     short_since: float | None = field(name="short_since", default=None)
     port: int | None = field(name="port", default=None)

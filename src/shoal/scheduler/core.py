@@ -17,7 +17,7 @@ from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.allocate.cycle import SchedulingCycle
 from shoal.scheduler.allocate.dispatch import dispatch
 from shoal.scheduler.forecast import Forecast, Outlook
-from shoal.scheduler.model import Allocation, Request, Victim
+from shoal.scheduler.model import Allocation, Request, Turn, Victim
 from shoal.scheduler.pending_reasons import awaited_partition, explain, would_be_preempted
 from shoal.scheduler.policy import Policy
 from shoal.scheduler.preemption import Preemptor
@@ -135,12 +135,16 @@ class Scheduler:
         found = find_queues(self.policy, queue)
         return len(found) == 1 and found[0].admins.allows(user, groups)
 
-    def add_job(self, request: Request) -> None:
-        """Register an admitted job. It gets no workers until `ask` requests some."""
+    def add_job(self, request: Request, turn: Turn | None = None) -> None:
+        """Register an admitted job. It gets no workers until `ask` requests some.
+
+        `turn` is what `send_to_back` last returned for it.
+        """
         state = self._state
         if request.queue not in state.queues or not state.queues[request.queue].queue.is_leaf:
             raise _queue_is_gone(request)
-        job = state.jobs[request.job] = SchedulerJob(request)
+        job = state.jobs[request.job] = SchedulerJob(request, turn or (request.order, 0))
+        state.last_turn = max(state.last_turn, job.turn)
         state.count(state.admitted, job, 1)
 
     def remove_job(self, job: str) -> None:
@@ -154,6 +158,15 @@ class Scheduler:
         if at_least != record.at_least or at_most != record.at_most:
             self._state.ask(record, at_least, at_most)
             self._state.changes += 1
+
+    def send_to_back(self, job: str) -> Turn:
+        """Put a job behind all that have been submitted so far, and return its new turn."""
+        state, record = self._state, self._state.jobs[job]
+        record.turn = state.last_turn = state.last_turn[0], state.last_turn[1] + 1
+        if record.at_most:
+            state.home(record).rerank(record)
+        state.changes += 1
+        return record.turn
 
     def set_deadline(self, job: str, at: float | None) -> None:
         """Record when a running job's longest run ends, for backfill. None means no limit."""

@@ -267,6 +267,7 @@ class _Run:
                 if job not in self._stopped:
                     self._ask_for_replacements(job, len(gone))
                 elif not job.workers and (wanted := self._stopped.pop(job)):
+                    self._scheduler.send_to_back(job.request.job)
                     self._ask_for_replacements(job, wanted)
                 if any(self._exit_times):
                     return

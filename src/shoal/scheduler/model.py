@@ -5,6 +5,9 @@ from msgspec import Struct, field
 from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.resources import Resources
 
+# A job's turn among those of equal priority, lowest first. A new job's is its `order` and 0.
+Turn = tuple[int, int]
+
 # Field names are spelt out so that renaming an attribute cannot change the job database.
 
 

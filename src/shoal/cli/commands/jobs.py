@@ -98,7 +98,7 @@ def wait(
 
 
 def cancel(jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="Their ids.")]) -> None:
-    """Stop jobs. Workers get SIGTERM, and SIGKILL after the grace period."""
+    """Stop jobs. Workers get SIGTERM, or notice if they heed it, and SIGKILL after the grace."""
     client = connect()
     for found in [client.status(job) for job in jobs]:
         client.cancel(found.id)

@@ -87,6 +87,9 @@ class JobService:
         if visible.job.state.is_final:
             return
         await self._committer.require_writable()
+        if grace is not None and not caller.is_admin:
+            without_own_grace = replace(visible.job.request, grace=None)
+            grace = self._cluster.scheduler.grace_of(without_own_grace, grace)
         self._cluster.cancel(clock.now(), job_id, f"cancelled by {caller.name}", grace)
         try:
             await self._committer.committed()

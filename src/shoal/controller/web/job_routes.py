@@ -102,7 +102,9 @@ async def cancel(
 ) -> Response:
     """Cancels the job.
 
-    Its workers get SIGTERM, and SIGKILL after `grace` seconds (by default, the cluster's grace).
+    Its workers get SIGTERM, or notice if they call `should_stop()`, and SIGKILL after `grace`
+    seconds (by default, the job's grace). The queue's `max_grace`, if set, bounds `grace` unless
+    the caller is an admin.
     """
     await service.jobs.cancel(caller, job, grace)
     return json_response(None)

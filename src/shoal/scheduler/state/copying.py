@@ -16,7 +16,7 @@ def copy_state(state: SchedulerState, jobs: Iterable[SchedulerJob]) -> Scheduler
     copy = SchedulerState(state.policy)
     copy.whole_nodes.update(state.whole_nodes)
     copy.past_use.update(state.past_use)
-    copy.changes, copy.last_end = state.changes, state.last_end
+    copy.changes, copy.last_end, copy.last_turn = state.changes, state.last_end, state.last_turn
     for label, partition in state.partitions.items():
         copied = copy.partition(label)
         for name, node in partition.nodes.items():

@@ -19,8 +19,8 @@ def sort_key(job: SchedulerJob, is_fair: bool, share: float, past_use: float) ->
     """
     request, is_growing = job.request, job.is_growing
     if is_fair:
-        return is_growing, past_use, share, request.order
-    return is_growing, -request.priority, past_use, share if is_growing else 0.0, request.order
+        return is_growing, past_use, share, *job.turn
+    return is_growing, -request.priority, past_use, share if is_growing else 0.0, *job.turn
 
 
 class PendingJobs:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
-from shoal.scheduler.model import Allocation, Request
+from shoal.scheduler.model import Allocation, Request, Turn
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +38,7 @@ class SchedulerJob:
     """An admitted job, with its workers and its request for more."""
 
     request: Request
+    turn: Turn
     at_least: int = 0  # how many more workers it needs at once
     at_most: int = 0  # how many more it could use; 0 unless it is pending
     shape: Shape = (NOTHING, 0)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from shoal.records.nodes import NodeSpec
-from shoal.scheduler.model import Allocation, Request
+from shoal.scheduler.model import Allocation, Request, Turn
 from shoal.scheduler.policy import Policy, Queue
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
@@ -23,6 +23,7 @@ class SchedulerState:
         self.past_use: dict[str, Mapping[str, float]] = {}  # by queue and user
         self.changes = 0  # rises with every event, so that results can be cached until the next
         self.last_end = -math.inf  # an upper bound on the end of every time limit and grace
+        self.last_turn: Turn = (0, 0)
         self._serial = 0
         self.apply_policy(policy)
 
