@@ -1,5 +1,6 @@
 """The entry point of the `shoal` command."""
 
+import gc
 import logging
 import signal
 import sys
@@ -25,6 +26,8 @@ def main() -> None:
         status = _report(error)
         with suppress(OutputError):
             sys.stdout.flush()
+    # Python's last collections would walk every imported module, for a seventh of a command's time.
+    gc.freeze()
     sys.exit(status)
 
 

@@ -1,63 +1,14 @@
-"""The Typer application, on which every subcommand of `shoal` is registered."""
+"""The Typer application, which loads each subcommand of `shoal` when it is asked for."""
 
+from collections.abc import Iterator, Mapping
+from functools import cache
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from shoal.cli.commands import cluster, federated, history, jobs, run, simulate, up
-
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        typer.echo(f"shoal {version('shoal')}")
-        raise typer.Exit
-
-
-@app.callback()
-def shoal(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Share machines for machine learning. A crash or a preemption costs no finished work."""
-
-
-# Flags after the first word of the job's command belong to that command, even without `--`.
-_TAKES_A_COMMAND = {"allow_interspersed_args": False}
-
-app.command(context_settings=_TAKES_A_COMMAND)(run.run)
-app.command(context_settings=_TAKES_A_COMMAND)(jobs.submit)
-for command in (jobs.jobs, jobs.status, jobs.why, jobs.events, jobs.logs, jobs.wait, jobs.cancel):
-    app.command()(command)
-app.command()(jobs.signal)
-for subcommand in (
-    up.up,
-    up.reload,
-    cluster.queues,
-    history.usage,
-    history.export,
-    simulate.simulate,
-):
-    app.command(rich_help_panel="The cluster")(subcommand)
-app.add_typer(cluster.nodes, name="nodes", rich_help_panel="The cluster")
-app.add_typer(cluster.tokens, name="tokens", rich_help_panel="The cluster")
-app.add_typer(federated.commands, name="federated")
-
-
-@app.command(
-    add_help_option=False,
-    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
-)
-def dshell(context: typer.Context) -> None:
-    """Run a shell command in containers, with the flags of YARN's DistributedShell."""
-    from shoal.cli.commands.dshell import main
-
-    raise typer.Exit(main(context.args))
+from shoal.cli.commands import SUBCOMMANDS
 
 
 def _without_switch_types(parameters: list[Any]) -> list[Any]:
@@ -78,8 +29,55 @@ class _Group(TyperGroup):
         return _without_switch_types(super().get_params(ctx))
 
 
-for group in (app, *(each.typer_instance for each in app.registered_groups)):
-    assert group is not None
-    group.info.cls = _Group
-    for registered in group.registered_commands:
-        registered.cls = _Command
+@cache
+def _load(name: str) -> Any:
+    """Import a subcommand's module, and return the command that Typer makes of it."""
+    module, attribute, settings = SUBCOMMANDS[name]
+    defined = getattr(import_module(f"shoal.cli.commands.{module}"), attribute)
+    parent = typer.Typer()
+    if isinstance(defined, typer.Typer):
+        for registered in defined.registered_commands:
+            registered.cls = _Command
+        parent.add_typer(defined, name=name, cls=_Group, **settings)
+    else:
+        parent.command(name, cls=_Command, **settings)(defined)
+    return typer.main.get_group(parent).commands[name]
+
+
+class _Subcommands(Mapping[str, Any]):
+    """The subcommands by name, each loaded on its first use."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _load(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(SUBCOMMANDS)
+
+    def __len__(self) -> int:
+        return len(SUBCOMMANDS)
+
+
+class _Root(_Group):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands: Any = _Subcommands()
+
+
+app = typer.Typer(cls=_Root, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"shoal {version('shoal')}")
+        raise typer.Exit
+
+
+@app.callback()
+def shoal(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Share machines for machine learning. A crash or a preemption costs no finished work."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len
-
 from shoal.cli.terminal import escape_controls
 
 
@@ -15,10 +13,19 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     lines = [["-" if cell in (None, "") else _text(cell) for cell in row] for row in rows]
     if header:
         lines.insert(0, [title.upper() for title in header])
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, strict=True)
-        print("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in cells).rstrip())
+        print("  ".join(cell + " " * (width - _width(cell)) for cell, width in cells).rstrip())
+
+
+def _width(text: str) -> int:
+    """Return how many of a terminal's columns `text` takes."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len  # slow to load
+
+    return cell_len(text)
 
 
 def _text(cell: object) -> str:

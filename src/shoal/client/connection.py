@@ -5,12 +5,13 @@ import os
 import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-import httpx
 from msgspec import Struct
 
 from shoal.backoff import ExponentialBackoff
+from shoal.client.transport import CannotConnect, NoAnswer, Response, Transport, normal_url
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment
 from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, News, Refusal
@@ -22,7 +23,7 @@ logger = logging.getLogger(__name__)
 # For how many seconds a call that waits on a job is retried while the controller is unreachable.
 RETRY_SECONDS = 30.0
 
-_TIMEOUT = httpx.Timeout(LONGEST_WAIT + 20, connect=10)
+_TIMEOUT = LONGEST_WAIT + 20
 _AWAY = (502, 503, 504)  # what a proxy answers for a controller that it cannot reach
 _ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
 
@@ -46,14 +47,14 @@ class ApiConnection:
         self._ca_file = ca_file or os.environ.get(environment.CA_FILE)
         if self._endpoint is None:
             self._home = Home.default()
-        self._clients: dict[tuple[ApiAddress, str], httpx.Client] = {}
-        self._current: httpx.Client | None = None
+        self._transports: dict[tuple[ApiAddress, str], Transport] = {}
+        self._current: Transport | None = None
         self._has_answered = False
         self._warning = ""
 
     def close(self) -> None:
-        while self._clients:
-            self._clients.popitem()[1].close()
+        while self._transports:
+            self._transports.popitem()[1].close()
         self._current = None
 
     def call(
@@ -75,7 +76,7 @@ class ApiConnection:
         deadline = None
         while True:
             try:
-                return self._read(self._send(method, path, query or {}, body), reply_type)
+                return self._call_once(method, path, reply_type, query or {}, body)
             except _Unreachable as error:
                 self._current = None
                 if not (retry and self._has_answered):
@@ -89,61 +90,61 @@ class ApiConnection:
                     raise Unavailable(f"{error} Its jobs are not lost.") from None
                 backoff.sleep()
 
-    def _send(
-        self, method: str, path: str, query: Mapping[str, Any], body: object
-    ) -> httpx.Response:
-        client = self._current = self._current or self._http_client()
-        given = {name: value for name, value in query.items() if value is not None}
+    def _call_once(
+        self, method: str, path: str, reply_type: Any, query: Mapping[str, Any], body: object
+    ) -> Any:
+        transport = self._current = self._current or self._transport()
         content: Any = encode(body) if isinstance(body, Struct) else body  # or a file, or None
         try:
-            return client.request(method, PREFIX + path, params=given, content=content)
-        except (httpx.InvalidURL, UnicodeError) as error:
+            response = transport.request(method, PREFIX + path, query, content)
+        except ValueError as error:
             raise InvalidArgument(f"that cannot be sent to the controller: {error}") from None
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except CannotConnect as error:
             if "[SSL" in str(error):
                 raise Unavailable(
-                    f"cannot speak TLS with {client.base_url}: {error}. Check that it uses TLS, "
+                    f"cannot speak TLS with {transport.url}: {error}. Check that it uses TLS, "
                     f"and set {environment.CA_FILE} to its certificate or that of its authority."
                 ) from None
             raise _Unreachable(
-                f"cannot reach the controller at {client.base_url}: {error}. Check that "
+                f"cannot reach the controller at {transport.url}: {error}. Check that "
                 f"`shoal up` is running, and {environment.ADDRESS} if you have set it."
             ) from None
-        except httpx.RequestError as error:
+        except NoAnswer as error:
             raise _Unreachable(
-                f"the controller at {client.base_url} did not answer: "
-                f"{str(error).rstrip('.') or 'timed out'}. "
+                f"the controller at {transport.url} did not answer: {error}. "
                 "It may have stopped, or may expect https. It may still have done what was asked."
             ) from None
+        return self._read(response, reply_type, transport.netloc)
 
-    def _read(self, response: httpx.Response, reply_type: Any) -> Any:
+    def _read(self, response: Response, reply_type: Any, server: str) -> Any:
+        is_success = 200 <= response.status < 300
         try:
-            kind, data = reply_type if response.is_success else Refusal, response.content
+            kind, data = reply_type if is_success else Refusal, response.body
             record: Any = News.unpack(data) if kind is News else decode(data, kind)
         except ValueError:
-            if response.status_code in _AWAY:
+            if response.status in _AWAY:
                 raise _Unreachable(
-                    f"the proxy at {response.url.netloc.decode()} answered {response.status_code}: "
+                    f"the proxy at {server} answered {response.status}: "
                     "it got no answer from the controller. Check that `shoal up` is running. It "
                     "may still have done what was asked."
                 ) from None
             raise Unavailable(
-                f"{response.url.netloc.decode()} answered {response.status_code}, and not as a "
+                f"{server} answered {response.status}, and not as a "
                 f"shoal controller does. Check {environment.ADDRESS}, and the controller's log."
             ) from None
-        if response.status_code in _AWAY:
+        if response.status in _AWAY:
             raise _Unreachable(record.error)
         self._has_answered = True
-        if not response.is_success:
-            raise _ERRORS.get(response.status_code, ShoalError)(record.error)
+        if not is_success:
+            raise _ERRORS.get(response.status, ShoalError)(record.error)
         warning = response.headers.get(WARNING_HEADER, "")
         if warning and warning != self._warning:
             logger.warning("%s", warning)
         self._warning = warning
         return record
 
-    def _http_client(self) -> httpx.Client:
-        """Return an HTTP client for the controller's current address and token."""
+    def _transport(self) -> Transport:
+        """Return the transport for the controller's current address and token."""
         endpoint, token = self._endpoint, self._token
         if endpoint is None:
             endpoint = self._home.endpoint() if self._home.is_locked() else None
@@ -161,20 +162,13 @@ class ApiConnection:
         token = (token or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise InvalidArgument(f"{environment.TOKEN} is not a token. Copy it again.")
-        if (endpoint, token) not in self._clients:
-            self._clients[endpoint, token] = httpx.Client(
-                base_url=endpoint.url,
-                headers={"Authorization": f"Bearer {token}"} if token else {},
-                verify=self._tls_context(endpoint),
-                timeout=_TIMEOUT,
-                limits=httpx.Limits(max_connections=None),
-                trust_env=False,  # a proxy that is meant for the internet must not see the token
-            )
-        return self._clients[endpoint, token]
+        if (endpoint, token) not in self._transports:
+            headers = {"Authorization": f"Bearer {token}"} if token else {}
+            tls = self._tls_context(endpoint) if endpoint.url.startswith("https:") else None
+            self._transports[endpoint, token] = Transport(endpoint.url, headers, tls, _TIMEOUT)
+        return self._transports[endpoint, token]
 
     def _tls_context(self, endpoint: ApiAddress) -> ssl.SSLContext:
-        if not endpoint.url.startswith("https:"):
-            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # unused, and quick to make
         trusted = endpoint.certificate or self._ca_file
         try:
             context = ssl.create_default_context(cafile=trusted)
@@ -188,12 +182,8 @@ class ApiConnection:
 
 def _as_url(address: str) -> str:
     text = address.strip().rstrip("/")
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
-            return str(url)
-    except (httpx.InvalidURL, UnicodeError):
-        pass
+    with suppress(ValueError):
+        return normal_url(text if "://" in text else f"http://{text}")
     raise InvalidArgument(
         f"{address!r} is not a controller's address. Set {environment.ADDRESS} to the one that "
         "`shoal up` printed, such as https://head:7420."

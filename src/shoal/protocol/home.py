@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-import platformdirs
 from msgspec import Struct, field
 
 from shoal.errors import Unavailable
@@ -49,7 +48,7 @@ class Home:
         """Return the directory that SHOAL_HOME names, or else the one in the user's home."""
         chosen = os.environ.get(environment.HOME)
         try:
-            root = Path(chosen or platformdirs.user_state_dir("shoal"))
+            root = Path(chosen or _user_state_directory())
             return cls(root.expanduser().absolute())
         except (RuntimeError, KeyError, OSError):
             cause = f"{chosen!r} cannot be found" if chosen else "you have no home directory"
@@ -156,6 +155,12 @@ def is_controller_expected() -> bool:
         return bool(os.environ.get(environment.ADDRESS)) or Home.default().is_locked()
     except Unavailable:
         return False  # there is no home in which one could run
+
+
+def _user_state_directory() -> str:
+    import platformdirs  # slow to load, and a client of a team's controller has no use for it
+
+    return platformdirs.user_state_dir("shoal")
 
 
 def _is_taken(directory: int, kind: int) -> bool:

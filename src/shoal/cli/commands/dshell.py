@@ -3,6 +3,8 @@
 import sys
 import time
 
+import typer
+
 from shoal.cli.commands.run import run_and_follow
 from shoal.cli.terminal import say
 from shoal.compat.dshell.flags import USAGE, Flags, WrongUsage
@@ -12,6 +14,11 @@ from shoal.records.jobs import JobSpec, JobState
 from shoal.util.units import format_duration
 
 _SUCCEEDED, _OTHER_ERROR, _FAILED, _WRONG_USAGE = 0, 1, 2, 255
+
+
+def dshell(context: typer.Context) -> None:
+    """Run a shell command in containers, with the flags of YARN's DistributedShell."""
+    raise typer.Exit(main(context.args))
 
 
 def main(arguments: list[str]) -> int:
