@@ -58,8 +58,9 @@ def series(cluster):
     }
 
 
-def test_the_routes_and_schemas_of_the_api(cluster):
-    assert losses(json.loads((HERE / "openapi-1.json").read_text()), api(cluster)) == []
+@pytest.mark.parametrize("path", sorted(HERE.glob("openapi-*.json")), ids=lambda path: path.stem)
+def test_the_routes_and_schemas_of_the_api(cluster, path):
+    assert losses(json.loads(path.read_text()), api(cluster)) == []
 
 
 def test_the_metrics(cluster):

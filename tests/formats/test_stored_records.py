@@ -8,6 +8,7 @@ import json
 import sqlite3
 from contextlib import closing
 
+import pytest
 from formats.released import HERE, losses
 
 from shoal.controller.storage.store import Store
@@ -30,10 +31,11 @@ def new_home(directory):
     return Home(directory)
 
 
-def released_home(directory):
+def released_home(directory, additions=()):
     home = new_home(directory)
     with closing(sqlite3.connect(directory / "shoal.db")) as db:
-        db.executescript((HERE / "every-field-2.sql").read_text())
+        for script in "every-field-2.sql", *additions:
+            db.executescript((HERE / script).read_text())
     return home
 
 
@@ -62,8 +64,9 @@ def copy(source, target):
         target.add_token(*token)
 
 
-def test_every_stored_field_survives_being_read_and_written_back(tmp_path):
-    old, new = released_home(tmp_path / "old"), new_home(tmp_path / "new")
+@pytest.mark.parametrize("additions", [[], ["notice-fields-2.sql"]], ids=["first", "notice"])
+def test_every_stored_field_survives_being_read_and_written_back(tmp_path, additions):
+    old, new = released_home(tmp_path / "old", additions), new_home(tmp_path / "new")
     released = tables(tmp_path / "old")
     assert all(released.values())
     with closing(Store(old, durable=False)) as source, closing(Store(new, durable=False)) as target:
