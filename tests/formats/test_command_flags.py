@@ -28,8 +28,9 @@ def commands(command, name="shoal"):
     return found
 
 
-def test_the_commands_and_their_flags():
-    released = json.loads((HERE / "flags-1.json").read_text())
+@pytest.mark.parametrize("path", sorted(HERE.glob("flags-*.json")), ids=lambda path: path.stem)
+def test_the_commands_and_their_flags(path):
+    released = json.loads(path.read_text())
     assert losses(released, commands(get_command(app))) == []
 
 
