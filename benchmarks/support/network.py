@@ -22,6 +22,14 @@ def address(host: int) -> str:
     return f"10.98.0.{host + 1}"
 
 
+def add_namespace() -> int:
+    """Make a network namespace, and return the id of the process that holds it."""
+    holding = ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"]
+    holder = subprocess.Popen(holding, stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    return holder.pid
+
+
 class SimulatedNetwork:
     """A set of hosts, each a network namespace, and the switch that joins them."""
 
@@ -54,13 +62,11 @@ class SimulatedNetwork:
     def _add_host(self, host: int) -> int:
         device, name = os.open("/dev/net/tun", os.O_RDWR), f"wire{host}"
         fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TUN_WITHOUT_PREFIX))
-        holding = ["unshare", "--net", "sh", "-c", "echo; exec sleep infinity"]
-        holder = subprocess.Popen(holding, stdout=subprocess.PIPE)
-        holder.stdout.readline()
-        prefix = f"nsenter --target {holder.pid} --net"
+        holder = add_namespace()
+        prefix = f"nsenter --target {holder} --net"
         self.command_prefixes.append(prefix.split())
         for line in [
-            f"ip link set {name} netns {holder.pid}",
+            f"ip link set {name} netns {holder}",
             f"{prefix} ip address add {address(host)}/24 dev {name}",
             f"{prefix} ip link set {name} mtu {_MTU} txqueuelen 10000 up",
             f"{prefix} ip link set lo up",
