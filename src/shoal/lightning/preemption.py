@@ -114,13 +114,12 @@ class _Fit:
 
     def dump(self) -> dict[str, Any]:
         """Return every rank's resumption. It is a collective, as saving a checkpoint is."""
-        buffer, strategy = io.BytesIO(), self._trainer.strategy
+        buffer = io.BytesIO()
         torch.save(self.resumption.capture() | {"is_between_batches": self._is_stopping}, buffer)
         own = torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
-        sizes = strategy.all_gather(torch.tensor([len(own)], device=strategy.root_device))
-        padded = torch.nn.functional.pad(own, (0, int(sizes.max()) - len(own)))
-        rows = strategy.all_gather(padded.to(strategy.root_device)).reshape(sizes.numel(), -1)
-        ranks = zip(rows.cpu(), sizes.flatten().tolist(), strict=True)
+        sizes = [int(size) for size in self._gather(torch.tensor(len(own)))]
+        rows = self._gather(torch.nn.functional.pad(own, (0, max(sizes) - len(own))))
+        ranks = zip(rows, sizes, strict=True)
         return {"version": _VERSION, "ranks": [row[:size].clone() for row, size in ranks]}
 
     def load(self, dumped: dict[str, Any] | None) -> None:
@@ -134,6 +133,14 @@ class _Fit:
             return
         own = io.BytesIO(ranks[trainer.global_rank].cpu().numpy().tobytes())
         self._saved = torch.load(own, map_location="cpu", weights_only=True)
+
+    def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        if self._trainer.world_size == 1:
+            return [own]
+        own = own.to(self._trainer.strategy.root_device)
+        gathered = [torch.empty_like(own) for _ in range(self._trainer.world_size)]
+        torch.distributed.all_gather(gathered, own)
+        return [tensor.cpu() for tensor in gathered]
 
     def _open_loader(self, load_states: Callable[[], None]) -> None:
         if self._saved is None or self._keeps_its_place():
