@@ -3,7 +3,7 @@
 The four sides are shoal over shared memory, shoal over TCP, MPICH and Gloo. They take turns in one
 set of processes, so that a change in the machine's load affects all alike. A turn is a run of
 back-to-back calls, timed on the slowest rank; the table has the median turn. Every side's result is
-checked before each turn.
+checked before each turn. Arrays are float32, but for the allreduces of 16-bit floats.
 """
 
 import argparse
@@ -23,6 +23,12 @@ from shoal.util.units import format_size
 OPERATIONS = ["allreduce", "broadcast", "allgather", "reduce_scatter"]
 SIZES = [4, 4 << 10, 1 << 20, 64 << 20]
 SIDES = ["shm", "tcp", "mpich", "gloo"]
+HALVES = {  # MPICH has no 16-bit floats
+    "dtypes": ["float16", "bfloat16"],
+    "operations": ["allreduce"],
+    "sizes": [8 << 20],
+    "sides": ["shm", "tcp", "gloo"],
+}
 USUAL_RUNS = [(2, False), (3, False), (4, False), (2, True)]  # (ranks, with a busy process)
 
 
@@ -32,13 +38,20 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--busy", action="store_true", help="with --ranks: beside a busy process")
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, default=OPERATIONS)
     parser.add_argument("--sizes", nargs="+", type=int, default=SIZES, help="bytes on each rank")
+    parser.add_argument("--halves", action="store_true", help="only the sums of 16-bit floats")
     parser.add_argument("--turns", type=int, default=9)
     options = parser.parse_args(argv)
     loopback.enter()
+    if options.halves or not options.ranks:
+        ranks = options.ranks or 2
+        for row in _measure(ranks, vars(options) | HALVES):
+            _print_row(row, f"{row['dtype']}, {ranks} ranks", is_oversubscribed=False)
+        if options.halves:
+            return
     runs = [(options.ranks, options.busy)] if options.ranks else USUAL_RUNS
     for ranks, busy in runs:
         is_oversubscribed = busy or ranks > len(os.sched_getaffinity(0))
-        plan = vars(options) | {"sides": SIDES}
+        plan = vars(options) | {"sides": SIDES, "dtypes": ["float32"]}
         if is_oversubscribed:  # MPICH spins, and would take minutes
             plan |= {"operations": ["allreduce"], "sides": ["shm", "tcp", "gloo"]}
         with _busy_process() if busy else nullcontext():
@@ -68,7 +81,9 @@ def _busy_process():
 
 
 def _print_row(row: dict, setting: str, is_oversubscribed: bool) -> None:
-    if is_oversubscribed:
+    if row["dtype"] in HALVES["dtypes"]:
+        targets = {("shm", "gloo"): 0.8, ("tcp", "gloo"): 0.8}
+    elif is_oversubscribed:
         targets = {("shm", "gloo"): 0.5, ("tcp", "gloo"): 0.5}
     elif row["operation"] == "allreduce":
         targets = {("shm", "mpich"): 1.5 if row["bytes"] <= 4 else 1.0, ("tcp", "gloo"): 0.7}

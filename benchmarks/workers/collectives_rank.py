@@ -5,6 +5,7 @@ by name. To keep the work equal, allgather and reduce_scatter return a new array
 """
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -17,6 +18,7 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from shoal.collective import Communicator, Interrupt, Listener, connect
+from shoal.collective.dtypes import dtype_named
 
 TURN_SECONDS = 0.03
 
@@ -64,7 +66,7 @@ def mpich_side(a):
 
 
 def gloo_side(a):
-    tensor = torch.from_numpy(a)
+    tensor = torch.from_numpy(a.view(f"i{a.itemsize}")).view(getattr(torch, a.dtype.name))
     parts = list(tensor.tensor_split(size))
 
     def allgather():
@@ -86,9 +88,14 @@ def gloo_side(a):
     }
 
 
-def measure(sides, operation, nbytes, turns):
-    ramp = (np.arange(nbytes // 4) % 65_521).astype(np.float32)
-    total = ramp * size + sum(range(size))
+def measure(sides, operation, nbytes, dtype, turns):
+    is_half = dtype.itemsize == 2
+    period = 251 // size - size if is_half else 65_521  # so that every sum is exact
+    ramp = (np.arange(nbytes // dtype.itemsize) % period).astype(dtype)
+    total = (ramp * size + sum(range(size))).astype(dtype)
+    # Repeated sums of float32 start from zeros, which cannot overflow. The time to add 16-bit
+    # floats depends on their values, so those start from numbers like a gradient's.
+    timed = np.random.default_rng(rank).normal(0, 0.01, len(ramp)).astype(dtype) if is_half else 0
     expected = {
         "allreduce": lambda: total,
         "broadcast": lambda: ramp,
@@ -102,14 +109,14 @@ def measure(sides, operation, nbytes, turns):
         for name, side in sides.items():
             calls = side(a)
             call = calls[operation]
-            np.add(ramp, rank, out=a)
+            a[...] = ramp + rank
             result = call()
             if not np.array_equal(
                 a if operation in ("allreduce", "broadcast") else result, expected
             ):
                 raise RuntimeError(f"{name} got {operation} of {nbytes} bytes wrong")
             del result
-            a.fill(0)  # repeated sums of anything else would overflow
+            a[...] = timed
             calls["barrier"]()
             started = perf_counter()
             for _ in range(repeats[name]):
@@ -118,8 +125,10 @@ def measure(sides, operation, nbytes, turns):
             calls["barrier"]()  # MPICH spins while it waits, and would slow a rank still at work
             seconds[name].append(comm.allreduce(each, MPI.MAX))
             repeats[name] = max(1, round(TURN_SECONDS / min(seconds[name])))
+            if is_half:
+                repeats[name] = min(repeats[name], int(16 / math.log2(size)))  # nor may these
     medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
-    return {"operation": operation, "bytes": nbytes, **medians}
+    return {"operation": operation, "bytes": nbytes, "dtype": dtype.name, **medians}
 
 
 def main(plan):
@@ -134,7 +143,8 @@ def main(plan):
     }
     sides = {name: sides[name] for name in plan["sides"]}
     rows = [
-        measure(sides, operation, nbytes, plan["turns"])
+        measure(sides, operation, nbytes, dtype_named(dtype), plan["turns"])
+        for dtype in plan["dtypes"]
         for operation in plan["operations"]
         for nbytes in plan["sizes"]
     ]

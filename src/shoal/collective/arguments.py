@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.collective.addition import adder_for
 from shoal.collective.dtypes import BFLOAT16, dtype_named
 from shoal.collective.transport.base import HEADER_BYTES, Array, Combine
 from shoal.errors import InvalidArgument
@@ -97,9 +98,10 @@ class ArgumentChecker:
         if name == "allgatherv":
             shape = shape.replace(str(len(array)), "any", 1)
         text = f"{array.dtype} of shape {shape}"
-        ufunc: np.ufunc = np.add
+        combine: Combine = np.add
         if name in _REDUCING:
             ufunc = _ufunc(op, kind, array.dtype)
+            combine = adder_for(array) if ufunc is np.add else ufunc
             text += f", op='{op}'"
         root = self._root(root)
         if name in _ROOTED:
@@ -107,7 +109,7 @@ class ArgumentChecker:
         at_root = root == self._rank
         writes = {"allreduce": True, "reduce": at_root, "broadcast": not at_root}.get(name, False)
         return CallSignature.of(
-            f"{name}({text})", partial(self._without_float_errors, ufunc), root, writes
+            f"{name}({text})", partial(self._without_float_errors, combine), root, writes
         )
 
     def _root(self, root: Any) -> int:

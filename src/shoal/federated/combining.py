@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shoal.collective.addition import add
+from shoal.collective.transport.base import Combine
 from shoal.federated import wire
 from shoal.federated.party_requests import Fault, PartyRequest, too_large
 from shoal.federated.wire import Operation
 from shoal.util.units import format_size
 
-_UFUNCS: dict[int, np.ufunc] = {
+_UFUNCS: dict[int, Combine] = {
     Operation.MAX: np.maximum,
     Operation.MIN: np.minimum,
-    Operation.SUM: np.add,
+    Operation.SUM: add,
     Operation.BITWISE_AND: np.bitwise_and,
     Operation.BITWISE_OR: np.bitwise_or,
     Operation.BITWISE_XOR: np.bitwise_xor,
