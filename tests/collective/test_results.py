@@ -191,3 +191,18 @@ def awkward_results(here):
 
 def test_ranks_with_different_layouts_get_bitwise_identical_results(gang):
     assert len(set(gang.run(awkward_results))) == 1
+
+
+def sum_halves(here, dtype):
+    def make(rank):  # two ranks have values, so that the order of the sum does not matter
+        values = np.random.default_rng(rank).normal(size=600_001).astype(dtype)
+        values[-2:] = np.inf
+        return values if rank < 2 else np.full_like(values, -0.0)
+
+    total = here.world.allreduce(make(here.rank))
+    assert total.tobytes() == np.add(make(0), make(1)).tobytes()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_large_sums_of_16_bit_floats_round_as_numpy_does(gang, dtype):
+    gang.run(sum_halves, dtype)

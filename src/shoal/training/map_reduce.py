@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shoal.collective import Mesh
+from shoal.collective.addition import add
 from shoal.collective.algorithms.reduction_order import PartitionRange
 from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
 from shoal.collective.transport.base import Array, Combine
@@ -27,7 +28,7 @@ from shoal.training.state.packing import (
 )
 from shoal.training.worker_group import WorkerGroup
 
-OPERATIONS: dict[str, Combine] = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+OPERATIONS: dict[str, Combine] = {"sum": add, "min": np.minimum, "max": np.maximum}
 # A value up to this size is sent inside its header: two more copies cost less than a transfer.
 INLINE_BYTES = 2 << 10
 

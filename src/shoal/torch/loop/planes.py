@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from shoal.collective.addition import add
 from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
 from shoal.training.map_reduce import unify_nans
 from shoal.training.worker_group import WorkerGroup
@@ -46,7 +47,7 @@ class HostPlane:
             self._reductions[len(owners)] = TreeAllreduce(self._mesh, owners)
         arrays = {first: part.numpy() for first, part in parts.items()}
         with np.errstate(all="ignore"):
-            self._reductions[len(owners)].run(arrays, total.numpy(), np.add, unify_nans)
+            self._reductions[len(owners)].run(arrays, total.numpy(), add, unify_nans)
 
 
 def plane_for(group: WorkerGroup, parameters: list[torch.Tensor]) -> Plane:
