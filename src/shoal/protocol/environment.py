@@ -12,6 +12,7 @@ WORKER = "SHOAL_WORKER"
 RESTARTS = "SHOAL_RESTARTS"
 GPUS = "SHOAL_GPUS"  # the worker's own, as ordinals among those that it sees
 TRANSPORT = "SHOAL_TRANSPORT"
+GRADIENTS = "SHOAL_GRADIENTS"  # what carries gradients between workers
 NODE_VARIABLES = "SHOAL_NODE_VARIABLES"  # the names of an agent's variables that its workers get
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 

@@ -20,8 +20,12 @@ class GradientSum:
     rows: dict[int, torch.Tensor]
 
     def norm(self) -> float:
-        flats = (in_memory_order(self.gradients[index]) for index in sorted(self.gradients))
-        return math.hypot(*(float(torch.linalg.vector_norm(flat.cpu())) for flat in flats))
+        """Return the 2-norm. Each part's is taken on its parameter's device, however it came."""
+        norms = [
+            torch.linalg.vector_norm(in_memory_order(gradient).to(self.parameters[index].device))
+            for index, gradient in sorted(self.gradients.items())
+        ]
+        return math.hypot(*map(float, norms))  # only now does the host wait for a GPU
 
     def set_grads(self, *, factor: float = 1, divisor: int = 1) -> None:
         """Set each parameter's `grad` to its sum, times `factor` and over `divisor`.
@@ -30,9 +34,9 @@ class GradientSum:
         """
         for index, gradient in self.gradients.items():
             parameter = self.parameters[index]
+            gradient = gradient.to(parameter.device)
             if factor != 1:
                 gradient.mul_(factor)
-            gradient = gradient.to(parameter.device)
             if divisor != 1:
                 reals(gradient).div_(divisor)
             if index in self.rows:
