@@ -112,5 +112,5 @@ sys.meta_path.insert(0, Only())
 from shoal.federated import *
 FederatedServer(2, insecure=True).close()
 """
-    run = python(code, without=["msgspec", "cryptography", "typer", "rich"])
+    run = python(code, without=["msgspec", "cryptography", "click", "rich"])
     assert run.returncode == 0, run.stderr

@@ -4,7 +4,6 @@ import json
 
 import pytest
 from formats.released import HERE, losses
-from typer.main import get_command
 
 from shoal.cli.app import app
 from shoal.compat.dshell.flags import Flags
@@ -31,7 +30,7 @@ def commands(command, name="shoal"):
 @pytest.mark.parametrize("path", sorted(HERE.glob("flags-*.json")), ids=lambda path: path.stem)
 def test_the_commands_and_their_flags(path):
     released = json.loads(path.read_text())
-    assert losses(released, commands(get_command(app))) == []
+    assert losses(released, commands(app)) == []
 
 
 def test_the_flags_of_dshell():

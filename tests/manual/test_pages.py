@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import pytest
-import typer.main
 from support.confined import run_inside
 from support.manual import PAGES, blocks
 
@@ -36,5 +35,4 @@ def test_links_lead_somewhere_and_fragments_are_python(page):
 def test_the_readme_leads_to_every_page_and_every_command_is_in_one():
     readme, manual = PAGES[0].read_text(), "".join(page.read_text() for page in PAGES)
     assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
-    commands = typer.main.get_command(app).commands
-    assert [name for name in commands if not re.search(rf"(`|shoal ){name}\b", manual)] == []
+    assert [name for name in app.commands if not re.search(rf"(`|shoal ){name}\b", manual)] == []

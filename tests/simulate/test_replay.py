@@ -198,5 +198,6 @@ def test_a_long_replay_shows_progress(write, monkeypatch, capsys):
     from shoal.cli.commands import simulate
 
     monkeypatch.setattr(simulate, "_SECONDS_BETWEEN_LINES", 0)
-    simulate.simulate(write("trace", BORROWING), write("config.toml", HALVES))
+    words = [str(write("trace", BORROWING)), "--config", str(write("config.toml", HALVES))]
+    simulate.simulate(words, standalone_mode=False)
     assert "replayed 1 of 3 jobs" in capsys.readouterr().err

@@ -4,7 +4,6 @@ import inspect
 import shlex
 
 import pytest
-from typer.main import get_command
 
 from shoal import Client
 from shoal.cli.app import app
@@ -44,7 +43,7 @@ def test_a_flag_and_its_keyword_change_the_job_in_the_same_way(monkeypatch, name
     flags, value = EXAMPLES[name]
     sent = []
     monkeypatch.setattr("shoal.client.remote.RemoteJobs.submit", lambda _, spec: sent.append(spec))
-    get_command(app).main(["submit", *shlex.split(flags), "true"], standalone_mode=False)
+    app.main(["submit", *shlex.split(flags), "true"], standalone_mode=False)
     Client().submit(["true"], **{name: value})
     from_flag, from_keyword = sent
     assert from_flag == from_keyword != describe_job(["true"])

@@ -31,23 +31,11 @@ def main() -> None:
     sys.exit(status)
 
 
-def _run_command() -> int | None:
+def _run_command() -> int:
     # Loaded here, so that Ctrl-C or a lack of memory during the imports is reported like any other.
-    import typer
+    from shoal.cli.app import run
 
-    from shoal.cli.app import app
-
-    # Click's UsageError. Typer does not export it, and some of its releases have their own Click.
-    usage_error: Any = typer.BadParameter.__base__
-    try:
-        status: int | None = app(prog_name="shoal", standalone_mode=False)
-    except usage_error as error:
-        if message := error.format_message():
-            say(message)
-        status = error.exit_code
-    except typer.Abort:
-        raise KeyboardInterrupt from None
-    return status
+    return run(sys.argv[1:])
 
 
 def _report(error: BaseException) -> int:

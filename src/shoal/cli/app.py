@@ -1,83 +1,92 @@
-"""The Typer application, which loads each subcommand of `shoal` when it is asked for."""
+"""The `shoal` command, which loads each of its subcommands when it is asked for."""
 
-from collections.abc import Iterator, Mapping
-from functools import cache
+import os
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
+from click.exceptions import Exit, NoArgsIsHelpError
 
-from shoal.cli.commands import SUBCOMMANDS
+from shoal.cli.commands import SECTIONS
+from shoal.cli.parsing import Decorator, Group, switch
+from shoal.cli.terminal import say
 
-
-def _without_switch_types(parameters: list[Any]) -> list[Any]:
-    """Return `parameters`, changed so that the help shows no type after a flag without a value."""
-    for parameter in parameters:
-        if getattr(parameter, "is_flag", False):
-            parameter.metavar = ""
-    return parameters
+_MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
 
 
-class _Command(TyperCommand):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_switch_types(super().get_params(ctx))
-
-
-class _Group(TyperGroup):
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_switch_types(super().get_params(ctx))
-
-
-@cache
-def _load(name: str) -> Any:
-    """Import a subcommand's module, and return the command that Typer makes of it."""
-    module, attribute, settings = SUBCOMMANDS[name]
-    defined = getattr(import_module(f"shoal.cli.commands.{module}"), attribute)
-    parent = typer.Typer()
-    if isinstance(defined, typer.Typer):
-        for registered in defined.registered_commands:
-            registered.cls = _Command
-        parent.add_typer(defined, name=name, cls=_Group, **settings)
-    else:
-        parent.command(name, cls=_Command, **settings)(defined)
-    return typer.main.get_group(parent).commands[name]
-
-
-class _Subcommands(Mapping[str, Any]):
-    """The subcommands by name, each loaded on its first use."""
+class _Subcommands(Mapping[str, click.Command]):
+    """The subcommands by name, each imported on its first use."""
 
     def __getitem__(self, name: str) -> Any:
-        return _load(name)
+        module = import_module(f"shoal.cli.commands.{_MODULES[name]}")
+        return getattr(module, name.replace("-", "_"))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(SUBCOMMANDS)
+        return iter(_MODULES)
 
     def __len__(self) -> int:
-        return len(SUBCOMMANDS)
+        return len(_MODULES)
 
 
-class _Root(_Group):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.commands: Any = _Subcommands()
+class _Root(Group):
+    def sections(self) -> dict[str, list[str]]:
+        return {heading: list(section) for heading, section in SECTIONS.items()}
 
 
-app = typer.Typer(cls=_Root, no_args_is_help=True, pretty_exceptions_enable=False)
+def _action(name: str, help: str, act: Callable[[], None]) -> Decorator:
+    """Return a decorator that adds a switch which calls `act` in place of any subcommand."""
+
+    def callback(context: click.Context, _: click.Parameter, is_given: bool) -> None:
+        if is_given and not context.resilient_parsing:
+            act()
+            raise Exit
+
+    return switch(name, help, callback=callback, expose_value=False)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+def _print_version() -> None:
+    from importlib.metadata import version
 
-        typer.echo(f"shoal {version('shoal')}")
-        raise typer.Exit
+    print(f"shoal {version('shoal')}")
 
 
-@app.callback()
-def shoal(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _completion() -> Any:
+    return import_module("shoal.cli.completion")
+
+
+@click.group("shoal", cls=_Root, commands=_Subcommands())
+@_action("--version", "Print the version.", _print_version)
+@_action(
+    "--install-completion",
+    "Install completion for the current shell.",
+    lambda: _completion().install(),
+)
+@_action(
+    "--show-completion",
+    "Show completion for the current shell, to copy it or customize the installation.",
+    lambda: _completion().show(),
+)
+def app() -> None:
     """Share machines for machine learning. A crash or a preemption costs no finished work."""
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit code.
+
+    Click's own `main` would report Ctrl-C and a closed pipe in its own way.
+    """
+    if request := os.environ.get("_SHOAL_COMPLETE"):
+        return int(_completion().answer(app, request))
+    try:
+        with app.make_context("shoal", arguments) as context:
+            app.invoke(context)
+    except Exit as ended:
+        return ended.exit_code
+    except NoArgsIsHelpError as error:
+        print(error.format_message())
+        return error.exit_code
+    except click.UsageError as error:
+        say(error.format_message())
+        return error.exit_code
+    return 0

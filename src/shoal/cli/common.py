@@ -1,26 +1,16 @@
 """Flags, arguments and helpers that several subcommands share."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-import typer
-
+from shoal.cli.parsing import PATH, argument, flag, switch
 from shoal.protocol.codec import encode
 
 if TYPE_CHECKING:
     from shoal.client import Client
 
-
-def flag(*names: str, metavar: str | None = None, help: str) -> Any:
-    """Return a Typer option whose default is not shown in `--help`."""
-    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
-
-
-JobArgument = Annotated[
-    str, typer.Argument(metavar="JOB", help="The job's id.", show_default=False)
-]
-Ship = Annotated[Path | None, flag(metavar="DIR", help="Upload this directory, and run in it.")]
-AsJson = Annotated[bool, flag("--json", help="Print JSON.")]
+JOB = argument("job", "JOB", "The job's id.")
+SHIP = flag("--ship", "DIR", "Upload this directory, and run in it.", type=PATH)
+JSON = switch("--json as_json", "Print JSON.")
 
 
 def connect() -> "Client":

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 class OutputError(Exception):
     """Stdout or stderr cannot be written.
 
-    It is no OSError, which Typer and Rich would turn into exit codes of their own.
+    It is no OSError, which Rich would turn into an exit code of its own.
     """
 
     def __init__(self, stream: str, cause: OSError) -> None:

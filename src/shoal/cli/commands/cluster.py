@@ -1,63 +1,58 @@
 """`shoal nodes`, `shoal queues` and `shoal tokens`: inspecting and managing a cluster."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from shoal.cli import views
 from shoal.cli.commands.up import warn_of_ignored_keys
-from shoal.cli.common import AsJson, connect, flag, print_json
+from shoal.cli.common import JSON, connect, print_json
+from shoal.cli.parsing import PATH, argument, command, flag, group, switch
 from shoal.cli.tables import print_table
 from shoal.cli.terminal import say
 from shoal.protocol.api import QueueShare
 
-nodes = typer.Typer()
-tokens = typer.Typer(
-    no_args_is_help=True, help="Manage the tokens that give access to the cluster."
-)
-
-NodeArgument = Annotated[str, typer.Argument(metavar="NODE", show_default=False)]
-UserArgument = Annotated[str, typer.Argument(metavar="USER", show_default=False)]
+_NODE = argument("node", "NODE")
+_USER = argument("user", "USER")
 
 
-@nodes.callback(invoke_without_command=True)
-def list_nodes(context: typer.Context, as_json: AsJson = False) -> None:
+@group(invoke_without_command=True)
+@JSON
+@click.pass_context
+def nodes(context: click.Context, as_json: bool) -> None:
     """List the nodes, or change one."""
     if context.invoked_subcommand is None:
         (print_json if as_json else views.print_nodes)(connect().nodes())
 
 
 @nodes.command()
-def label(node: NodeArgument, label: Annotated[str, typer.Argument(metavar="LABEL")]) -> None:
+@_NODE
+@argument("label", "LABEL")
+def label(node: str, label: str) -> None:
     """Set a node's label, or remove it with ''. Workers on the node keep running."""
     connect().label(node, label)
 
 
 @nodes.command()
-def drain(
-    node: NodeArgument,
-    force: Annotated[bool, flag("--force", help="Preempt the other jobs too.")] = False,
-) -> None:
+@_NODE
+@switch("--force", "Preempt the other jobs too.")
+def drain(node: str, force: bool) -> None:
     """Start no more workers on a node. Elastic jobs leave it now, and others when they end."""
     connect().drain(node, force=force)
 
 
 @nodes.command()
-def resume(node: NodeArgument) -> None:
+@_NODE
+def resume(node: str) -> None:
     """Let a drained node run workers again."""
     connect().resume(node)
 
 
-def queues(
-    config: Annotated[
-        Path | None, flag(metavar="FILE", help="Check this config, without a controller.")
-    ] = None,
-    label: Annotated[
-        str, flag("--label", metavar="LABEL", help="Shares of the nodes with this label.")
-    ] = "",
-    as_json: AsJson = False,
-) -> None:
+@command()
+@flag("--config", "FILE", "Check this config, without a controller.", type=PATH)
+@flag("--label", "LABEL", "Shares of the nodes with this label.", default="")
+@JSON
+def queues(config: Path | None, label: str, as_json: bool) -> None:
     """List the queues, with their shares and what they use."""
     found = connect().queues(label) if config is None else _queues_in_config(config, label)
     if as_json:
@@ -66,24 +61,30 @@ def queues(
         views.print_queues(found, with_usage=config is None)
 
 
+@group()
+def tokens() -> None:
+    """Manage the tokens that give access to the cluster."""
+
+
 @tokens.command()
-def add(
-    user: UserArgument,
-    admin: Annotated[bool, flag("--admin", help="May manage the cluster and all jobs.")] = False,
-) -> None:
+@_USER
+@switch("--admin", "May manage the cluster and all jobs.")
+def add(user: str, admin: bool) -> None:
     """Print a new token for a user to set as SHOAL_TOKEN. It cannot be shown again."""
     print(connect().add_token(user, admin=admin))
 
 
 @tokens.command()
-def revoke(user: UserArgument) -> None:
+@_USER
+def revoke(user: str) -> None:
     """Revoke all of a user's tokens. Their jobs keep running."""
     connect().revoke_tokens(user)
     say(f"{user}'s tokens are revoked")
 
 
 @tokens.command("list")
-def list_users(as_json: AsJson = False) -> None:
+@JSON
+def list_users(as_json: bool) -> None:
     """List the users who have a token."""
     users = connect().users()
     if as_json:

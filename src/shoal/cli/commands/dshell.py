@@ -3,9 +3,11 @@
 import sys
 import time
 
-import typer
+import click
+from click.exceptions import Exit
 
 from shoal.cli.commands.run import run_and_follow
+from shoal.cli.parsing import command
 from shoal.cli.terminal import say
 from shoal.compat.dshell.flags import USAGE, Flags, WrongUsage
 from shoal.compat.dshell.job import job_from_flags, timeout_from_flags
@@ -16,9 +18,14 @@ from shoal.util.units import format_duration
 _SUCCEEDED, _OTHER_ERROR, _FAILED, _WRONG_USAGE = 0, 1, 2, 255
 
 
-def dshell(context: typer.Context) -> None:
+@command(
+    add_help_option=False,
+    context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+)
+@click.pass_context
+def dshell(context: click.Context) -> None:
     """Run a shell command in containers, with the flags of YARN's DistributedShell."""
-    raise typer.Exit(main(context.args))
+    raise Exit(main(context.args))
 
 
 def main(arguments: list[str]) -> int:

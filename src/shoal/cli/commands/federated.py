@@ -5,48 +5,66 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from shoal.cli.common import flag
+from shoal.cli.parsing import (
+    PATH,
+    PORT,
+    IntegerRange,
+    argument,
+    flag,
+    group,
+    switch,
+)
 from shoal.cli.terminal import say
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.util.units import parse_duration, parse_size
 
-commands = typer.Typer(no_args_is_help=True, help="Train among parties that cannot share rows.")
-
-Parties = Annotated[
-    int,
-    typer.Option(metavar="N", min=1, max=1024, help="The number of parties.", show_default=False),
-]
+_PARTIES = flag(
+    "--parties", "N", "The number of parties.", type=IntegerRange(1, 1024), required=True
+)
 
 
-@commands.command()
+@group()
+def federated() -> None:
+    """Train among parties that cannot share rows."""
+
+
+@federated.command()
+@_PARTIES
+@flag("--port", "P", "0 picks a free one.", type=PORT, default=9091, show_default=True)
+@flag("--host", "H", "0.0.0.0 serves every interface.", default="127.0.0.1", show_default=True)
+@flag("--cert", "FILE", "The server's PEM certificate.", type=PATH)
+@flag("--key", "FILE", "The certificate's key.", type=PATH)
+@flag("--client-ca", "FILE", "The CA that signed the parties' certificates.", type=PATH)
+@switch("--insecure", "Serve anybody, without TLS.")
+@flag(
+    "--tie", "RANK=NAME", "Reserve a rank for the certificate with this common name.", multiple=True
+)
+@flag(
+    "--round-timeout",
+    "TIME",
+    "How long a round waits for its last party.",
+    default="10m",
+    show_default=True,
+)
+@flag(
+    "--max-message",
+    "SIZE",
+    "The largest request or reply, up to 2GiB.",
+    default="1GiB",
+    show_default=True,
+)
 def serve(
-    parties: Parties,
-    port: Annotated[
-        int, typer.Option(metavar="P", min=0, max=65535, help="0 picks a free one.")
-    ] = 9091,
-    host: Annotated[
-        str, typer.Option(metavar="H", help="0.0.0.0 serves every interface.")
-    ] = "127.0.0.1",
-    cert: Annotated[Path | None, flag(metavar="FILE", help="The server's PEM certificate.")] = None,
-    key: Annotated[Path | None, flag(metavar="FILE", help="The certificate's key.")] = None,
-    client_ca: Annotated[
-        Path | None, flag(metavar="FILE", help="The CA that signed the parties' certificates.")
-    ] = None,
-    insecure: Annotated[bool, flag("--insecure", help="Serve anybody, without TLS.")] = False,
-    tie: Annotated[
-        list[str] | None,
-        flag(metavar="RANK=NAME", help="Reserve a rank for the certificate with this common name."),
-    ] = None,
-    round_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="How long a round waits for its last party.")
-    ] = "10m",
-    max_message: Annotated[
-        str, typer.Option(metavar="SIZE", help="The largest request or reply, up to 2GiB.")
-    ] = "1GiB",
+    parties: int,
+    port: int,
+    host: str,
+    cert: Path | None,
+    key: Path | None,
+    client_ca: Path | None,
+    insecure: bool,
+    tie: tuple[str, ...],
+    round_timeout: str,
+    max_message: str,
 ) -> None:
     """Run a federated server for XGBoost's or shoal's parties, for one job after another."""
     # Block the signals first: threads inherit the mask, and importing NumPy starts some.
@@ -64,7 +82,7 @@ def serve(
         key=key,
         client_ca=client_ca,
         insecure=insecure,
-        ties=_parse_ties(tie or []),
+        ties=_parse_ties(tie),
         round_timeout=parse_duration(round_timeout),
         max_message=parse_size(max_message),
     ) as server:
@@ -74,26 +92,24 @@ def serve(
         signal.sigwait(stop_signals)
 
 
-@commands.command()
-def certs(
-    directory: Annotated[
-        Path,
-        typer.Argument(metavar="DIR", help="A new directory for the files.", show_default=False),
-    ],
-    parties: Parties,
-    host: Annotated[
-        list[str] | None,
-        flag(metavar="H", help="The server's name or address. May repeat. Default: loopback."),
-    ] = None,
-    days: Annotated[
-        int, typer.Option(metavar="D", min=1, max=36500, help="How long they are valid.")
-    ] = 365,
-) -> None:
+@federated.command()
+@argument("directory", "DIR", "A new directory for the files.", type=PATH)
+@_PARTIES
+@flag("--host", "H", "The server's name or address. May repeat. Default: loopback.", multiple=True)
+@flag(
+    "--days",
+    "D",
+    "How long they are valid.",
+    type=IntegerRange(1, 36500),
+    default=365,
+    show_default=True,
+)
+def certs(directory: Path, parties: int, host: tuple[str, ...], days: int) -> None:
     """Make a CA, a bundle for the server, and a bundle for each party, tied to its rank."""
     with _requiring_federated_extra():
         from shoal.federated.certificates import write_bundles
 
-    hosts = host or ["localhost", "127.0.0.1"]
+    hosts = list(host) or ["localhost", "127.0.0.1"]
     write_bundles(directory, parties, hosts, days)
     print(f"{directory / 'ca'}: the authority, whose key nobody else should have")
     print(f"{directory / 'server'}: for the server at {', '.join(hosts)}")
@@ -101,7 +117,7 @@ def certs(
         print(f"{directory / f'party-{rank}'}: for rank {rank} alone")
 
 
-def _parse_ties(texts: list[str]) -> dict[int, str]:
+def _parse_ties(texts: tuple[str, ...]) -> dict[int, str]:
     """Parse the `--tie RANK=NAME` flags into a certificate's common name for each rank."""
     ties: dict[int, str] = {}
     for text in texts:

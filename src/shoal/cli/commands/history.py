@@ -5,23 +5,30 @@ import math
 import sys
 import time
 from datetime import datetime
-from typing import Annotated
 
 from shoal.cli import views
-from shoal.cli.common import AsJson, connect, flag, print_json
+from shoal.cli.common import JSON, connect, print_json
+from shoal.cli.parsing import command, flag
 from shoal.errors import InvalidArgument
 from shoal.util.units import parse_age
 
-Since = Annotated[str | None, flag(metavar="WHEN", help="A date as 2026-03-01, or an age as 30d.")]
-Until = Annotated[str | None, flag(metavar="WHEN", help="Likewise. A date means its start.")]
+_SINCE = flag("--since", "WHEN", "A date as 2026-03-01, or an age as 30d.")
+_UNTIL = flag("--until", "WHEN", "Likewise. A date means its start.")
 
 
-def usage(since: Since = None, until: Until = None, as_json: AsJson = False) -> None:
+@command()
+@_SINCE
+@_UNTIL
+@JSON
+def usage(since: str | None, until: str | None, as_json: bool) -> None:
     """Show CPU and GPU hours by user and queue."""
     (print_json if as_json else views.print_usage)(connect().usage(*_parse_period(since, until)))
 
 
-def export(since: Since = None, until: Until = None) -> None:
+@command()
+@_SINCE
+@_UNTIL
+def export(since: str | None, until: str | None) -> None:
     """Print the finished jobs as CSV, for `shoal simulate` or a spreadsheet."""
     from shoal.simulate.traces.own import write_history
 

@@ -1,14 +1,16 @@
 """The subcommands that submit, inspect and cancel jobs on a shared cluster."""
 
 import sys
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
+from click.exceptions import Exit
 
 from shoal.cli import views
-from shoal.cli.common import AsJson, JobArgument, Ship, connect, flag, print_json
+from shoal.cli.common import JOB, JSON, SHIP, connect, print_json
 from shoal.cli.follow import exit_code, failure_message
-from shoal.cli.job_flags import takes_job_flags
+from shoal.cli.job_flags import job_command
+from shoal.cli.parsing import INTEGER, argument, command, flag, switch
 from shoal.cli.terminal import say
 from shoal.display.line_prefix import repeat_prefixes
 from shoal.protocol.api import PAGE_SIZE
@@ -19,8 +21,9 @@ from shoal.util.units import parse_duration
 _HISTORY_IN_TABLE = 20
 
 
-@takes_job_flags
-def submit(spec: JobSpec, ship: Ship = None) -> None:
+@job_command
+@SHIP
+def submit(spec: JobSpec, ship: Path | None) -> None:
     """Queue a job, print its id, and return."""
     from shoal.client.connection import ApiConnection
     from shoal.client.remote import RemoteJobs
@@ -28,14 +31,14 @@ def submit(spec: JobSpec, ship: Ship = None) -> None:
     print(submit_job(RemoteJobs(ApiConnection()), spec, ship))
 
 
+@command()
+@flag("--user", "NAME", "Only this user's.")
+@flag("--queue", "PATH", "Only in or below this queue.")
+@flag("--state", None, "Only in this state.", type=click.Choice(JobState, case_sensitive=False))
+@switch("--all everything", "Every finished job, however old.")
+@JSON
 def jobs(
-    user: Annotated[str | None, flag(metavar="NAME", help="Only this user's.")] = None,
-    queue: Annotated[str | None, flag(metavar="PATH", help="Only in or below this queue.")] = None,
-    state: Annotated[
-        JobState | None, typer.Option(case_sensitive=False, help="Only in this state.")
-    ] = None,
-    everything: Annotated[bool, flag("--all", help="Every finished job, however old.")] = False,
-    as_json: AsJson = False,
+    user: str | None, queue: str | None, state: JobState | None, everything: bool, as_json: bool
 ) -> None:
     """List the unfinished jobs and the latest finished ones."""
     history = None if everything else PAGE_SIZE if as_json else _HISTORY_IN_TABLE
@@ -45,7 +48,10 @@ def jobs(
         say(f"only the latest {history} finished jobs are listed. --all lists the rest.")
 
 
-def status(job: JobArgument, as_json: AsJson = False) -> None:
+@command()
+@JOB
+@JSON
+def status(job: str, as_json: bool) -> None:
     """Show a job, its workers, the resources reserved for it, and the workers to be preempted."""
     client = connect()
     found = client.status(job)
@@ -55,12 +61,18 @@ def status(job: JobArgument, as_json: AsJson = False) -> None:
         views.print_status(found, client.why(job) if found.state is JobState.QUEUED else None)
 
 
-def why(job: JobArgument, as_json: AsJson = False) -> None:
+@command()
+@JOB
+@JSON
+def why(job: str, as_json: bool) -> None:
     """Say why a job is waiting."""
     (print_json if as_json else views.print_why)(connect().why(job))
 
 
-def events(job: JobArgument, as_json: AsJson = False) -> None:
+@command()
+@JOB
+@JSON
+def events(job: str, as_json: bool) -> None:
     """List what has happened to a job and its workers."""
     found = connect().events(job)
     if as_json:
@@ -70,12 +82,12 @@ def events(job: JobArgument, as_json: AsJson = False) -> None:
         views.print_events(found)
 
 
-def logs(
-    job: JobArgument,
-    worker: Annotated[int | None, flag(metavar="W", help="Only this worker, no prefix.")] = None,
-    tail: Annotated[int | None, flag(metavar="N", help="Only each worker's last lines.")] = None,
-    follow: Annotated[bool, flag("--follow", "-f", help="Continue until the job ends.")] = False,
-) -> None:
+@command()
+@JOB
+@flag("--worker", "W", "Only this worker, no prefix.", type=INTEGER)
+@flag("--tail", "N", "Only each worker's last lines.", type=INTEGER)
+@switch("--follow -f", "Continue until the job ends.")
+def logs(job: str, worker: int | None, tail: int | None, follow: bool) -> None:
     """Print what a job's workers wrote to stdout and stderr."""
     client = connect()
     chunks = client.stream_logs(job, worker, tail=tail, follow=follow)
@@ -86,18 +98,20 @@ def logs(
         sys.stdout.buffer.flush()
 
 
-def wait(
-    job: JobArgument,
-    timeout: Annotated[str | None, flag(metavar="TIME", help="Give up after, say, 90s.")] = None,
-) -> None:
+@command()
+@JOB
+@flag("--timeout", "TIME", "Give up after, say, 90s.")
+def wait(job: str, timeout: str | None) -> None:
     """Wait for a job to end, and exit 0 only if it succeeded."""
     ended = connect().wait(job, parse_duration(timeout) if timeout else None)
     if ended.state is not JobState.SUCCEEDED:
         say(failure_message(ended))
-        raise typer.Exit(exit_code(ended))
+        raise Exit(exit_code(ended))
 
 
-def cancel(jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="Their ids.")]) -> None:
+@command()
+@argument("jobs", "JOB...", "Their ids.", nargs=-1, required=True)
+def cancel(jobs: tuple[str, ...]) -> None:
     """Stop jobs. Workers get SIGTERM, or notice if they heed it, and SIGKILL after the grace."""
     client = connect()
     for found in [client.status(job) for job in jobs]:
@@ -106,9 +120,9 @@ def cancel(jobs: Annotated[list[str], typer.Argument(metavar="JOB...", help="The
             say(f"job {found.id} had already ended: it is {found.state}")
 
 
-def signal(
-    job: JobArgument,
-    name: Annotated[str, typer.Argument(metavar="SIGNAL", help="Such as USR1, SIGUSR1 or 10.")],
-) -> None:
+@command()
+@JOB
+@argument("name", "SIGNAL", "Such as USR1, SIGUSR1 or 10.")
+def signal(job: str, name: str) -> None:
     """Send a signal to the main process of each of a job's running workers."""
     connect().signal(job, name)

@@ -7,13 +7,14 @@ from pathlib import Path
 from queue import SimpleQueue
 from threading import TIMEOUT_MAX, Thread, Timer
 from types import FrameType
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
-import typer
+from click.exceptions import Exit
 
-from shoal.cli.common import Ship
+from shoal.cli.common import SHIP
 from shoal.cli.follow import exit_code, failure_message, follow
-from shoal.cli.job_flags import takes_job_flags
+from shoal.cli.job_flags import job_command
+from shoal.cli.parsing import PATH, flag
 from shoal.cli.screen import Screen
 from shoal.cli.streams import OutputError
 from shoal.cli.terminal import say
@@ -24,19 +25,15 @@ from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
 
 
-@takes_job_flags
-def run(
-    spec: JobSpec,
-    ship: Ship = None,
-    events: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the job's events as JSON Lines.")
-    ] = None,
-) -> None:
+@job_command
+@SHIP
+@flag("--events", "FILE", "Write the job's events as JSON Lines.", type=PATH)
+def run(spec: JobSpec, ship: Path | None, events: Path | None) -> None:
     """Run a job, stream its output, and exit 0 only if it succeeds."""
     signals: list[int] = []
     status = run_and_follow(spec, ship=ship, events=events, signals=signals)
     if status.state is not JobState.SUCCEEDED:
-        raise typer.Exit(128 + signals[0] if signals else exit_code(status))
+        raise Exit(128 + signals[0] if signals else exit_code(status))
 
 
 def run_and_follow(

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from shoal.cli.common import AsJson, flag, print_json
+from shoal.cli.common import JSON, print_json
+from shoal.cli.parsing import PATH, argument, command, flag
 from shoal.cli.tables import print_table
 from shoal.cli.terminal import escape_controls, say
 from shoal.errors import InvalidArgument
@@ -20,34 +21,33 @@ if TYPE_CHECKING:
     from shoal.simulate.outcome import Outcome
 
 _SECONDS_BETWEEN_LINES = 10.0
+_MODE = click.Choice(Mode, case_sensitive=False)
 
 
-def _mode_option(help: str) -> Any:
-    return typer.Option(case_sensitive=False, help=help, show_default=False)
-
-
+@command()
+@argument("trace", "TRACE", "A CSV, sacct -P, or SWF.", type=PATH)
+@flag("--config", "FILE", "The queues and the nodes to try.", type=PATH, required=True)
+@flag("--mode", None, "Run every job in this mode. A preempted gang loses its work.", type=_MODE)
+@flag("--compare", "FILE", "Also try this config.", type=PATH)
+@flag("--compare-mode", None, "Also try this mode.", type=_MODE)
+@flag("--split", "A=70,B=30", "Where jobs go that name no queue.")
+@flag("--nodes", "FILE", "A list like Alibaba's, for the config's nodes.", type=PATH)
+@flag("--restart-cost", "TIME", "A job's pause at each restart or change of size.", default="0")
+@flag("--checkpoint-every", "TIME", "A preempted gang resumes from its checkpoint.", default="0")
+@flag("--report", "FILE.html", "Write plots here.", type=PATH)
+@JSON
 def simulate(
-    trace: Annotated[Path, typer.Argument(metavar="TRACE", help="A CSV, sacct -P, or SWF.")],
-    config: Annotated[Path, flag(metavar="FILE", help="The queues and the nodes to try.")],
-    mode: Annotated[
-        Mode | None, _mode_option("Run every job in this mode. A preempted gang loses its work.")
-    ] = None,
-    compare: Annotated[Path | None, flag(metavar="FILE", help="Also try this config.")] = None,
-    compare_mode: Annotated[Mode | None, _mode_option("Also try this mode.")] = None,
-    split: Annotated[
-        str | None, flag(metavar="A=70,B=30", help="Where jobs go that name no queue.")
-    ] = None,
-    nodes: Annotated[
-        Path | None, flag(metavar="FILE", help="A list like Alibaba's, for the config's nodes.")
-    ] = None,
-    restart_cost: Annotated[
-        str, flag(metavar="TIME", help="A job's pause at each restart or change of size.")
-    ] = "0",
-    checkpoint_every: Annotated[
-        str, flag(metavar="TIME", help="A preempted gang resumes from its checkpoint.")
-    ] = "0",
-    report: Annotated[Path | None, flag(metavar="FILE.html", help="Write plots here.")] = None,
-    as_json: AsJson = False,
+    trace: Path,
+    config: Path,
+    mode: Mode | None,
+    compare: Path | None,
+    compare_mode: Mode | None,
+    split: str | None,
+    nodes: Path | None,
+    restart_cost: str,
+    checkpoint_every: str,
+    report: Path | None,
+    as_json: bool,
 ) -> None:
     """Replay a trace of jobs on a virtual clock, to see what a config would do."""
     from msgspec.structs import replace

@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from shoal.cli.common import connect, flag
+from shoal.cli.common import connect
+from shoal.cli.parsing import PATH, PORT, command, flag, switch
 from shoal.cli.terminal import say
 from shoal.errors import InvalidArgument
 from shoal.util.units import counted
@@ -15,28 +13,32 @@ from shoal.util.units import counted
 DEFAULT_PORT = 7420
 
 
+@command()
+@flag("--config", "FILE", "shoal's TOML, or YARN's capacity-scheduler.xml.", type=PATH)
+@flag("--port", "P", "0 picks a free one.", type=PORT, default=DEFAULT_PORT, show_default=True)
+@flag(
+    "--host",
+    "H",
+    "Any but loopback needs TLS or --insecure.",
+    default="127.0.0.1",
+    show_default=True,
+)
+@flag("--ray", "ADDRESS", "Use this Ray cluster's nodes: HOST:PORT or auto.")
+@switch("--autoscaling", "Ray adds nodes: queue jobs that fit no current node.")
+@flag("--cert", "FILE", "A PEM certificate, for TLS.", type=PATH)
+@flag("--key", "FILE", "The certificate's key.", type=PATH)
+@switch("--insecure", "Serve the network without TLS.")
+@flag("--public-url", "URL", "Its address behind a proxy, with any path.")
 def up(
-    config: Annotated[
-        Path | None, flag(metavar="FILE", help="shoal's TOML, or YARN's capacity-scheduler.xml.")
-    ] = None,
-    port: Annotated[
-        int, typer.Option(metavar="P", min=0, max=65535, help="0 picks a free one.")
-    ] = DEFAULT_PORT,
-    host: Annotated[
-        str, typer.Option(metavar="H", help="Any but loopback needs TLS or --insecure.")
-    ] = "127.0.0.1",
-    ray: Annotated[
-        str | None, flag(metavar="ADDRESS", help="Use this Ray cluster's nodes: HOST:PORT or auto.")
-    ] = None,
-    autoscaling: Annotated[
-        bool, flag("--autoscaling", help="Ray adds nodes: queue jobs that fit no current node.")
-    ] = False,
-    cert: Annotated[Path | None, flag(metavar="FILE", help="A PEM certificate, for TLS.")] = None,
-    key: Annotated[Path | None, flag(metavar="FILE", help="The certificate's key.")] = None,
-    insecure: Annotated[bool, flag("--insecure", help="Serve the network without TLS.")] = False,
-    public_url: Annotated[
-        str | None, flag(metavar="URL", help="Its address behind a proxy, with any path.")
-    ] = None,
+    config: Path | None,
+    port: int,
+    host: str,
+    ray: str | None,
+    autoscaling: bool,
+    cert: Path | None,
+    key: Path | None,
+    insecure: bool,
+    public_url: str | None,
 ) -> None:
     """Run a controller in the foreground, for a team to share."""
     import asyncio
@@ -68,6 +70,7 @@ def up(
     asyncio.run(serve(home, path, settings, listening, ray, autoscaling, announce))
 
 
+@command()
 def reload() -> None:
     """Apply the changed config file, without stopping jobs."""
     warn_of_ignored_keys(connect().reload())
