@@ -1,12 +1,13 @@
 """Real jobs that call `should_stop()` and `requeue()`, under preemption, draining and restarts."""
 
 import os
+import re
 import signal
 import sys
 from textwrap import dedent
 
 import pytest
-from support.cli import wait_until
+from support.cli import shoal_run, wait_until
 
 CONFIG = """
     [queues.owner]
@@ -246,3 +247,88 @@ def test_a_script_that_heeds_leaves_iterate_as_any_other_and_is_told_after_it(up
     assert len(steps_told(cluster, 1)) == 1
     status = cluster.wait(job)
     assert (status.state, status.rounds_repeated) == ("succeeded", 0)
+
+
+def test_a_gang_crosses_a_time_limit_at_one_call_and_lets_a_waiting_job_go_first(up):
+    cluster = up(CONFIG)
+    body = """
+        if not os.path.exists("waiter-ran"):
+            train()
+    """
+    flags = {"time_limit": 8, "on_time_limit": "requeue", "max_restarts": 0}
+    job = cluster.submit(write_script(cluster, body), queue="owner", workers=2, **flags)
+    cluster.submit("touch waiter-ran", queue="owner", cpus=2)
+    assert len(steps_told(cluster, 0)) == 1
+    status = cluster.wait(job)
+    assert status.state == "succeeded"
+    assert [(worker.starts, worker.failures) for worker in status.workers] == [(2, 0)] * 2
+    assert [event.exit_code for event in cluster.events(job, "worker_stopped")] == [0, 0]
+
+
+def test_shoal_run_names_a_restart_only_when_one_is_spent(tmp_path):
+    script = PRELUDE + "[shoal.requeue, lambda: sys.exit(3), sys.exit][attempt]()"
+    run = shoal_run("--max-restarts", 1, "--", sys.executable, "-c", script, cwd=tmp_path)
+    assert run.code == 0, run
+    assert re.findall("starts again(.*)", run.stderr) == ["", " (restart 1)"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["gang", "elastic"])
+def test_a_run_that_also_heeds_repeats_no_step(up, mode):
+    cluster = up(CONFIG)
+    body = """
+        import torch, shoal.torch
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loader = torch.utils.data.DataLoader(torch.ones(64, 1), batch_size=2)
+        with shoal.torch.Run({"model": model, "optimizer": optimizer}, partitions=2) as run:
+            for step in run.steps(loader, steps=10**6):
+                for batch in step:
+                    model(batch).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                with open(f"journal.{os.environ['SHOAL_WORKER']}", "a") as journal:
+                    print(step.number, file=journal)
+                mark(f"training.{attempt}.{os.environ['SHOAL_WORKER']}", 0)
+                if shoal.should_stop():
+                    shoal.requeue()
+                time.sleep(0.01)
+    """
+    job = cluster.submit(write_script(cluster, body), queue="borrower", workers=2, mode=mode)
+    for attempt in range(2):
+        await_training(cluster, attempt)
+        assert cluster.wait(cluster.submit("true", queue="owner", cpus=2)).state == "succeeded"
+    await_training(cluster, 2)
+    cluster.client.cancel(job)
+    status = cluster.wait(job)
+    assert (status.state, [worker.failures for worker in status.workers]) == ("cancelled", [0, 0])
+    steps = [int(line) for line in read(cluster, "journal.0").splitlines()]
+    assert steps == list(range(steps[0], steps[0] + len(steps)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_loaders_processes_are_never_told_and_live_through_the_save(up, method):
+    cluster = up(CONFIG)
+    body = f"""
+        import torch
+
+        def collate(rows):
+            return shoal.should_stop()
+
+        if __name__ == "__main__" and attempt == 0:
+            answers = iter(torch.utils.data.DataLoader(
+                range(10**6), num_workers=2, collate_fn=collate, multiprocessing_context="{method}"
+            ))
+            assert not next(answers) and not next(answers)
+            train()
+            mark("answers", any(next(answers) for _ in range(20)))
+            shoal.requeue()
+    """
+    job = cluster.submit(write_script(cluster, body), queue="borrower")
+    await_training(cluster, 0, ranks=1)
+    assert (
+        cluster.wait(cluster.submit("test -e answers", queue="owner", cpus=2)).state == "succeeded"
+    )
+    assert read(cluster, "answers") == "False"
+    assert cluster.wait(job).state == "succeeded"

@@ -7,7 +7,11 @@ import pytest
 from support.cli import shoal_running, wait_until
 from support.cluster import cluster_up
 
-from shoal.errors import Forbidden, InvalidArgument
+from shoal.controller.embedded import embed
+from shoal.errors import Forbidden, InvalidArgument, Unavailable
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.submit.submission import describe_job
 
 CONFIG = """
     [queues.default]
@@ -170,3 +174,20 @@ def test_shoal_signal_reaches_a_running_job_of_ones_own_and_no_other(cluster):
     assert cluster.client.logs(job).split() == ["ready", "SIGUSR2"]
     assert len(cluster.events(job, "job_signalled")) == 1
     assert "is succeeded" in cluster.refused("signal", job, "10")
+
+
+@pytest.mark.parametrize(
+    ("lacking", "refusal"),
+    [({"agent": None}, "is not connected"), ({"takes_signals": False}, "of an earlier release")],
+)
+def test_a_signal_that_an_agent_could_not_deliver_is_refused(monkeypatch, lacking, refusal):
+    with embed([NodeSpec(name="n", resources=Resources.of(1))]) as jobs:
+        job = jobs.submit(describe_job(["sleep", "600"]))
+        wait_until(lambda: [worker for worker in jobs.status(job).workers if worker.pid])
+        with monkeypatch.context() as patch:
+            for name, value in lacking.items():
+                patch.setattr(jobs._controller.node_tracker.nodes["n"], name, value)
+            with pytest.raises(Unavailable, match=f"no signal was sent: .*{refusal}"):
+                jobs.send_signal(job, signal.SIGKILL)
+        jobs.send_signal(job, signal.SIGUSR1)
+        assert wait_until(lambda: jobs.status(job).failure).signal == signal.SIGUSR1

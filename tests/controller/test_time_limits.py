@@ -1,6 +1,7 @@
 """Real jobs that cross their time limits, are resumed after one, or have a grace of their own."""
 
 import sys
+import time
 
 import pytest
 from support.cli import shoal_run, wait_until
@@ -110,3 +111,16 @@ def test_a_gang_that_heeds_the_notice_is_preempted_first_and_saves_past_the_clus
     assert cluster.wait(cluster.submit("test -e saved", queue="owner")).state == "succeeded"
     assert [len(cluster.events(job, "job_requeued")) for job in (heeding, newer)] == [1, 0]
     assert "max_grace" in cluster.refused("submit", "--queue", "owner", "--grace", "2m", "true")
+
+
+def test_max_grace_bounds_the_grace_of_a_users_cancel_and_not_of_an_admins(up):
+    cluster = up('[queues.default]\ncapacity = 100\nmax_grace = "1m"\n' + CONFIG)
+    user = cluster.client_of("bo")
+    for client, longest in (user, 60), (cluster.client, 3000):
+        script = f"trap '' TERM; touch {longest}; sleep 600"
+        job = cluster.submit(script, client=user)
+        wait_until((cluster.directory / str(longest)).exists)
+        client._jobs.cancel(job, grace=3000)
+        left = client.status(job).workers[0].leaving.kill_at - time.time()
+        assert longest - 50 < left < longest + 1
+        client._jobs.cancel(job, grace=0)

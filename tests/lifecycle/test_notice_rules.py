@@ -91,9 +91,10 @@ def test_a_job_that_requeues_as_it_begins_waits_longer_each_time():
     assert waits[-1] == pytest.approx(10)
 
 
-def test_elastic_training_is_not_told_since_it_leaves_by_itself():
-    job = HeedingJob(workers=2, mode="elastic").play("0 loads, 1 loads, 0 heeds, n0 drains").job
-    assert not notice.is_given(job, job.workers[0])
+@pytest.mark.parametrize("mode", ["gang", "elastic"])
+def test_training_is_not_told_since_it_leaves_by_itself(mode):
+    job = HeedingJob(workers=2, mode=mode).play("0 loads, 1 loads, 0 heeds, n0 drains").job
+    assert not notice.is_given(job.workers[0])
 
 
 @pytest.mark.parametrize(("then", "decisions"), [("wait 5", [9, 9]), ("1 crashes", [8, None])])
@@ -127,7 +128,7 @@ def test_all_callers_get_true_from_the_same_call_on(seed):
         elif 0.4 <= chance < 0.7 and answers[name]:
             reports.setdefault(slot, {})[pid] = counter.report
             run.agree(reports)
-            is_given = notice.is_given(run.job, worker)
+            is_given = notice.is_given(worker)
             in_flight[name].append(Notice(is_given=is_given, stop_at_call=worker.stop_at_call))
         elif in_flight[name]:
             counter.hear(in_flight[name].pop(0))

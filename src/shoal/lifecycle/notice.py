@@ -42,18 +42,21 @@ def _requeue(transition: Transition, job: Job, worker: Worker) -> None:
         workers.tear_down(transition, job, AfterTeardown.REQUEUE, reason, order)
 
 
-def is_given(job: Job, worker: Worker) -> bool:
-    """Return whether a worker's callers have notice. Elastic training leaves by its own rules."""
-    if worker.stopping is None or worker.stopping.noticed_at is None:
-        return False
-    return not (job.spec.mode is Mode.ELASTIC and worker.admitted)
+def is_given(worker: Worker) -> bool:
+    """Return whether a worker's callers have notice.
+
+    Those inside `iterate`, `train` or `Run` have none: it saves and leaves between two steps, which
+    a `requeue()` inside a step would prevent.
+    """
+    order = worker.stopping
+    return order is not None and order.noticed_at is not None and not worker.admitted
 
 
 def groups(job: Job) -> list[list[Worker]]:
     """Return the sets of a job's workers that stop at the same call, if they have notice."""
     held = list(job.holding.values())
     every = [held] if job.spec.mode is Mode.GANG else [[worker] for worker in held]
-    return [group for group in every if any(is_given(job, worker) for worker in group)]
+    return [group for group in every if any(is_given(worker) for worker in group)]
 
 
 def agree(transition: Transition, job: Job, callers: Callers, listening_since: float) -> float:

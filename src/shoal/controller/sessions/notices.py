@@ -109,7 +109,7 @@ class NoticeSessions:
         }
         for slot, processes in callers.by_slot.items():
             worker = job.workers[slot]
-            is_given = notice.is_given(job, worker)
+            is_given = notice.is_given(worker)
             for process in processes.values():
                 # A launcher ends all of its processes when one exits, also on other nodes.
                 is_alone = max(process.caller.processes, len(processes)) == 1
