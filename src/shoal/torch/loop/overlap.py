@@ -17,6 +17,7 @@ from shoal.torch.loop.buckets import Bucket
 from shoal.torch.loop.gradient_sums import in_memory_order
 from shoal.torch.loop.gradients import Gradients, PartialSums, reals
 from shoal.torch.loop.planes import Plane
+from shoal.torch.loop.planes.streams import queued_work, side_stream
 from shoal.training.worker_group import WorkerGroup
 
 # Reduces one bucket, given this worker's parts by their first partitions, and returns the totals.
@@ -48,6 +49,7 @@ class Overlap:
         self._early: list[int] = []
         self._missing = {bucket: set(bucket.offsets) if subtrees else set() for bucket in buckets}
         self._earlier: dict[int, Gradients] = {}  # the finished subtrees' sums
+        self._written = {bucket: queued_work(plane.device) for bucket in buckets}
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._is_cancelled = False
@@ -113,6 +115,7 @@ class Overlap:
                     reals(total).add_(reals(term))
                 if total is not place:
                     place.copy_(total)
+        self._written[bucket] += queued_work(self._device)
         with self._changed:
             self._missing[bucket].remove(index)
             if not self._missing[bucket]:
@@ -135,12 +138,16 @@ class Overlap:
                     while self._missing[bucket] and not self._is_cancelled:
                         self._changed.wait()
                 self._group.check()
-                parts = {at: bucket.flat(sums, self._device) for at, sums in self._earlier.items()}
-                if self._subtrees:
-                    parts[self._subtrees[-1].start] = self._copies[bucket]
-                self.totals |= self._reduce(bucket, parts)
+                with side_stream(self._device, self._written[bucket]):
+                    self._send_bucket(bucket)
         except BaseException as error:
             self._error = error
+
+    def _send_bucket(self, bucket: Bucket) -> None:
+        parts = {at: bucket.flat(sums, self._device) for at, sums in self._earlier.items()}
+        if self._subtrees:
+            parts[self._subtrees[-1].start] = self._copies[bucket]
+        self.totals |= self._reduce(bucket, parts)
 
     def _cancel(self) -> None:
         self._group.interrupt.set("the pass was abandoned")

@@ -9,9 +9,10 @@ import torch
 from shoal.collective.algorithms.reduction_order import PartitionRange
 from shoal.torch.loop.buckets import Bucket, make_buckets
 from shoal.torch.loop.gradient_sums import in_memory_order
-from shoal.torch.loop.gradients import Gradients, PartialSums
+from shoal.torch.loop.gradients import Gradients, PartialSums, reals
 from shoal.torch.loop.overlap import Overlap
 from shoal.torch.loop.planes import Plane, plane_for
+from shoal.torch.loop.planes.base import unify_nans_on_device
 from shoal.training.map_reduce import unify_nans
 from shoal.training.worker_group import WorkerGroup
 
@@ -65,6 +66,8 @@ class Reduction:
         subtotals = {span.start: self._sums.subtotals[span] for span in subtrees}
         if group.mesh.size == 1:
             unify_nans(*(in_memory_order(x).numpy() for x in subtotals[0].values() if x.is_cpu))
+            for gradient in (x for x in subtotals[0].values() if not x.is_cpu):
+                unify_nans_on_device(reals(gradient))
             return subtotals[0]
         if group is not self._group:
             self._plane, self._passes = plane_for(group, self._sums.parameters), {}
