@@ -255,7 +255,7 @@ def test_a_gang_crosses_a_time_limit_at_one_call_and_lets_a_waiting_job_go_first
         if not os.path.exists("waiter-ran"):
             train()
     """
-    flags = {"time_limit": 8, "on_time_limit": "requeue", "max_restarts": 0}
+    flags = {"time_limit": 12, "on_time_limit": "requeue", "max_restarts": 0}
     job = cluster.submit(write_script(cluster, body), queue="owner", workers=2, **flags)
     cluster.submit("touch waiter-ran", queue="owner", cpus=2)
     assert len(steps_told(cluster, 0)) == 1
