@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
 from shoal.node import freezes, processes
 from shoal.node.files import NodeFiles
@@ -19,6 +20,17 @@ logger = logging.getLogger(__name__)
 MAX_REQUESTS = 8
 _MAX_TRIES = 5
 _REPLY_TIMEOUT = 120.0
+# For how long a supervisor whose worker has ended waits for another.
+_IDLE_TIMEOUT = 0.5
+
+
+@dataclass(eq=False)
+class Supervisor:
+    """The agent's handle on a supervisor: a connection to it, and the server that forked it."""
+
+    stream: MessageStream
+    timer: freezes.FreezeTimer
+    server: subprocess.Popen[bytes]
 
 
 class ForkClient:
@@ -31,21 +43,38 @@ class ForkClient:
         self._files = files
         self._open_files = open_files
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
+        self._idle: dict[Supervisor, asyncio.TimerHandle] = {}
         self._unanswered = 0
         self._silent_for = 0.0
         self._start()
 
-    async def new_supervisor(self) -> tuple[int, MessageStream]:
-        """Return the pid of a new supervisor, which waits for its `Launch`, and a connection to it.
+    async def acquire(self) -> Supervisor:
+        """Return a supervisor that waits for a `Launch`: an idle one, or else a new one.
 
         Raises OSError if none can be forked.
         """
+        while self._idle:
+            idle = next(reversed(self._idle))
+            # Only the server that forked a supervisor adopts its orphans.
+            has_server = idle.server is self._server and self._server.poll() is None
+            if has_server and idle.stream.is_open and idle.timer.is_awake():
+                self._idle.pop(idle).cancel()
+                return idle
+            self._dismiss(idle)
         async with self._requests:
             for _ in range(_MAX_TRIES):
                 with suppress(ConnectionError):
                     return await self._request()
                 self._replace_if_hung_up()
         raise OSError(f"its fork server keeps dying. See {self._files.agent_log}")
+
+    def release(self, supervisor: Supervisor) -> None:
+        """Keep a supervisor whose worker has ended for a moment, in case another follows."""
+        loop = asyncio.get_running_loop()
+        self._idle[supervisor] = loop.call_later(_IDLE_TIMEOUT, self._dismiss, supervisor)
+        # Requests are made only when none is idle, so the two share their open files.
+        if len(self._idle) + self._unanswered > MAX_REQUESTS:
+            self._dismiss(supervisor)
 
     def check(self) -> None:
         """Kill the server if it is frozen or does not answer. Call it once per interval."""
@@ -58,16 +87,27 @@ class ForkClient:
                 self._restart()
 
     def close(self) -> None:
-        """End the server, once no supervisor is left."""
+        """End the server, once no worker is left."""
+        for idle in list(self._idle):
+            self._dismiss(idle)
         self._socket.close()
         try:
             self._server.wait(freezes.SHORT_TIMEOUT)
         except subprocess.TimeoutExpired:
             processes.kill_tree(self._server.pid)
 
-    async def _request(self) -> tuple[int, MessageStream]:
+    def _dismiss(self, idle: Supervisor) -> None:
+        self._idle.pop(idle).cancel()
+        if idle.stream.is_open:
+            idle.timer.kill_after(0)  # a frozen one would not see the hang-up
+            with suppress(OSError):
+                idle.stream.write_eof()  # `close` waits for the event loop's next turn
+        idle.stream.close()
+
+    async def _request(self) -> Supervisor:
         if self._server.poll() is not None:
             self._restart()
+        server = self._server
         ours, theirs = socket.socketpair()
         with ExitStack() as on_error:
             on_error.enter_context(ours)
@@ -87,7 +127,7 @@ class ForkClient:
                 raise OSError(-pid, os.strerror(-pid))
             stream = MessageStream(*await asyncio.open_unix_connection(sock=ours))
             on_error.pop_all()
-        return pid, stream
+        return Supervisor(stream, freezes.FreezeTimer(pid), server)
 
     def _replace_if_hung_up(self) -> None:
         """Replace a server that has closed its socket, even if its exit cannot be seen yet."""

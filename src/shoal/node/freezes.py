@@ -47,6 +47,15 @@ class FreezeTimer:
         self._frozen_for = self._frozen_for + self._interval if is_stopped else 0.0
         return self._frozen_for
 
+    def is_awake(self) -> bool:
+        """Return whether the process is neither frozen nor dead, and if so start counting anew."""
+        with suppress(psutil.Error):
+            self._process = self._process or psutil.Process(self.pid)
+            if self._process.status() not in (*_STOPPED, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+                self._frozen_for = 0.0
+                return True
+        return False
+
     def kill_after(self, timeout: float) -> None:
         """Do as `check` does, and kill the process if it has been frozen for over `timeout`."""
         if self.check() > timeout and self._process is not None:

@@ -51,6 +51,11 @@ class LogWriter:
             self._has_gaps = True
         self.restore()
 
+    def close(self) -> None:
+        for file in filter(None, (self._log, self._switches)):
+            with suppress(OSError):
+                file.close()
+
     def restore(self) -> None:
         """Create those of the log's files that are missing."""
         with suppress(OSError):

@@ -36,6 +36,14 @@ def watch_signals(*signals: signal.Signals) -> int:
     return readable
 
 
+def unwatch_signals(readable: int, *signals: signal.Signals) -> None:
+    """Undo `watch_signals`, which returned `readable`."""
+    for number in signals:
+        signal.signal(number, signal.SIG_DFL)
+    os.close(signal.set_wakeup_fd(-1))
+    os.close(readable)
+
+
 def reap() -> Iterator[tuple[int, int]]:
     """Yield the pid and exit code (negative for a signal) of each child that has ended."""
     with suppress(ChildProcessError):

@@ -7,14 +7,14 @@ import shutil
 import signal
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
 from shoal.node import freezes, processes
 from shoal.node.files import NodeFiles
 from shoal.node.fork_client import ForkClient
-from shoal.node.supervisor import KILL_TIMEOUT, UNKILLABLE
+from shoal.node.supervisor import KILL_TIMEOUT, READY, UNKILLABLE
 from shoal.protocol import environment
 from shoal.protocol.framing import expect
 from shoal.protocol.messages import Launch, Signal, Stop, WorkerReport
@@ -51,31 +51,37 @@ class RunningWorker:
     async def run(
         self, launch: Launch, forks: ForkClient, on_start: Callable[[WorkerReport], None]
     ) -> WorkerReport:
-        """Run the worker under a new supervisor, and return the report of its exit.
+        """Run the worker under a supervisor, and return the report of its exit.
 
         Raises OSError if it cannot have a supervisor.
         """
-        pid, supervisor = await forks.new_supervisor()
-        with closing(supervisor):
+        acquired = await forks.acquire()
+        pid, supervisor = acquired.timer.pid, acquired.stream
+        with ExitStack() as hang_up:
+            hang_up.callback(supervisor.close)
             if self._is_abandoned:
                 return self._ended(Exit(lost=True, reason="ended with its node's agent"))
             if self._term_at <= time.monotonic() or self._notice_signal is not None:
                 return self._ended(Exit(never_started=True, reason="was stopped before it began"))
-            self._supervisor, self._timer = supervisor, freezes.FreezeTimer(pid)
+            self._supervisor, self._timer = supervisor, acquired.timer
             # A download may wait for the controller, and a stop order interrupts it.
             self._start_within = math.inf if launch.is_shipped else _START_TIMEOUT
             supervisor.send(launch)
             self._send_stop()
             try:
-                while (
-                    report := expect((await supervisor.receive())[0], WorkerReport)
-                ).exit is None:
+                while True:
+                    message, payload = await supervisor.receive()
+                    if (report := expect(message, WorkerReport)).exit is not None:
+                        break
                     self.report, self._start_within = report, math.inf
                     on_start(report)
             except OSError:
                 ending = await self._kill_supervisor(pid) if self._is_stuck else self._clean_up()
                 shutil.rmtree(self._files.scratch(launch.worker), ignore_errors=True)
                 return self._files.read_report(launch.worker) or self._ended(ending)
+            if payload == READY and not self._is_abandoned:
+                hang_up.pop_all()
+                forks.release(acquired)
         if self.kill_reason and report.exit.code != 0:
             return replace(report, exit=replace(report.exit, reason=self.kill_reason))
         return report

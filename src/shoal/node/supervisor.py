@@ -1,6 +1,7 @@
-"""The supervisor: the process that runs one worker, like Slurm's slurmstepd.
+"""The supervisor: the process that runs one worker at a time, like Slurm's slurmstepd.
 
-It makes sure that nothing the worker started outlives the worker.
+It makes sure that nothing the worker started outlives the worker. After that it may be given
+another, since forking a supervisor costs more than a short command does.
 """
 
 import math
@@ -41,14 +42,27 @@ _AGENT_CHECK_INTERVAL = 5.0
 # A process that is stuck in a driver or a file system, or is another user's, outlives SIGKILL.
 KILL_TIMEOUT = 30.0
 UNKILLABLE = Exit(lost=True, reason="could not be killed, and may still be running")
+# The payload of a worker's last report, if its supervisor can take another `Launch`.
+READY = b"r"
 
 
 def supervise(files: NodeFiles, agent: Channel) -> None:
-    """Run the worker that `agent` asks for, to its end, and report on it."""
-    try:
-        launch = expect(agent.receive()[0], Launch)
-    except ConnectionError:
-        return  # the worker was stopped, or the agent died, before it began
+    """Run the workers that `agent` asks for, one after another, until it hangs up."""
+    os.setsid()
+    processes.adopt_orphans()
+    while True:
+        try:
+            order = agent.receive()[0]
+        except ConnectionError:
+            return
+        # Any other order is for a worker that ended while the order was on its way.
+        if isinstance(order, Launch) and not _run(files, agent, order):
+            return
+
+
+def _run(files: NodeFiles, agent: Channel, launch: Launch) -> bool:
+    """Run a worker to its end, and report on it. False if this process must not run another."""
+    is_ready = False
     port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
     try:
         if launch.is_shipped:
@@ -63,25 +77,27 @@ def supervise(files: NodeFiles, agent: Channel) -> None:
         with suppress(OSError):
             agent.send(WorkerReport(launch.worker, supervisor.process.pid, port))
         report = WorkerReport(launch.worker, supervisor.process.pid, port, supervisor.watch())
+        # A download or the GPUs' driver may have left something in this process.
+        is_ready = supervisor.close() and not (launch.is_shipped or launch.gpus)
     shutil.rmtree(files.scratch(launch.worker), ignore_errors=True)
     # On disk, the report reaches the controller even if the agent is gone before it returns.
     with suppress(OSError):
         write_private(files.report(launch.worker), encode(report))
     with suppress(OSError):
-        agent.send(report)
+        agent.send(report, READY if is_ready else b"")
+    return is_ready
 
 
 class _Supervisor:
     """Starts a worker's command, logs its output, and enforces stop orders and its memory limit."""
 
     def __init__(self, files: NodeFiles, agent: Channel, launch: Launch) -> None:
-        os.setsid()
-        processes.adopt_orphans()
         self._agent, self._launch, self._files = agent, launch, files
         self._signals = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
         self._log = LogWriter(files, launch.worker)
         # Pipes, because a script's `> /dev/stderr` would truncate a file.
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+        self._pipes = [stdout, stderr]
         self._is_stderr = {stdout: False, stderr: True}
         self.process = subprocess.Popen(
             launch.command,
@@ -128,6 +144,16 @@ class _Supervisor:
                         break
         self._log.restore()
         return self._ending(self.process.returncode)
+
+    def close(self) -> bool:
+        """Undo what was set up for the worker. False if it was stopped, or is not wholly gone."""
+        if self._signalled or self._abandoned or processes.has_children():
+            return False
+        processes.unwatch_signals(self._signals, signal.SIGCHLD, signal.SIGTERM)
+        self._log.close()
+        for descriptor in self._pipes:
+            os.close(descriptor)
+        return True
 
     def _handle(self, descriptor: int) -> None:
         if descriptor in self._is_stderr:

@@ -57,6 +57,11 @@ class MessageStream:
         except asyncio.IncompleteReadError:
             raise ConnectionError("the peer closed the connection") from None
 
+    @property
+    def is_open(self) -> bool:
+        """False once the peer is known to have hung up."""
+        return not (self._reader.at_eof() or self._writer.is_closing())
+
     def close(self) -> None:
         self._writer.close()
 
