@@ -1,6 +1,7 @@
 """Tracking and killing a process tree, with the descendants that have daemonized."""
 
 import ctypes
+import fcntl
 import os
 import signal
 from collections.abc import Collection, Iterator
@@ -25,6 +26,29 @@ def die_with(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
     if os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+class DeadMansSwitch:
+    """A pipe by which the kernel kills a process group when this process dies, or on `close`.
+
+    The closing of one end of a pipe signals the owner of the other. Unlike `die_with`, this needs
+    no code in the child, which can therefore be started by vfork.
+    """
+
+    def __init__(self) -> None:
+        self._ends = os.pipe()
+        for end in self._ends:  # both, since either may be closed first
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def arm(self, group: int) -> None:
+        """Name the group. The kernel does not mistake a later one with its number for it."""
+        for end in self._ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+
+    def close(self) -> None:
+        for end in self._ends:
+            os.close(end)
 
 
 def watch_signals(*signals: signal.Signals) -> int:

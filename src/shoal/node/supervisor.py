@@ -12,7 +12,6 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
-from functools import partial
 
 from shoal.errors import PeerLost, ShoalError
 from shoal.node import bundles, freezes, limits, memory, processes, signalling
@@ -99,6 +98,7 @@ class _Supervisor:
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pipes = [stdout, stderr]
         self._is_stderr = {stdout: False, stderr: True}
+        self._switch = processes.DeadMansSwitch()  # for when nobody is left to kill the worker
         self.process = subprocess.Popen(
             launch.command,
             cwd=launch.directory,
@@ -108,8 +108,8 @@ class _Supervisor:
             stderr=stderr_end,
             start_new_session=True,
             umask=-1 if launch.umask is None else launch.umask,
-            preexec_fn=partial(processes.die_with, os.getpid()),  # safe: there are no threads
         )
+        self._switch.arm(self.process.pid)
         os.close(stdout_end)
         os.close(stderr_end)
         self._poll = select.poll()
@@ -150,6 +150,7 @@ class _Supervisor:
         if self._signalled or self._abandoned or processes.has_children():
             return False
         processes.unwatch_signals(self._signals, signal.SIGCHLD, signal.SIGTERM)
+        self._switch.close()
         self._log.close()
         for descriptor in self._pipes:
             os.close(descriptor)
