@@ -83,4 +83,4 @@ class NodeFiles:
         return [int(name) for name in names if name.isdecimal()]
 
     def _of(self, worker: WorkerId, suffix: str) -> Path:
-        return self.job(worker.job) / f"{worker.slot}-{worker.attempt}.{suffix}"
+        return self._jobs / f"{worker.job}/{worker.slot}-{worker.attempt}.{suffix}"
