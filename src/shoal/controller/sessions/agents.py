@@ -149,7 +149,10 @@ class AgentSessions:
         match message:
             case messages.WorkerReport(worker, pid, port, ending):
                 self._cluster.worker_reported(clock.now(), worker, pid, port, ending)
-                self._committer.changed()
+                # Nothing waits for the start of a job's only worker.
+                job = self._cluster.jobs.get(worker.job)
+                is_alone = job is not None and job.spec.max_workers == 1
+                self._committer.changed(is_urgent=ending is not None or not is_alone)
             case messages.LogData(request, extents):
                 answer = reads.pop(request, None)
                 if answer is not None and not answer.done():

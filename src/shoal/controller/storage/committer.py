@@ -21,6 +21,8 @@ CANNOT_WRITE = (
     "are shown as they were last stored. The controller's log says why."
 )
 _SNAPSHOT_REFRESH = 0.2
+# The longest that a change for which nothing waits is held, so that it can share a commit.
+_UNHURRIED_DELAY = 0.01
 
 
 class Committer:
@@ -42,6 +44,7 @@ class Committer:
         self._uncommitted = Effects()
         self._waiters: list[asyncio.Future[None]] = []
         self._soon: asyncio.Handle | None = None
+        self._later: asyncio.TimerHandle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._retry = ExponentialBackoff(initial=0.2, maximum=5.0)
         self._closed = False
@@ -65,10 +68,14 @@ class Committer:
         self._refreshed_at = time.monotonic()
         return self._snapshot
 
-    def changed(self) -> None:
+    def changed(self, *, is_urgent: bool = True) -> None:
         """Schedule a commit. Call this after every change to `cluster`."""
-        if self._soon is None and not self._closed:
+        if self._soon is not None or self._closed:
+            return
+        if is_urgent:
             self._soon = self._loop.call_soon(self._flush)
+        elif self._later is None:
+            self._later = self._loop.call_later(_UNHURRIED_DELAY, self._flush)
 
     async def committed(self) -> None:
         """Wait until all changes so far are stored. Raises Unavailable if the write fails."""
@@ -102,10 +109,10 @@ class Committer:
         self._cancel_calls()
 
     def _cancel_calls(self) -> None:
-        for handle in (self._soon, self._timer):
+        for handle in (self._soon, self._later, self._timer):
             if handle is not None:
                 handle.cancel()
-        self._soon = self._timer = None
+        self._soon = self._later = self._timer = None
 
     def _flush(self) -> None:
         self._cancel_calls()

@@ -116,13 +116,13 @@ def record_mark(home: Home, mark: HighWaterMark) -> None:
         file.write(b"%19d\n%19d\n" % mark)  # in place, which is quick and needs no more disk space
 
 
-def file_identities(home: Home) -> dict[Path, tuple[int, int] | None]:
+def file_identities(home: Home) -> dict[str, tuple[int, int] | None]:
     """Return the device and inode of each of the database's files, or None for a missing one."""
-    found: dict[Path, tuple[int, int] | None] = {}
+    found: dict[str, tuple[int, int] | None] = {}
     for suffix in ("", "-wal", "-shm"):
-        path = Path(f"{home.database}{suffix}")
+        path = f"{home.database}{suffix}"
         try:
-            status = path.stat()
+            status = os.stat(path)
             found[path] = status.st_dev, status.st_ino
         except OSError:
             found[path] = None

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request, Response
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import HTTPBearer
 from starlette.requests import ClientDisconnect
 
 from shoal.controller.api.access import Caller
@@ -18,21 +18,30 @@ T = TypeVar("T")
 # Enough for the longest command and environment, with every character escaped.
 MAX_BODY_BYTES = 32 << 20
 
-_bearer = HTTPBearer(auto_error=False)
 
-
-# These are coroutines because FastAPI would run plain functions in another thread.
-async def _service(request: Request) -> Service:
+def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
 
 
-async def _caller(
-    request: Request, given: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]
-) -> Caller:
-    return (await _service(request)).tokens.identify(given.credentials if given else None)
+# These are coroutines because FastAPI would run plain functions in another thread.
+async def _service(request: Request) -> Service:
+    return service_of(request)
 
 
+class _Authentication(HTTPBearer):
+    """The dependency that checks a request's token, and makes its caller `request.user`."""
+
+    async def __call__(self, request: Request) -> Caller:  # type: ignore[override]
+        given = await super().__call__(request)
+        caller = service_of(request).tokens.identify(given.credentials if given else None)
+        request.scope["user"] = caller
+        return caller
+
+
+_caller = _Authentication(scheme_name="HTTPBearer", auto_error=False)
+
+# A dependency is slow to solve, so the busiest routes use `service_of` and `request.user`.
 ServiceDep = Annotated[Service, Depends(_service)]
 CallerDep = Annotated[Caller, Depends(_caller)]
 NEEDS_TOKEN = [Depends(_caller)]
