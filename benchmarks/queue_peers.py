@@ -3,6 +3,8 @@
 Each has one node with all of this machine's cores, and they take turns. Slurm is Debian's (packages
 slurmctld, slurmd, slurm-client and munge), with its scheduling delays off and no accounting. It
 gets the many jobs as one array, and HyperQueue as one job of many tasks: each one's quickest way.
+shoal gets them one by one, and syncs each to disk before it answers. HyperQueue keeps no journal,
+since its Python package cannot turn one on.
 """
 
 import argparse
@@ -51,6 +53,7 @@ PartitionName=all Nodes=ALL Default=YES
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=3)
     options = parser.parse_args(argv)
     loopback.enter()
     os.environ["PATH"] += ":/usr/sbin"
@@ -63,13 +66,18 @@ def main(argv: Sequence[str] = ()) -> None:
             print(absence := "not run: install slurmctld, slurmd, slurm-client and munge")
             record(row=["Slurm", absence, ""])
         turns = [{side: seconds(partial(run, 1)) for side, run in sides.items()} for _ in range(10)]
-        rates = {s: options.jobs / seconds(partial(run, options.jobs)) for s, run in sides.items()}
+        times: dict[str, list[float]] = {side: [] for side in sides}
+        for trial in range(options.trials):
+            for side, run in sides.items():
+                if side != "Slurm" or trial == 0:  # it takes minutes
+                    times[side].append(seconds(partial(run, options.jobs)))
     for side in sides:
         print_figure(f"`true` to finished, ms: {side}", [1e3 * turn[side] for turn in turns[1:]])
-        print_figure(f"{options.jobs:,} such jobs, finished a second: {side}", [rates[side]])
+        rates = [options.jobs / each for each in times[side]]
+        print_figure(f"{options.jobs:,} such jobs, finished a second: {side}", rates)
     for peer in list(sides)[1:]:
-        target = 1 if peer == "Slurm" else None
-        print_ratio(f"jobs a second: shoal / {peer}", [rates["shoal"]], [rates[peer]], above=target)
+        ours = times["shoal"][: len(times[peer])]
+        print_ratio(f"time for them all: shoal / {peer}", ours, times[peer], below=1)
 
 
 @contextmanager
