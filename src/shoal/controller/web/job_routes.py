@@ -11,6 +11,7 @@ from shoal.controller.web.dependencies import (
     body_chunks,
     decode_body,
     json_response,
+    service_of,
 )
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Watch
 from shoal.records.jobs import JobSpec, JobState
@@ -26,11 +27,10 @@ async def upload(service: ServiceDep, request: Request) -> Response:
 
 
 @router.post("", status_code=201)
-async def submit(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
+async def submit(request: Request) -> Response:
     """Submits a job, and returns its id once the job is on disk."""
-    return json_response(
-        await service.jobs.submit(caller, await decode_body(request, JobSpec)), 201
-    )
+    spec = await decode_body(request, JobSpec)
+    return json_response(await service_of(request).jobs.submit(request.user, spec), 201)
 
 
 @router.get("")
@@ -56,13 +56,12 @@ async def jobs(
 
 @router.get("/{job}")
 async def status(
-    service: ServiceDep,
-    caller: CallerDep,
+    request: Request,
     job: str,
     wait: Annotated[float, Query(ge=0, le=LONGEST_WAIT)] = 0,
 ) -> Response:
     """Returns the job's status, after waiting up to `wait` seconds for the job to end."""
-    return json_response(await service.jobs.status(caller, job, wait))
+    return json_response(await service_of(request).jobs.status(request.user, job, wait))
 
 
 @router.get("/{job}/why")
