@@ -50,6 +50,24 @@ def test_any_layout_gives_the_bits_of_the_plain_tree(seed, monkeypatch):
     on_hosts(hosts, run)
 
 
+@pytest.mark.parametrize("hosts", [[0, 1], [0, 1, 2], [0, 0, 1], [0, 1, 0, 1, 1]], ids=str)
+def test_arrays_of_any_size_follow_each_other_without_a_wait(hosts):
+    numbers, owners = np.random.default_rng(0), assign(7, [[]] * len(hosts), avoid_loads=False)
+    arrays = [numbers.random((7, n), np.float32) for n in (70_001, 3, 0, 2_000_001, 1, 9_000)]
+
+    def run(mesh, _):
+        tree, totals = TreeAllreduce(mesh, owners), [np.empty_like(x[0]) for x in arrays]
+        for values, total in zip(arrays, totals, strict=True):
+            spans = plan_reduction(owners, mesh.rank).subtrees
+            parts = {span.start: plain_tree(values, np.add, span) for span in spans}
+            tree.run(parts, total, np.add, waits=False)
+        tree.wait()
+        return [total.tobytes() for total in totals]
+
+    expected = [plain_tree(values, np.add).tobytes() for values in arrays]
+    assert all(totals == expected for totals in on_hosts(hosts, run))
+
+
 @pytest.mark.parametrize(
     ("hosts", "partitions", "gradients"),
     [

@@ -8,9 +8,13 @@ cut into slices, and each slice is finished by another rank:
 2. The ranks that have the same slice, one on each host, cut it again. Each finishes the tree for
    its piece, and sends that to the others. So every element crosses the network once each way.
 3. On each host, those ranks pass their slices to the rest.
+
+Between hosts three rounds are under way at once: one sends its subtotals, the one before it is
+finished, and the one before that is received. So a link always has something to carry, and no rank
+waits for what was sent a moment ago. All ranks take these turns in the same order.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,8 +26,10 @@ from shoal.collective.transport.mesh import Mesh
 
 # Below this size, another slice costs more in messages than it saves in bytes.
 _SMALLEST_SLICE_BYTES = 16 << 10
-# What a rank sends each other host before it waits for them.
-_ROUND_BYTES = 2 << 20
+# What a rank cuts among the hosts in a round. Larger ones leave more to send after the last array,
+# and let one connection fall further behind the others.
+_ROUND_BYTES = 512 << 10
+_LEAST_BYTES_PER_HOST = 64 << 10
 
 Finish = Callable[[Array], None]
 
@@ -55,20 +61,26 @@ class _Stage:
         """Send each rank its cut of `parts`, and combine this rank's cut into `outs`.
 
         A sender waits when shared memory is full, so beyond its first piece it sends in the order
-        in which all receive. A socket's queue has no limit.
+        in which all receive.
         """
         unsent = self._own[::-1]
         others = {rank: cut for rank, cut in cuts.items() if rank != self._mesh.rank}
         self._parts, self._others, self._unsent = parts, others, unsent
         self._cut, self._combine = cuts.get(self._mesh.rank), combine
-        is_shared = any(map(self._mesh.shares_memory_with, others))
         if unsent:
-            self._send_through(unsent[-1 if is_shared and self._cut is not None else 0])
+            self._send_through(unsent[0 if self._cut is None else -1])
         if self._cut is not None:
             for span, out in zip(self.results, outs, strict=True):
                 if (value := self._evaluate(span, out, 0)) is not out:
                     out[...] = value
         self._parts = {}
+
+    def post(self, parts: Mapping[int, Array], cuts: Mapping[int, slice]) -> None:
+        """Queue each other rank's cut of `parts` on its socket, ahead of a `run` for this one's."""
+        for span in self._own:
+            for rank, cut in cuts.items():
+                if rank != self._mesh.rank:
+                    self._mesh.transports[rank].post(parts[span.start][cut])
 
     def _send_through(self, last: PartitionRange) -> None:
         while self._unsent and self._unsent[-1] <= last:
@@ -126,6 +138,7 @@ class TreeAllreduce:
             [span for span, host in self._blocks if host == self._home],
         )
         self._across: dict[tuple[int, ...], _Stage] = {}
+        self._rounds: list[Iterator[bool]] = []  # those under way, the newest first
 
     def run(
         self,
@@ -136,11 +149,13 @@ class TreeAllreduce:
         *,
         root: int | None = None,
         chunk_bytes: int | None = None,
+        waits: bool = True,
     ) -> None:
         """Combine all ranks' `parts` into `total`: on every rank, or else only on `root`.
 
         `parts` are flat arrays like `total`, keyed by the start of each of this rank's subtrees,
         and stay unchanged. `finish` is given each slice of the result while that is in the cache.
+        Without `waits`, the arrays and the mesh are in use until `wait`, and only `run` may follow.
         """
         mesh, hosts = self._mesh, self._mesh.hosts
         if root is not None:  # so that the root has the slice if there is only one
@@ -148,15 +163,28 @@ class TreeAllreduce:
         slices = max(1, total.nbytes // _SMALLEST_SLICE_BYTES)
         holders = [host[: min(slices, *map(len, hosts))] for host in hosts]
         chunk = max(1, min(chunk_bytes or mesh.chunk_bytes, mesh.chunk_bytes) // total.itemsize)
-        each = chunk if len(hosts) == 1 else len(hosts) * chunk * _ROUND_BYTES // mesh.chunk_bytes
+        round_bytes = max(_ROUND_BYTES, len(hosts) * _LEAST_BYTES_PER_HOST)
+        each = chunk if len(hosts) == 1 else chunk * round_bytes // mesh.chunk_bytes
         rounds = -(-len(total) // (each * len(holders[0])))
         for cut in _cuts(len(total), rounds) if rounds else ():
             pieces = {start: part[cut] for start, part in parts.items()}
             if len(hosts) == 1:
                 self._on_one_host(pieces, total[cut], holders[0], chunk, combine, finish, root)
             else:
-                self._between_hosts(pieces, total[cut], holders, chunk, combine, finish, root)
-        mesh.flush()
+                work = pieces, total[cut], holders, chunk, combine, finish, root
+                self._rounds.insert(0, self._between_hosts(*work))
+                self._advance()
+        if waits:
+            self.wait()
+
+    def wait(self) -> None:
+        """Complete every total."""
+        while self._rounds:
+            self._advance()
+        self._mesh.flush()
+
+    def _advance(self) -> None:
+        self._rounds = [each for each in self._rounds if next(each, False)]
 
     def _on_one_host(
         self,
@@ -183,7 +211,8 @@ class TreeAllreduce:
         combine: Combine,
         finish: Finish,
         root: int | None,
-    ) -> None:
+    ) -> Iterator[bool]:
+        """Run one round, and pause after each of its two sends to the other hosts."""
         mesh, ours, neighbours = self._mesh, holders[self._home], self._mesh.hosts[self._home]
         cuts = dict(zip(ours, _cuts(len(total), len(ours)), strict=True))
         if len(neighbours) > 1:
@@ -193,9 +222,10 @@ class TreeAllreduce:
             takers = [
                 peer for peer, host in zip(peers, holders, strict=True) if root in (None, *host)
             ]
-            self._among(peers, parts, total[cuts[mesh.rank]], combine, finish, takers)
+            yield from self._among(peers, parts, total[cuts[mesh.rank]], combine, finish, takers)
+        else:
+            yield from (True, True)
         if len(neighbours) > 1 and root in (None, *neighbours):
-            mesh.flush()  # a wait for shared memory sends little to the other hosts meanwhile
             self._spread(total, cuts, neighbours if root is None else [root], chunk)
 
     def _on_host(
@@ -222,7 +252,7 @@ class TreeAllreduce:
         combine: Combine,
         finish: Finish,
         takers: list[int],
-    ) -> None:
+    ) -> Iterator[bool]:
         """Finish the tree among one rank of each host, and leave the total with `takers`."""
         if peers not in self._across:
             pieces = [_Piece(span, peers[host]) for span, host in self._blocks]
@@ -231,22 +261,35 @@ class TreeAllreduce:
         finishers = sorted(peers, key=lambda peer: peer not in takers)[:count]
         cuts = dict(zip(finishers, _cuts(len(total), count), strict=True))
         ours = total[cuts.get(self._mesh.rank, slice(0))]
-        self._across[peers].run(parts, cuts, [ours], combine)
-        finish(ours)
-        self._spread(total, cuts, takers, len(total))
+        self._across[peers].post(parts, cuts)
+        yield True
+        if self._mesh.rank in cuts:
+            self._across[peers].run(
+                parts, {self._mesh.rank: cuts[self._mesh.rank]}, [ours], combine
+            )
+            finish(ours)
+        self._offer(total, cuts, takers)
+        yield True
+        self._collect(total, cuts, takers)
 
     def _spread(self, total: Array, cuts: dict[int, slice], takers: list[int], chunk: int) -> None:
-        """Send each rank's cut of `total` to `takers`."""
-        transports, rank = self._mesh.transports, self._mesh.rank
-        for offset in range(0, -(-len(total) // len(cuts)), chunk or 1):
-            if rank in cuts:
-                for taker in takers:
-                    if taker != rank:
-                        transports[taker].post(total[_within(cuts[rank], offset, chunk)])
-            if rank in takers:
-                for holder, cut in cuts.items():
-                    if holder != rank:
-                        transports[holder].recv_into(total[_within(cut, offset, chunk)])
+        """Send each rank's cut of `total` to `takers`, in pieces that shared memory can hold."""
+        for offset in range(0, -(-len(total) // len(cuts)), chunk):
+            pieces = {rank: _within(cut, offset, chunk) for rank, cut in cuts.items()}
+            self._offer(total, pieces, takers)
+            self._collect(total, pieces, takers)
+
+    def _offer(self, total: Array, cuts: dict[int, slice], takers: list[int]) -> None:
+        rank = self._mesh.rank
+        for taker in takers if rank in cuts else ():
+            if taker != rank:
+                self._mesh.transports[taker].post(total[cuts[rank]])
+
+    def _collect(self, total: Array, cuts: dict[int, slice], takers: list[int]) -> None:
+        rank = self._mesh.rank
+        for holder, cut in cuts.items() if rank in takers else ():
+            if holder != rank:
+                self._mesh.transports[holder].recv_into(total[cut])
 
 
 def _cuts(length: int, count: int) -> list[slice]:

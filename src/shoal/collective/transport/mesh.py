@@ -167,6 +167,11 @@ class Mesh:
                 self.transports[child].post(piece)
         self.flush()
 
+    def send_more(self) -> bool:
+        """Send what the sockets take of the queued data, and return whether any is left."""
+        self._waiter.send_more()
+        return bool(self._waiter.unsent)
+
     def flush(self) -> None:
         """Wait until all the data queued for any peer has been sent."""
         while self._waiter.unsent:
