@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import torch
@@ -25,6 +26,10 @@ class Plane(Protocol):
         `parts` stay unchanged. This raises `PeerLost` if a peer dies or the group is interrupted.
         On a GPU it follows the current stream's work, and is complete when it returns.
         """
+
+    def pipelined(self) -> AbstractContextManager[None]:
+        """Return a context in which `allreduce` may return early. It is complete at the end."""
+        return nullcontext()
 
 
 def unify_nans_on_device(reals: torch.Tensor) -> None:

@@ -7,13 +7,13 @@ from itertools import zip_longest
 import torch
 
 from shoal.collective.algorithms.reduction_order import PartitionRange, whole_subtrees
-from shoal.torch.loop.planes.base import DEVICE_BUCKET_BYTES, unify_nans_on_device
+from shoal.torch.loop.planes.base import DEVICE_BUCKET_BYTES, Plane, unify_nans_on_device
 from shoal.torch.loop.planes.process_group import ProcessGroup
 from shoal.torch.transfers import on_gpu_of
 from shoal.training.worker_group import WorkerGroup
 
 
-class DistributedPlane:
+class DistributedPlane(Plane):
     """An all-to-all of subtotals, the fixed tree for one slice on each worker, and an all-gather.
 
     The backend only moves bytes, so its own order of additions never matters.

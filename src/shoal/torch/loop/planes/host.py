@@ -1,25 +1,26 @@
 """The planes over shoal's own connections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from shoal.collective.addition import add
 from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
-from shoal.torch.loop.planes.base import DEVICE_BUCKET_BYTES
+from shoal.torch.loop.planes.base import DEVICE_BUCKET_BYTES, Plane
 from shoal.torch.transfers import on_gpu_of, to_host
 from shoal.training.map_reduce import unify_nans
 from shoal.training.worker_group import WorkerGroup
 
 
-class HostPlane:
+class HostPlane(Plane):
     """shoal's own connections, which carry tensors in host memory."""
 
     device = torch.device("cpu")
 
     def __init__(self, group: WorkerGroup) -> None:
-        self._mesh = group.mesh
+        self._mesh, self._waits = group.mesh, True
         self._reductions: dict[tuple[int, ...], TreeAllreduce] = {}  # by the batches' owners
         # On one host the transfer is itself work for the CPUs, so it cannot hide behind other work.
         self.overlaps = len(group.mesh.hosts) > 1
@@ -32,10 +33,21 @@ class HostPlane:
             self._reductions[key] = TreeAllreduce(self._mesh, owners)
         arrays = {first: part.numpy() for first, part in parts.items()}
         with np.errstate(all="ignore"):
-            self._reductions[key].run(arrays, total.numpy(), add, unify_nans)
+            self._reductions[key].run(arrays, total.numpy(), add, unify_nans, waits=self._waits)
+
+    @contextmanager
+    def pipelined(self) -> Iterator[None]:
+        self._waits = False
+        try:
+            yield
+        finally:
+            self._waits = True
+        with np.errstate(all="ignore"):
+            for reduction in self._reductions.values():
+                reduction.wait()
 
 
-class StagedPlane:
+class StagedPlane(Plane):
     """shoal's own connections for tensors on a GPU, which pass through pinned host memory."""
 
     bucket_bytes = DEVICE_BUCKET_BYTES
