@@ -151,7 +151,7 @@ def test_any_layout_and_any_death_give_the_bits_of_the_plain_tree(seed, monkeypa
     assert "shoal-gradients" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_between_hosts_a_bucket_is_reduced_before_the_backward_pass_ends():
+def test_between_hosts_a_bucket_crosses_before_the_backward_pass_ends():
     def run(mesh, interrupt):
         worker = Worker([torch.zeros(1 << 18)] * 2, is_eager=False)
         group, reduced = WorkerGroup(mesh, 0, [0, 1], [0, 1], interrupt), threading.Event()

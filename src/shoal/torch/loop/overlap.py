@@ -20,6 +20,8 @@ from shoal.torch.loop.planes import Plane
 from shoal.torch.loop.planes.streams import queued_work, side_stream
 from shoal.training.worker_group import WorkerGroup
 
+_RESEND_SECONDS = 0.002
+
 # Reduces one bucket, given this worker's parts by their first partitions, and returns the totals.
 Reduce = Callable[[Bucket, dict[int, torch.Tensor]], Gradients]
 
@@ -43,6 +45,7 @@ class Overlap:
     ) -> None:
         self.totals: Gradients = {}
         self._group, self._topic, self._device, self._sums = group, topic, plane.device, sums
+        self._plane = plane
         self._subtrees, self._buckets, self._late, self._reduce = subtrees, buckets, late, reduce
         self._bucket_of = {index: bucket for bucket in buckets for index in bucket.offsets}
         self._copies: dict[Bucket, torch.Tensor] = {}  # of the last subtree's sums
@@ -52,7 +55,6 @@ class Overlap:
         self._written = {bucket: queued_work(plane.device) for bucket in buckets}
         self._changed = threading.Condition()
         self._error: BaseException | None = None
-        self._is_cancelled = False
         self._thread = threading.Thread(target=self._send, name="shoal-gradients", daemon=True)
         self._thread.start()
 
@@ -133,15 +135,23 @@ class Overlap:
     def _send(self) -> None:
         try:
             self._group.all_gather(self._topic)  # no data may go to a worker that does otherwise
-            for bucket in self._buckets:
-                with self._changed:
-                    while self._missing[bucket] and not self._is_cancelled:
-                        self._changed.wait()
-                self._group.check()
-                with side_stream(self._device, self._written[bucket]):
-                    self._send_bucket(bucket)
+            with self._plane.pipelined():
+                for bucket in self._buckets:
+                    self._await(bucket)
+                    with side_stream(self._device, self._written[bucket]):
+                        self._send_bucket(bucket)
         except BaseException as error:
             self._error = error
+
+    def _await(self, bucket: Bucket) -> None:
+        """Wait until a bucket is full, and meanwhile keep the earlier ones' data moving."""
+        while True:
+            timeout = _RESEND_SECONDS if self._group.mesh.send_more() else None
+            with self._changed:
+                self._group.check()
+                if not self._missing[bucket]:
+                    return
+                self._changed.wait(timeout)
 
     def _send_bucket(self, bucket: Bucket) -> None:
         parts = {at: bucket.flat(sums, self._device) for at, sums in self._earlier.items()}
@@ -152,6 +162,5 @@ class Overlap:
     def _cancel(self) -> None:
         self._group.interrupt.set("the pass was abandoned")
         with self._changed:
-            self._is_cancelled = True
             self._changed.notify()
         self._thread.join()

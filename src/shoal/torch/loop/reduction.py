@@ -79,9 +79,10 @@ class Reduction:
         rest = history.buckets
         if totals:
             rest = make_buckets(self._sums, set(used) - totals.keys(), plane.bucket_bytes)
-        for bucket in rest:
-            parts = {first: bucket.flat(sums, plane.device) for first, sums in subtotals.items()}
-            totals |= self._reduce(owners, bucket, parts)
+        with plane.pipelined():
+            for bucket in rest:
+                parts = {at: bucket.flat(sums, plane.device) for at, sums in subtotals.items()}
+                totals |= self._reduce(owners, bucket, parts)
         return totals
 
     def _reduce(
