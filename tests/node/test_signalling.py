@@ -195,3 +195,19 @@ def test_a_signal_that_no_program_handles_goes_to_a_trap_or_ends_the_program(
         worker.channel.send(Signal(WORKER, signal.SIGUSR1))
         ending = worker.channel.receive()[0].exit
     assert (ending.code, ending.signalled) == (code, False)
+
+
+def test_a_program_that_handles_the_signal_and_only_waits_has_its_child_told(supervised):
+    handler = "import signal; signal.signal(signal.SIGTERM, lambda *_: None); "
+    launcher = LAUNCHER.replace("import", handler + "import")
+    with supervised(f"exec {launcher} python saver.py SIGTERM 7") as worker:
+        assert worker.stop().code == 7
+        assert "saved [15] helper None" in worker.output
+
+
+def test_a_program_that_saves_through_a_command_keeps_its_helpers(supervised, tmp_path):
+    saver = SAVER.replace("time.sleep(0.7)", "subprocess.run(['sleep', '1.2'])")
+    (tmp_path / "saver.py").write_text(saver)
+    with supervised("exec python saver.py SIGTERM 0") as worker:
+        assert worker.stop().code == 0
+        assert "saved [15] helper None" in worker.output

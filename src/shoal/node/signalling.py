@@ -1,7 +1,8 @@
 """The choice of which of a worker's processes get a signal.
 
 A signal goes down the process tree as far as the first program that handles it. That program's own
-children, such as a data loader's processes, are its own affair until it has exited.
+children, such as a data loader's processes, are its own affair until it has exited, or does
+nothing but wait for them.
 """
 
 import os
@@ -66,16 +67,22 @@ class Termination:
         self._original = set(psutil.Process().children(recursive=True))
         self._told: set[psutil.Process] = set()
         self._awaited: list[psutil.Process] = []
+        self._waiting: set[psutil.Process] = set()  # told, and then found waiting for a child
 
     def is_round_over(self) -> bool:
-        """Return whether the programs that handle the signal, and have had it, have all exited."""
+        """Return whether the programs that handle the signal, and have had it, are done with it."""
         return all(
-            not each.is_running() or processes.has_exited(each.pid) for each in self._awaited
+            not each.is_running() or processes.has_exited(each.pid) or self._only_waits(each)
+            for each in self._awaited
         )
 
     def next_round(self) -> None:
         """Send SIGTERM to the processes that it can now reach for the first time."""
-        targets = [each for each in _targets(signal.SIGTERM) if self._is_due(each.process)]
+        if not self.is_round_over():  # a program that seemed to wait has gone on
+            return
+        self._waiting.update(filter(self._only_waits, self._awaited))
+        reached = _targets(signal.SIGTERM, through=self._waiting)
+        targets = [each for each in reached if self._is_due(each.process)]
         main = self._awaited = [each.process for each in targets if each.is_main]
         if not self._told:
             self.main_pids = {each.pid for each in main}
@@ -98,6 +105,13 @@ class Termination:
             return False
         return process in self._original or not _is_below(process, self._told)
 
+    def _only_waits(self, process: psutil.Process) -> bool:
+        """Return whether a program is blocked until a child ends, and has started none to save."""
+        with suppress(psutil.Error, OSError):
+            is_blocked = Path(f"/proc/{process.pid}/wchan").read_text() == "do_wait"
+            return is_blocked and self._original.issuperset(process.children())
+        return False
+
     def _is_in_trap(self, shell: psutil.Process) -> bool:
         with suppress(psutil.Error):
             is_busy = shell.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
@@ -105,8 +119,11 @@ class Termination:
         return False
 
 
-def _targets(number: int) -> Iterator[_Target]:
-    """Yield the descendants that a signal reaches, each before its children."""
+def _targets(number: int, through: Collection[psutil.Process] = ()) -> Iterator[_Target]:
+    """Yield the descendants that a signal reaches, each before its children.
+
+    It goes on below the programs in `through`, although they handle it.
+    """
     children: dict[int, list[psutil.Process]] = {}
     outputs = set()
     for process in psutil.Process().children(recursive=True):
@@ -123,7 +140,7 @@ def _targets(number: int) -> Iterator[_Target]:
                 reached += below
                 continue
             target = _Target(process, bool(below) and _is_shell(process), _handles(process, number))
-            if not target.is_main:
+            if not target.is_main or process in through:
                 reached += below
             # The death of a filter such as `tee` would break the output of the program before it.
             if target.handles or _pipe(process, 0) not in outputs:

@@ -5,41 +5,32 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from contextlib import suppress
-from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from shoal.protocol import environment
 from shoal.training.notice.caller import NoticeClient
 from shoal.training.notice.processes import is_loader_process, ranks_in_worker
+from shoal.training.notice.sigterm import SigtermFlag
 
 _EXIT_CODE = 128 + signal.SIGTERM
 
 
 class _Sigterm:
-    """The notice outside a job: SIGTERM. A handler that was there before still runs."""
+    """The source of notice outside a job. It takes SIGTERM over at its first call."""
 
     def __init__(self) -> None:
-        self._has_come = self._is_installed = False
-        self._earlier: Callable[[int, FrameType | None], Any] | int | None = None
+        self._flag: SigtermFlag | None = None
 
     def should_stop(self) -> bool:
-        # Python lets only the main thread set a handler.
-        if not self._is_installed and threading.current_thread() is threading.main_thread():
-            self._earlier, self._is_installed = signal.getsignal(signal.SIGTERM), True
-            signal.signal(signal.SIGTERM, self._handle)
-        return self._has_come
+        if self._flag is None and (flag := SigtermFlag()).install():
+            self._flag = flag
+        return self._flag is not None and self._flag.is_set
 
     def disown(self) -> None:
         """Give a forked child the earlier handler back, so that its parent can end it."""
-        if signal.getsignal(signal.SIGTERM) == self._handle:
-            signal.signal(signal.SIGTERM, self._earlier or signal.SIG_DFL)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        self._has_come = True
-        if callable(self._earlier):
-            self._earlier(number, frame)
+        if self._flag is not None and self._flag.is_installed():
+            self._flag.restore()
 
 
 _lock = threading.RLock()
