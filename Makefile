@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
 
-.PHONY: demo test test-long test-floors lint soak bench clean
+.PHONY: demo test test-long test-floors lint soak bench gpu-check clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,10 @@ soak: $(VENV)/.has-test
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# A GPU machine has a torch that suits its driver, and often no network, so this makes no venv.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py $(if $(WHEELS),--wheels $(WHEELS)) $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(FLOORS) .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -154,6 +154,7 @@ def _try_out(plane: DistributedPlane, group: WorkerGroup) -> str | None:
         thread.join(_ROUND_SECONDS)
         overdue = f"it took over {_TRIAL_SECONDS:g} s" if time.monotonic() > deadline else None
         has_passed, failure = (verdicts == [None], verdicts[0]) if verdicts else (False, overdue)
+        group.check()  # an interrupt also fails a trial, but is no fault of the backend
         ours = _Round(store.take_news(), has_passed, failure)
         rounds = _all_gather(group, "started a process group", ours)
         for slot, theirs in zip(group.slots, rounds, strict=True):

@@ -51,7 +51,8 @@ class DistributedPlane(Plane):
         """Return a copy of this worker's slice of every worker's subtotals."""
         width, ranks = -(-len(like) // self._size), range(self._size)
         lengths = [max(0, min(width, len(like) - rank * width)) for rank in ranks]
-        subtrees, slices = whole_subtrees(owners), {}
+        subtrees = whole_subtrees(owners)
+        slices: dict[PartitionRange, torch.Tensor] = {}
         held = [[span for span in subtrees if owners[span.start] == rank] for rank in ranks]
         # Each round takes one subtotal from each worker that has one left, so none is repacked.
         for spans in zip_longest(*held):

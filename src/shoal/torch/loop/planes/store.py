@@ -3,7 +3,7 @@
 import threading
 from datetime import timedelta
 
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shoal.errors import PeerLost
 
