@@ -26,7 +26,7 @@ from shoal.util.notices import warn
 T = TypeVar("T", bound=Struct)
 
 _SETTINGS = ("auto", "host", "nccl", "gloo")
-_OLDEST_NCCL = (2, 26)  # the first whose abort is reliable
+_OLDEST_NCCL = (2, 27)  # 2.26 brought a sound abort, but can hang in the mode that it needs
 _TRIAL_SECONDS = 60.0
 _ROUND_SECONDS = 0.005
 _TRIAL_LENGTH = 16_411
@@ -97,7 +97,7 @@ def _offer(devices: set[torch.device]) -> _Offer:
     elif not dist.is_backend_available(backend):
         obstacle = f"has a torch without {backend}"
     elif backend == "nccl" and torch.cuda.nccl.version() < _OLDEST_NCCL:  # type: ignore[no-untyped-call]
-        obstacle = "has an NCCL before 2.26, which cannot be relied on to survive a lost peer"
+        obstacle = "has an NCCL before 2.27, which cannot be relied on to survive a lost peer"
     elif backend in ProcessGroup.faults:
         obstacle = f"saw it fail earlier ({ProcessGroup.faults[backend]})"
     return _Offer(setting, kind, gpu, obstacle)
