@@ -76,9 +76,9 @@ def round_opened(monkeypatch):
     """An event that is set once the server has a request that waits for the other parties."""
     from shoal.federated.coordinator import RoundCoordinator
 
-    opened, wait = threading.Event(), RoundCoordinator._wait
+    opened, wait = threading.Event(), RoundCoordinator._hold
     monkeypatch.setattr(
-        RoundCoordinator, "_wait", lambda *arguments: opened.set() or wait(*arguments)
+        RoundCoordinator, "_hold", lambda *arguments: opened.set() or wait(*arguments)
     )
     return opened
 

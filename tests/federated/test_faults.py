@@ -151,16 +151,8 @@ def test_a_call_that_ends_without_a_request(midway):
 
 
 def test_a_request_that_breaks_off_late_spares_the_job_that_has_begun_since(monkeypatch):
-    began, ended, answer = threading.Event(), threading.Event(), FederatedServer._answer
-
-    def watched(server, method, stream, context):
-        def requests():
-            began.set()
-            yield from stream
-
-        return answer(server, method, requests(), context)
-
-    monkeypatch.setattr(FederatedServer, "_answer", watched)
+    began, ended, handle = threading.Event(), threading.Event(), FederatedServer._handle
+    monkeypatch.setattr(FederatedServer, "_handle", lambda *given: handle(*given) or began.set())
     with serving(2) as (_, caller):
         caller.run_job(2)
         began.clear()
@@ -187,8 +179,35 @@ def test_closing_tells_the_parties_and_leaves_no_thread():
     with serving(2) as (server, caller):
         waiting = caller.add(0, 0)
         wait_until(lambda: waiting_ranks(server))
-        threads = list(server._threads._threads)
+        assert server._loop._thread in threading.enumerate()
         server.close()
         assert_fail([waiting], "UNAVAILABLE", "stopping")
-    assert threads
-    assert not set(threads) & set(threading.enumerate())
+    assert server._loop._thread not in threading.enumerate()
+
+
+@pytest.mark.parametrize("where", ["server.parse", "coordinator.combine"])
+def test_an_error_in_the_server_fails_the_calls_and_the_next_job_runs(where, monkeypatch):
+    with serving(2) as (_, caller):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"shoal.federated.{where}", lambda *_: 1 / 0)
+            assert_fail([caller.add(0, 0), caller.add(0, 1)], "INTERNAL", "the server failed")
+        caller.run_job(2)
+
+
+def test_an_unknown_method_is_refused(midway):
+    call = midway[1].channel.unary_unary(f"/{wire.SERVICE}/Other").future(b"")
+    assert_fail([call], "UNIMPLEMENTED", "no such method")
+
+
+def test_calls_past_the_limit_are_refused_and_closing_ends_stalled_ones(monkeypatch):
+    monkeypatch.setattr("shoal.federated.server._STOP_GRACE", 0.05)
+    ended = threading.Event()
+    with serving(1) as (server, caller):
+        send = caller.channel.stream_unary(wire.PATHS["Allreduce"])
+        limit = server._loop._max_calls
+        stalled = [send.future(iter(lambda: ended.wait(PATIENCE), True)) for _ in range(limit)]
+        wait_until(lambda: server._loop._open_calls == limit)
+        assert_fail([caller.add(0, 0)], "RESOURCE_EXHAUSTED", "too many calls")
+        server.close()
+        assert all(call.exception() for call in stalled)
+        ended.set()

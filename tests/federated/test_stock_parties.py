@@ -91,12 +91,10 @@ def begin(parties):
 
 def shorten_round_timeout(server):
     """Shorten the round timeout once a job runs. On a busy machine, parties start seconds apart."""
-    coordinator = server._coordinator
-    with coordinator._lock:
-        coordinator._rounds._timeout = 0.5
-        if round := coordinator._rounds.open:
-            round.deadline = round.opened + 0.5
-            coordinator._changed.notify_all()
+    rounds = server._coordinator._rounds
+    rounds._timeout = 0.5
+    if round := rounds.open:
+        round.deadline = round.opened + 0.5
 
 
 def kill(party):

@@ -2,8 +2,8 @@
 
 Each organisation is a party with one rank, and a round is one request from every party. `wire`
 defines the protocol, `party_requests` validates requests, `rounds` groups them, `combining`
-computes the reply, `coordinator` blocks the handlers' threads, and `server` runs gRPC. `party` is
-the client side.
+computes the reply, `coordinator` holds the calls, `server` authorises them, and `call_loop` runs
+gRPC. `party` is the client side.
 """
 
 from shoal.federated.communicator import FederatedCommunicator

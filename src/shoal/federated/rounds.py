@@ -7,7 +7,7 @@ a job begins when its parties send round 0. That decides how late parties learn 
 - A failure of round 0 cannot be remembered, or the next job would inherit it. Instead the round
   stays open for a moment, to tell the parties that started at about the same time.
 
-The current time is passed in, and the caller holds a lock.
+The current time is passed in.
 """
 
 from collections.abc import Callable
@@ -25,14 +25,13 @@ RECONNECT_GRACE = 3.0
 
 @dataclass(eq=False)
 class FederatedRound:
-    """One collective on the server: the request from each rank so far, and its reply or failure."""
+    """One collective on the server: the request from each rank so far, and its failure, if any."""
 
     sequence: int
     opened: float
     deadline: float
     calls: dict[int, PartyRequest] = field(default_factory=dict)
     fault: Fault | None = None
-    reply: bytes | None = None
 
 
 class RoundMatcher:

@@ -2,8 +2,7 @@
 
 import math
 import socket
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from functools import partial
 from typing import Self
 
@@ -12,7 +11,8 @@ import grpc
 from shoal.collective.arguments import whole_number
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.federated import wire
-from shoal.federated.coordinator import RoundCoordinator, log
+from shoal.federated.call_loop import Call, CallLoop, log
+from shoal.federated.coordinator import RoundCoordinator
 from shoal.federated.party_requests import Fault, parse
 from shoal.federated.rank_bindings import RankBindings
 from shoal.federated.tls import File, server_credentials
@@ -37,7 +37,7 @@ _OPTIONS = (
 class FederatedServer:
     """A server for XGBoost's federated protocol, which serves `parties` parties, job after job.
 
-    It serves on threads of its own, from when it is made until `close()`. Give `cert`, `key` and
+    It serves on a thread of its own, from when it is made until `close()`. Give `cert`, `key` and
     `client_ca`, which are PEM files, or else `insecure=True`. `ties` maps a rank to the common name
     that its certificate must have. `round_timeout` is in seconds, counted from a round's first
     call, and `max_message` is in bytes.
@@ -69,19 +69,19 @@ class FederatedServer:
         self._bindings = None if tls is None else RankBindings(ties or {}, parties)
         self._coordinator = RoundCoordinator(parties, float(round_timeout), self._max_message)
 
-        # A party's next call can overlap its last, and surplus parties need a thread to be refused.
+        # A party's next call can overlap its last, and surplus parties are told what is wrong.
         calls = 2 * parties + 16 + self._coordinator.max_keepalives
         largest = min(self._max_message + _OVERSHOOT, wire.LARGEST_MESSAGE)
-        self._threads = ThreadPoolExecutor(calls, thread_name_prefix="shoal-federated")
-        self._server = grpc.server(
-            self._threads,
-            [self._handlers()],
+        handlers = {path: partial(self._handle, method) for method, path in wire.PATHS.items()}
+        self._loop = CallLoop(
+            {**handlers, f"/{wire.SERVICE}/{wire.ATTEND}": self._handle_keepalive},
+            on_tick=self._coordinator.tick,
+            on_stop=self._coordinator.stop,
             options=(*_OPTIONS, ("grpc.max_receive_message_length", largest)),
-            maximum_concurrent_rpcs=calls,
+            max_calls=calls,
         )
         self._host = host.removeprefix("[").removesuffix("]")
-        self._port = _listen(self._server, self._host, port, tls)
-        self._server.start()
+        self._port = _listen(self._loop, self._host, port, tls)
 
     @property
     def port(self) -> int:
@@ -96,9 +96,7 @@ class FederatedServer:
 
     def close(self) -> None:
         """Stop the server. A round in progress fails, but replies already sent still arrive."""
-        self._coordinator.stop()
-        self._server.stop(_STOP_GRACE).wait()
-        self._threads.shutdown()
+        self._loop.stop(_STOP_GRACE)
 
     def __enter__(self) -> Self:
         return self
@@ -106,82 +104,72 @@ class FederatedServer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _handlers(self) -> grpc.GenericRpcHandler:
-        # On the wire a unary call is a stream of one. A stream handler also sees the requests that
-        # gRPC refuses.
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
-            method: grpc.stream_unary_rpc_method_handler(partial(self._handle, method))
-            for method in wire.METHODS
-        }
-        handlers[wire.ATTEND] = grpc.stream_unary_rpc_method_handler(self._handle_keepalive)
-        return grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
+    def _handle_keepalive(self, call: Call) -> None:
+        if self._is_outsider(call):
+            call.answer(b"")
+        else:
+            self._coordinator.hold_keepalive(_headers(call)[1], call)
 
-    def _handle_keepalive(self, _: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        if not (self._bindings and self._bindings.is_outsider(context.auth_context())):
-            self._coordinator.serve_keepalive(_headers(context)[1], context.add_callback)
-        return b""
+    def _handle(self, method: str, call: Call) -> None:
+        call.receive(partial(self._handle_request, method, call, self._coordinator.job))
 
-    def _handle(self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
-        outcome = self._answer(method, stream, context)
-        if isinstance(outcome, Fault):
-            context.abort(*outcome)
-        return outcome
-
-    def _answer(
-        self, method: str, stream: Iterator[bytes], context: grpc.ServicerContext
-    ) -> bytes | Fault:
-        job = self._coordinator.job
-        try:
-            call = parse(method, next(stream))
-        except (StopIteration, grpc.RpcError):
-            fault = Fault(
-                grpc.StatusCode.ABORTED,
-                f"a request from {context.peer()} broke off: that party died, or it sent far more "
-                f"than the server's --max-message of {format_size(self._max_message)}.",
-            )
-            if self._bindings and self._bindings.is_outsider(context.auth_context()):
-                return _refused(fault, context)
-            self._coordinator.fail_job(job, fault)
-            return fault
-        if isinstance(call, Fault):
-            return _refused(call, context)
-        if self._bindings and (
-            refusal := self._bindings.refusal(call.rank, context.auth_context())
+    def _handle_request(self, method: str, call: Call, job: int, message: bytes | None) -> None:
+        if message is None:
+            self._handle_broken_request(call, job)
+            return
+        request = parse(method, message)
+        if isinstance(request, Fault):
+            _refuse(call, request)
+        elif self._bindings and (
+            refusal := self._bindings.refusal(request.rank, call.auth_context())
         ):
-            return _refused(refusal, context)
-        description, party = _headers(context)
-        call = call._replace(description=description, party=party)
-        return self._coordinator.answer(call, context.add_callback)
+            _refuse(call, refusal)
+        else:
+            description, party = _headers(call)
+            self._coordinator.join(request._replace(description=description, party=party), call)
+
+    def _handle_broken_request(self, call: Call, job: int) -> None:
+        fault = Fault(
+            grpc.StatusCode.ABORTED,
+            f"a request from {call.peer()} broke off: that party died, or it sent far more "
+            f"than the server's --max-message of {format_size(self._max_message)}.",
+        )
+        if self._is_outsider(call):
+            _refuse(call, fault)
+        else:
+            self._coordinator.fail_job(job, fault)
+            call.answer(fault)
+
+    def _is_outsider(self, call: Call) -> bool:
+        return self._bindings is not None and self._bindings.is_outsider(call.auth_context())
 
 
-def _headers(context: grpc.ServicerContext) -> tuple[str, bytes]:
+def _headers(call: Call) -> tuple[str, bytes]:
     """Return the call's description and the party's id. XGBoost's own clients send neither."""
-    sent = {key: value for key, value in context.invocation_metadata() if isinstance(value, bytes)}
+    sent = {key: value for key, value in call.headers if isinstance(value, bytes)}
     text = sent.get(wire.CALL_HEADER, b"")[: wire.LONGEST_CALL_HEADER].decode(errors="ignore")
     return "".join(filter(str.isprintable, text)), sent.get(wire.PARTY_HEADER, b"")
 
 
-def _refused(fault: Fault, context: grpc.ServicerContext) -> Fault:
-    """Log and return `fault` without failing the job, for a caller that may not be a party."""
-    log.warning("refused a call from %s: %s", context.peer(), fault.text)
-    return fault
+def _refuse(call: Call, fault: Fault) -> None:
+    """Log and send `fault` without failing the job, for a caller that may not be a party."""
+    log.warning("refused a call from %s: %s", call.peer(), fault.text)
+    call.answer(fault)
 
 
 def _host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _listen(server: grpc.Server, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:
+def _listen(loop: CallLoop, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, ValueError) as error:
         raise InvalidArgument(f"--host {host!r} is not an address: {error}.") from None
     try:
         socket.create_server(address, family=family).close()  # gRPC would not say why it cannot
-        if tls is None:
-            return server.add_insecure_port(_host_port(host, port))
-        return server.add_secure_port(_host_port(host, port), tls)
-    except (OSError, RuntimeError) as error:
+        return loop.start(_host_port(host, port), tls)
+    except OSError as error:
         raise Unavailable(
             f"cannot listen on {host} port {port}: {error}. Give another --host or --port; "
             "--port 0 picks a free one."
