@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from shoal.collective.algorithms import direct, ring
+from shoal.collective.algorithms import direct, ring, zero_copy
 from shoal.collective.transport.base import Array, Combine
 from shoal.collective.transport.mesh import PIPELINE_BYTES, Mesh
 from shoal.collective.transport.topology import TreePosition, tree_position
@@ -45,7 +45,10 @@ class LargeMessages:
 
     def allreduce(self, a: Array, combine: Combine) -> None:
         mesh = self._mesh
-        if mesh.on_one_host:
+        if zero_copy.is_worthwhile(mesh, a.nbytes):
+            with zero_copy.lending(mesh):
+                direct.allreduce(mesh, a, combine)
+        elif mesh.on_one_host:
             direct.allreduce(mesh, a, combine)
         elif a.nbytes < _RING_BYTES_PER_HOST * len(self._leaders):
             self._reduce_up(a, a, combine, mesh.place(0))

@@ -11,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from shoal.collective.transport.base import Array, Combine, Swap, message_payload
+from shoal.collective.transport.page_pipe import PagePipe
 from shoal.collective.transport.waiting import Waiter
 
 _LENGTH = struct.Struct("!Q")
@@ -41,10 +42,11 @@ class TcpTransport:
     """A channel to one peer over a non-blocking TCP socket.
 
     `scratch` is a buffer for the incoming operands of a reduction, which a rank's transports can
-    share.
+    share. While `pipe` is set, data is sent through it.
     """
 
     def __init__(self, peer: int, sock: socket.socket, scratch: Array, waiter: Waiter) -> None:
+        self.pipe: PagePipe | None = None
         self._peer = peer
         self._socket = sock
         self._scratch = scratch
@@ -116,7 +118,10 @@ class TcpTransport:
         outbox = self._outbox
         while outbox:
             try:
-                sent = self._socket.send(outbox[0], socket.MSG_NOSIGNAL)
+                if self.pipe:
+                    sent = self.pipe.send(self._socket, outbox[0])
+                else:
+                    sent = self._socket.send(outbox[0], socket.MSG_NOSIGNAL)
             except BlockingIOError:
                 sent = 0
             except OSError as error:
