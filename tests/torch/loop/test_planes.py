@@ -131,6 +131,23 @@ def test_a_lost_peer_ends_the_wait(fate, moment, monkeypatch):
     assert not ProcessGroup.faults
 
 
+@pytest.mark.parametrize(
+    ("setting", "device"), [("gloo", "cpu"), pytest.param("nccl", "cuda", marks=needs_gpu)]
+)
+def test_an_aborted_group_leaves_the_device_fit_for_the_next(setting, device, monkeypatch):
+    monkeypatch.setenv("SHOAL_GRADIENTS", setting)
+    ones = torch.ones(1 << 20, device=device)
+    for _ in range(3):
+        group, total = WorkerGroup.alone(1), torch.zeros_like(ones)
+        plane = plane_for(group, [torch.nn.Parameter(ones)])
+        plane.allreduce([0], {0: ones}, total)
+        assert torch.equal(total, ones)
+        group.interrupt.set("a worker is frozen")
+        with pytest.raises(PeerLost):
+            plane.allreduce([0], {0: ones}, total)
+        wait_until(lambda: "shoal-process-group" not in thread_names())
+
+
 def refusals(size):
     def run(group):
         with pytest.raises(InvalidArgument) as caught:
