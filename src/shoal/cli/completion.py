@@ -53,7 +53,9 @@ complete -o default -F _shoal_completion shoal""",
 _shoal_completion() {{
     eval $(env {_LINE}="${{words[1,$CURRENT]}}" _SHOAL_COMPLETE=complete_zsh shoal)
 }}
-compdef _shoal_completion shoal""",
+compdef _shoal_completion shoal
+# zsh loads the installed script at the first Tab, which needs an answer too.
+if [[ $funcstack[1] == _shoal ]]; then _shoal_completion; fi""",
         ".zfunc/_shoal",
         ".zshrc",
         "fpath+=~/.zfunc; autoload -Uz compinit; compinit",
