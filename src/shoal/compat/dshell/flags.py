@@ -1,4 +1,4 @@
-"""A parser for DistributedShell's command line, which Typer and argparse cannot read.
+"""A parser for DistributedShell's command line, which Click and argparse cannot read.
 
 A word is a flag only if it is a known name after one dash or two, so that `--shell_args -l -a`
 passes both words on.
