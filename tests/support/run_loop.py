@@ -43,14 +43,15 @@ class Rows(Dataset):
 
 
 def watch_exchanges(position):
-    """Add fault points at each message, in the barrier of an exchange, and before a checkpoint."""
+    """Add fault points at each message, early bucket, barrier of an exchange, and checkpoint."""
     from shoal.collective import Mesh
+    from shoal.torch.loop.overlap import Overlap
     from shoal.training.checkpoint.of_job import JobCheckpoints
     from shoal.training.elastic import membership
     from shoal.training.worker_group import WorkerGroup
 
     all_gather, send, save = WorkerGroup.all_gather, Mesh.send_message, JobCheckpoints.save
-    sync = membership.sync_state
+    sync, send_bucket = membership.sync_state, Overlap._send_bucket
 
     def watched_gather(group, topic, payload=b""):
         position["in_barrier"] = topic.startswith("has the result")
@@ -67,6 +68,11 @@ def watch_exchanges(position):
         if position.get("in_barrier") and mesh.rank == 0:  # one peer leaves it, and others cannot
             trainer.fault_point("release", **position)
 
+    def watched_bucket(overlap, bucket):
+        send_bucket(overlap, bucket)
+        trainer.record("bucket", **position)
+        trainer.fault_point("bucket", **position)
+
     def watched_sync(*arguments):
         position["in_sync"] = True
         try:
@@ -81,6 +87,7 @@ def watch_exchanges(position):
 
     WorkerGroup.all_gather, Mesh.send_message = watched_gather, watched_send
     JobCheckpoints.save, membership.sync_state = watched_save, watched_sync
+    Overlap._send_bucket = watched_bucket
 
 
 def run(settings, *, is_watched=False):

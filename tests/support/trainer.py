@@ -93,18 +93,20 @@ def watch_transfers(position):
     from shoal.collective import Mesh
     from shoal.collective.algorithms.tree_allreduce import TreeAllreduce, _Stage
 
-    send, spread = _Stage._send_through, TreeAllreduce._spread
+    def watched(send):
+        def watched_send(*args):
+            send(*args)
+            fault_point("reduce", **position)
 
-    def watched_send(stage, last):
-        send(stage, last)
-        fault_point("reduce", **position)
+        return watched_send
 
-    def watched_spread(tree, total, cuts, takers, chunk):
+    def watched_offer(tree, total, cuts, takers):
         if len(takers) > 1:
             fault_point("broadcast", **position)
-        spread(tree, total, cuts, takers, chunk)
+        offer(tree, total, cuts, takers)
 
-    _Stage._send_through, TreeAllreduce._spread = watched_send, watched_spread
+    _Stage._send_through, _Stage.post = watched(_Stage._send_through), watched(_Stage.post)
+    offer, TreeAllreduce._offer = TreeAllreduce._offer, watched_offer
 
     def patch(name, point):
         original = getattr(Mesh, name)

@@ -87,6 +87,28 @@ def test_workers_and_leaders_are_killed(tmp_path, workers, faults):
     assert not any(key[0] == 3 for key in lost)
 
 
+def test_over_tcp_workers_are_killed_while_a_thread_sends_their_buckets(tmp_path):
+    faults = [
+        {"at": "bucket", "step": 3, "part": 0, "worker": 0},
+        {"at": "batch", "step": 7, "part": 1, "worker": 2},
+    ]
+    flags, settings = ("-n", "3:3"), {"stop_at": 8, "faults": faults}
+    run = shoal_run(*flags, "--", *command(settings), cwd=tmp_path, env={"SHOAL_TRANSPORT": "tcp"})
+    assert run.code == 0, run
+    assert training.fired(tmp_path) == [0, 1]
+    check_outcome(tmp_path)
+    assert {2, 3, 6, 7} <= {entry["step"] for entry in trainer.read_journal(tmp_path, "bucket")}
+    batches = trainer.read_journal(tmp_path, "batch")
+    lost = {
+        (entry["step"], entry["part"], entry["partition"])
+        for entry in batches
+        for fault in faults
+        if all(entry[key] == fault[key] for key in ("step", "part", "worker"))
+        and entry["attempt"] == 0
+    }
+    assert repeated_batches(tmp_path) == lost != set()
+
+
 def test_a_job_is_shrunk_suspended_resumed_and_regrown(tmp_path):
     with cluster_up(tmp_path, CONFIG) as cluster:
         settings = {"until_told": True, "pause": 0.1}
