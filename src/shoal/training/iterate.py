@@ -131,7 +131,7 @@ class _MapReduceUpdate(Replica):
         self._current: Snapshot | None = None
         self._reduction: MapReduce
         if callable(reducer):
-            self._reduction = CustomMapReduce(reducer, lambda: self._context("the reducer"))
+            self._reduction = CustomMapReduce(reducer, self._reducer_context)
         elif isinstance(reducer, str) and reducer in OPERATIONS:
             self._reduction = ElementwiseMapReduce(reducer, options.chunk_bytes)
         else:
@@ -178,7 +178,7 @@ class _MapReduceUpdate(Replica):
 
         total = self._reduction.run(group, map_partition)
         if total is not None:
-            next_state, is_done = self._update(group, state, total)
+            next_state, is_done = self._update(group, version.rounds, state, total)
             flags = _DONE * is_done | _PAUSE * group.wants_pause()
             # Kept before it is sent, so that a peer's death during the broadcast costs nothing.
             self.load_snapshot(
@@ -206,12 +206,15 @@ class _MapReduceUpdate(Replica):
             )
         return bool(flags & _PAUSE)
 
-    def _update(self, group: WorkerGroup, state: Packed, total: Packed) -> tuple[Packed, bool]:
+    def _update(
+        self, group: WorkerGroup, rounds: int, state: Packed, total: Packed
+    ) -> tuple[Packed, bool]:
         """Call the user's `update`. Return the next state, and whether it was `Done`."""
         # A copy, so that `update` may change it in place and yet be run again.
         copy = self._pool.copy(state)
         operands = copy.unpack(writable=True), total.unpack(writable=True)
-        outcome = group.watchdog.call(self._context("update"), self._updater, *operands)
+        context = TaskContext("update", self._seed, rounds, None)
+        outcome = group.watchdog.call(context, self._updater, *operands)
         del operands
         is_done = isinstance(outcome, Done)
         if outcome is None and state.layout.leaves:
@@ -226,5 +229,5 @@ class _MapReduceUpdate(Replica):
             return copy, is_done
         return self._pool.pack(layout, leaves), is_done
 
-    def _context(self, function: str) -> TaskContext:
-        return TaskContext(function, self._seed, self.snapshot().version.rounds, None)
+    def _reducer_context(self) -> TaskContext:
+        return TaskContext("the reducer", self._seed, self.rounds, None)

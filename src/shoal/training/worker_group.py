@@ -33,11 +33,11 @@ class WorkerGroup:
     def alone(cls, partitions: int) -> Self:
         return cls(Mesh.alone(), 0, [0] * partitions)
 
-    @property
+    @cached_property
     def leader(self) -> int:
         return self.owners[0]
 
-    @property
+    @cached_property
     def is_leader(self) -> bool:
         return self.mesh.rank == self.leader
 

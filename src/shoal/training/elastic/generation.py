@@ -170,9 +170,13 @@ class Generation:
             self.group.is_provisional
             or self._is_outdated()
             or time.monotonic() >= self._review_at
-            or self._must_save()
-            or (self._compares() and self._comparison.is_due(self._replica.rounds + 1))
+            or (self._replica.may_diverge and self._must_check())
         )
+
+    def _must_check(self) -> bool:
+        """Return whether the states must be compared after this step."""
+        rounds = self._replica.rounds + 1
+        return self._must_save() or (self._compares() and self._comparison.is_due(rounds))
 
     def _is_outdated(self) -> bool:
         return self._client.view.generation > self.view.generation
