@@ -53,7 +53,7 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--partitions", nargs="+", type=int, help="leave the other cases out")
     parser.add_argument("--mbits", type=float, default=400)
     parser.add_argument("--bucket-mb", type=float, default=1, help="DDP's bucket_cap_mb")
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--steps", type=int, default=5, help="timed in each turn")
     options = parser.parse_args(argv)
     loopback.enter()

@@ -16,7 +16,8 @@ from torch import nn
 
 import shoal.torch
 
-WARM_UP = 2  # DDP rebuilds its buckets in the second step
+# DDP rebuilds its buckets in the second step, and shoal compares states up to the fourth.
+WARM_UP = 5
 LAYERS, WIDTH, ROWS = 8, 512, 8
 
 
