@@ -13,8 +13,8 @@ it. Otherwise they all make the exchange again.
 """
 
 import signal
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -88,8 +88,8 @@ class Membership(Call):
 
     def begin_step(self) -> bool:
         self._exchanges = 0
-        while generation := self._join():
-            with self._recovering():
+        while generation := self._generation or self._join():
+            try:
                 match generation.pass_boundary():
                     case Next.STEP:
                         self._use(generation.group)
@@ -100,6 +100,8 @@ class Membership(Call):
                     case Next.COMMIT:
                         self._commit(generation)
                 self._disconnect()
+            except PeerLost as error:
+                self._recover(error)
         self._on_exit.close()
         self.is_leader = self._checkpoints.take_result(self._client.view)
         self.resources.close()
@@ -107,8 +109,10 @@ class Membership(Call):
 
     def attempt(self, step: Callable[[WorkerGroup], bool]) -> None:
         assert self._generation is not None
-        with self._recovering(is_in_step=True):
+        try:
             self._generation.is_pause_due = step(self.group)
+        except (PeerLost, Mismatch) as error:
+            self._abandon_step(error)
 
     def exchange(self, work: Work, combine: Combine[T]) -> Generator[int, None, T]:
         self._is_in_exchange, self._is_overtaken = True, False
@@ -120,7 +124,7 @@ class Membership(Call):
             if self._is_overtaken and results:
                 break
             results.clear()
-            with self._recovering(is_in_step=True):
+            try:
                 yield from work(self.group)
                 result, wants_pause = combine(self.group)
                 results.append(result)
@@ -130,6 +134,8 @@ class Membership(Call):
                         self.group.all_gather("has the result of an exchange")
                     generation.is_pause_due |= wants_pause
                 break
+            except (PeerLost, Mismatch) as error:
+                self._abandon_step(error)
         self._exchanges += 1
         self._is_in_exchange = False
         return results.pop()
@@ -157,12 +163,14 @@ class Membership(Call):
                 self._leave()
                 return None
             self._tried = view.generation
-            with self._recovering():
+            try:
                 self._generation = generation = Generation(
                     client, view, self._options, self._replica, self.cache
                 )
                 generation.connect(self._checkpointer, self._comparison)
                 self._sync(generation)
+            except PeerLost as error:
+                self._recover(error)
         return self._generation
 
     def _needs_action(self, view: View) -> bool:
@@ -171,20 +179,18 @@ class Membership(Call):
         is_new = view.generation > max(self._tried, view.broken)
         return view.call > self._call or self._slot in view.leaving or (is_member and is_new)
 
-    @contextmanager
-    def _recovering(self, *, is_in_step: bool = False) -> Iterator[None]:
-        """End the block, and this worker's part in the generation, if a peer is lost."""
-        try:
-            yield
-        except Mismatch:
-            if is_in_step:
-                self._replica.discard()
-            raise
-        except PeerLost as error:
-            if is_in_step:
-                self._client.report_presence(begun=Reached(self._tried, self._replica.rounds + 1))
-            self._disconnect()
-            self._client.report_presence(stuck=self._tried, trouble=str(error))
+    def _abandon_step(self, error: PeerLost | Mismatch) -> None:
+        """Recover from a peer's loss in a step. Workers that differ cannot go on, or be saved."""
+        if isinstance(error, Mismatch):
+            self._replica.discard()
+            raise error
+        self._client.report_presence(begun=Reached(self._tried, self._replica.rounds + 1))
+        self._recover(error)
+
+    def _recover(self, error: PeerLost) -> None:
+        """End this worker's part in the generation, and ask for a new one."""
+        self._disconnect()
+        self._client.report_presence(stuck=self._tried, trouble=str(error))
 
     def _disconnect(self) -> None:
         generation, self._generation = self._generation, None
