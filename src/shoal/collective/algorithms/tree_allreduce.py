@@ -26,10 +26,10 @@ from shoal.collective.transport.mesh import Mesh
 
 # Below this size, another slice costs more in messages than it saves in bytes.
 _SMALLEST_SLICE_BYTES = 16 << 10
-# What a rank cuts among the hosts in a round. Larger ones leave more to send after the last array,
-# and let one connection fall further behind the others.
+# The size of a round between hosts. Larger ones leave more to send after the last array, and let
+# one connection fall further behind the others.
 _ROUND_BYTES = 512 << 10
-_LEAST_BYTES_PER_HOST = 64 << 10
+_LEAST_BYTES_PER_RANK = 64 << 10
 
 Finish = Callable[[Array], None]
 
@@ -163,9 +163,11 @@ class TreeAllreduce:
         slices = max(1, total.nbytes // _SMALLEST_SLICE_BYTES)
         holders = [host[: min(slices, *map(len, hosts))] for host in hosts]
         chunk = max(1, min(chunk_bytes or mesh.chunk_bytes, mesh.chunk_bytes) // total.itemsize)
-        round_bytes = max(_ROUND_BYTES, len(hosts) * _LEAST_BYTES_PER_HOST)
-        each = chunk if len(hosts) == 1 else chunk * round_bytes // mesh.chunk_bytes
-        rounds = -(-len(total) // (each * len(holders[0])))
+        round_length = chunk * len(holders[0])
+        if len(hosts) > 1:
+            round_bytes = max(_ROUND_BYTES, sum(map(len, holders)) * _LEAST_BYTES_PER_RANK)
+            round_length = chunk * round_bytes // mesh.chunk_bytes
+        rounds = -(-len(total) // round_length)
         for cut in _cuts(len(total), rounds) if rounds else ():
             pieces = {start: part[cut] for start, part in parts.items()}
             if len(hosts) == 1:
