@@ -2,10 +2,15 @@
 
 import os
 import re
+from importlib.util import find_spec
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+# `make test-floors` has neither framework. Their own names would find these tests' directories.
+_INSTALLED_WITH = {"lightning": "lightning_utilities", "transformers": "tokenizers"}
+collect_ignore = [tests for tests, module in _INSTALLED_WITH.items() if not find_spec(module)]
 
 
 @pytest.hookimpl(wrapper=True)
