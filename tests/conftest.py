@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -11,6 +12,7 @@ pytest.register_assert_rewrite("support")
 # `make test-floors` has neither framework. Their own names would find these tests' directories.
 _INSTALLED_WITH = {"lightning": "lightning_utilities", "transformers": "tokenizers"}
 collect_ignore = [tests for tests, module in _INSTALLED_WITH.items() if not find_spec(module)]
+sys.modules.update(dict.fromkeys(collect_ignore))  # so that importing one fails
 
 
 @pytest.hookimpl(wrapper=True)

@@ -63,6 +63,8 @@ class ManualUser:
 )
 def test_the_examples_run(page, tmp_path):
     require_confinement()
+    if page.stem == "transformers":
+        pytest.importorskip("transformers")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "capacity-scheduler.xml").write_text(YOUR_XML)
     with ExitStack() as cleanup:
