@@ -28,6 +28,13 @@ EXAMPLES = {
     "grace": ("--grace=2m", 120),
     "notice_signal": ("--notice-signal=USR1", 10),
     "resume": ("--resume 12", 12),
+    "nodes": ("--nodes 1", 1),
+    "array": ("--array 0-9%2", "0-9%2"),
+    "after": ("--after 3 --after 4_1", [3, "4_1"]),
+    "after_any": ("--after-any 12", "12"),
+    "after_failure": ("--after-failure 12", 12),
+    "hold": ("--hold", True),
+    "output": ("--output logs/{job}.txt", "logs/{job}.txt"),
     "no_local_rank": ("--no-local-rank", True),
 }
 

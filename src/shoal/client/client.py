@@ -69,6 +69,13 @@ class Client:
         env: Mapping[str, str] | None = None,
         max_restarts: int | None = None,
         no_local_rank: bool = False,
+        nodes: int | None = None,
+        array: str | None = None,
+        after: str | int | Sequence[str | int] | None = None,
+        after_any: str | int | Sequence[str | int] | None = None,
+        after_failure: str | int | Sequence[str | int] | None = None,
+        hold: bool = False,
+        output: str | os.PathLike[str] | None = None,
         ship: str | os.PathLike[str] | None = None,
     ) -> str:
         """Queue a job and return its id. The arguments are the flags of `shoal submit`."""

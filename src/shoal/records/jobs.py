@@ -104,6 +104,17 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
     # The id of a job that failed at its time limit, from whose checkpoints this one starts.
     resume: str | None = field(name="resume", default=None)
+    # The number of nodes that a gang's workers are spread evenly over. None lets them be packed.
+    nodes: int | None = field(name="nodes", default=None)
+    # The indices of an array and how many may run at once, as in "0-99%10".
+    array: str | None = field(name="array", default=None)
+    # The ids of the jobs or arrays that must first succeed, end in any way, or fail.
+    after: tuple[str, ...] = field(name="after", default=())
+    after_any: tuple[str, ...] = field(name="after_any", default=())
+    after_failure: tuple[str, ...] = field(name="after_failure", default=())
+    # The pattern for the path of a file, on each worker's node, that also gets its output.
+    output: str | None = field(name="output", default=None)
+    hold: bool = field(name="hold", default=False)  # whether it was submitted held
 
     def __post_init__(self) -> None:
         self._check_command()

@@ -4,8 +4,9 @@ To add an option, give it an entry in `JOB_OPTIONS`, and a `JobSpec` field and a
 keyword of the same name.
 """
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -72,6 +73,12 @@ def _parse_signal(given: int | str | None) -> int | None:
     return None if given is None else parse_signal(given)
 
 
+def _parse_job_ids(jobs: str | int | Sequence[str | int] | None) -> tuple[str, ...]:
+    """Return one job's id, or several, as a tuple without repeats."""
+    listed = [jobs] if isinstance(jobs, str | int) else jobs or []
+    return tuple(dict.fromkeys(map(str, listed)))
+
+
 def _parse_env_flags(settings: list[str] | None) -> dict[str, str]:
     variables = {}
     for text in settings or []:
@@ -96,6 +103,7 @@ JOB_OPTIONS = (
     JobOption(
         "mode", str, None, "MODE", "gang (default), elastic or independent.", parse=_parse_mode
     ),
+    JobOption("nodes", int, None, "N", "Spread a gang evenly over N nodes."),
     JobOption("cpus", float, 1, "N", "CPUs for each worker (default 1)."),
     JobOption(
         "memory", str, 0, "SIZE", "Memory for each, as 512MiB or 4G.", parse=_if_text(parse_size)
@@ -105,6 +113,28 @@ JOB_OPTIONS = (
     JobOption("node_label", str, None, "LABEL", "Use these nodes."),
     JobOption("priority", int, 0, "N", "Higher goes first in its queue."),
     JobOption("name", str, "", "TEXT", "A name to know the job by."),
+    JobOption(
+        "array",
+        str,
+        None,
+        "INDICES",
+        "A job for each, as 0-99 or 0-99%10.",
+        parse=lambda indices: None if indices is None else str(indices),
+    ),
+    JobOption(
+        "after", list[str], None, "JOB", "Start once it has succeeded.", parse=_parse_job_ids
+    ),
+    JobOption("after_any", list[str], None, "JOB", "Once it has ended.", parse=_parse_job_ids),
+    JobOption("after_failure", list[str], None, "JOB", "Once it has failed.", parse=_parse_job_ids),
+    JobOption("hold", bool, False, None, "Wait for `shoal release`."),
+    JobOption(
+        "output",
+        str,
+        None,
+        "PATTERN",
+        "Also write the output to this file.",
+        parse=lambda pattern: None if pattern is None else os.fspath(pattern),
+    ),
     JobOption("time_limit", str, None, "TIME", "As 90s or 1h30m.", parse=_if_text(parse_duration)),
     JobOption(
         "on_time_limit",
