@@ -27,7 +27,7 @@ from benchmarks.support.figures import print_figure, print_ratio
 
 MODEL = ["-m", "benchmarks.workers.recovery_model"]
 KILL_AFTER_STEPS = 30
-TARGETS = {"Run": 0.02, "train": 0.05}  # over torchrun
+TARGETS = {"Run": 0.02, "train": 0.02}  # over torchrun
 STEP_SECONDS, STEPS_BETWEEN_KILLS, STEPS, PARTITIONS = 0.5, 5.5, 60, 16
 
 
@@ -35,6 +35,7 @@ def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=2)
     parser.add_argument("--workers", type=int, nargs="*", default=[2, 4])
+    parser.add_argument("--no-throughput", action="store_true", help="only time the recovery")
     parser.add_argument("--sleeper", help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
     if options.sleeper:
@@ -43,6 +44,8 @@ def main(argv: Sequence[str] = ()) -> None:
     loopback.enter()
     for workers in options.workers:
         _compare(workers, options.turns)
+    if options.no_throughput:
+        return
     undisturbed, disturbed = (_run_sleepers(killing) for killing in (False, True))
     if undisturbed[1] != disturbed[1]:
         sys.exit("the kills changed the result")

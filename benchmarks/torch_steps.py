@@ -34,6 +34,7 @@ SIDES = {
 # The most time that each side may take, over that of the last, which is its peer.
 IN_A_GANG = {"run": 1.05, "train": 1.0, "shoal": 1.0, "gloo": None}
 ALONE = {"run": 1.1, "plain": None}
+_MEMORY_BESIDE_DDP = 2, 8  # partitions
 
 
 def main(argv: Sequence[str] = ()) -> None:
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] = ()) -> None:
     parser.add_argument("--memory", nargs="*", type=int, default=[2, 8, 32, 128], help="partitions")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--steps", type=int, default=6, help="of the MLP, timed in each turn")
+    parser.add_argument("--only", choices=["gang", "alone"], help="where to time")
     parser.add_argument("--tcp", action="store_true", help="turn shared memory off")
     options = parser.parse_args(argv)
     if any(n % options.workers or options.batch % n for n in options.partitions + options.memory):
@@ -55,12 +57,17 @@ def main(argv: Sequence[str] = ()) -> None:
     cores = len(os.sched_getaffinity(0))
     print(f"AdamW, {options.batch} rows, {options.workers} workers, {cores} cores")
     for model in options.models if options.partitions else ():
-        _print_times(options, model, IN_A_GANG, options.workers)
-        _print_times(options, model, ALONE, None)
+        if options.only != "alone":
+            _print_times(options, model, IN_A_GANG, options.workers)
+        if options.only != "gang":
+            _print_times(options, model, ALONE, None)
     for partitions in options.memory:
-        for side in IN_A_GANG:
-            if side in ("run", "train") or partitions in options.partitions:
-                _print_memory(options, side, f"{SIDES[side]}, {partitions} partitions", partitions)
+        has_peer = partitions in _MEMORY_BESIDE_DDP
+        sides = IN_A_GANG if has_peer else ("run", "train")
+        peaks = {side: _print_memory(options, side, partitions) for side in sides}
+        for side in ("run", "train") if has_peer else ():
+            name = f"peak memory in the steps, {partitions} partitions: {SIDES[side]} / DDP on Gloo"
+            print_figure(name, [peaks[side] / peaks["gloo"]], below=1.15)
 
 
 def _print_times(
@@ -81,7 +88,9 @@ def _print_times(
             print_ratio(name, ms[side], ms[peer], below=targets[side])
 
 
-def _print_memory(options: argparse.Namespace, side: str, name: str, partitions: int) -> None:
+def _print_memory(options: argparse.Namespace, side: str, partitions: int) -> int:
+    """Print the peak memory of a side's workers, and return the highest in the steps."""
+    name = f"{SIDES[side]}, {partitions} partitions"
     brief = {"partitions": [partitions], "turns": 1, "steps": 1}
     ranks = _run_workers(options, options.workers, model="mlp", sides=[side], **brief)
     stepping, whole = ([f"{rank[key] / 1024:.0f}" for rank in ranks] for key in ("steps", "all"))
@@ -90,6 +99,7 @@ def _print_memory(options: argparse.Namespace, side: str, name: str, partitions:
         f"{' '.join(whole)} with the last checkpoint",
         flush=True,
     )
+    return max(rank["steps"] for rank in ranks)
 
 
 def _run_workers(options: argparse.Namespace, workers: int | None, **changes: object) -> list[dict]:
