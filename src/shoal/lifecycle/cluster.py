@@ -96,7 +96,7 @@ class Cluster:
         """
         transition = self._table.at(now)
         request = transition.scheduler.admit(str(order), order, user, spec, groups)
-        job = Job(spec=spec, request=request, submitted_at=now)
+        job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
         self.restore(job)
         transition.record(job, "job_submitted")
         return job

@@ -68,7 +68,7 @@ def _update_scheduler(transition: Transition, job: Job) -> None:
 
 def _demand(job: Job) -> tuple[int, int]:
     """Return the fewest and the most additional workers that the job can use."""
-    if job.teardown is not None or not (vacancies := job.vacancies):
+    if job.teardown is not None or not job.is_eligible or not (vacancies := job.vacancies):
         return 0, 0
     if job.spec.mode is Mode.INDEPENDENT:
         return 1, vacancies

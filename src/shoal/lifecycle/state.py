@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
+from shoal.records.dependencies import Dependency
 from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
 from shoal.records.membership import Commit, Member, Presence
 from shoal.records.stalls import Stall
@@ -216,10 +217,14 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     group: MembershipState = field(name="group", default_factory=MembershipState)
     progress: Progress | None = field(name="progress", default=None)
     recovery_stats: RecoveryStats = field(name="tally", default_factory=RecoveryStats)
+    # It does not start until it is released. A run that has begun goes on.
+    is_held: bool = field(name="is_held", default=False)
+    awaits: tuple[Dependency, ...] = field(name="awaits", default=())  # those not yet met
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
         self.stall: Stall | None = None  # not stored: the workers report it again
+        self.is_throttled: bool = False  # not stored: its array runs as many as it may
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())
@@ -232,6 +237,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     def vacancies(self) -> int:
         """The number of slots that have no allocation and have yet to run to their end."""
         return len(self.vacated) + self.spec.max_workers - len(self.workers)
+
+    @property
+    def is_eligible(self) -> bool:
+        """Whether the job may ask for resources. If not, it reserves nothing and blocks nobody."""
+        is_kept_back = self.is_held or self.awaits or self.is_throttled
+        return not is_kept_back or self.state is not JobState.QUEUED
 
     @property
     def needed(self) -> int:
