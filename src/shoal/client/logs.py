@@ -1,13 +1,13 @@
 """Reading a job's output in chunks, so that a log of any size takes little memory."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shoal.display.line_prefix import prefix_lines
 from shoal.errors import NotFound, Unavailable
 from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output
 from shoal.protocol.messages import MAX_TAIL_BYTES, LogPosition
-from shoal.records.jobs import WorkerId
+from shoal.records.jobs import Event, WorkerId
 from shoal.util.units import counted, format_size
 
 logger = logging.getLogger(__name__)
@@ -16,11 +16,17 @@ _LOGS_PER_REQUEST = 64
 
 
 def read_logs(
-    jobs: Jobs, job: str, worker: int | None, tail: int | None, follow: bool
+    jobs: Jobs,
+    job: str,
+    worker: int | None,
+    tail: int | None,
+    follow: bool,
+    on_attempt: Callable[[Event], None] | None = None,
 ) -> Iterator[bytes]:
     """Yield a job's output: one worker's unchanged, or several workers' with prefixed lines.
 
-    `tail` limits it to each worker's last lines, and `follow` continues until the job ends.
+    `tail` limits it to each worker's last lines, and `follow` continues until the job ends. If a
+    worker has started again, `on_attempt` is given each attempt's start, ahead of its output.
     """
     workers = jobs.status(job).max_workers
     if worker is not None and not 0 <= worker < workers:
@@ -28,6 +34,11 @@ def read_logs(
     reader = _LogReader(jobs, job, worker)
     unfinished: WorkerId | None = None
     for writer, data in reader.read(tail, follow):
+        start = reader.unmarked.pop(writer, None)
+        if start and on_attempt and writer.slot in reader.restarted:
+            on_attempt(start)
+        if not data:
+            continue
         yield prefix_lines(data, writer, unfinished) if worker is None and workers > 1 else data
         unfinished = None if data.endswith(b"\n") else writer
     if reader.unreadable:
@@ -43,6 +54,8 @@ class _LogReader:
 
     def __init__(self, jobs: Jobs, job: str, slot: int | None) -> None:
         self.unreadable: list[WorkerId] = []
+        self.unmarked: dict[WorkerId, Event] = {}  # the starts of the logs not yet reached
+        self.restarted: set[int] = set()
         self._jobs, self._job, self._slot = jobs, job, slot
         self._after = 0
         self._offsets: dict[WorkerId, int] = {}  # how far each unfinished log has been read
@@ -59,15 +72,14 @@ class _LogReader:
                 yield from self._read_to_current_end(beginning)
         while follow and (self._offsets or not news.state.is_final):
             news = self._watch(list(self._offsets), LONGEST_WAIT)
-            yield from ((part.extent.worker, part.data) for part in news.output if part.data)
+            yield from ((part.extent.worker, part.data) for part in news.output)
 
     def _read_to_current_end(self, beginning: Output) -> Iterator[tuple[WorkerId, bytes]]:
         """Yield the beginning of a log, and then the rest of what it held when that was read."""
         worker, end = beginning.extent.worker, beginning.extent.size
         output = [beginning]
         while output:
-            if output[0].data:
-                yield worker, output[0].data
+            yield worker, output[0].data
             output = self._watch([worker], 0).output if self._offsets.get(worker, end) < end else []
 
     def _skip_to_tails(self, lines: int) -> None:
@@ -106,6 +118,9 @@ class _LogReader:
             self._after = event.seq
             if event.type == "worker_started" and self._slot in (None, event.worker):
                 self._offsets[event.worker_id] = 0
+                self.unmarked[event.worker_id] = event
+                if event.attempt:
+                    self.restarted.add(event.worker_id.slot)
         return news
 
 

@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
+from shoal.records.output_pattern import check_pattern
 from shoal.resources import Resources
 from shoal.util.units import format_duration, format_size
 
@@ -138,6 +139,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument(f"a job's umask is from 0 to 511 (octal 777), not {self.umask}.")
         if self.resume is not None and not re.fullmatch("[1-9][0-9]{0,17}", self.resume):
             raise InvalidArgument("--resume takes the id of a job, as in --resume 12.")
+        if self.output is not None:
+            check_pattern(self.output)
         if len(self.name) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
 

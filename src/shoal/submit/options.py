@@ -133,7 +133,7 @@ JOB_OPTIONS = (
         None,
         "PATTERN",
         "Also write the output to this file.",
-        parse=lambda pattern: None if pattern is None else os.fspath(pattern),
+        parse=lambda pattern: None if pattern is None else os.path.expanduser(pattern),
     ),
     JobOption("time_limit", str, None, "TIME", "As 90s or 1h30m.", parse=_if_text(parse_duration)),
     JobOption(
