@@ -6,6 +6,8 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal.lifecycle import eviction, generations, jobs, losses, workers
+from shoal.lifecycle.control import Control
+from shoal.lifecycle.dependencies import Dependencies
 from shoal.lifecycle.effects import (
     AdoptWorker,
     Effects,
@@ -18,6 +20,7 @@ from shoal.lifecycle.effects import (
 from shoal.lifecycle.job_table import JobTable
 from shoal.lifecycle.state import AfterTeardown, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
+from shoal.records.dependencies import dependencies_of
 from shoal.records.jobs import Exit, JobSpec, WorkerId, WorkerState
 from shoal.records.membership import View
 from shoal.records.nodes import NodeSpec
@@ -44,6 +47,8 @@ class Cluster:
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
+        self.control = Control(self._table)
+        self._dependencies = Dependencies(self._transition)
 
     def advance(self, now: float) -> Effects:
         """Fire due timers, schedule and preempt, and return all effects since the last call."""
@@ -109,6 +114,7 @@ class Cluster:
             assert worker.allocation is not None
             self.scheduler.restore(worker.allocation)
             self.meters.resume(worker.allocation.since, job.request)
+        self._dependencies.add(job)
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
         if job := self.jobs.get(job_id):
@@ -116,6 +122,14 @@ class Cluster:
                 WorkerState.STOPPED, reason, grace=grace, gently=True, interrupts_training=True
             )
             workers.tear_down(self._table.at(now), job, AfterTeardown.CANCEL, reason, order)
+
+    def await_jobs(self, now: float, job: Job, others: Collection[Job]) -> None:
+        """Make a job that was just submitted wait for the `others` that its spec names."""
+        self._table.at(now)
+        job.awaits = dependencies_of(job.spec)
+        self._dependencies.add(job)
+        for other in others:
+            self._dependencies.review(other)
 
     def send_signal(self, now: float, job_id: str, number: int, reason: str) -> None:
         """Send a signal to the workers that have a process. Later ones do not get it."""
@@ -245,3 +259,4 @@ class Cluster:
                     heapq.heappush(self._timers, (due, job.id))
                 if job.state.is_final:
                     self.jobs.pop(job.id, None)
+                self._dependencies.review(job)

@@ -109,10 +109,10 @@ def _enforce_time_limit(transition: Transition, job: Job) -> float:
         reason += " (raise --time-limit)"
         if job.heeds_notice and not job.group.is_open and not job.is_resumable:
             reason += ". To go on from its own save, run it again, or add --on-time-limit requeue"
-        _stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
+        stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
     elif not _is_requeued_by(job, transition.now + grace):
         job.gives_way = True
-        _stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
+        stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
     return math.inf
 
 
@@ -132,7 +132,7 @@ def _how_to_resume(transition: Transition, job: Job) -> str:
     )
 
 
-def _stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
+def stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
     """Stop a job between two iterations, so that it can checkpoint the last one."""
     order = workers.StopOrder(
         WorkerState.STOPPED, reason, gently=True, notice_signal=job.spec.notice_signal
@@ -155,7 +155,7 @@ def _requeue_if_below_minimum(transition: Transition, job: Job) -> float:
     if transition.now < job.short_since + transition.settings.vacancy_patience:
         return job.short_since + transition.settings.vacancy_patience
     reason = f"too few resources were free for the {job.needed} workers that it needs"
-    _stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
+    stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
     return math.inf
 
 

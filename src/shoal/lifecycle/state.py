@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
+from shoal.records.control import Changes
 from shoal.records.dependencies import Dependency
 from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
 from shoal.records.membership import Commit, Member, Presence
@@ -220,9 +221,13 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     # It does not start until it is released. A run that has begun goes on.
     is_held: bool = field(name="is_held", default=False)
     awaits: tuple[Dependency, ...] = field(name="awaits", default=())  # those not yet met
+    # What `shoal update` has changed in `spec`, which is stored only as it was submitted.
+    changes: Changes | None = field(name="changes", default=None)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
+        if self.changes is not None:
+            self.spec = self.changes.applied_to(self.spec)
         self.stall: Stall | None = None  # not stored: the workers report it again
         self.is_throttled: bool = False  # not stored: its array runs as many as it may
         # Indexes, so that one worker's change costs the same in a job of any size.

@@ -9,6 +9,8 @@ from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
 from shoal.util.units import counted
 
+_MAX_NAMED = 10  # of the jobs that one waits for
+
 
 def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
     """Explain a job's state. If the job waits for resources, the scheduler gives the reason."""
@@ -19,6 +21,8 @@ def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
     if job.teardown is not None:
         cause = visible.reason(job.teardown.reason)
         return Why(reason="stopping", message=f"its workers are stopping: {cause}.")
+    if kept_back := why_not_eligible(job):
+        return kept_back
     held = counted(len(job.holding), "worker")
     if job.stall is not None:
         reason, rest = "stalled", f"but {stall_note(job.stall, now)}"
@@ -28,6 +32,20 @@ def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
         return convert_why(scheduler.explain(job.id, now))
     message = f"it is running with {held}, {rest}.{scheduler.would_be_preempted(job.id)}"
     return Why(reason=reason, message=message)
+
+
+def why_not_eligible(job: Job) -> Why | None:
+    """Explain a queued job's hold and its dependencies, or return None if it has neither."""
+    if job.state is not JobState.QUEUED or not (job.is_held or job.awaits):
+        return None
+    causes = [f"is held until `shoal release {job.id}`"] if job.is_held else []
+    if job.awaits:
+        named = [str(each) for each in job.awaits[:_MAX_NAMED]]
+        if rest := len(job.awaits) - len(named):
+            named.append(f"{rest} more")
+        causes.append(f"waits for {' and '.join(named)}")
+    reason = "held" if job.is_held else "dependency"
+    return Why(reason=reason, message=f"it {', and '.join(causes)}.")
 
 
 def delay_by_database(stored: Job, live: Cluster) -> str:
