@@ -17,6 +17,7 @@ _INHERITED = (
     "ordering",
     "usage_half_life",
     "default_job_priority",
+    "max_priority",
     "min_user_percent",
     "user_limit_factor",
     "user_weights",

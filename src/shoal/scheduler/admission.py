@@ -1,7 +1,7 @@
 """Admission control: a job that could never run is refused, with the numbers that show why."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
@@ -42,13 +42,15 @@ class Admission:
         self._choose_queue = lru_cache(_CACHE_SIZE)(partial(choose_queue, state.policy))
 
     def admit(
-        self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str]
+        self, job: str, order: int, user: str, spec: JobSpec, groups: Sequence[str], is_admin: bool
     ) -> Request:
         """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden."""
         queue = self._choose_queue(spec.queue, user, tuple(groups))
         self._check_queue(queue, user, groups)
         _check_worker(queue, spec.resources)
         self._check_grace(queue, spec.grace)
+        if spec.priority:
+            check_priority(queue, spec.priority, user, groups, is_admin)
         time_limit = _time_limit(queue, spec.time_limit)
         if (
             spec.on_time_limit is OnTimeLimit.REQUEUE
@@ -68,16 +70,24 @@ class Admission:
             min_workers=spec.min_workers,
             max_workers=spec.max_workers,
             resources=spec.resources,
-            priority=spec.priority or queue.default_job_priority,
+            priority=spec.priority or _default_priority(queue),
             time_limit=time_limit,
             on_time_limit=spec.on_time_limit,
             grace=spec.grace,
+            nodes=spec.nodes,
         )
 
     def obstacle(self, request: Request) -> str | None:
         """Return why the job could not run even if all nodes were up and empty, or None."""
         user = request.user if self._state.queues[request.queue].limits_users else ""
-        kind = request.queue, request.label, user, request.resources, _needed(request)
+        kind = (
+            request.queue,
+            request.label,
+            user,
+            request.resources,
+            _needed(request),
+            request.nodes,
+        )
         if kind in self._fitting:
             return None
         obstacle = self._obstacle_on(request, request.label)
@@ -135,7 +145,14 @@ class Admission:
                 "Choose another queue, or give this one the label in the config."
             )
         needs = f"the job needs {counted(count, 'worker')} of {size} at once"
-        available = sum(size.count_in(kind) * nodes for kind, nodes in capacity.node_sizes.items())
+        room = [(size.count_in(kind), nodes) for kind, nodes in capacity.node_sizes.items()]
+        available = sum(fits * nodes for fits, nodes in room)
+        if available and (spread := request.spread) and spread.placeable(room) < count:
+            return (
+                f"{needs} ({spread}), but {self._describe_nodes(label)} "
+                f"{spread.describe_room(room)}. Change --nodes, or ask for fewer or smaller "
+                f"workers{self._other_nodes()}."
+            )
         if available < count:
             return f"{needs}, but {self._describe_capacity(capacity, label, available)}"
         maximum = total.part(share.maximum)
@@ -155,13 +172,38 @@ class Admission:
         return None
 
     def _describe_capacity(self, capacity: PartitionCapacity, label: str, available: int) -> str:
-        has_labels = any(node.spec.label for node in self._state.nodes.values())
-        where = f"the nodes labelled {label!r} have" if label else "the unlabelled nodes have"
-        text = f"{where if has_labels else 'the cluster has'} room for {available}"
+        text = f"{self._describe_nodes(label)} room for {available}"
         if capacity.node_sizes and not available:
             text += f": the largest node has {max(capacity.node_sizes, key=lambda k: (k.gpus, k))}"
-        other_nodes = ", or for other nodes with --node-label" if has_labels else ""
-        return f"{text}. Ask for fewer or smaller workers{other_nodes}."
+        return f"{text}. Ask for fewer or smaller workers{self._other_nodes()}."
+
+    def _describe_nodes(self, label: str) -> str:
+        if not self._has_labels():
+            return "the cluster has"
+        return f"the nodes labelled {label!r} have" if label else "the unlabelled nodes have"
+
+    def _other_nodes(self) -> str:
+        return ", or for other nodes with --node-label" if self._has_labels() else ""
+
+    def _has_labels(self) -> bool:
+        return any(node.spec.label for node in self._state.nodes.values())
+
+
+def check_priority(
+    queue: Queue, asked: int, user: str, groups: Collection[str], is_admin: bool
+) -> None:
+    """Raise Forbidden above the queue's `max_priority`, but for its admins and the cluster's."""
+    most = queue.max_priority
+    if most is not None and asked > most and not (is_admin or queue.admins.allows(user, groups)):
+        raise Forbidden(
+            f"--priority is {asked}, but queue {queue.path!r} allows at most {most}. "
+            "Ask for less, or have an admin raise the job's priority."
+        )
+
+
+def _default_priority(queue: Queue) -> int:
+    default, most = queue.default_job_priority, queue.max_priority
+    return default if most is None else min(default, most)
 
 
 def _needed(request: Request) -> int:

@@ -1,6 +1,7 @@
 """The `Scheduler` class, through which the rest of the program uses this package."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from itertools import groupby
 from operator import attrgetter
@@ -16,6 +17,7 @@ from shoal.scheduler.admission import Admission
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.allocate.cycle import SchedulingCycle
 from shoal.scheduler.allocate.dispatch import dispatch
+from shoal.scheduler.demand import total_demand
 from shoal.scheduler.forecast import Forecast, Outlook
 from shoal.scheduler.model import Allocation, Request, Turn, Victim
 from shoal.scheduler.pending_reasons import awaited_partition, explain, would_be_preempted
@@ -120,13 +122,20 @@ class Scheduler:
     # Jobs
 
     def admit(
-        self, job: str, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
+        self,
+        job: str,
+        order: int,
+        user: str,
+        spec: JobSpec,
+        groups: Collection[str] = (),
+        is_admin: bool = False,
     ) -> Request:
         """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden.
 
-        The user's primary group comes first in `groups`. Nothing changes until `add_job`.
+        The user's primary group comes first in `groups`. An admin may exceed `max_priority`.
+        Nothing changes until `add_job`.
         """
-        request = self._admission.admit(job, order, user, spec, tuple(groups))
+        request = self._admission.admit(job, order, user, spec, tuple(groups), is_admin)
         if not self._may_grow and (obstacle := self._admission.obstacle(request)):
             raise JobRejected(obstacle)
         return request
@@ -155,6 +164,8 @@ class Scheduler:
     def ask(self, job: str, at_least: int, at_most: int) -> None:
         """Set how many more workers a job requests. It gets `at_least` of them at once, or none."""
         record, at_least = self._state.jobs[job], min(max(at_least, 1), at_most)
+        if record.request.nodes:
+            at_least = at_most  # a part of a gang has no spread
         if at_least != record.at_least or at_most != record.at_most:
             self._state.ask(record, at_least, at_most)
             self._state.changes += 1
@@ -313,6 +324,10 @@ class Scheduler:
     def waiting(self) -> list[tuple[Request, int]]:
         """Return each job that requests more workers, with the most that it could use."""
         return [(job.request, job.at_most) for job in self._state.jobs.values() if job.at_most]
+
+    def demand(self) -> Counter[tuple[Resources, str]]:
+        """Return what an autoscaler should find nodes for, counted by size and node label."""
+        return total_demand(self._state)
 
     def _reservations_on(self, partition: NodePartition) -> list[BackfillReservation]:
         """Return the partition's backfill reservations, found by a dry-run cycle and cached."""

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.resources import Resources
+from shoal.scheduler.spread import Spread
 
 # A job's turn among those of equal priority, lowest first. A new job's is its `order` and 0.
 Turn = tuple[int, int]
@@ -27,6 +28,11 @@ class Request(Struct, frozen=True, kw_only=True):
     time_limit: float | None = field(name="time_limit", default=None)
     on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
     grace: float | None = field(name="grace", default=None)  # as asked for; see `grace_of`
+    nodes: int | None = field(name="nodes", default=None)  # that a gang is spread evenly over
+
+    @property
+    def spread(self) -> Spread | None:
+        return Spread.of(self.min_workers, self.nodes) if self.nodes else None
 
     @property
     def longest_run(self) -> float | None:

@@ -42,6 +42,8 @@ def explain(
         return Why(reason="idle", message="it asks for no workers at the moment.")
     more = "more " if job.workers else ""
     asks = f"it needs {counted(job.at_least, more + 'worker')} of {request.resources}"
+    if job.spread:
+        asks += f" ({job.spread})"
     if job.is_growing:
         running = counted(len(job.workers), "worker")
         asks = f"it runs on {running} and could use {job.at_most} more of {request.resources}"
@@ -95,10 +97,10 @@ def explain(
 
 def awaited_partition(state: SchedulerState, job: SchedulerJob) -> NodePartition:
     """Return the job's own partition or, if that is too small for it, one that it could borrow."""
-    home, size = state.home(job), job.request.resources
+    home = state.home(job)
     state.refresh()
     partitions = (home, *state.lenders(job.request.label))
-    return next((one for one in partitions if one.capacity(size) >= job.at_least), home)
+    return next((one for one in partitions if one.capacity(job) >= job.at_least), home)
 
 
 def would_be_preempted(job: str, observed: Sequence[Victim]) -> str:
@@ -116,9 +118,13 @@ def _blocking_limit(
 ) -> tuple[str, str] | None:
     """Return the limit that blocks the job as (reason code, text), or None."""
     leaf, size, user = partition.leaf(job), job.request.resources, job.request.user
-    if (capacity := partition.capacity(size)) < job.at_least:
+    if (capacity := partition.capacity(job)) < job.at_least:
         down = sorted(name for name, node in partition.nodes.items() if not node.usable)
         text = f"the usable nodes could hold only {capacity}"
+        if job.spread:
+            usable = (node.spec.resources for node in partition.nodes.values() if node.usable)
+            room = job.spread.describe_room((size.count_in(whole), 1) for whole in usable)
+            text = f"even when empty the usable nodes have {room}"
         if down:
             text += f"; lost, draining or not yet connected: {_first_few(down)}"
         return "nodes_unavailable", text
@@ -151,11 +157,13 @@ def _shortage(
     """Return (reason code, text) for a pending job that no limit blocks."""
     size = job.request.resources
     nodes = [node for node in partition.nodes.values() if node.usable]
-    fits = sum(size.count_in(node.free) for node in nodes)
+    room = [(size.count_in(node.free), 1) for node in nodes]
+    fits = job.spread.placeable(room) if job.spread else sum(count for count, _ in room)
     if fits < job.at_least:
         free = Resources.total_of(node.free.at_least_zero() for node in nodes)
         where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
-        text = f"{where} have room for {fits} now (free: {free}; in all: {partition.total})"
+        has = job.spread.describe_room(room) if job.spread else f"room for {fits}"
+        text = f"{where} have {has} now (free: {free}; in all: {partition.total})"
         return "resources", text
     if reservers := [
         *partition.nominees,

@@ -59,6 +59,7 @@ class Queue(Struct, frozen=True, kw_only=True):
     children_by_priority: bool = False  # YARN's priority-utilization
     priority: int = 0  # among its siblings, if the parent has `children_by_priority`
     default_job_priority: int = 0
+    max_priority: int | None = None  # of a job, unless an admin asks for more
 
     min_user_percent: float = 100.0
     user_limit_factor: float | None = None  # of the guarantee; None for no limit but the maximum

@@ -49,7 +49,7 @@ class PlainCycle(SchedulingCycle):
         if reservations.blocking_maximum(leaf, job):
             return False
         reservations.ignore(reservations.ignored_for(leaf, job))
-        places = place(partition.by_available, job.request.resources, job.at_least)
+        places = place(partition.by_available, job, job.at_least)
         if sum(places.values()) >= job.at_least:
             self.granted += self._state.grant(job, places, self._now)
             return True
@@ -100,7 +100,7 @@ def timing_is_fixed(monkeypatch):
 
     def add_in_order(self, amount, item):
         add(self, amount, item)
-        if not isinstance(item, int):
+        if not isinstance(item, tuple):
             nodes = sorted(self.items[amount], key=lambda node: node.spec.name)
             self.items[amount] = dict.fromkeys(nodes)
 
@@ -127,6 +127,7 @@ def seen(monkeypatch, timing_is_fixed):
             counts["cycles with grants"] += bool(self.granted)
             counts["reserved nodes"] += bool(self.reservations.on_nodes)
             counts["reserved headroom"] += bool(self.reservations.on_maximums)
+            counts["spread reserved"] += any(r.job.spread for r in self.reservations.on_nodes)
             if self.granted != plain.granted:
                 difference = known_difference(plain, self)
                 assert difference, f"granted {self.granted}, and not {plain.granted}"
@@ -138,6 +139,7 @@ def seen(monkeypatch, timing_is_fixed):
             ignored = self.reservations.ignored_for(leaf, job)
             has_started = super()._start(leaf, job)
             if has_started:
+                counts["spread"] += bool(job.request.nodes)
                 counts["lent"] += job.request.label != self._partition.label
                 counts["backfilled"] += any(not r.borrows or r.leaf is leaf for r in ignored)
                 counts["passed a borrower"] += bool(ignored) and job.request.time_limit is None
@@ -188,11 +190,16 @@ def run_workload(seed):
 
 def add_random_job(rng, bench, name, leaf):
     most = rng.randint(1, 4)
+    workers, nodes = rng.choice([most, most, [most], (1, most)]), None
+    if rng.random() < 0.2:
+        nodes = rng.randint(1, 3)
+        workers = nodes + rng.randint(0, 3)
     with contextlib.suppress(JobRejected):
         bench.add(
             name,
             leaf,
-            rng.choice([most, most, [most], (1, most)]),
+            workers,
+            nodes=nodes,
             cpus=rng.choice([1, 1, 2, 3]),
             gpus=rng.choice([0, 0, 0, 1]),
             user=rng.choice(USERS),
@@ -209,7 +216,8 @@ def test_the_shortcuts_change_no_grant_but_through_the_known_differences(seen):
     assert seen["differences"] <= seen["cycles with grants"] / 30
     shortcuts = "ended early", "skipped borrowers", "filtered jobs", "stalled leaves"
     rules = "reserved nodes", "reserved headroom", "backfilled", "passed a borrower"
-    assert [name for name in (*shortcuts, *rules, "lent", "nominees") if seen[name] < 5] == []
+    others = "lent", "nominees", "spread", "spread reserved"
+    assert [name for name in (*shortcuts, *rules, *others) if seen[name] < 5] == []
 
 
 def second_of_a_class():

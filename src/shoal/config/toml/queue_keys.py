@@ -67,6 +67,7 @@ QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     "children_by_priority": values.flag,
     "priority": values.priority,
     "default_job_priority": values.priority,
+    "max_priority": _or_none(values.priority),
     "min_user_percent": values.percent,
     "user_limit_factor": _or_none(values.number(0.001, values.LARGEST)),
     "user_weights": _user_weights,

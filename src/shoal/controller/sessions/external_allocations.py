@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-from collections import Counter
 
 from shoal.controller.sessions.node_tracker import NodeTracker
 from shoal.controller.storage.committer import Committer
-from shoal.engines import Demand, ExternalAllocator
+from shoal.engines import ExternalAllocator
 from shoal.lifecycle import Effects, Job, Worker
-from shoal.resources import Resources
 from shoal.scheduler import Allocation
 from shoal.util import clock
 
@@ -36,7 +34,7 @@ class ExternalAllocations:
     async def start(self) -> None:
         """Take over the previous controller's allocations that are in use, and release the rest."""
         # An earlier controller's autoscaling request can be withdrawn only if this one repeats it.
-        await self._allocator.request_nodes(self._demand())
+        await self._allocator.request_nodes(self._cluster.scheduler.demand())
         await self._allocator.keep_only(kept := self._keys_in_use())
         for key in kept - self._keys_in_use():  # their workers ended meanwhile
             self._allocator.release(key)
@@ -50,7 +48,7 @@ class ExternalAllocations:
         while True:
             try:
                 self._node_tracker.set_taken(await self._allocator.used_by_others())
-                await self._allocator.request_nodes(self._demand())
+                await self._allocator.request_nodes(self._cluster.scheduler.demand())
             except Exception as error:
                 logger.warning("cannot learn what is free on the nodes: %s", error)
             self._polled.set()
@@ -86,19 +84,6 @@ class ExternalAllocations:
             await self._polled.wait()
         self._cluster.allocation_confirmed(clock.now(), worker.slot, allocation, gpus)
         self._committer.changed()
-
-    def _demand(self) -> Demand:
-        """Return the workers to ask the autoscaler for, counted by size and node label.
-
-        It is empty if nothing is pending. Otherwise it includes the running workers, since the
-        autoscaler takes it as the total demand.
-        """
-        demand: Counter[tuple[Resources, str]] = Counter()
-        if pending := self._cluster.scheduler.waiting():
-            running = [(job.request, len(job.holding)) for job in self._cluster.jobs.values()]
-            for request, count in pending + running:
-                demand[request.resources, request.label] += count
-        return demand
 
 
 def _key(allocation: Allocation) -> str:

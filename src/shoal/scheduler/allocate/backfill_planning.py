@@ -3,9 +3,11 @@
 import heapq
 import math
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 
 from shoal.resources import Resources
+from shoal.scheduler.spread import Spread
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import (
@@ -23,8 +25,10 @@ _MAX_SPARES = 3
 
 def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Placement:
     """Return the places that a job reserves: `ready`, which are free, and the nearest to free."""
-    size, missing = job.request.resources, job.at_least - sum(ready.values())
-    missing += min(_MAX_SPARES, job.passed_over // max(_CYCLES_PER_SPARE, len(partition.nodes)))
+    spares = min(_MAX_SPARES, job.passed_over // max(_CYCLES_PER_SPARE, len(partition.nodes)))
+    if job.spread:
+        return _reserve_spread(partition, job, job.spread, ready, spares)
+    size, missing = job.request.resources, job.at_least - sum(ready.values()) + spares
     if len(partition.nodes) > _ALL_NODES_UP_TO:
         nodes, uses_time_limits = _candidate_nodes(partition, job, ready, missing), False
     else:
@@ -48,6 +52,40 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
         else:
             heapq.heappop(offers)
     return places
+
+
+def _reserve_spread(
+    partition: NodePartition, job: SchedulerJob, spread: Spread, ready: Placement, spares: int
+) -> Placement:
+    """Return a node for each part of a spread gang, and `spares` more for its largest part.
+
+    A node that is `ready` for a smaller part may be the nearest to free for a larger one.
+    """
+    size, is_large = job.request.resources, len(partition.nodes) > _ALL_NODES_UP_TO
+
+    def distance(count: int, node: SchedulerNode) -> tuple[bool, float, bool]:
+        is_unsure = not is_large and count > _count_after_known_ends(size, node)
+        shortfall = count - size.fractional_count_left(node.free, node.reserved)
+        return is_unsure, max(0.0, shortfall), node not in ready
+
+    def choose(nodes: Iterable[SchedulerNode]) -> Placement:
+        places: Placement = {}
+        for count, wanted in (*spread.groups, (spread.groups[0][0], spares)):
+            able = (
+                node
+                for node in nodes
+                if node.usable
+                and node not in places
+                and size.fits_left(count, node.spec.resources, node.reserved)
+            )
+            places |= dict.fromkeys(heapq.nsmallest(wanted, able, partial(distance, count)), count)
+        return places
+
+    if is_large:
+        places = choose(_candidate_nodes(partition, job, ready, spread.nodes - len(ready) + spares))
+        if spread.placeable((count, 1) for count in places.values()) == job.at_least:
+            return places
+    return choose(partition.nodes.values())
 
 
 def _count_after_known_ends(size: Resources, node: SchedulerNode) -> int:
@@ -82,6 +120,17 @@ def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
         if len(times) == most:
             break
     return times
+
+
+def spread_free_at(places: Placement, size: Resources, spread: Spread) -> float:
+    """Return the time by which a spread gang will fit within these places, or infinity."""
+    by_node = [free_at(node, size, most) for node, most in places.items()]
+    due, needed = -math.inf, 0
+    for count, nodes in spread.groups:
+        needed += nodes  # the nodes of the larger parts have room for a smaller one too
+        times = sorted([times[count - 1] for times in by_node if len(times) >= count])
+        due = max(due, times[needed - 1] if len(times) >= needed else math.inf)
+    return due
 
 
 def _compute_free_over_time(node: SchedulerNode) -> list[tuple[float, Resources]]:

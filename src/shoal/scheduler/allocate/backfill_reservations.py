@@ -12,7 +12,12 @@ its own.
 import math
 from dataclasses import dataclass
 
-from shoal.scheduler.allocate.backfill_planning import free_at, headroom_at, reserve
+from shoal.scheduler.allocate.backfill_planning import (
+    free_at,
+    headroom_at,
+    reserve,
+    spread_free_at,
+)
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
 from shoal.scheduler.state.records import Placement, SchedulerJob
@@ -39,9 +44,11 @@ class BackfillReservation:
     def due(self) -> float:
         """The time by which time limits will have freed enough for the job, or infinity."""
         if self._due is None:
-            size, count = self.job.shape
+            size, count, spread = self.job.shape
             if self.limit:
                 self._due = headroom_at(self.limit, self.job.need)
+            elif spread:
+                self._due = spread_free_at(self.places, size, spread)
             else:
                 places = self.places.items()
                 times = sorted([at for node, most in places for at in free_at(node, size, most)])
@@ -163,7 +170,7 @@ class Reservations:
         nodes or for a queue's maximum, because it would block others indefinitely.
         """
         size, count = job.request.resources, job.at_least
-        if job.is_growing or self._partition.capacity(size) < count:
+        if job.is_growing or self._partition.capacity(job) < count:
             return False
         for queue_state in leaf.chain:
             if (

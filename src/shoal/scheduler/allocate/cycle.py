@@ -66,7 +66,7 @@ class SchedulingCycle:
         # because the victims have become pending too.
         count = min(sum(nomination.values()), partition.leaf(job).headroom(job))
         if count >= job.at_least and not self._state.full_queue(job):
-            places = place(partition.by_available, job.request.resources, count)
+            places = place(partition.by_available, job, count)
             if sum(places.values()) >= job.at_least:
                 self.granted += self._state.grant(job, places, self._now)
                 nomination = _remainder(nomination, places)
@@ -126,8 +126,8 @@ class SchedulingCycle:
     ) -> bool:
         """Try the jobs of `source_leaf` in order until one starts, and return whether one did.
 
-        `leaf` is the same queue in this partition. Jobs whose (worker size, count) is not among
-        `shapes` are skipped, unless that is None.
+        `leaf` is the same queue in this partition. Jobs whose shape is not among `shapes`
+        are skipped, unless that is None.
         """
         heads, is_home = source_leaf.pending_jobs.heads, leaf is source_leaf
         first = self._shortcuts.resume_at.get(source_leaf, 0)
@@ -185,7 +185,7 @@ class SchedulingCycle:
     def _shapes_after_miss(
         self, leaf: QueueState, source_leaf: QueueState, shapes: set[Shape] | None
     ) -> set[Shape] | None:
-        """Return the (worker size, count) pairs still worth trying after a job did not fit.
+        """Return the shapes still worth trying after a job did not fit.
 
         None stands for all: while the leaf may reserve nodes, a job that does not fit matters too.
         """
@@ -207,7 +207,7 @@ class SchedulingCycle:
         fitting = shortcuts.fitting.get(ignored)
         if may_reserve or fitting is None or job.shape in fitting:
             reservations.ignore(ignored)
-            places = place(self._partition.by_available, job.request.resources, job.at_least)
+            places = place(self._partition.by_available, job, job.at_least)
             if sum(places.values()) >= job.at_least:
                 if not self._dry:
                     self.granted += self._state.grant(job, places, self._now)

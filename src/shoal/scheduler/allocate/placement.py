@@ -1,17 +1,23 @@
 """The choice of nodes for a job's workers."""
 
 from collections.abc import Iterable
+from itertools import islice
 
 from shoal.resources import Resources
-from shoal.scheduler.state.records import Placement, SchedulerNode
+from shoal.scheduler.spread import Spread
+from shoal.scheduler.state.records import Placement, SchedulerJob, SchedulerNode
 from shoal.scheduler.state.resource_index import ResourceIndex
 
 
-def place(by_available: ResourceIndex[SchedulerNode], size: Resources, count: int) -> Placement:
-    """Place `count` workers on as few nodes as possible, or as many as fit if that is fewer.
+def place(by_available: ResourceIndex[SchedulerNode], job: SchedulerJob, count: int) -> Placement:
+    """Place `count` of a job's workers, or as many as fit if that is fewer.
 
-    The tightest node that suffices is preferred, which leaves the emptier ones for large jobs.
+    They go on as few nodes as possible, unless the job is spread. The tightest node that suffices
+    is preferred, which leaves the emptier ones for large jobs.
     """
+    size, _, spread = job.shape
+    if spread:
+        return _place_spread(by_available, size, spread) if count >= job.at_least else {}
     for available in by_available.covering(size.times(count) if count > 1 else size):
         return {next(iter(by_available.items[available])): count}
     if count == 1:
@@ -26,8 +32,20 @@ def place(by_available: ResourceIndex[SchedulerNode], size: Resources, count: in
     return pack(offers, count)
 
 
+def _place_spread(
+    by_available: ResourceIndex[SchedulerNode], size: Resources, spread: Spread
+) -> Placement:
+    """Give each node's part of a gang a node of its own, in the order of the ranks."""
+    places: Placement = {}
+    for count, wanted in spread.groups:
+        amounts = by_available.covering(size.times(count))
+        nodes = (n for amount in amounts for n in by_available.items[amount] if n not in places)
+        places |= dict.fromkeys(islice(nodes, wanted), count)
+    return places
+
+
 def pack(offers: Iterable[tuple[SchedulerNode, int]], count: int) -> Placement:
-    """Spread `count` workers over nodes, given how many fit on each.
+    """Divide `count` workers among nodes, given how many fit on each.
 
     The nodes that take most are filled first, and the remainder goes on the smallest that fits it.
     """

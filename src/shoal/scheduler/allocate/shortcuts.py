@@ -13,7 +13,7 @@ from shoal.scheduler.state.records import Shape
 class Shortcuts:
     """What a cycle has learnt about which jobs pending in `source` fit on the nodes of `partition`.
 
-    The two differ only if `partition` lends its nodes. A shape is a (worker size, count) pair.
+    The two differ only if `partition` lends its nodes.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Shortcuts:
             return shapes
         if (ignored := reservations.ignored_within_guarantee(leaf, by_time)) != by_time:
             for shape in self._fitting_without(ignored):
-                size, count = shape
+                size, count, _ = shape
                 if (
                     size.millicpus * count <= owed_cpus
                     and shape in pending_jobs.shapes

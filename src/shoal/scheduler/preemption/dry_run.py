@@ -1,12 +1,14 @@
 """The dry run of a preemption: what would fit if some workers were gone."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from shoal.scheduler.allocate.placement import place
 from shoal.scheduler.model import Request
 from shoal.scheduler.preemption.snapshot import WorkerSnapshot
-from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker
+from shoal.scheduler.spread import Spread
+from shoal.scheduler.state.records import SchedulerJob, SchedulerNode, SchedulerWorker
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
 
@@ -48,11 +50,29 @@ class FitCounter:
         self.count = 0
         self._state, self._dry_run = state, dry_run
         self._request: Request
+        self._spread: Spread | None = None
+        self._room: Counter[int] = Counter()  # for a spread gang: nodes, by the workers that fit
 
     def measure(self, job: SchedulerJob) -> None:
         """Start counting for this job, from the resources that are available."""
         by_available, self._request = self._state.home(job).by_available, job.request
-        self.count = sum(place(by_available, job.request.resources, job.at_most).values())
+        size, _, self._spread = job.shape
+        if self._spread:
+            self._room.clear()
+            for available, nodes in by_available.items.items():
+                self._room[size.count_in(available)] += len(nodes)
+            self.count = self._spread.placeable(self._room.items())
+        else:
+            self.count = sum(place(by_available, job, job.at_most).values())
+
+    def goal_on(self, node: SchedulerNode) -> Callable[[], bool]:
+        """Return a test of whether freeing this node has since let more of the job fit."""
+        if self._spread:
+            count = self.count
+            return lambda: self.count > count
+        size = self._request.resources
+        before = size.count_in(node.available)
+        return lambda: size.count_in(node.available) > before
 
     def vacate(self, victim: WorkerSnapshot, sign: int) -> None:
         """Free (`sign` 1) or restore (-1) a victim's resources, and update the count."""
@@ -60,4 +80,10 @@ class FitCounter:
         before = request.resources.count_in(worker.node.available)
         self._dry_run.vacate(worker, sign)
         if worker.node.spec.label == request.label:
-            self.count += request.resources.count_in(worker.node.available) - before
+            after = request.resources.count_in(worker.node.available)
+            if self._spread:
+                self._room[before] -= 1
+                self._room[after] += 1
+                self.count = self._spread.placeable(self._room.items())
+            else:
+                self.count += after - before

@@ -160,7 +160,7 @@ class Preemptor:
         with DryRun(self._state, self._marks.due) as dry_run:
             count = min(job.at_most, max(job.at_least, size.count_in(freed)))
             places = place(
-                partition.by_available, size, min(count, partition.leaf(job).headroom(job))
+                partition.by_available, job, min(count, partition.leaf(job).headroom(job))
             )
             if sum(places.values()) >= job.at_least:
                 partition.nominate(job, places)

@@ -135,7 +135,7 @@ class PreemptionRound:
                         grace=grace,
                     )
                 )
-        partition.nominate(job, place(partition.by_available, job.request.resources, count))
+        partition.nominate(job, place(partition.by_available, job, count))
         job.went_beyond |= best[1].exceeds_guarantee
         self.served.append(job)
 
@@ -170,9 +170,7 @@ class PreemptionRound:
                     by_node[name].append(candidate)
 
         def one_more(name: str) -> Callable[[], bool]:
-            node = partition.nodes[name]
-            before = size.count_in(node.available)
-            return lambda: size.count_in(node.available) > before
+            return self._fit.goal_on(partition.nodes[name])
 
         while not is_enough():
             if not (cleared := clear_nodes(selection, by_node, option.rule, one_more, is_enough)):

@@ -32,8 +32,8 @@ class NodePartition:
         self.nodes: dict[str, SchedulerNode] = {}
         # The nodes on which something could start.
         self.by_available: ResourceIndex[SchedulerNode] = ResourceIndex()
-        # For each pending worker size, the numbers of workers that jobs need at once.
-        self.sizes: ResourceIndex[int] = ResourceIndex()
+        # For each pending worker size, the shapes in which jobs need it.
+        self.sizes: ResourceIndex[Shape] = ResourceIndex()
         self._shapes: dict[Shape, int] = defaultdict(int)
         self.shortest_time_limit = math.inf  # a lower bound on pending jobs' time limits
         self.nominees: dict[SchedulerJob, None] = {}
@@ -43,7 +43,7 @@ class NodePartition:
         self._least_sizes: list[Resources] | None = None
         # For a free amount, each pending worker size that fits in it, and how many times.
         self._fit_cache: dict[Resources, list[tuple[Resources, int]]] = {}
-        self._capacities: dict[Resources, int] = {}
+        self._capacities: dict[Shape, int] = {}
 
     def leaf(self, job: SchedulerJob) -> QueueState:
         return self.queue_states[job.request.queue]
@@ -106,12 +106,14 @@ class NodePartition:
                 if job.at_most and job.request.label == self.label:
                     self.rerank(job)
 
-    def capacity(self, size: Resources) -> int:
-        """Return how many workers of this size would fit on the usable nodes if they were empty."""
-        if size not in self._capacities:
-            usable = (node.spec.resources for node in self.nodes.values() if node.usable)
-            self._capacities[size] = sum(size.count_in(whole) for whole in usable)
-        return self._capacities[size]
+    def capacity(self, job: SchedulerJob) -> int:
+        """Return how many of the job's workers would fit on the usable nodes if they were empty."""
+        size, spread = job.request.resources, job.spread
+        if (capacity := self._capacities.get(key := (size, 0, spread))) is None:
+            fits = [size.count_in(n.spec.resources) for n in self.nodes.values() if n.usable]
+            capacity = spread.placeable((count, 1) for count in fits) if spread else sum(fits)
+            self._capacities[key] = capacity
+        return capacity
 
     # Reservations and nominations
 
@@ -167,7 +169,7 @@ class NodePartition:
             queue_state.pending_count += 1
         if size not in self.sizes.items:
             self._least_sizes, self._fit_cache = None, {}
-        self.sizes.add(size, job.at_least)
+        self.sizes.add(size, job.shape)
         self._shapes[job.shape] += 1
 
     def dequeue(self, job: SchedulerJob) -> None:
@@ -184,7 +186,7 @@ class NodePartition:
         self._shapes[job.shape] -= 1
         if not self._shapes[job.shape]:
             del self._shapes[job.shape]
-            self.sizes.remove(size, job.at_least)
+            self.sizes.remove(size, job.shape)
         if size not in self.sizes.items:
             self._least_sizes, self._fit_cache = None, {}
 
@@ -202,7 +204,7 @@ class NodePartition:
         return self._least_sizes
 
     def shapes_that_fit(self, by_available: ResourceIndex[SchedulerNode]) -> set[Shape]:
-        """Return the (worker size, count) pairs of pending jobs that fit on the indexed nodes."""
+        """Return the pending shapes whose workers fit on the indexed nodes, spread or not."""
         fits: dict[Resources, int] = {}
         for available, nodes in by_available.items.items():
             if (counts_by_size := self._fit_cache.get(available)) is None:
@@ -214,8 +216,8 @@ class NodePartition:
                 self._fit_cache[available] = counts_by_size
             for size, count in counts_by_size:
                 fits[size] = fits.get(size, 0) + count * len(nodes)
-        counts = self.sizes.items
-        return {(size, n) for size, most in fits.items() for n in counts[size] if n <= most}
+        shapes = self.sizes.items
+        return {shape for size, most in fits.items() for shape in shapes[size] if shape[1] <= most}
 
     def _insert_pending(self, leaf: QueueState, job: SchedulerJob) -> None:
         past_use = self._past_use.get(leaf.queue.path, {}).get(job.request.user, 0.0)

@@ -26,9 +26,9 @@ def sort_key(job: SchedulerJob, is_fair: bool, share: float, past_use: float) ->
 class PendingJobs:
     """A sorted collection of pending jobs, grouped into equivalence classes.
 
-    Jobs with the same user, worker size, worker count and time limit form a class. If the first job
-    of a class cannot start, neither can the rest, so a scheduling cycle looks only at these
-    `heads`, however many jobs are pending.
+    Jobs with the same user, shape and time limit form a class. If the first job of a class cannot
+    start, neither can the rest, so a scheduling cycle looks only at these `heads`, however many
+    jobs are pending.
     """
 
     def __init__(self) -> None:
@@ -118,5 +118,5 @@ class PendingJobs:
 
 
 def _cpus(shape: Shape) -> int:
-    size, count = shape
+    size, count, _ = shape
     return size.millicpus * count

@@ -7,6 +7,7 @@ from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.model import Allocation, Request, Turn
+from shoal.scheduler.spread import Spread
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +30,8 @@ class SchedulerNode:
         return self.spec.resources.minus(self.free)
 
 
-Shape = tuple[Resources, int]  # a worker's size, and how many must start at once
+# A worker's size, how many must start at once, and how they must be spread over nodes, if at all.
+Shape = tuple[Resources, int, Spread | None]
 Placement = dict[SchedulerNode, int]  # how many workers of one job go on each node
 
 
@@ -41,7 +43,7 @@ class SchedulerJob:
     turn: Turn
     at_least: int = 0  # how many more workers it needs at once
     at_most: int = 0  # how many more it could use; 0 unless it is pending
-    shape: Shape = (NOTHING, 0)
+    shape: Shape = (NOTHING, 0, None)
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict)
     deadline: float = math.inf  # when its longest run ends, once it runs
     lossless: bool = False  # it can be suspended without losing work
@@ -59,6 +61,10 @@ class SchedulerJob:
     def is_growing(self) -> bool:
         """Whether this is an elastic job that has its minimum, so further workers are optional."""
         return self.request.mode is Mode.ELASTIC and len(self.workers) >= self.request.min_workers
+
+    @property
+    def spread(self) -> Spread | None:
+        return self.shape[2]
 
     @property
     def need(self) -> Resources:

@@ -102,7 +102,8 @@ class SchedulerState:
         if job.at_most:
             home.dequeue(job)
         job.at_least, job.at_most = at_least, at_most
-        job.shape = job.request.resources, at_least
+        request = job.request
+        job.shape = request.resources, at_least, request.spread if request.nodes else None
         if at_most:
             home.enqueue(job)
         else:
