@@ -120,6 +120,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         self._check_command()
         self._check_workers()
+        self._check_nodes()
         self._check_stopping()
         if self.resources.millicpus < 1:
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
@@ -187,6 +188,22 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument(
                 f"-n {low}:{high} is a range, which only --mode elastic takes. "
                 f"Give one number, or drop --mode {self.mode}."
+            )
+
+    def _check_nodes(self) -> None:
+        if self.nodes is None:
+            return
+        if self.mode is not Mode.GANG:
+            raise InvalidArgument(
+                f"--nodes spreads a gang, and this job is {self.mode}. Drop --nodes, or give -n "
+                "one number and no --mode."
+            )
+        if self.nodes < 1:
+            raise InvalidArgument(f"--nodes must be 1 or more, not {self.nodes}.")
+        if self.nodes > self.max_workers:
+            raise InvalidArgument(
+                f"--nodes {self.nodes} needs a worker for each node, and -n is {self.max_workers}. "
+                "-n counts all of the job's workers: raise it, or leave it out for one on each."
             )
 
 

@@ -94,11 +94,11 @@ JOB_OPTIONS = (
     JobOption(
         "workers",
         str,
-        1,
+        None,
         "N|MIN:MAX",
         "Workers. A range is elastic.",
         short_flag="-n",
-        parse=_parse_workers,
+        parse=lambda workers: _parse_workers(1 if workers is None else workers),
     ),
     JobOption(
         "mode", str, None, "MODE", "gang (default), elastic or independent.", parse=_parse_mode

@@ -27,6 +27,8 @@ def describe_job(command: Sequence[str | os.PathLike[str]], **options: Any) -> J
         raise InvalidArgument(f"give the command as a list, as in ['sh', '-c', {command!r}].")
     values = parse_options(options)
     min_workers, max_workers, is_range = values.pop("workers")
+    if values["nodes"] and options.get("workers") in (None, 1):  # the flag's default, or Python's
+        min_workers = max_workers = max(1, values["nodes"])
     values["mode"] = values["mode"] or (Mode.ELASTIC if is_range else Mode.GANG)
     if values["max_restarts"] is None:
         values["max_restarts"] = ELASTIC_RESTARTS if values["mode"] is Mode.ELASTIC else 0
