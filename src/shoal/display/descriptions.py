@@ -48,6 +48,7 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "label": job.node_label,
         "command": job.command and shlex.join(job.command),
         "workers": f"{worker_counts(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
+        "nodes": job.nodes and f"{job.nodes}, with the workers spread evenly",
         "time limit": job.time_limit and format_duration(job.time_limit) + renewal,
         "grace": job.grace is not None and format_duration(job.grace),
         "notice": job.notice_signal and f"also as {_signal_name(job.notice_signal)}",

@@ -141,6 +141,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     on_time_limit: OnTimeLimit = OnTimeLimit.FAIL
     grace: float | None = None  # its own, as far as its queue allows; None for the cluster's
     notice_signal: int | None = None
+    nodes: int | None = None  # that its workers must be spread evenly over
     resume: str | None = None  # the job from whose checkpoints it started
 
 

@@ -25,6 +25,7 @@ def status_of(visible: Visibility, scheduler: Scheduler, delay: str = "") -> Job
         min_workers=spec.min_workers,
         max_workers=spec.max_workers,
         per_worker=Amount.of(spec.resources),
+        nodes=request.nodes,
         node_label=request.label,
         priority=request.priority,
         time_limit=request.time_limit,
