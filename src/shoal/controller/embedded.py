@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
 from typing import IO, Any, TypeVar
 
+from msgspec.structs import replace
+
 from shoal.controller.api.access import local_admin
 from shoal.controller.core import Controller, run_controller
 from shoal.controller.temporary_home import TemporaryHome
@@ -29,6 +31,7 @@ from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import Why
 from shoal.scheduler import Policy, Scheduler
 from shoal.scheduler.policy import Queue, Share
+from shoal.scheduler.spread import Spread
 from shoal.util.limits import explain_limit
 from shoal.util.open_files import raise_open_files_limit
 
@@ -42,6 +45,7 @@ _SETTINGS = Settings(grace=5.0, keeps_ended_jobs=False)
 _QUEUE = Queue(path="default", shares={"": Share(percent=100)}, max_grace=math.inf)
 _POLICY = Policy(root=Queue(path="", children=(_QUEUE,)))
 _RESTORE_INTERVAL = 0.2
+_MAX_NODES = 64
 _FEWEST_OPEN_FILES = 16
 _ULIMITS = (errno.EMFILE, errno.EFBIG)
 
@@ -50,6 +54,22 @@ def node_for(spec: JobSpec) -> NodeSpec:
     """Return a local node that is large enough for all of the job's workers."""
     resources = spec.resources.times(spec.max_workers)
     return NodeSpec(name="local", resources=resources, label=spec.node_label or "")
+
+
+def nodes_for(spec: JobSpec) -> list[NodeSpec]:
+    """Return the local nodes for a job: one, or as many as it is to be spread over."""
+    node = node_for(spec)
+    if spec.nodes is None or spec.nodes == 1:
+        return [node]
+    if spec.nodes > _MAX_NODES:
+        raise InvalidArgument(
+            f"without a cluster every node is a process of this machine, so --nodes may be at most "
+            f"{_MAX_NODES}. Ask for fewer, or submit the job to a cluster."
+        )
+    return [
+        replace(node, name=f"{node.name}-{index}", resources=spec.resources.times(count))
+        for index, count in enumerate(Spread.of(spec.max_workers, spec.nodes).counts)
+    ]
 
 
 class EmbeddedController:

@@ -98,13 +98,15 @@ def _shared_controller() -> Iterator[Jobs]:
 
 @contextmanager
 def _embedded_controller(spec: JobSpec) -> Iterator[Jobs]:
-    """Run a controller inside this process, with one local node that is sized for `spec`."""
-    from shoal.controller.embedded import embed, node_for
+    """Run a controller inside this process, with local nodes that are sized for `spec`."""
+    from shoal.controller.embedded import embed, nodes_for
     from shoal.engines.machine import check_gpus
 
-    node = node_for(spec)
+    nodes = nodes_for(spec)
     check_gpus(spec, warn=say)
-    with embed([node]) as jobs:
+    if len(nodes) > 1:
+        say(f"no cluster is running, so the {len(nodes)} nodes are all on this machine.")
+    with embed(nodes) as jobs:
         yield jobs
 
 
