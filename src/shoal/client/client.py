@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 from shoal.client.connection import ApiConnection
@@ -133,11 +134,29 @@ class Client:
         *,
         tail: int | None = None,
         follow: bool = False,
+        on_attempt: Callable[[Event], None] | None = None,
     ) -> Iterator[bytes]:
-        """Yield a job's output as exact bytes, in chunks; with `follow`, until the job ends."""
+        """Yield a job's output as exact bytes, in chunks; with `follow`, until the job ends.
+
+        For a worker that has started more than once, `on_attempt` is called with each attempt's
+        `worker_started` event, ahead of that attempt's output.
+        """
         if tail is not None and tail < 0:
             raise InvalidArgument(f"--tail must be 0 lines or more, not {tail}.")
-        return read_logs(self._jobs, str(job), worker, tail, follow)
+        return read_logs(self._jobs, str(job), worker, tail, follow, on_attempt)
+
+    def fetch(
+        self,
+        job: str | int,
+        path: str | os.PathLike[str],
+        destination: str | os.PathLike[str] | None = None,
+        *,
+        node: str | None = None,
+    ) -> Path:
+        """Copy a file or folder from a shipped job's folder, and return the copy's path."""
+        from shoal.client.fetch import fetch  # most commands have no use for it
+
+        return fetch(self._connection, str(job), os.fspath(path), destination, node)
 
     def jobs(
         self,

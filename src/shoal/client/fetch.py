@@ -82,11 +82,15 @@ class _Copier:
 
     def read(self, parts: tuple[str, ...], offset: int = 0, after: str = "") -> FilePart:
         asked = FileRequest(path="/".join(parts) or ".", offset=offset, after=after, node=self.node)
-        part: FilePart = self._call("POST", self._route, FilePart, body=asked, retry=self._has_begun)
+        part: FilePart = self._call(
+            "POST", self._route, FilePart, body=asked, retry=self._has_begun
+        )
         self._has_begun = True
         return part
 
-    def copy_folder(self, parts: tuple[str, ...], first: FilePart, target: Path, depth: int) -> None:
+    def copy_folder(
+        self, parts: tuple[str, ...], first: FilePart, target: Path, depth: int
+    ) -> None:
         if depth > MAX_DEPTH:
             raise InvalidArgument(f"fetch takes folders up to {MAX_DEPTH} deep. Name a deeper one.")
         if depth and target.is_symlink():

@@ -1,7 +1,7 @@
 """Assembly of the controller's parts, and the TCP server for node agents and workers."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from shoal.controller.api.jobs import JobService
@@ -18,7 +18,7 @@ from shoal.controller.storage.committer import Committer
 from shoal.controller.storage.store import Store
 from shoal.engines import Engine
 from shoal.errors import Unavailable
-from shoal.lifecycle import Cluster
+from shoal.lifecycle import Cluster, Effects
 from shoal.protocol.handshake import Contact
 from shoal.protocol.home import Home
 from shoal.protocol.streams import MessageStream
@@ -89,15 +89,22 @@ async def _maintain(home: Home, committer: Committer) -> None:
 
 @asynccontextmanager
 async def run_controller(
-    home: Home, cluster: Cluster, engine: Engine, *, durable: bool
+    home: Home,
+    cluster: Cluster,
+    engine: Engine,
+    *,
+    durable: bool,
+    listeners: Sequence[Callable[[Effects], None]] = (),
 ) -> AsyncIterator[Controller]:
     """Run a controller on the state stored in `home`, for as long as the block lasts.
 
-    `engine` starts the node agents. Unless `durable`, writes are not synced to disk.
+    `engine` starts the node agents. Unless `durable`, writes are not synced to disk. `listeners`
+    hear of every commit, from before the first agent connects.
     """
     async with AsyncExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
+        controller.committer.listeners += listeners
         if durable:
             store.erase_old_environments()
         cleanup.callback(asyncio.create_task(_maintain(home, controller.committer)).cancel)

@@ -14,6 +14,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from shoal.config import Config
+from shoal.controller.api.notifier import Notifier
 from shoal.controller.core import run_controller
 from shoal.controller.service import Service
 from shoal.controller.web.app import make_app
@@ -65,9 +66,13 @@ async def serve(
         settings = Settings(allocates_externally=engine.allocator is not None)
         cluster = Cluster(Scheduler(may_grow=autoscaling), settings)
         cluster.configure(config.policy)
-        running = run_controller(home, cluster, engine, durable=True)
+        notifier = Notifier(config.notify)
+        running = run_controller(
+            home, cluster, engine, durable=True, listeners=[notifier.note_endings]
+        )
         controller = await cleanup.enter_async_context(running)
-        service = Service(home, controller, config_file, config, engine.set_nodes)
+        service = Service(home, controller, config_file, config, engine.set_nodes, notifier)
+        cleanup.callback(asyncio.create_task(notifier.run(service.whole_status)).cancel)
         cleanup.callback(asyncio.create_task(service.retention.enforce()).cancel)
         # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal.config import Config, load_config
-from shoal.controller.api.access import Tokens
+from shoal.controller.api.access import Caller, Tokens
 from shoal.controller.api.metrics import Metrics
+from shoal.controller.api.notifier import Notifier
 from shoal.controller.api.retention import Retention
 from shoal.controller.core import Controller
 from shoal.controller.observed_preemptions import ObservedPreemptionLog
 from shoal.controller.storage import usage
 from shoal.controller.unix_time import convert_charge
 from shoal.errors import ConfigError
-from shoal.protocol.api import Usage
+from shoal.protocol.api import JobStatus, Usage
 from shoal.protocol.home import Home
 from shoal.records.nodes import NodeSpec
 from shoal.util import clock
@@ -34,6 +35,7 @@ class Service:
         config_file: Path | None,
         config: Config,
         set_nodes: Callable[[Sequence[NodeSpec]], None],
+        notifier: Notifier,
     ) -> None:
         self.committer = controller.committer
         self.jobs = controller.jobs
@@ -45,9 +47,15 @@ class Service:
             self.committer.store, controller.agents, self.jobs.bundles, self.jobs.checkpoints
         )
         self._observed_preemptions = ObservedPreemptionLog(self.committer)
+        self.agents = controller.agents
+        self._notifier = notifier
         self._config_file = config_file
         self._set_nodes = set_nodes
         self._apply_config(config)
+
+    async def whole_status(self, job: str) -> JobStatus:
+        """Return a job's status as an admin sees it."""
+        return await self.jobs.status(Caller("shoal", is_admin=True), job)
 
     def usage(self, since: float, until: float) -> list[Usage]:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
@@ -83,5 +91,6 @@ class Service:
 
     def _apply_config(self, config: Config) -> None:
         self._config = config
+        self._notifier.settings = config.notify
         self.retention.keep_for(config.keep_jobs)
         self.tokens.groups, self.tokens.admins = config.groups, config.admins

@@ -9,11 +9,13 @@ from pathlib import Path
 from shoal.backoff import ExponentialBackoff
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.node.logs import read_extent
+from shoal.node.shipped_files import read_shipped
 from shoal.node.workers import Workers
 from shoal.protocol import messages
 from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.protocol.handshake import Contact, Rejected, unless_refused
 from shoal.protocol.streams import MessageStream
+from shoal.records.job_files import FileInfo
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +86,11 @@ class NodeAgent:
     async def _serve_connection(self, controller: MessageStream) -> None:
         self._controller, self._idle_timeout = controller, _IDLE_TIMEOUT
         running, last_job = self._workers.running, self._files.last_job()
-        self._send(messages.Inventory(os.getpid(), running, last_job, takes_signals=True))
+        self._send(
+            messages.Inventory(
+                os.getpid(), running, last_job, takes_signals=True, handles_files=True
+            )
+        )
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             while True:
@@ -113,6 +119,8 @@ class NodeAgent:
                 self._workers.send_signal(message)
             case messages.ReadLogs():
                 self._read_logs(message)
+            case messages.ReadFile():
+                self._read_file(message)
             case messages.DeleteJobFiles(last, kept):
                 spared = {*kept, *(int(worker.job) for worker in self._workers.running)}
                 loop = asyncio.get_running_loop()
@@ -128,6 +136,18 @@ class NodeAgent:
         ]
         extents = [extent for extent, _ in found]
         self._send(messages.LogData(request.request, extents), b"".join(data for _, data in found))
+
+    def _read_file(self, request: messages.ReadFile) -> None:
+        controller = self._controller
+
+        def reply(read: asyncio.Future[tuple[FileInfo, bytes]]) -> None:
+            if self._controller is controller:  # the next one numbers its requests anew
+                info, data = read.result()
+                self._send(messages.FileData(request.request, info), data)
+
+        # In a thread, since listing a huge folder would hold up the heartbeats.
+        loop, folder = asyncio.get_running_loop(), self._files.shipped(request.job)
+        loop.run_in_executor(None, read_shipped, folder, request.asked).add_done_callback(reply)
 
     def _send(self, message: messages.Message, payload: bytes = b"") -> None:
         # Nothing is queued for an absent controller: it asks again for all that it missed.

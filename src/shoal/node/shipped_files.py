@@ -50,7 +50,9 @@ def _read(descriptor: int, request: FileRequest) -> tuple[FileInfo, bytes]:
         with os.scandir(descriptor) as entries:
             later = (entry.name for entry in entries if entry.name > request.after)
             names = heapq.nsmallest(NAMES_PER_PAGE, later)
-        return FileInfo(kind="folder", names=names, has_more_names=len(names) == NAMES_PER_PAGE), b""
+        return FileInfo(
+            kind="folder", names=names, has_more_names=len(names) == NAMES_PER_PAGE
+        ), b""
     before = os.fstat(descriptor)
     data = os.pread(descriptor, FILE_CHUNK_BYTES, request.offset)
     info = FileInfo(

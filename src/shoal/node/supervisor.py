@@ -17,6 +17,7 @@ from shoal.errors import PeerLost, ShoalError
 from shoal.node import bundles, freezes, limits, memory, processes, signalling
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
+from shoal.node.output_file import OutputFile
 from shoal.node.worker_variables import final_variables
 from shoal.protocol.blocking import Channel
 from shoal.protocol.codec import encode
@@ -94,6 +95,7 @@ class _Supervisor:
         self._agent, self._launch, self._files = agent, launch, files
         self._signals = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
         self._log = LogWriter(files, launch.worker)
+        self._output_file = OutputFile(launch, self._log) if launch.output else None
         # Pipes, because a script's `> /dev/stderr` would truncate a file.
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pipes = [stdout, stderr]
@@ -142,6 +144,8 @@ class _Supervisor:
                 for _ in range(_LAST_READS):
                     if not self._copy_output(descriptor):
                         break
+        if self._output_file is not None:
+            self._output_file.close()
         self._log.restore()
         return self._ending(self.process.returncode)
 
@@ -189,6 +193,8 @@ class _Supervisor:
         data = os.read(descriptor, _READ_BYTES)
         if data:
             self._log.write(data, self._is_stderr[descriptor])
+            if self._output_file is not None:
+                self._output_file.write(data)
         else:
             self._poll.unregister(descriptor)
             del self._is_stderr[descriptor]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.notice import Caller, Notice
@@ -62,6 +63,7 @@ class Inventory(Message, frozen=True, tag="Inventory"):
     running: list[WorkerId]
     last_job: int  # the highest job number of which it has logs
     takes_signals: bool = False  # an agent of 0.1.0 would hang up on a `Signal`
+    handles_files: bool = False  # it knows `ReadFile`, and `output` in a `Launch`
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
@@ -117,6 +119,13 @@ class LogData(Message, frozen=True, tag="LogData"):
     extents: list[LogExtent]
 
 
+class FileData(Message, frozen=True, tag="FileData"):
+    """An agent's reply to a `ReadFile`. A file's bytes are the payload."""
+
+    request: int
+    info: FileInfo
+
+
 # Controller to agent
 
 
@@ -132,6 +141,8 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     environment: dict[str, str]
     gpus: tuple[int | str, ...] = ()
     is_shipped: bool = False  # it runs in the directory sent with --ship
+    output: str = ""  # the file that also gets its output, relative to its directory
+    is_output_shared: bool = False  # other workers write that file too
     memory_limit: int = 0
     pick_port: bool = False
     umask: int | None = None  # None leaves the node's own
@@ -169,6 +180,14 @@ class ReadLogs(Message, frozen=True, tag="ReadLogs"):
 
     request: int
     positions: list[LogPosition]
+
+
+class ReadFile(Message, frozen=True, tag="ReadFile"):
+    """A request to an agent for a part of a shipped job's folder. The reply repeats `request`."""
+
+    request: int
+    job: str
+    asked: FileRequest
 
 
 class DeleteJobFiles(Message, frozen=True, tag="Forget"):
@@ -309,6 +328,7 @@ AnyMessage = (
     | Launch | Adopt | Stop | Signal | ReadLogs | DeleteJobFiles | ExitWhenIdle
     | Subscribe | PresenceReport | ProgressReport | WorkerHeartbeat | Hung | Fatal
     | PutCheckpoint | GetCheckpoint | GetBundle | FileChunk
+    | ReadFile | FileData
     | CallerReport | NoticeUpdate
     | ViewUpdate | Download | Accepted | Failed
 )  # fmt: skip

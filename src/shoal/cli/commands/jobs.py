@@ -1,6 +1,5 @@
 """The subcommands that submit, inspect and cancel jobs on a shared cluster."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -10,9 +9,8 @@ from shoal.cli import views
 from shoal.cli.common import JOB, JSON, SHIP, connect, print_json
 from shoal.cli.follow import exit_code, failure_message
 from shoal.cli.job_flags import job_command
-from shoal.cli.parsing import INTEGER, argument, command, flag, switch
+from shoal.cli.parsing import argument, command, flag, switch
 from shoal.cli.terminal import say
-from shoal.display.line_prefix import repeat_prefixes
 from shoal.protocol.api import PAGE_SIZE
 from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
@@ -80,22 +78,6 @@ def events(job: str, as_json: bool) -> None:
             print_json(event)
     else:
         views.print_events(found)
-
-
-@command()
-@JOB
-@flag("--worker", "W", "Only this worker, no prefix.", type=INTEGER)
-@flag("--tail", "N", "Only each worker's last lines.", type=INTEGER)
-@switch("--follow -f", "Continue until the job ends.")
-def logs(job: str, worker: int | None, tail: int | None, follow: bool) -> None:
-    """Print what a job's workers wrote to stdout and stderr."""
-    client = connect()
-    chunks = client.stream_logs(job, worker, tail=tail, follow=follow)
-    if sys.stdout.isatty() and worker is None and client.status(job).max_workers > 1:
-        chunks = repeat_prefixes(chunks)
-    for data in chunks:
-        sys.stdout.buffer.write(data)
-        sys.stdout.buffer.flush()
 
 
 @command()

@@ -184,6 +184,10 @@ class JobService:
                     return news
                 await _wait(changed, min(left, pause.next_delay()) if logs else left)
 
+    def visible(self, caller: Caller, job_id: str) -> Visibility:
+        """Return a job, with what the caller may read of it."""
+        return self._visible(caller, self._job(job_id))
+
     def close(self) -> None:
         """End all long polls at shutdown. Each returns the job's current state."""
         self._is_closing = True

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from shoal.controller.api.access import Caller
 from shoal.errors import Forbidden
 from shoal.lifecycle import Job
+from shoal.records.job_names import default_name, programs_of
 from shoal.records.jobs import Event, Failure
 from shoal.scheduler import Scheduler
 
@@ -122,13 +123,11 @@ class Visibility:
             raise Forbidden(f"job {job} is {owner}'s, and only they or an admin may {action}.")
 
     def name(self) -> str:
-        """Return the name that the job was given, or else that of its program."""
+        """Return the name that the job was given, or else that of its script or program."""
         spec = self.job.spec
         if spec.name:
             return spec.name
-        first_word = spec.command[0]
-        is_shown = self.is_full or _is_ordinary_program(first_word)
-        return os.path.basename(first_word) if is_shown else _HIDDEN_NAME
+        return default_name(spec.command) if self.is_full else public_name(spec.command)
 
     def command(self) -> tuple[str, ...] | None:
         return self.job.spec.command if self.is_full else None
@@ -146,6 +145,15 @@ class Visibility:
         if self.is_full or not event.reason:
             return event
         return replace(event, reason=public_reason(event.reason))
+
+
+def public_name(command: tuple[str, ...]) -> str:
+    """Return the name of the innermost of a command's programs that can be nothing but a name."""
+    first, *launched = programs_of(command)
+    for program in reversed(launched):
+        if program.is_plain_script or _is_ordinary_program(program.word):
+            return program.name
+    return first.name if _is_ordinary_program(first.word) else _HIDDEN_NAME
 
 
 def public_reason(reason: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections.abc import Callable
 
 from shoal.controller.sessions.launch import launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
@@ -12,11 +13,15 @@ from shoal.protocol import handshake, messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
 from shoal.protocol.streams import MessageStream
+from shoal.records.job_files import FileInfo, FileRequest
+from shoal.records.jobs import Exit
 from shoal.util import clock
 
 MISSED_HEARTBEATS = 8
 
-_PendingReads = dict[int, asyncio.Future[list[Output] | None]]
+_Reply = tuple[messages.Message, bytes]
+_PendingReads = dict[int, asyncio.Future[_Reply | None]]
+_TOO_OLD = "the agent of node {} is of an earlier release. Restart the cluster once it is idle"
 
 
 class AgentSessions:
@@ -77,7 +82,25 @@ class AgentSessions:
                     self._mark_lost(node, f"nothing was heard from it for {silence:g}s")
 
     async def read_logs(self, name: str, positions: list[messages.LogPosition]) -> list[Output]:
-        """Read workers' logs from node `name`, starting at the given positions.
+        """Read workers' logs from node `name`, starting at the given positions."""
+        reply, data = await self._read(name, "logs", lambda _, n: messages.ReadLogs(n, positions))
+        return split_output(expect(reply, messages.LogData).extents, data)
+
+    async def read_file(self, name: str, job: str, asked: FileRequest) -> tuple[FileInfo, bytes]:
+        """Read a part of a file or folder of a shipped job from node `name`."""
+
+        def request(node: TrackedNode, number: int) -> messages.Message:
+            if not node.handles_files:
+                raise Unavailable(f"nothing was fetched: {_TOO_OLD.format(name)}.")
+            return messages.ReadFile(number, job, asked)
+
+        reply, data = await self._read(name, "files", request)
+        return expect(reply, messages.FileData).info, data
+
+    async def _read(
+        self, name: str, what: str, request: Callable[[TrackedNode, int], messages.Message]
+    ) -> _Reply:
+        """Send node `name` a numbered request, and return its reply.
 
         Waits if the node's agent has yet to connect. Raises Unavailable if the node is lost.
         """
@@ -85,12 +108,13 @@ class AgentSessions:
             await node.settled.wait()
             if node.agent is None:
                 break
-            request = next(self._requests)
-            answer = self._reads[node.agent][request] = asyncio.Future[list[Output] | None]()
-            node.agent.send(messages.ReadLogs(request, positions))
-            if (outputs := await answer) is not None:
-                return outputs
-        raise Unavailable(f"node {name} is lost, and its logs with it until it returns")
+            number = next(self._requests)
+            message = request(node, number)
+            answer = self._reads[node.agent][number] = asyncio.Future[_Reply | None]()
+            node.agent.send(message)
+            if (reply := await answer) is not None:
+                return reply
+        raise Unavailable(f"node {name} is lost, and its {what} with it until it returns")
 
     def require_signals(self, name: str) -> None:
         """Raise Unavailable unless the agent of node `name` can be sent a signal for a worker."""
@@ -153,15 +177,19 @@ class AgentSessions:
                 job = self._cluster.jobs.get(worker.job)
                 is_alone = job is not None and job.spec.max_workers == 1
                 self._committer.changed(is_urgent=ending is not None or not is_alone)
-            case messages.LogData(request, extents):
+            case messages.LogData(request) | messages.FileData(request):
                 answer = reads.pop(request, None)
                 if answer is not None and not answer.done():
-                    answer.set_result(split_output(extents, payload))
+                    answer.set_result((message, payload))
 
     def _mark_lost(self, node: TrackedNode, why: str) -> None:
         if node.agent is not None:
             node.agent.abort()
         self._node_tracker.mark_lost(node, why)
+
+    def _lacks_output_files(self, node: TrackedNode, job_id: str) -> bool:
+        job = None if node.handles_files else self._cluster.jobs.get(job_id)
+        return job is not None and job.spec.output is not None
 
     def _send_commands(self, effects: Effects) -> None:
         """Send a commit's commands to the agents.
@@ -175,6 +203,10 @@ class AgentSessions:
             if node is None or node.agent is None:
                 continue
             match action:
+                case StartWorker(_, worker) if self._lacks_output_files(node, worker.job):
+                    reason = f"could not start: for --output, {_TOO_OLD.format(action.node)}"
+                    refusal = Exit(never_started=True, reason=reason)
+                    self._handle_message(messages.WorkerReport(worker, exit=refusal), b"", {})
                 case StartWorker(_, worker) if found := self._cluster.find(worker):
                     node.agent.send(launch_message(*found, self._node_tracker.specs, self._secret))
                 case AdoptWorker(_, worker):

@@ -7,6 +7,9 @@ from shoal.lifecycle import Job, Worker
 from shoal.protocol import environment, inheritance
 from shoal.protocol.handshake import job_secret
 from shoal.protocol.messages import Launch
+from shoal.records import output_pattern
+from shoal.records.arrays import base_id, element_id, index_of
+from shoal.records.job_names import default_name
 from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
 
@@ -45,6 +48,7 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
     identity[environment.GPUS] = ",".join(map(str, range(first, first + len(worker.gpus))))
     declared = dict(node.variables)
     variables = inheritance.layered(defaults, spec.environment, spec.explicit_variables, declared)
+    output, is_output_shared = _output_file(job, worker) if spec.output else ("", False)
     return Launch(
         worker=job.id_of(worker),
         command=spec.command,
@@ -55,9 +59,28 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         gpus=tuple(gpu for other in local_workers for gpu in other.gpus),
         gpus_are_named=bool(node.gpu_names),
         is_shipped=spec.bundle is not None,
+        output=output,
+        is_output_shared=is_output_shared,
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,
     )
+
+
+def _output_file(job: Job, worker: Worker) -> tuple[str, bool]:
+    """Return the path of a worker's `--output` file, and whether its peers have the same one."""
+    spec, index = job.spec, index_of(job.id)
+    name = spec.name or default_name(spec.command)
+
+    def path(job_id: str, slot: int) -> str:
+        fields = {"job": job_id, "index": str(index_of(job_id) or 0), "worker": str(slot)}
+        return output_pattern.expand(spec.output or "", name=name, **fields)
+
+    own = path(job.id, worker.slot)
+    with_workers = spec.max_workers > 1 and own == path(job.id, worker.slot + 1)
+    with_elements = index is not None and own == path(
+        element_id(base_id(job.id), index + 1), worker.slot
+    )
+    return own, with_workers or with_elements
 
 
 def _torchrun_variables(

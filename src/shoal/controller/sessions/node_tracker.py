@@ -35,6 +35,7 @@ class TrackedNode:
     agent: MessageStream | None = None
     pid: int | None = None
     takes_signals: bool = False
+    handles_files: bool = False
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
     missed_heartbeats: int = 0
@@ -111,6 +112,7 @@ class NodeTracker:
         """Record that a node's agent has connected, and which workers it is running."""
         node.agent, node.pid, node.lost, node.missed_heartbeats = agent, inventory.pid, False, 0
         node.takes_signals = inventory.takes_signals
+        node.handles_files = inventory.handles_files
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 

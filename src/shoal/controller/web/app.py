@@ -8,7 +8,7 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from shoal.controller.service import Service
-from shoal.controller.web import cluster_routes, job_routes, monitoring, openapi
+from shoal.controller.web import cluster_routes, file_routes, job_routes, monitoring, openapi
 from shoal.controller.web.dashboard import authentication, routes
 from shoal.controller.web.dependencies import json_response
 from shoal.controller.web.public_url import PublicUrl, StripPrefix
@@ -27,6 +27,7 @@ def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
     app.add_middleware(StripPrefix, prefix=app.state.public.prefix)
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
+    app.include_router(file_routes.router, prefix=PREFIX)
     app.include_router(monitoring.router)
     for router in (routes.router, authentication.router, openapi.router):
         app.include_router(router, include_in_schema=False)

@@ -15,6 +15,7 @@ from msgspec.json import schema_components
 from shoal.controller.web.dashboard.authentication import page
 from shoal.controller.web.dependencies import json_response
 from shoal.protocol import api
+from shoal.records.job_files import FileRequest
 from shoal.records.jobs import Event, JobSpec
 from shoal.records.scheduling import Why
 
@@ -23,11 +24,17 @@ _INTRODUCTION = (
     "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields. "
     f"While the controller cannot write its database, a `{api.WARNING_HEADER}` header says so."
 )
-_REQUEST_TYPES: dict[str, Any] = {"upload": bytes, "submit": JobSpec, "watch": api.Watch}
+_REQUEST_TYPES: dict[str, Any] = {
+    "upload": bytes,
+    "fetch": FileRequest,
+    "submit": JobSpec,
+    "watch": api.Watch,
+}
 # A route that is not listed returns null.
 _RESPONSE_TYPES: dict[str, Any] = {
     **dict.fromkeys(["upload", "submit", "add_token"], str),
     "watch": bytes,
+    "fetch": bytes,
     "metrics": "text",
     "jobs": list[api.JobStatus],
     "status": api.JobStatus,
