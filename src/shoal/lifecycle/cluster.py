@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal.lifecycle import eviction, generations, jobs, losses, workers
+from shoal.lifecycle.arrays import Arrays
 from shoal.lifecycle.control import Control
 from shoal.lifecycle.dependencies import Dependencies
 from shoal.lifecycle.effects import (
@@ -18,7 +19,7 @@ from shoal.lifecycle.effects import (
     Transition,
 )
 from shoal.lifecycle.job_table import JobTable
-from shoal.lifecycle.state import AfterTeardown, Job
+from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
 from shoal.records.dependencies import dependencies_of
 from shoal.records.jobs import Exit, JobSpec, WorkerId, WorkerState
@@ -42,6 +43,7 @@ class Cluster:
         self._transition = Transition(scheduler, settings)
         self._table = JobTable(self._transition)
         self.jobs, self.find = self._table.jobs, self._table.find
+        self.arrays = Arrays(self._table, self._transition)
         self.from_workers = WorkerMessages(self._table)
         self.meters = self._transition.meters  # restore its readings before the jobs
         self.meters.configure(scheduler.policy)
@@ -102,6 +104,8 @@ class Cluster:
         transition = self._table.at(now)
         request = transition.scheduler.admit(str(order), order, user, spec, groups)
         job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
+        job.array = None if spec.array is None else ArrayState()
+        job.had_variables = bool(spec.explicit_variables)
         self.restore(job)
         transition.record(job, "job_submitted")
         return job
@@ -110,6 +114,8 @@ class Cluster:
         """Add a job that was read from the database. Call `set_node` for its nodes first."""
         self.scheduler.add_job(job.request, job.turn)
         self.jobs[job.id] = self._transition.unsettled[job.id] = job
+        if job.spec.array is not None:
+            self.arrays.add(job)
         for worker in job.holding.values():
             assert worker.allocation is not None
             self.scheduler.restore(worker.allocation)
@@ -117,6 +123,9 @@ class Cluster:
         self._dependencies.add(job)
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
+        self.arrays.make(now, job_id)
+        for element in self.arrays.elements(job_id):
+            self.cancel(now, element.id, reason, grace)
         if job := self.jobs.get(job_id):
             order = workers.StopOrder(
                 WorkerState.STOPPED, reason, grace=grace, gently=True, interrupts_training=True
@@ -135,6 +144,9 @@ class Cluster:
         """Send a signal to the workers that have a process. Later ones do not get it."""
         transition, job = self._table.at(now), self.jobs[job_id]
         transition.record(job, "job_signalled", reason)
+        for element in self.arrays.elements(job_id):
+            if element.holding:
+                self.send_signal(now, element.id, number, reason)
         transition.effects.actions += [
             SignalWorker(worker.node, job.id_of(worker), number)
             for worker in job.holding.values()
@@ -245,13 +257,22 @@ class Cluster:
                 jobs.grant(self._transition, self.jobs[job_id], its_allocations)
             self._settle()
 
+    def _settle_one(self, job: Job) -> float:
+        if job.array is not None:
+            self.arrays.settle(job)
+            return math.inf
+        due = jobs.settle(self._transition, job)
+        if job.spec.array is not None:
+            self.arrays.element_changed(job)
+        return due
+
     def _settle(self) -> None:
         """Apply the due transitions of every changed job, and set each one's next timer."""
         transition = self._transition
         while transition.unsettled:
             unsettled, transition.unsettled = transition.unsettled, {}
             for job in unsettled.values():
-                due = jobs.settle(transition, job)
+                due = self._settle_one(job)
                 if due == math.inf:
                     self._due.pop(job.id, None)
                 elif due != self._due.get(job.id):

@@ -179,6 +179,20 @@ class Teardown(Struct, frozen=True):
     for_job: str | None = field(name="for_job", default=None)
 
 
+class ArrayState(Struct, kw_only=True, omit_defaults=True):
+    """How far an array has got in making its elements, and how those have ended.
+
+    A position is an index's place among the array's indices.
+    """
+
+    next: int = field(name="next", default=0)  # every element before this position has been made
+    early: set[int] = field(name="early", default_factory=set)  # the later positions that have
+    ended: dict[JobState, int] = field(name="ended", default_factory=dict)
+    first_failed: str | None = field(name="first_failed", default=None)
+    # It has been cancelled, so the rest are never made.
+    is_dropped: bool = field(name="is_dropped", default=False)
+
+
 class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     """A submitted job: its specification, its state and its workers.
 
@@ -223,6 +237,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     awaits: tuple[Dependency, ...] = field(name="awaits", default=())  # those not yet met
     # What `shoal update` has changed in `spec`, which is stored only as it was submitted.
     changes: Changes | None = field(name="changes", default=None)
+    array: ArrayState | None = field(name="array", default=None)  # None for its elements too
+    # It was given `--env`, which its spec forgets when it ends.
+    had_variables: bool = field(name="had_variables", default=False)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
@@ -248,6 +265,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         """Whether the job may ask for resources. If not, it reserves nothing and blocks nobody."""
         is_kept_back = self.is_held or self.awaits or self.is_throttled
         return not is_kept_back or self.state is not JobState.QUEUED
+
+    @property
+    def is_element(self) -> bool:
+        """Whether this is an element of an array, whose spec it shares."""
+        return self.spec.array is not None and self.array is None
 
     @property
     def needed(self) -> int:

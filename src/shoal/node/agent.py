@@ -15,6 +15,7 @@ from shoal.protocol import messages
 from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.protocol.handshake import Contact, Rejected, unless_refused
 from shoal.protocol.streams import MessageStream
+from shoal.records.arrays import base_id
 from shoal.records.job_files import FileInfo
 
 logger = logging.getLogger(__name__)
@@ -122,7 +123,7 @@ class NodeAgent:
             case messages.ReadFile():
                 self._read_file(message)
             case messages.DeleteJobFiles(last, kept):
-                spared = {*kept, *(int(worker.job) for worker in self._workers.running)}
+                spared = {*kept, *(int(base_id(w.job)) for w in self._workers.running)}
                 loop = asyncio.get_running_loop()
                 loop.run_in_executor(None, self._files.delete_jobs, last, spared)
             case messages.ExitWhenIdle():

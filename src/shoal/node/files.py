@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from shoal.protocol.codec import decode
 from shoal.protocol.messages import WorkerReport
+from shoal.records.arrays import JOB_ID, base_id
 from shoal.records.jobs import WorkerId
 
 
@@ -36,12 +37,12 @@ class NodeFiles:
         return self._jobs / job
 
     def last_job(self) -> int:
-        return max(self._job_numbers(), default=0)
+        return max(self._job_numbers().values(), default=0)
 
     def delete_jobs(self, last: int, kept: Container[int]) -> None:
-        for number in self._job_numbers():
+        for name, number in self._job_numbers().items():
             if number <= last and number not in kept:
-                shutil.rmtree(self.job(str(number)), ignore_errors=True)
+                shutil.rmtree(self.job(name), ignore_errors=True)
 
     def shipped(self, job: str) -> Path:
         """Return the directory into which a job's shipped code is unpacked on this node."""
@@ -78,9 +79,10 @@ class NodeFiles:
     def error_file(self, worker: WorkerId) -> Path:
         return self._of(worker, "error.json")
 
-    def _job_numbers(self) -> list[int]:
+    def _job_numbers(self) -> dict[str, int]:
+        """Return the number of the job, or of the array, that each folder belongs to."""
         names = os.listdir(self._jobs) if self._jobs.exists() else []
-        return [int(name) for name in names if name.isdecimal()]
+        return {name: int(base_id(name)) for name in names if JOB_ID.fullmatch(name)}
 
     def _of(self, worker: WorkerId, suffix: str) -> Path:
         return self._jobs / f"{worker.job}/{worker.slot}-{worker.attempt}.{suffix}"

@@ -105,6 +105,23 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     leaving: Leaving | None
 
 
+class ArrayStatus(Struct, frozen=True, kw_only=True):
+    """An array's `indices`, as `--array` gave them, and how many elements are in each state."""
+
+    indices: str
+    size: int
+    limit: int | None  # the most that run at once
+    counts: dict[JobState, int]
+
+
+class Element(Struct, frozen=True):
+    """One element of an array, in brief."""
+
+    id: str
+    index: int
+    state: JobState
+
+
 class JobStatus(Struct, frozen=True, kw_only=True):
     """The status of a job and its workers.
 
@@ -143,6 +160,25 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     notice_signal: int | None = None
     nodes: int | None = None  # that its workers must be spread evenly over
     resume: str | None = None  # the job from whose checkpoints it started
+    array: ArrayStatus | None = None  # set for an array, and not for its elements
+    elements: list[Element] | None = None  # an array's, except in a list of jobs
+    index: int | None = None  # an element's
+
+
+class Rerun(Struct, frozen=True, kw_only=True):
+    """A request to submit a job again, with what is not kept of it. The fields are `JobSpec`'s."""
+
+    failed: bool = False  # only an array's failed elements
+    environment: dict[str, str] = {}
+    explicit_variables: tuple[str, ...] = ()
+    bundle: str | None = None
+
+
+class Resubmitted(Struct, frozen=True):
+    """The id of a job that was submitted again, and what it lacks of the first."""
+
+    job: str
+    warnings: list[str]
 
 
 class JobFilter(Struct, frozen=True, kw_only=True):

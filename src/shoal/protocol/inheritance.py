@@ -28,6 +28,8 @@ Variables = Mapping[str, str]
 # Set by shoal in every worker, and in addition in every rank of a gang.
 _OF_SHOAL = (
     environment.JOB_ID,
+    environment.ARRAY_ID,
+    environment.ARRAY_INDEX,
     environment.NODE,
     environment.NODE_ADDRESS,
     environment.WORKER,

@@ -9,6 +9,7 @@ from enum import StrEnum
 from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
+from shoal.records.arrays import JOB_ID, parse_array
 from shoal.records.output_pattern import check_pattern
 from shoal.resources import Resources
 from shoal.util.units import format_duration, format_size
@@ -122,6 +123,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         self._check_workers()
         self._check_nodes()
         self._check_stopping()
+        self._check_array()
         if self.resources.millicpus < 1:
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
         if min(self.resources) < 0:
@@ -138,7 +140,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("a job's bundle must be the digest that its upload was given.")
         if self.umask is not None and not 0 <= self.umask <= 0o777:
             raise InvalidArgument(f"a job's umask is from 0 to 511 (octal 777), not {self.umask}.")
-        if self.resume is not None and not re.fullmatch("[1-9][0-9]{0,17}", self.resume):
+        if self.resume is not None and not JOB_ID.fullmatch(self.resume):
             raise InvalidArgument("--resume takes the id of a job, as in --resume 12.")
         if self.output is not None:
             check_pattern(self.output)
@@ -162,6 +164,13 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             )
         if not os.path.isabs(self.directory):
             raise InvalidArgument(f"the directory {self.directory!r} must be an absolute path.")
+
+    def _check_array(self) -> None:
+        if self.array is None:
+            return
+        parse_array(self.array)
+        if self.resume is not None:
+            raise InvalidArgument("--resume is for one job, so leave out --array.")
 
     def _check_stopping(self) -> None:
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:

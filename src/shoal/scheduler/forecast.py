@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shoal.records.jobs import Mode, OnTimeLimit
+from shoal.scheduler.model import Turn
 from shoal.scheduler.state.records import SchedulerJob, SchedulerWorker
 from shoal.scheduler.state.scheduler_state import SchedulerState
 
@@ -135,7 +136,7 @@ class _Run:
         self._starts: dict[str, _Start] = {}
         # Jobs for which preemption is freeing resources start whatever else happens.
         self._nominees = {job for job in state.jobs.values() if job.nomination}
-        self._limits: list[tuple[float, int, SchedulerJob]] = []  # by the time of their notice
+        self._limits: list[tuple[float, Turn, SchedulerJob]] = []  # by the time of their notice
         # The jobs that are being stopped whole, and how many workers each then asks for again.
         self._stopped: dict[SchedulerJob, int] = {}
         self._exits: list[tuple[float, int, SchedulerWorker]] = []
@@ -190,7 +191,7 @@ class _Run:
         """Queue the known ends of the running jobs, and check what else could change the order."""
         for job in self._state.jobs.values():
             if job.workers and job.deadline < math.inf:
-                heapq.heappush(self._limits, (self._notice_at(job), job.request.order, job))
+                heapq.heappush(self._limits, (self._notice_at(job), job.turn, job))
             if job.request.mode is Mode.ELASTIC and job.workers and not job.is_growing:
                 self._is_assured = False  # it is requeued unless it regains its minimum soon
         for worker in self._state.workers.values():
@@ -292,7 +293,7 @@ class _Run:
                 start.labels.add(state.nodes[allocation.node].spec.label)
                 if job.deadline == math.inf and (limit := job.request.longest_run) is not None:
                     self._scheduler.set_deadline(name, self._now + limit)
-                    heapq.heappush(self._limits, (self._notice_at(job), job.request.order, job))
+                    heapq.heappush(self._limits, (self._notice_at(job), job.turn, job))
             # An exit at any moment of a grace shifts all later limits, so only this start is timed.
             self._is_assured &= self._grace_end == -math.inf
         self._effort += self._cycle_effort()

@@ -3,12 +3,15 @@
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.unix_time import convert_status
 from shoal.lifecycle import Worker
-from shoal.protocol.api import Amount, JobStatus, Leaving, WorkerStatus
+from shoal.protocol.api import Amount, ArrayStatus, JobStatus, Leaving, WorkerStatus
+from shoal.records.arrays import index_of
 from shoal.scheduler import Scheduler
 from shoal.util import clock
 
 
-def status_of(visible: Visibility, scheduler: Scheduler, delay: str = "") -> JobStatus:
+def status_of(
+    visible: Visibility, scheduler: Scheduler, delay: str = "", array: ArrayStatus | None = None
+) -> JobStatus:
     """Return a job's status for a client. A `delay`, if there is one, is given as its reason."""
     job = visible.job
     spec, request = job.spec, job.request
@@ -33,6 +36,8 @@ def status_of(visible: Visibility, scheduler: Scheduler, delay: str = "") -> Job
         grace=None if request.grace is None else scheduler.grace_of(request, request.grace),
         notice_signal=spec.notice_signal,
         resume=spec.resume,
+        array=array,
+        index=index_of(job.id),
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         finished_at=job.finished_at,

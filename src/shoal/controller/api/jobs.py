@@ -1,7 +1,6 @@
 """The operations that clients can call on jobs: submit, cancel, list, query and watch."""
 
 import asyncio
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from shoal.backoff import ExponentialBackoff
+from shoal.controller.api import arrays
 from shoal.controller.api.access import Caller
 from shoal.controller.api.job_status import status_of
 from shoal.controller.api.visibility import Visibility
@@ -20,9 +20,11 @@ from shoal.controller.storage.checkpoints import CheckpointStore
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Forbidden, InvalidArgument, JobRejected, NotFound, Unavailable
 from shoal.lifecycle import Effects, Job
+from shoal.lifecycle.arrays import unmade_element
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
 from shoal.protocol.messages import LogPosition
+from shoal.records.arrays import JOB_ID, base_id, index_of
 from shoal.records.jobs import Event, Exit, JobSpec, JobState, WorkerId
 from shoal.records.scheduling import Why
 from shoal.util import clock
@@ -105,7 +107,8 @@ class JobService:
         visible.require_full("signal it")
         parse_signal(number)
         await self._committer.require_writable()
-        nodes = {worker.node for worker in visible.job.holding.values() if worker.has_process}
+        signalled = [visible.job, *self._cluster.arrays.elements(job_id)]
+        nodes = {w.node for job in signalled for w in job.holding.values() if w.has_process}
         if not nodes:
             raise InvalidArgument(
                 f"no signal was sent: job {job_id} is {visible.job.state}, and no worker runs."
@@ -126,13 +129,26 @@ class JobService:
             ):
                 changed.clear()
                 await _wait(changed, left)
-        return self._status(caller, job)
+        status = self._status(caller, job)
+        if job.array is None:
+            return status
+        return replace(status, elements=arrays.elements_in_brief(job, self._committer.store))
+
+    def elements(self, caller: Caller, job_id: str, skip: int, limit: int) -> list[JobStatus]:
+        """Return up to `limit` of an array's elements, after the first `skip`."""
+        if (job := self._job(job_id)).array is None:
+            raise InvalidArgument(f"job {job_id} is not an array, so it has no elements.")
+        found = arrays.elements(job, self._committer.shown, self._committer.store, skip, limit)
+        return [self._status(caller, element) for element in found]
 
     def unfinished(
         self, caller: Caller, wanted: JobFilter, limit: int | None = None
     ) -> list[JobStatus]:
-        """Return the queued and running jobs that match `wanted`, oldest first."""
-        jobs = self._committer.shown.jobs.values()
+        """Return the queued and running jobs that match `wanted`, oldest first.
+
+        An array stands for its elements.
+        """
+        jobs = (job for job in self._committer.shown.jobs.values() if not job.is_element)
         matching = (j for j in jobs if wanted.matches(j.request.user, j.request.queue, j.state))
         return [self._status(caller, job) for job in islice(matching, limit)]
 
@@ -153,7 +169,12 @@ class JobService:
         job = self._job(job_id)
         if delay := self._delay(job):
             return Why(reason="database", message=f"{delay}.")
-        return why(self._visible(caller, job), self._committer.shown.scheduler, clock.now())
+        shown = self._committer.shown
+
+        def explain(job: Job) -> Why:
+            return why(self._visible(caller, job), shown.scheduler, clock.now())
+
+        return explain(job) if job.spec.array is None else arrays.why(job, shown, explain)
 
     def events(self, caller: Caller, job_id: str, after: int) -> list[Event]:
         """Return one page of a job's events, those with a sequence number above `after`."""
@@ -197,9 +218,14 @@ class JobService:
 
     def _job(self, job_id: str) -> Job:
         job = self._committer.shown.jobs.get(job_id) or self._finished_job(job_id)
+        if job is None and (index := index_of(job_id)) is not None:
+            array = self._job(base_id(job_id))
+            if array.array is None or (job := unmade_element(array, index)) is None:
+                raise NotFound(
+                    f"job {array.id} has no element {index}. `shoal status {array.id}` shows it."
+                )
         if job is None:
-            is_number = re.fullmatch("[1-9][0-9]{0,17}", job_id)
-            if is_number and int(job_id) <= self._committer.store.last_deleted():
+            if JOB_ID.fullmatch(job_id) and int(job_id) <= self._committer.store.last_deleted():
                 raise NotFound(
                     f"job {job_id} ended long ago, and has been deleted. The config's [retention] "
                     "says how long jobs are kept."
@@ -246,8 +272,9 @@ class JobService:
         return "" if self._committer.is_writable else delay_by_database(job, self._cluster)
 
     def _status(self, caller: Caller, job: Job) -> JobStatus:
-        scheduler = self._committer.shown.scheduler
-        return status_of(self._visible(caller, job), scheduler, self._delay(job))
+        shown = self._committer.shown
+        array = None if job.array is None else arrays.summary(job, shown)
+        return status_of(self._visible(caller, job), shown.scheduler, self._delay(job), array)
 
     async def _read_updates(self, job_id: str, after: int, logs: list[LogPosition]) -> News:
         # Events are read first, so that the output covers all that came before them.
@@ -287,7 +314,11 @@ class JobService:
                 del self._watchers[job_id]
 
     def _wake_watchers(self, effects: Effects) -> None:
-        for job_id in effects.jobs.keys() & self._watchers.keys():
+        woken = effects.jobs.keys() & self._watchers.keys()
+        # The elements that a cancelled array never made end without a change of their own.
+        if dropped := {j.id for j in effects.jobs.values() if j.array and j.array.is_dropped}:
+            woken |= {job_id for job_id in self._watchers if base_id(job_id) in dropped}
+        for job_id in woken:
             for changed in self._watchers[job_id]:
                 changed.set()
 

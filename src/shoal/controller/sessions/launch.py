@@ -37,6 +37,9 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         environment.NODE_ADDRESS: node.address,
         "PWD": spec.directory,
     }
+    if job.is_element:
+        identity[environment.ARRAY_ID] = base_id(job.id)
+        identity[environment.ARRAY_INDEX] = str(index_of(job.id))
     local_workers = [worker]
     if is_gang:
         local_workers = [

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shoal.errors import InvalidArgument, NotFound, Unavailable
 from shoal.protocol.home import Home
+from shoal.records.arrays import base_id
 from shoal.records.jobs import MAX_SHIPPED_BYTES, MAX_SHIPPED_FILES
 from shoal.util import clock
 from shoal.util.durability import sync
@@ -27,7 +28,7 @@ class BundleStore:
     """The uploaded archives of shipped directories, named by their SHA-256.
 
     A job's bundle is a hard link to the upload, beside the job's checkpoints. So many jobs that
-    ship the same directory store it once.
+    ship the same directory store it once. An array's elements have its bundle.
     """
 
     def __init__(self, home: Home) -> None:
@@ -37,7 +38,7 @@ class BundleStore:
         self.delete_stale_uploads()
 
     def path_of(self, job: str) -> Path:
-        return self._checkpoints / job / "bundle.tar"
+        return self._checkpoints / base_id(job) / "bundle.tar"
 
     def delete_stale_uploads(self) -> None:
         oldest = clock.now() - _UPLOAD_LIFETIME

@@ -18,6 +18,7 @@ from shoal.lifecycle import Effects, Job
 from shoal.protocol import messages
 from shoal.protocol.framing import FILE_CHUNK_BYTES, expect
 from shoal.protocol.streams import MessageStream
+from shoal.records.arrays import base_id
 from shoal.records.jobs import WorkerId
 from shoal.util import clock
 from shoal.util.durability import sync
@@ -56,7 +57,7 @@ class CheckpointStore:
         store = self._committer.store
         known = {*self._cluster.jobs, *map(str, store.job_numbers(store.last_job_number()))}
         for directory in self._root.glob("*"):
-            if directory.name not in known:
+            if base_id(directory.name) not in known:
                 shutil.rmtree(directory, ignore_errors=True)
 
     @contextmanager

@@ -62,6 +62,19 @@ _MIGRATIONS = [
         queue TEXT, user TEXT, record BLOB NOT NULL, PRIMARY KEY (queue, user)
     ) WITHOUT ROWID
     """,
+    # An array is a row of `jobs`, whose spec its elements share. Their workers and events are
+    # stored under their ids, as text.
+    """
+    CREATE TABLE elements (
+        array INTEGER,
+        number INTEGER,
+        state TEXT NOT NULL,
+        finished_at REAL,
+        record BLOB NOT NULL,
+        UNIQUE (array, number)
+    );
+    CREATE INDEX unfinished_elements ON elements (array, number) WHERE finished_at IS NULL
+    """,
 ]
 
 

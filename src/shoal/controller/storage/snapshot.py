@@ -16,7 +16,9 @@ def load_snapshot(store: Store, live: Cluster) -> Cluster:
         snapshot.meters.restore(reading)
     for job in store.unfinished_jobs():
         snapshot.restore(job)
-        snapshot.scheduler.ask(job.id, 1, 0 if job.teardown else job.vacancies)
+        snapshot.scheduler.ask(
+            job.id, 1, 0 if job.teardown or job.array or not job.is_eligible else job.vacancies
+        )
     refresh_snapshot(snapshot, store, live)
     return snapshot
 

@@ -24,7 +24,8 @@ from shoal.lifecycle import Effects, Job, Reading
 from shoal.protocol.api import JobFilter
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.home import Home
-from shoal.records.jobs import Event
+from shoal.records.arrays import base_id, element_id, index_of
+from shoal.records.jobs import Event, JobSpec, JobState
 from shoal.records.nodes import NodeSpec
 from shoal.util import clock
 from shoal.util.limits import is_at_size_limit
@@ -146,8 +147,9 @@ class Store:
 
     def commit(self, effects: Effects) -> None:
         """Write a batch of changed jobs, workers, events and usage in one transaction."""
-        jobs = effects.jobs.values()
-        new = [event.job for event in effects.events if event.seq == 1]
+        jobs = [job for job in effects.jobs.values() if not job.is_element]
+        elements = [job for job in effects.jobs.values() if job.is_element]
+        new = [e.job for e in effects.events if e.seq == 1 and not effects.jobs[e.job].is_element]
         ended = [job for job in jobs if job.state.is_final]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.
@@ -156,6 +158,11 @@ class Store:
             self._db.executemany(
                 "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", map(_job_row, jobs)
             )
+            if elements:
+                self._db.executemany(
+                    "INSERT OR REPLACE INTO elements VALUES (?, ?, ?, ?, ?)",
+                    map(_element_row, elements),
+                )
             self._db.executemany(
                 "INSERT OR REPLACE INTO specs VALUES (?, ?)",
                 [(job_id, encode(spec)) for job_id, spec in specs.items()],
@@ -181,7 +188,23 @@ class Store:
             self._eraser.request()
 
     def unfinished_jobs(self) -> list[Job]:
-        return self._jobs("finished_at IS NULL ORDER BY id")
+        """Return the jobs and the arrays that have not ended, and then such elements."""
+        jobs = self._jobs("finished_at IS NULL ORDER BY id")
+        specs = {job.id: job.spec for job in jobs}
+        query = "SELECT array, number, record FROM elements WHERE finished_at IS NULL ORDER BY 1, 2"
+        return jobs + [self._element(specs[str(row[0])], *row) for row in self._read(query)]
+
+    def elements(self, array: Job, first: int, last: int) -> list[Job]:
+        """Return an array's stored elements with indices from `first` to `last`."""
+        query = (
+            "SELECT array, number, record FROM elements WHERE array = ? AND number BETWEEN ? AND ?"
+        )
+        return [self._element(array.spec, *row) for row in self._read(query, array.id, first, last)]
+
+    def element_states(self, array_id: str) -> dict[int, JobState]:
+        """Return the state of each of an array's stored elements, by its index."""
+        rows = self._read("SELECT number, state FROM elements WHERE array = ?", array_id)
+        return {index: JobState(state) for index, state in rows}
 
     def finished_jobs(
         self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
@@ -200,6 +223,9 @@ class Store:
         )
 
     def job(self, job_id: str) -> Job | None:
+        if (index := index_of(job_id)) is not None:
+            array = self.job(base_id(job_id))
+            return next(iter(self.elements(array, index, index)), None) if array else None
         # SQLite would take "01" and "1.0" for 1.
         return next((job for job in self._jobs("id = ?", job_id) if job.id == job_id), None)
 
@@ -213,8 +239,19 @@ class Store:
         return events
 
     def delete_jobs(self, ended_before: float, limit: int) -> int:
-        """Delete up to `limit` jobs that ended before a time of `clock`, and return how many."""
-        rows = self._read("SELECT id FROM jobs WHERE finished_at < ? LIMIT ?", ended_before, limit)
+        """Delete up to `limit` jobs that ended before a time of `clock`, and return how many.
+
+        An array goes with all its elements, so it is the last job of a call.
+        """
+        query = (
+            "SELECT id, EXISTS (SELECT 1 FROM elements WHERE array = id) FROM jobs "
+            "WHERE finished_at < ? LIMIT ?"
+        )
+        rows = []
+        for number, has_elements in self._read(query, ended_before, limit):
+            rows.append((number,))
+            if has_elements:
+                break
         if rows:
             last = max(self.last_deleted(), *(number for (number,) in rows))
             with self._transaction():
@@ -222,6 +259,13 @@ class Store:
                 self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
                 for table in ("specs", "workers", "events"):
                     self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
+                for table in ("workers", "events"):
+                    self._db.execute(
+                        f"DELETE FROM {table} WHERE job IN "
+                        "(SELECT array || '_' || number FROM elements WHERE array = ?)",
+                        rows[-1],
+                    )
+                self._db.execute("DELETE FROM elements WHERE array = ?", rows[-1])
         return len(rows)
 
     def last_deleted(self) -> int:
@@ -254,7 +298,15 @@ class Store:
             for number, record, spec in self._read(query + condition, *values)
         ]
 
-    def _assemble(self, job_id: int, record: bytes, spec: bytes, with_workers: bool) -> Job:
+    def _element(self, spec: JobSpec, array: int, index: int, record: bytes) -> Job:
+        """Decode an element, and give it its array's spec, which may be slow to decode."""
+        job_id = element_id(str(array), index)
+        job = self._assemble(job_id, record, b'{"command":["-"]}', with_workers=True)
+        job.spec = spec
+        job.__post_init__()  # its indexes depend on the spec
+        return job
+
+    def _assemble(self, job_id: int | str, record: bytes, spec: bytes, with_workers: bool) -> Job:
         """Decode a job from its stored parts: its own record, its spec and its workers."""
         query = "SELECT slot, record FROM workers WHERE job = ?"
         rows = self._read(query, job_id) if with_workers else []
@@ -266,8 +318,13 @@ class Store:
 
     def _clock_offset(self, job_id: str) -> float:
         """Return what to add to the stored times of a job's events to get Unix time."""
-        query = "SELECT finished_at, record FROM jobs WHERE id = ? AND finished_at IS NOT NULL"
-        for finished_at, record in self._read(query, job_id):
+        query = "SELECT finished_at, record FROM {} AND finished_at IS NOT NULL"
+        if (index := index_of(job_id)) is None:
+            rows = self._read(query.format("jobs WHERE id = ?"), job_id)
+        else:
+            where = "elements WHERE array = ? AND number = ?"
+            rows = self._read(query.format(where), base_id(job_id), index)
+        for finished_at, record in rows:
             return round(decode(record, _JobEnd).finished_at - float(finished_at), 3)
         return clock.offset()
 
@@ -311,6 +368,10 @@ class Store:
             path = self._home.database
             cause = "it is too large. Raise `ulimit -f`" if self.is_at_size_limit() else error
             raise Unavailable(f"cannot use the job database {path}: {cause}") from error
+
+
+def _element_row(job: Job) -> tuple[object, ...]:
+    return base_id(job.id), index_of(job.id), *_job_row(job)[3:]
 
 
 def _job_row(job: Job) -> tuple[object, ...]:

@@ -64,6 +64,17 @@ async def status(
     return json_response(await service_of(request).jobs.status(request.user, job, wait))
 
 
+@router.get("/{job}/elements")
+async def elements(
+    service: ServiceDep,
+    caller: CallerDep,
+    job: str,
+    skip: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0,
+) -> Response:
+    """Returns the statuses of up to 1,000 of an array's elements, after the first `skip`."""
+    return json_response(service.jobs.elements(caller, job, skip, PAGE_SIZE))
+
+
 @router.get("/{job}/why")
 async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Explains the job's current state, such as why it is still queued."""

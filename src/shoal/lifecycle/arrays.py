@@ -1,0 +1,227 @@
+"""Job arrays: a job that runs nothing itself, and makes its elements as there is room for them.
+
+An element is an ordinary job that shares its array's spec. Only a window of them exists at a time,
+so that an array of any size costs the scheduler and the database little.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from shoal.lifecycle import workers
+from shoal.lifecycle.effects import Transition
+from shoal.lifecycle.job_table import JobTable
+from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
+from shoal.records.arrays import ArraySpec, base_id, element_id, index_of, parse_array
+from shoal.records.jobs import JobState
+from shoal.util.units import counted
+
+WINDOW = 128  # the most elements of one array that wait in the scheduler
+
+
+@dataclass
+class _Array:
+    """An unfinished array, with its elements that have been made and have not ended."""
+
+    job: Job
+    state: ArrayState
+    spec: ArraySpec
+    elements: dict[str, Job] = field(default_factory=dict)
+    throttled: set[str] = field(default_factory=set)
+    queued: set[str] = field(default_factory=set)  # not throttled, and waiting for resources
+
+    @property
+    def unmade(self) -> int:
+        return len(self.spec.indices) - self.state.next - len(self.state.early)
+
+    def has_room(self) -> bool:
+        """Return whether one more element may go to the scheduler."""
+        active, limit = len(self.elements) - len(self.throttled), self.spec.limit
+        return len(self.queued) < WINDOW and (limit is None or active < limit)
+
+
+class Arrays:
+    """The unfinished arrays. Each lets its elements through to the scheduler in order."""
+
+    def __init__(self, table: JobTable, transition: Transition) -> None:
+        self._table, self._transition = table, transition
+        self._arrays: dict[str, _Array] = {}
+
+    def add(self, job: Job) -> None:
+        """Register a new or a restored job that is an array or an element. Arrays come first."""
+        if job.array is not None:
+            self._arrays[job.id] = _Array(job, job.array, spec_of(job))
+            return
+        array = self._arrays[base_id(job.id)]
+        array.elements[job.id] = job
+        job.is_throttled = job.state is JobState.QUEUED  # until its array lets it through again
+        self._index(array, job)
+
+    def elements(self, array_id: str) -> list[Job]:
+        """Return an array's elements that have been made and have not ended; for other ids none."""
+        array = self._arrays.get(array_id)
+        return list(array.elements.values()) if array else []
+
+    def make(self, now: float, job_id: str) -> None:
+        """Make an element ahead of its turn, so that it can be changed. Other ids are ignored."""
+        array, index = self._arrays.get(base_id(job_id)), index_of(job_id)
+        if array is None or index is None or array.state.is_dropped:
+            return
+        position = _position(array.spec, index)
+        if position is None or position < array.state.next or position in array.state.early:
+            return
+        array.state.early.add(position)
+        self._table.at(now)
+        self._make(array, position, is_throttled=True)
+
+    def element_changed(self, element: Job) -> None:
+        """Count an element that has just been settled, and have its array look for more room."""
+        array = self._arrays.get(base_id(element.id))
+        if array is None or element.id not in array.elements:
+            return
+        if element.state is JobState.QUEUED and _is_kept_back(element):
+            element.is_throttled = True  # it leaves its place to the next element
+        has_changed = self._index(array, element)
+        if element.state.is_final:
+            del array.elements[element.id]
+            self._count_ended(array, element)
+        elif element.state is JobState.RUNNING and array.job.state is JobState.QUEUED:
+            array.job.state, array.job.started_at = JobState.RUNNING, element.started_at
+        elif not has_changed and not element.is_throttled:
+            return
+        self._transition.touch(array.job)
+
+    def settle(self, job: Job) -> None:
+        """Let an array's next elements through, pass on its cancel, or end it."""
+        if (array := self._arrays.get(job.id)) is None:
+            return
+        if job.is_ending:
+            self._drop(array)
+        else:
+            job.teardown = None  # it has no workers to restart
+            self._let_through(array)
+        left = 0 if array.state.is_dropped else array.unmade
+        if not array.elements and not left:
+            self._finish(array)
+
+    def _let_through(self, array: _Array) -> None:
+        state = array.state
+        if _is_kept_back(array.job):
+            for element in [array.elements[job_id] for job_id in array.queued]:
+                self._throttle(array, element, True)
+            return
+        for job_id in sorted(array.throttled, key=lambda each: index_of(each) or 0):
+            if _position(array.spec, index_of(job_id) or 0) not in state.early:
+                self._unthrottle(array, array.elements[job_id])
+        while state.next < len(array.spec.indices) and array.has_room():
+            position = state.next
+            state.next += 1
+            self._transition.effects.jobs[array.job.id] = array.job
+            if position not in state.early:
+                self._make(array, position, is_throttled=False)
+                continue
+            state.early.remove(position)
+            job_id = element_id(array.job.id, array.spec.indices[position])
+            if job_id in array.throttled:
+                self._unthrottle(array, array.elements[job_id])
+
+    def _unthrottle(self, array: _Array, element: Job) -> None:
+        if array.has_room() and not _is_kept_back(element):
+            self._throttle(array, element, False)
+
+    def _throttle(self, array: _Array, element: Job, is_throttled: bool) -> None:
+        element.is_throttled = is_throttled
+        self._index(array, element)
+        self._transition.unsettled[element.id] = element
+
+    def _make(self, array: _Array, position: int, *, is_throttled: bool) -> None:
+        element = _element_at(array.job, array.spec, position)
+        element.is_throttled = is_throttled
+        self._transition.scheduler.add_job(element.request, element.turn)
+        self._table.jobs[element.id] = array.elements[element.id] = element
+        self._index(array, element)
+        self._transition.record(element, "job_submitted")
+        self._transition.touch(array.job)
+
+    def _index(self, array: _Array, element: Job) -> bool:
+        """File an element as throttled, as queued or as neither, and return whether that is new."""
+        waits, before = element.state is JobState.QUEUED, (len(array.throttled), len(array.queued))
+        array.throttled.discard(element.id)
+        array.queued.discard(element.id)
+        if waits:
+            (array.throttled if element.is_throttled else array.queued).add(element.id)
+        return before != (len(array.throttled), len(array.queued))
+
+    def _count_ended(self, array: _Array, element: Job) -> None:
+        state = array.state
+        state.ended[element.state] = state.ended.get(element.state, 0) + 1
+        array.job.worker_seconds += element.worker_seconds
+        if element.state is JobState.FAILED and state.first_failed is None:
+            state.first_failed, array.job.failure = element.id, element.failure
+
+    def _drop(self, array: _Array) -> None:
+        """Cancel an array's elements. Those that were never made end without a record."""
+        if array.state.is_dropped or array.job.teardown is None:
+            return
+        array.state.is_dropped = True
+        self._transition.effects.jobs[array.job.id] = array.job
+        for element in array.elements.values():
+            if not element.is_ending:
+                reason = array.job.teardown.reason
+                workers.tear_down(self._transition, element, AfterTeardown.CANCEL, reason)
+
+    def _finish(self, array: _Array) -> None:
+        job, ended = array.job, array.state.ended
+        size = counted(len(array.spec.indices), "element")
+        if job.teardown is not None:
+            job.state, job.reason = JobState.CANCELLED, job.teardown.reason
+        elif failed := ended.get(JobState.FAILED):
+            job.state = JobState.FAILED
+            job.reason = f"{failed} of its {size} failed, first {array.state.first_failed}"
+        elif cancelled := ended.get(JobState.CANCELLED):
+            job.state, job.reason = JobState.CANCELLED, f"cancelled in {cancelled} of its {size}"
+        else:
+            job.state, job.reason = JobState.SUCCEEDED, ""
+        job.teardown, job.finished_at = None, self._transition.now
+        del self._arrays[job.id]
+        self._transition.scheduler.remove_job(job.id)
+        self._transition.record(job, f"job_{job.state}", job.reason)
+
+
+def spec_of(array: Job) -> ArraySpec:
+    assert array.spec.array is not None
+    return parse_array(array.spec.array)
+
+
+def unmade_element(array: Job, index: int) -> Job | None:
+    """Return an element as it is shown until it is made, or None if the array has no such index."""
+    spec = spec_of(array)
+    if (position := _position(spec, index)) is None:
+        return None
+    element = _element_at(array, spec, position)
+    element.is_throttled, element.state = True, unmade_state(array)
+    if element.state.is_final:
+        element.reason = array.teardown.reason if array.teardown else array.reason
+        element.finished_at = array.finished_at or array.submitted_at
+    return element
+
+
+def unmade_state(array: Job) -> JobState:
+    return JobState.CANCELLED if array.array and array.array.is_dropped else JobState.QUEUED
+
+
+def _is_kept_back(job: Job) -> bool:
+    return job.is_held or bool(job.awaits)
+
+
+def _element_at(array: Job, spec: ArraySpec, position: int) -> Job:
+    request = replace(array.request, job=element_id(array.id, spec.indices[position]))
+    # Every element has its array's turn, just ahead of the turns of jobs that gave way to it.
+    turn = request.order, position - len(spec.indices)
+    return Job(spec=array.spec, request=request, submitted_at=array.submitted_at, turn=turn)
+
+
+def _position(spec: ArraySpec, index: int) -> int | None:
+    position = bisect_left(spec.indices, index)
+    return position if spec.indices[position : position + 1] == (index,) else None
