@@ -105,7 +105,11 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http):
         if (body := bodies.get(operation["operationId"])) is not None:
             check(body, operation["requestBody"]["content"])
         query = {"user": "ana"} if path.endswith("tokens") else {}
-        answer = http.request(method, path.format(job=job, node="n"), json=body, params=query)
+        target = job
+        if path.endswith("signal"):
+            target, query = cluster.submit("sleep 600", queue="owner"), {"number": 15}
+            cluster.await_running(target)
+        answer = http.request(method, path.format(job=target, node="n"), json=body, params=query)
         assert answer.is_success or path.endswith("bundles"), (path, answer.text)
         content = operation["responses"].get(
             str(answer.status_code), operation["responses"]["default"]
