@@ -92,8 +92,11 @@ def test_over_tcp_workers_are_killed_while_a_thread_sends_their_buckets(tmp_path
         {"at": "bucket", "step": 3, "part": 0, "worker": 0},
         {"at": "batch", "step": 7, "part": 1, "worker": 2},
     ]
-    flags, settings = ("-n", "3:3"), {"stop_at": 8, "faults": faults}
-    run = shoal_run(*flags, "--", *command(settings), cwd=tmp_path, env={"SHOAL_TRANSPORT": "tcp"})
+    flags, settings = (
+        ("-n", "3:3", "--env", "SHOAL_TRANSPORT=tcp"),
+        {"stop_at": 8, "faults": faults},
+    )
+    run = shoal_run(*flags, "--", *command(settings), cwd=tmp_path, timeout=170)
     assert run.code == 0, run
     assert training.fired(tmp_path) == [0, 1]
     check_outcome(tmp_path)
