@@ -95,14 +95,21 @@ class Cluster:
     # Jobs
 
     def submit(
-        self, now: float, order: int, user: str, spec: JobSpec, groups: Collection[str] = ()
+        self,
+        now: float,
+        order: int,
+        user: str,
+        spec: JobSpec,
+        groups: Collection[str] = (),
+        *,
+        is_admin: bool = False,
     ) -> Job:
         """Admit and queue a new job, whose number is `order`.
 
         Raises JobRejected, with nothing changed, if the job could never run.
         """
         transition = self._table.at(now)
-        request = transition.scheduler.admit(str(order), order, user, spec, groups)
+        request = transition.scheduler.admit(str(order), order, user, spec, groups, is_admin)
         job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
         job.array = None if spec.array is None else ArrayState()
         job.had_variables = bool(spec.explicit_variables)

@@ -72,7 +72,9 @@ class JobService:
             self.bundles.attached(str(number), spec.bundle),
             self.checkpoints.inherited(str(number), spec.resume),
         ):
-            job = self._cluster.submit(clock.now(), number, caller.name, spec, caller.groups)
+            job = self._cluster.submit(
+                clock.now(), number, caller.name, spec, caller.groups, is_admin=caller.is_admin
+            )
         if earlier is not None:
             job.group = earlier.group.for_resumed_job()
         self._last_number = number
