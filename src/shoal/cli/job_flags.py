@@ -16,7 +16,9 @@ _SETTINGS: dict[Any, dict[str, Any]] = {
 }
 
 
-def job_command(handler: Callable[..., None]) -> Command:
+def job_command(
+    handler: Callable[..., None], name: str | None = None, default_command: tuple[str, ...] = ()
+) -> Command:
     """Make a function a subcommand that takes a job's command and the job flags.
 
     The function's first parameter receives the JobSpec that is made from them.
@@ -25,14 +27,15 @@ def job_command(handler: Callable[..., None]) -> Command:
     @wraps(handler)
     def with_flags(words: tuple[str, ...], **values: Any) -> None:
         options = {option.name: option.from_flag(values.pop(option.name)) for option in JOB_OPTIONS}
-        handler(describe_job(words, **options), **values)
+        handler(describe_job(words or default_command, **options), **values)
 
     for option in reversed(JOB_OPTIONS):
         _flag_for(option)(with_flags)
     without_shell = "Runs without a shell; for one: sh -c LINE."
-    argument("words", "-- COMMAND...", without_shell, nargs=-1)(with_flags)
+    metavar = "[-- COMMAND...]" if default_command else "-- COMMAND..."
+    argument("words", metavar, without_shell, nargs=-1)(with_flags)
     # Flags after the first word of the job's command belong to that command, even without `--`.
-    return command(context_settings={"allow_interspersed_args": False})(with_flags)
+    return command(name, context_settings={"allow_interspersed_args": False})(with_flags)
 
 
 def _flag_for(option: JobOption) -> Decorator:

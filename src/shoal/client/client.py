@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from shoal.client.connection import ApiConnection
 from shoal.client.logs import read_logs
@@ -25,6 +25,9 @@ from shoal.records.scheduling import Why
 from shoal.submit.options import JOB_OPTIONS
 from shoal.submit.submission import describe_job, submit_job
 from shoal.util.signals import parse_signal
+
+if TYPE_CHECKING:
+    from subprocess import CompletedProcess
 
 
 class Client:
@@ -107,6 +110,34 @@ class Client:
     def signal(self, job: str | int, signal: int | str) -> None:
         """Send a signal, such as "USR1", to the main process of each of a job's running workers."""
         self._jobs.send_signal(str(job), parse_signal(signal))
+
+    def exec(
+        self,
+        job: str | int,
+        command: Sequence[str | os.PathLike[str]],
+        *,
+        worker: int | None = None,
+        input: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> "CompletedProcess[bytes]":
+        """Run a command inside a running job, and return its exit code and its output."""
+        from shoal.client.execs import describe_exec, run_captured
+
+        request = describe_exec(command, worker, env, directory)
+        return run_captured(self._jobs.connect_exec(str(job)), request, input)
+
+    def shell(
+        self,
+        command: Sequence[str] = (),
+        *,
+        ship: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> int:
+        """Do as `shoal shell` on this process's terminal, with the keywords of `submit`."""
+        from shoal.client.terminal import PLACEHOLDER, run_shell
+
+        return run_shell(self._jobs, describe_job(command or PLACEHOLDER, **options), ship)
 
     def why(self, job: str | int) -> Why:
         """Return the reason that a job is waiting, with the jobs ahead of it."""

@@ -16,6 +16,7 @@ from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment
 from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, News, Refusal
 from shoal.protocol.codec import decode, encode
+from shoal.protocol.execs import Link
 from shoal.protocol.file_part import FilePart
 from shoal.protocol.home import ApiAddress, Home
 
@@ -90,6 +91,9 @@ class ApiConnection:
                 if time.monotonic() > deadline:
                     raise Unavailable(f"{error} Its jobs are not lost.") from None
                 backoff.sleep()
+
+    def websocket(self, path: str) -> Link:
+        return (self._current or self._transport()).websocket(PREFIX + path)
 
     def _call_once(
         self, method: str, path: str, reply_type: Any, query: Mapping[str, Any], body: object

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from shoal.client.connection import ApiConnection
 from shoal.errors import NotFound
 from shoal.protocol.api import JobStatus, News, Watch
+from shoal.protocol.execs import Link
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import JobSpec
 from shoal.records.scheduling import Why
@@ -16,6 +17,7 @@ class RemoteJobs:
 
     def __init__(self, connection: ApiConnection) -> None:
         self._call = connection.call
+        self._websocket = connection.websocket
 
     def upload(self, archive: IO[bytes]) -> str:
         digest: str = self._call("POST", "/bundles", str, body=archive)
@@ -39,6 +41,10 @@ class RemoteJobs:
 
     def send_signal(self, job: str, number: int) -> None:
         self._call("POST", f"{api_path(job)}/signal", None, query={"number": number})
+
+    def connect_exec(self, job: str) -> Link:
+        self.status(job, retry=False)  # its errors name a wrong address, token or job
+        return self._websocket(f"{api_path(job)}/exec")
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         request = Watch(after, logs, wait)

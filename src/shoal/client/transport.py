@@ -18,8 +18,11 @@ from http.client import (
     IncompleteRead,
     InvalidURL,
 )
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
+
+if TYPE_CHECKING:
+    from shoal.protocol.execs import Link
 
 CONNECT_TIMEOUT = 10.0
 
@@ -73,6 +76,12 @@ class Transport:
         # Each with the time of its last use. Threads need no lock to pop and append.
         self._idle: list[tuple[HTTPConnection, float]] = []
         self._is_closed = False
+
+    def websocket(self, path: str) -> "Link":
+        """Open a WebSocket to a path on this server, with the same headers and TLS."""
+        from shoal.client.websocket import WebSocketLink  # slow to load
+
+        return WebSocketLink(self.url + path, self._headers, self._tls)
 
     def close(self) -> None:
         """Close the idle connections now, and each of the others when its request ends."""

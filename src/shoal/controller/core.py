@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
+from shoal.controller.api.execs import ExecService
 from shoal.controller.api.jobs import JobService
 from shoal.controller.listener import BACKLOG, listen
 from shoal.controller.sessions.agents import AgentSessions
@@ -46,7 +47,10 @@ class Controller:
         checkpoints.delete_leftovers()
         self.jobs = JobService(self.committer, self.agents, bundles, checkpoints)
         self.liveness_monitor = LivenessMonitor(self.committer)
-        self._workers = WorkerSessions(self.committer, checkpoints, bundles, self.liveness_monitor)
+        self.execs = ExecService(self.committer, self.node_tracker, self.jobs)
+        self._workers = WorkerSessions(
+            self.committer, checkpoints, bundles, self.liveness_monitor, self.execs.attach
+        )
         self._connections: dict[MessageStream, asyncio.Task[None]] = {}
 
     def accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

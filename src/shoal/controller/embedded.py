@@ -4,10 +4,12 @@
 """
 
 import asyncio
+import concurrent.futures
 import errno
 import logging
 import math
 import resource
+import socket
 import threading
 from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager, suppress
@@ -23,9 +25,12 @@ from shoal.errors import InvalidArgument, Unavailable
 from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
-from shoal.protocol.api import JobStatus, News
+from shoal.protocol.api import STATUS_CODES, JobStatus, News
+from shoal.protocol.blocking import Channel
+from shoal.protocol.execs import Link
 from shoal.protocol.framing import FILE_CHUNK_BYTES
-from shoal.protocol.messages import LogPosition
+from shoal.protocol.messages import ExecRefused, LogPosition
+from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.nodes import NodeSpec
 from shoal.records.scheduling import Why
@@ -72,6 +77,15 @@ def nodes_for(spec: JobSpec) -> list[NodeSpec]:
     ]
 
 
+class _ExecChannel(Channel):
+    """A client's end of an exec, whose `close` also wakes a thread that is reading it."""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        super().close()
+
+
 class EmbeddedController:
     """A blocking client for a controller that runs in another thread of this process.
 
@@ -87,6 +101,7 @@ class EmbeddedController:
         self._home = home
         self._caller = local_admin()
         self._has_shipped = False
+        self._execs: list[concurrent.futures.Future[None]] = []
         self._failure: Unavailable | None = None
         loop.set_exception_handler(self._note_failure)
 
@@ -120,6 +135,27 @@ class EmbeddedController:
 
     def send_signal(self, job: str, number: int) -> None:
         _call(self._loop, self._jobs.send_signal(self._caller, job, number))
+
+    def connect_exec(self, job: str) -> Link:
+        ours, theirs = socket.socketpair()
+
+        async def serve() -> None:
+            with closing(MessageStream(*await asyncio.open_connection(sock=theirs))) as client:
+                serving = asyncio.create_task(
+                    self._controller.execs.serve(self._caller, job, client)
+                )
+                while not (await asyncio.wait([serving], timeout=_RESTORE_INTERVAL))[0]:
+                    try:
+                        self._check_agents()
+                    except Unavailable as error:
+                        client.send(ExecRefused(STATUS_CODES[Unavailable], str(error)))
+
+        self._execs.append(asyncio.run_coroutine_threadsafe(serve(), self._loop))
+        return _ExecChannel(ours)
+
+    def wait_for_execs(self) -> None:
+        """Wait briefly for the execs whose clients have left, so that no task is left pending."""
+        concurrent.futures.wait(self._execs, timeout=5)
 
     def watch(self, job: str, after: int, logs: list[LogPosition], wait: float) -> News:
         news = _call(self._loop, self._jobs.watch(self._caller, job, after, logs, wait))
@@ -214,6 +250,7 @@ def embed(nodes: Sequence[NodeSpec]) -> Iterator[EmbeddedController]:
             raise home.error(f"is full, or was cleaned ({error.strerror})") from None
         client = EmbeddedController(controller, loop, home)
         cleanup.callback(asyncio.run_coroutine_threadsafe(client.restore_home(), loop).cancel)
+        cleanup.callback(client.wait_for_execs)
         yield client
 
 

@@ -9,6 +9,7 @@ import ssl
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -40,6 +41,13 @@ class _WebServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the controller handles them, since they stop more than this server
+
+
+def _websocket_protocol(**arguments: Any) -> asyncio.Protocol:
+    """Return uvicorn's handler for one WebSocket. Its library is loaded by the first exec."""
+    from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+
+    return WebSocketsSansIOProtocol(**arguments)
 
 
 async def serve(
@@ -109,7 +117,9 @@ async def _serve_http(
     settings = uvicorn.Config(
         app,
         lifespan="off",
-        ws="none",
+        ws=_websocket_protocol,  # type: ignore[arg-type]
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # an exec has its own heartbeats
         log_config=None,
         access_log=False,
         server_header=False,

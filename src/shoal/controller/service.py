@@ -39,6 +39,7 @@ class Service:
     ) -> None:
         self.committer = controller.committer
         self.jobs = controller.jobs
+        self.execs = controller.execs
         self.node_tracker = controller.node_tracker
         self.scheduler = controller.committer.cluster.scheduler
         self.tokens = Tokens(home, controller.committer.store)

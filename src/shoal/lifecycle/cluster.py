@@ -160,6 +160,11 @@ class Cluster:
             if worker.has_process
         ]
 
+    def record_exec(self, now: float, worker_id: WorkerId) -> None:
+        """Note that a command is run in a worker. The command is not kept: it may hold secrets."""
+        if found := self.find(worker_id):
+            self._table.at(now).record(found[0], "exec_started", worker=found[1])
+
     # Nodes
 
     def set_node(self, spec: NodeSpec, usable: bool, taken: Resources = NOTHING) -> None:

@@ -89,7 +89,12 @@ class NodeAgent:
         running, last_job = self._workers.running, self._files.last_job()
         self._send(
             messages.Inventory(
-                os.getpid(), running, last_job, takes_signals=True, handles_files=True
+                os.getpid(),
+                running,
+                last_job,
+                takes_signals=True,
+                takes_execs=True,
+                handles_files=True,
             )
         )
         heartbeats = asyncio.create_task(self._send_heartbeats())
@@ -116,8 +121,8 @@ class NodeAgent:
                 self._workers.report(worker)
             case messages.Stop():
                 self._workers.stop(message)
-            case messages.Signal():
-                self._workers.send_signal(message)
+            case messages.Signal() | messages.StartExec():
+                self._workers.pass_on(message)
             case messages.ReadLogs():
                 self._read_logs(message)
             case messages.ReadFile():

@@ -83,11 +83,15 @@ def has_children() -> bool:
     return True
 
 
+def children() -> set[int]:
+    return {child.pid for child in psutil.Process().children()}
+
+
 def signal_descendants(number: signal.Signals, spare: Collection[int] = ()) -> bool:
     """Signal all descendants but those under the children in `spare`. False if there are none."""
-    children = [child for child in psutil.Process().children() if child.pid not in spare]
-    targets = list(children)
-    for child in children:
+    chosen = [child for child in psutil.Process().children() if child.pid not in spare]
+    targets = list(chosen)
+    for child in chosen:
         with suppress(psutil.Error):
             targets += child.children(recursive=True)
     for process in targets:

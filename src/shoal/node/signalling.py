@@ -43,13 +43,14 @@ class _Target:
         return self.handles and not self.is_wrapper
 
 
-def signal_main(number: int) -> None:
+def signal_main(number: int, spare: Collection[int] = ()) -> None:
     """Send a signal to the main processes among this process's descendants.
 
     They are the programs that handle it. Failing those, it goes to the shells that trap it, and
     failing those too, to the outermost programs, on which it has its default effect.
+    The children in `spare` get none, and neither does anything below them.
     """
-    targets = list(_targets(number))
+    targets = list(_targets(number, spare))
     programs = [each.process for each in targets if not each.is_wrapper]
     _send(
         number,
@@ -62,7 +63,8 @@ def signal_main(number: int) -> None:
 class Termination:
     """The sending of SIGTERM to this process's descendants, in rounds and once to each."""
 
-    def __init__(self) -> None:
+    def __init__(self, spare: Collection[int] = ()) -> None:
+        self._spare = spare
         self.main_pids: set[int] = set()  # the programs of the first round that handle it
         self._original = set(psutil.Process().children(recursive=True))
         self._told: set[psutil.Process] = set()
@@ -81,7 +83,7 @@ class Termination:
         if not self.is_round_over():  # a program that seemed to wait has gone on
             return
         self._waiting.update(filter(self._only_waits, self._awaited))
-        reached = _targets(signal.SIGTERM, through=self._waiting)
+        reached = _targets(signal.SIGTERM, self._spare, through=self._waiting)
         targets = [each for each in reached if self._is_due(each.process)]
         main = self._awaited = [each.process for each in targets if each.is_main]
         if not self._told:
@@ -119,7 +121,9 @@ class Termination:
         return False
 
 
-def _targets(number: int, through: Collection[psutil.Process] = ()) -> Iterator[_Target]:
+def _targets(
+    number: int, spare: Collection[int], through: Collection[psutil.Process] = ()
+) -> Iterator[_Target]:
     """Yield the descendants that a signal reaches, each before its children.
 
     It goes on below the programs in `through`, although they handle it.
@@ -132,7 +136,7 @@ def _targets(number: int, through: Collection[psutil.Process] = ()) -> Iterator[
                 children.setdefault(process.ppid(), []).append(process)
                 outputs |= {_pipe(process, 1), _pipe(process, 2)}
     outputs.discard(None)
-    reached = children.pop(os.getpid(), [])
+    reached = [child for child in children.pop(os.getpid(), []) if child.pid not in spare]
     for process in reached:
         below = children.pop(process.pid, [])
         with suppress(psutil.Error, OSError):

@@ -13,8 +13,10 @@ import subprocess
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from shoal.errors import PeerLost, ShoalError
-from shoal.node import bundles, freezes, limits, memory, processes, signalling
+from shoal.node import bundles, execs, freezes, limits, memory, processes, signalling
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
 from shoal.node.output_file import OutputFile
@@ -23,7 +25,7 @@ from shoal.protocol.blocking import Channel
 from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
 from shoal.protocol.handshake import write_private
-from shoal.protocol.messages import Launch, Signal, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
 
@@ -101,10 +103,12 @@ class _Supervisor:
         self._pipes = [stdout, stderr]
         self._is_stderr = {stdout: False, stderr: True}
         self._switch = processes.DeadMansSwitch()  # for when nobody is left to kill the worker
+        self._variables = final_variables(launch, files)
+        self._execs: set[int] = set()  # the children that each serve an exec
         self.process = subprocess.Popen(
             launch.command,
             cwd=launch.directory,
-            env=final_variables(launch, files),
+            env=self._variables,
             stdin=subprocess.DEVNULL,
             stdout=stdout_end,
             stderr=stderr_end,
@@ -175,9 +179,16 @@ class _Supervisor:
                 self._abandon()
             else:
                 if isinstance(order, Signal):
-                    signalling.signal_main(order.number)
+                    signalling.signal_main(order.number, self._execs)
+                elif isinstance(order, StartExec):
+                    self._start_exec(order)
                 else:
                     self._stop(expect(order, Stop))
+
+    def _start_exec(self, order: StartExec) -> None:
+        worker = replace(self._launch, environment=self._variables)
+        with suppress(OSError):  # the controller gives up on it
+            self._execs.add(execs.start(self._files, worker, order, _explain))
 
     def _stop(self, stop: Stop) -> None:
         now = time.monotonic()
@@ -187,7 +198,7 @@ class _Supervisor:
         if stop.notice_signal is not None and not self._had_notice:
             self._had_notice = True
             self._note_signal()
-            signalling.signal_main(stop.notice_signal)
+            signalling.signal_main(stop.notice_signal, self._execs)
 
     def _copy_output(self, descriptor: int) -> bool:
         data = os.read(descriptor, _READ_BYTES)
@@ -202,16 +213,20 @@ class _Supervisor:
 
     def _reap(self) -> None:
         for pid, code in processes.reap():
+            self._execs.discard(pid)
             if pid == self.process.pid and self.process.returncode is None:
                 self.process.returncode = code
                 # A wrapper script dies of SIGTERM at once; what it started still has its grace.
                 if not self._signalled:
-                    linger = _LINGER if code == 0 else 0
+                    linger = _LINGER if code == 0 or self._execs else 0
                     self._kill_at = min(self._kill_at, time.monotonic() + linger)
                 elif self._termination is None:
                     self._term_at = min(self._term_at, time.monotonic() + _ROUND_INTERVAL)
             elif self._termination and pid in self._termination.main_pids:
                 self._orphan_code = code
+        has_ended = self.process.returncode is not None
+        if has_ended and self._execs and processes.children() <= self._execs:
+            self._kill_at = min(self._kill_at, time.monotonic() + _LINGER)  # they get no grace
 
     def _abandon(self) -> None:
         """Kill the worker at once and count it as lost, because the agent is gone or stopping."""
@@ -225,7 +240,8 @@ class _Supervisor:
         if now >= self._measure_at:
             self._measure_at = now + _MEMORY_INTERVAL
             limit = self._launch.memory_limit
-            used = memory.used_above(limit, processes.descendants(os.getpid()))
+            counted = [pid for pid in processes.descendants(os.getpid()) if pid not in self._execs]
+            used = memory.used_above(limit, counted)
             if used and self.process.returncode is None:
                 self._reason = (
                     f"was killed for using {format_size(used)} of memory, over its limit of "
@@ -245,7 +261,7 @@ class _Supervisor:
 
     def _terminate(self) -> None:
         """Send a round of SIGTERM, if the one before it was over when this was last called."""
-        self._termination = self._termination or signalling.Termination()
+        self._termination = self._termination or signalling.Termination(self._execs)
         if self._is_round_due:
             self._termination.next_round()
         self._is_round_due = not self._is_round_due and self._termination.is_round_over()

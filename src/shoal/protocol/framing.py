@@ -22,6 +22,15 @@ def pack(message: Message, payload: bytes = b"") -> bytes:
     return b"".join([LENGTHS.pack(len(text), len(payload)), text, payload])
 
 
+def unpack(frame: bytes) -> tuple[Message, bytes]:
+    """Return the message and the payload of one whole frame, as `pack` made it."""
+    prefix, rest = frame[: LENGTHS.size], frame[LENGTHS.size :]
+    if len(prefix) < LENGTHS.size:
+        raise ConnectionError("the peer does not speak shoal's protocol")
+    text_length, _ = unpack_lengths(prefix, len(rest))
+    return unpack_message(rest[:text_length]), rest[text_length:]
+
+
 def unpack_lengths(prefix: bytes, limit: int) -> tuple[int, int]:
     text_length, payload_length = LENGTHS.unpack(prefix)
     if text_length + payload_length > limit:

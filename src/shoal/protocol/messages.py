@@ -63,6 +63,7 @@ class Inventory(Message, frozen=True, tag="Inventory"):
     running: list[WorkerId]
     last_job: int  # the highest job number of which it has logs
     takes_signals: bool = False  # an agent of 0.1.0 would hang up on a `Signal`
+    takes_execs: bool = False  # and on a `StartExec`
     handles_files: bool = False  # it knows `ReadFile`, and `output` in a `Launch`
 
 
@@ -173,6 +174,13 @@ class Signal(Message, frozen=True, tag="Signal"):
 
     worker: WorkerId
     number: int
+
+
+class StartExec(Message, frozen=True, tag="StartExec"):
+    """An order to start a process in a worker, which connects and sends `AttachExec(key)`."""
+
+    worker: WorkerId
+    key: str
 
 
 class ReadLogs(Message, frozen=True, tag="ReadLogs"):
@@ -322,6 +330,87 @@ class Failed(Message, frozen=True, tag="Failed"):
     reason: str
 
 
+# An exec, between a client and a node by way of the controller
+
+
+class TerminalSize(Struct, frozen=True):
+    """The size of a terminal, in characters."""
+
+    rows: Annotated[int, Meta(ge=0, le=0xFFFF)]
+    columns: Annotated[int, Meta(ge=0, le=0xFFFF)]
+
+
+class ExecRequest(Message, frozen=True, kw_only=True, tag="ExecRequest"):
+    """A client's first message: a command to run in a worker, by default the job's first.
+
+    With `holds_job` it waits for an interactive job to start, and that job ends when it does.
+    """
+
+    command: tuple[str, ...]
+    worker: int | None = None
+    environment: dict[str, str] = field(default_factory=dict)  # on top of the worker's
+    directory: str | None = None  # absolute, or from the worker's
+    terminal: TerminalSize | None = None  # None gives it pipes
+    holds_job: bool = False
+
+
+class AttachExec(Message, frozen=True, tag="AttachExec"):
+    """A node's first message on the connection for one exec. The reply is the `ExecRequest`."""
+
+    key: str
+
+
+class ExecWaiting(Message, frozen=True, tag="ExecWaiting"):
+    """The controller's word to a client on why its job is still queued."""
+
+    message: str
+
+
+class ExecStarted(Message, frozen=True, tag="ExecStarted"):
+    """A node's notice that the command runs, so that the client may send it input."""
+
+
+class ExecInput(Message, frozen=True, tag="ExecInput"):
+    """Bytes for the command's stdin, as the payload. An empty payload ends the input."""
+
+
+class ExecOutput(Message, frozen=True, tag="ExecOutput"):
+    """Bytes that the command wrote, as the payload."""
+
+    is_stderr: bool
+
+
+class ExecConsumed(Message, frozen=True, tag="ExecConsumed"):
+    """One end's notice that it has used up `size` bytes, so that the other may send as many."""
+
+    size: Annotated[int, Meta(ge=0)]
+
+
+class ExecResize(Message, frozen=True, tag="ExecResize"):
+    """A client's notice of its terminal's new size."""
+
+    size: TerminalSize
+
+
+class ExecSignal(Message, frozen=True, tag="ExecSignal"):
+    """A client's order to send a signal to the command's process group."""
+
+    number: Annotated[int, Meta(ge=1, le=64)]
+
+
+class ExecEnded(Message, frozen=True, tag="ExecEnded"):
+    """The last message of an exec that was accepted: how its command ended."""
+
+    exit: Exit
+
+
+class ExecRefused(Message, frozen=True, tag="ExecRefused"):
+    """The controller's refusal of an exec, with the HTTP status that such an error has."""
+
+    status: int
+    error: str
+
+
 AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
@@ -331,4 +420,6 @@ AnyMessage = (
     | ReadFile | FileData
     | CallerReport | NoticeUpdate
     | ViewUpdate | Download | Accepted | Failed
+    | StartExec | AttachExec | ExecRequest | ExecWaiting | ExecStarted | ExecEnded | ExecRefused
+    | ExecInput | ExecOutput | ExecConsumed | ExecResize | ExecSignal
 )  # fmt: skip

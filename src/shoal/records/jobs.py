@@ -117,6 +117,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     # The pattern for the path of a file, on each worker's node, that also gets its output.
     output: str | None = field(name="output", default=None)
     hold: bool = field(name="hold", default=False)  # whether it was submitted held
+    # The job of a `shoal shell`, which is cancelled once no client holds it.
+    is_interactive: bool = field(name="interactive", default=False)
 
     def __post_init__(self) -> None:
         self._check_command()

@@ -79,7 +79,7 @@ def _parse_job_ids(jobs: str | int | Sequence[str | int] | None) -> tuple[str, .
     return tuple(dict.fromkeys(map(str, listed)))
 
 
-def _parse_env_flags(settings: list[str] | None) -> dict[str, str]:
+def parse_env_flags(settings: list[str] | None) -> dict[str, str]:
     variables = {}
     for text in settings or []:
         name, equals, value = text.partition("=")
@@ -158,7 +158,7 @@ JOB_OPTIONS = (
         "Go on from a job that ran out of time.",
         parse=lambda job: None if job is None else str(job),
     ),
-    JobOption("env", list[str], None, "K=V", "Set a variable; repeat.", from_flag=_parse_env_flags),
+    JobOption("env", list[str], None, "K=V", "Set a variable; repeat.", from_flag=parse_env_flags),
     JobOption("max_restarts", int, None, "K", "For any one worker: 3 if elastic, else 0."),
     JobOption("no_local_rank", bool, False, None, "For commands that launch their own ranks."),
 )

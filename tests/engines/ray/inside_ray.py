@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support.cli import wait_until
 from support.cluster import Cluster, cluster_up
 from support.engine_contract import QUEUES, EngineContract, up_nodes
+from support.shells import check_shell_and_exec
 from support.stand_in_gpus import UUIDS, with_gpus
 
 from benchmarks.support import loopback
@@ -94,6 +95,9 @@ def asked_of_autoscaler():
 
 class TestRay(EngineContract):
     """The tests that every engine must pass, and those of sharing a cluster with Ray."""
+
+    def test_a_shell_and_an_exec_are_real_terminals_with_the_jobs_gpu(self, cluster):
+        assert len(check_shell_and_exec(cluster, "--gpus", 1, "--node-label", "x")) == 1
 
     def test_resources_stay_reserved_in_ray_while_the_controller_is_down(self, cluster):
         job = cluster.submit("while [ ! -e go ]; do sleep 0.05; done", workers=3)

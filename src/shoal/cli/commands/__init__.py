@@ -19,6 +19,8 @@ SECTIONS = {
         "wait": "jobs",
         "cancel": "jobs",
         "signal": "jobs",
+        "shell": "terminal",
+        "exec": "terminal",
         "dshell": "dshell",
         "federated": "federated",
     },

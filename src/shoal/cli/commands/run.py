@@ -2,12 +2,12 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
 from threading import TIMEOUT_MAX, Thread, Timer
 from types import FrameType
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from click.exceptions import Exit
 
@@ -23,6 +23,9 @@ from shoal.protocol.api import Jobs, JobStatus
 from shoal.protocol.home import is_controller_expected
 from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
+
+if TYPE_CHECKING:
+    from shoal.client.terminal import JobsWithExec
 
 
 @job_command
@@ -53,8 +56,7 @@ def run_and_follow(
     with ExitStack() as cleanup:
         events_file = cleanup.enter_context(_open_events(events)) if events else None
         is_shared = is_controller_expected()
-        controller = _shared_controller() if is_shared else _embedded_controller(spec)
-        jobs = cleanup.enter_context(controller)
+        jobs = cleanup.enter_context(controller_for(spec, is_shared=is_shared))
         job = submit_job(jobs, spec, ship)
         cleanup.enter_context(_cancel_on_signals(jobs, job, [] if signals is None else signals))
         cleanup.enter_context(_forward_signals(jobs, job))
@@ -87,8 +89,13 @@ def _open_events(path: Path) -> BinaryIO:
         raise InvalidArgument(f"cannot write --events {path}: {error.strerror}.") from None
 
 
+def controller_for(spec: JobSpec, *, is_shared: bool) -> "AbstractContextManager[JobsWithExec]":
+    """Return the shared controller, or else a private one that is sized for `spec`."""
+    return _shared_controller() if is_shared else _embedded_controller(spec)
+
+
 @contextmanager
-def _shared_controller() -> Iterator[Jobs]:
+def _shared_controller() -> Iterator["JobsWithExec"]:
     from shoal.client.connection import ApiConnection
     from shoal.client.remote import RemoteJobs
 
@@ -97,7 +104,7 @@ def _shared_controller() -> Iterator[Jobs]:
 
 
 @contextmanager
-def _embedded_controller(spec: JobSpec) -> Iterator[Jobs]:
+def _embedded_controller(spec: JobSpec) -> Iterator["JobsWithExec"]:
     """Run a controller inside this process, with local nodes that are sized for `spec`."""
     from shoal.controller.embedded import embed, nodes_for
     from shoal.engines.machine import check_gpus

@@ -36,6 +36,7 @@ class TrackedNode:
     pid: int | None = None
     takes_signals: bool = False
     handles_files: bool = False
+    takes_execs: bool = False
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
     missed_heartbeats: int = 0
@@ -113,6 +114,7 @@ class NodeTracker:
         node.agent, node.pid, node.lost, node.missed_heartbeats = agent, inventory.pid, False, 0
         node.takes_signals = inventory.takes_signals
         node.handles_files = inventory.handles_files
+        node.takes_execs = inventory.takes_execs
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 

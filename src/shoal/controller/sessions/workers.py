@@ -1,6 +1,7 @@
 """The controller's side of its connections to workers that use shoal's training or collectives."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
@@ -39,7 +40,9 @@ class WorkerSessions:
         checkpoints: CheckpointStore,
         bundles: BundleStore,
         liveness_monitor: LivenessMonitor,
+        attach_exec: Callable[[WorkerId, str, MessageStream], Awaitable[None]],
     ) -> None:
+        self._attach_exec = attach_exec
         self._committer = committer
         self._cluster = committer.cluster
         self._checkpoints = checkpoints
@@ -66,6 +69,8 @@ class WorkerSessions:
                 await self._checkpoints.receive(worker, message, stream)
             case messages.GetCheckpoint(call):
                 await self._checkpoints.send(worker, call, stream)
+            case messages.AttachExec(key):
+                await self._attach_exec(worker, key, stream)
             case messages.GetBundle():
                 await send_file(self._bundles.path_of(worker.job), stream)
             case messages.Fatal(reason, traceback):

@@ -8,7 +8,14 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from shoal.controller.service import Service
-from shoal.controller.web import cluster_routes, file_routes, job_routes, monitoring, openapi
+from shoal.controller.web import (
+    cluster_routes,
+    exec_routes,
+    file_routes,
+    job_routes,
+    monitoring,
+    openapi,
+)
 from shoal.controller.web.dashboard import authentication, routes
 from shoal.controller.web.dependencies import json_response
 from shoal.controller.web.public_url import PublicUrl, StripPrefix
@@ -28,6 +35,8 @@ def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
     app.include_router(file_routes.router, prefix=PREFIX)
+    app.include_router(exec_routes.router, prefix=PREFIX)
+    app.router.add_websocket_route("/{path:path}", exec_routes.refuse)
     app.include_router(monitoring.router)
     for router in (routes.router, authentication.router, openapi.router):
         app.include_router(router, include_in_schema=False)
