@@ -78,6 +78,12 @@ class EngineContract:
         assert len(outputs) == 2
         assert all(output.startswith("4.0 ['rank.py'] /") for output in outputs)
 
+    def test_a_shipped_jobs_output_file_is_fetched(self, cluster, tmp_path):
+        (code := tmp_path / "empty").mkdir()
+        job = cluster.client.submit(["echo", "hello"], ship=code, output="logs/{name}")
+        assert cluster.wait(job).state == "succeeded"
+        assert (cluster.client.fetch(job, "logs", code) / "echo").read_text() == "hello\n"
+
     def test_a_borrower_is_preempted(self, cluster):
         borrower = cluster.submit("sleep 600", workers=4)
         cluster.await_running(borrower, 4)
