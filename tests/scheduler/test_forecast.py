@@ -101,6 +101,7 @@ def random_cluster(seed, graces):
                 mode=mode,
                 min_workers=rng.randint(1, most) if mode is Mode.ELASTIC else most,
                 max_workers=most,
+                nodes=rng.choice([None, rng.randint(1, most)]) if mode is Mode.GANG else None,
                 resources=Resources.of(rng.choice([1, 1, 2]), 0, rng.choice([0, 0, 0, 1])),
                 node_label=rng.choice([None] * 4 + [LABEL]),
                 priority=rng.choice([0, 0, 0, 1]),

@@ -43,6 +43,26 @@ def test_waits_in_one_queue(simulate):
     assert (found["preemptions"], found["lost_work_s"]) == (0, 0)
 
 
+def test_a_gang_waits_for_its_nodes(simulate):
+    """The first job fills one of two nodes, so the second waits although its workers would fit."""
+    trace, config = "submit,duration,workers,nodes\n0,100,4,1\n10,5,,2\n", FOUR_CPUS + "count = 2"
+    assert simulate(trace, config)["max_wait_s"] == 90
+    assert simulate(trace, config, "--mode", "independent")["max_wait_s"] == 0
+    (refused,) = simulate(trace, FOUR_CPUS)["not_completed"]
+    assert "room for 1 on only 1 node" in refused["reason"]
+
+
+def test_a_slurm_job_keeps_its_nodes_if_the_config_has_as_many(simulate):
+    trace = """
+        JobID|Submit|Elapsed|AllocTRES
+        1|2026-01-01T00:00:00|00:01:40|cpu=4,node=1
+        2|2026-01-01T00:00:10|00:00:05|cpu=2,node=2
+    """
+    assert simulate(trace, FOUR_CPUS + "count = 2")["max_wait_s"] == 90
+    assert simulate(trace, "[nodes.n]\ncpus = 8")["completed"] == 2
+    assert "For 1 job the config has too few" in simulate(trace, FOUR_CPUS, as_json=False)
+
+
 @pytest.mark.parametrize(
     ("config", "flags", "wait", "span", "preemptions", "lost"),
     [

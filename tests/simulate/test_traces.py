@@ -10,6 +10,7 @@ from shoal.records.jobs import Mode
 from shoal.resources import Resources
 from shoal.simulate.traces import TraceJob, read_nodes, read_trace
 
+ON_TWO_NODES = {"nodes": 2, "may_pack": True}
 GIB = 1 << 30
 OWN = """\
 submit,duration,workers,cpus,memory,user,queue
@@ -87,7 +88,7 @@ def test_sacct_with_other_columns_and_a_trailing_bar(read):
         2|cpu|1002|2026-03-14T09:00:00+0000|70|1|2K|4Gn|
     """)
     assert jobs_of(trace) == [
-        job(0, 50, 2, Resources(4000, 4 * GIB), user="1001", queues=("gpu",)),
+        job(0, 50, 2, Resources(4000, 4 * GIB), user="1001", queues=("gpu",), **ON_TWO_NODES),
         job(3600, 70, 1, Resources(2_048_000, 4 * GIB), user="1002", queues=("cpu",)),
     ]
 
@@ -98,7 +99,7 @@ def test_sacct_of_an_older_slurm(read):
         1|2026-03-14T09:00:00|00:50|2|8|2|gpu:v100:4|gpu:2
         2|2026-03-14T09:00:00|00:50|2|8|2||PER_NODE:gpu:2
     """)
-    assert jobs_of(trace) == [job(0, 50, 2, Resources(4000, 0, 2), time_limit=120)] * 2
+    assert jobs_of(trace) == [job(0, 50, 2, Resources(4000, 0, 2), time_limit=120, **ON_TWO_NODES)] * 2
 
 
 def test_swf(read):
@@ -211,7 +212,7 @@ def test_a_row_that_makes_no_sense_is_skipped_and_counted(read, row, reason):
         ("submit,duration\n2026-03-14 10:00 UTC+2,5", "unclear zone"),
         ("submit,duration\n1767225600000,5", "too large to be seconds"),
         ("submit,duration\n20260131,5\n20260201,5", "a date without its dashes"),
-        ("submit,duration,nodes\n0,5,4", "nodes would not be used|Did you mean"),
+        ("submit,duration,tasks\n0,5,4", "tasks would not be used|Did you mean"),
         ("submit,duration,gpu_count\n0,5,4", "gpucount would not be used"),
         ("submit,duration,num_gpu,workers\n0,5,4,2", "numgpu would not be used"),
         ("submit,duration,wrokers\n0,5,4", "Did you mean workers"),

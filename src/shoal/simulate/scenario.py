@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from shoal.config import Config
 from shoal.records.jobs import JobSpec, Mode
+from shoal.resources import Resources
 from shoal.scheduler.policy import Acl, Queue
 from shoal.simulate.assignment import Assignment
 from shoal.simulate.traces import TraceJob
@@ -31,6 +32,7 @@ class Scenario:
         self.nodes, self.options, self.groups = config.nodes, options, config.groups
         self.assignment = Assignment(config, options.split)
         self._unstated = config.unstated
+        self._node_sizes = Counter(node.resources for node in config.nodes)
         self._counts: Counter[str] = Counter()
 
     def spec_of(self, job: TraceJob, number: int) -> JobSpec:
@@ -51,17 +53,28 @@ class Scenario:
         if resources.memory and "memory" in self._unstated:
             resources = resources._replace(memory=0)
             self._counts["memory"] += 1
+        nodes = job.nodes
+        if nodes and self.options.mode not in (None, Mode.GANG):
+            nodes = None
+            self._counts["not spread"] += 1
+        elif nodes and job.may_pack and self._nodes_that_fit(resources) < nodes:
+            nodes = None
+            self._counts["packed"] += 1
         return JobSpec(
             command=("job",),
             mode=mode,
             min_workers=fewest,
             max_workers=job.workers,
+            nodes=nodes,
             resources=resources,
             queue=self.assignment.queues[number],
             node_label=job.node_label,
             priority=job.priority,
             time_limit=None if limit is None else limit + self.options.restart_cost,
         )
+
+    def _nodes_that_fit(self, worker: Resources) -> int:
+        return sum(count for size, count in self._node_sizes.items() if worker.fits_in(size))
 
     def assumptions(self) -> list[str]:
         """Return, as sentences for the user, the assumptions applied to the jobs so far."""
@@ -82,6 +95,9 @@ class Scenario:
             f"{counted(counts['overran'], 'job')} ran past the time limit, which is raised to "
             "the run time.": counts["overran"],
             "Only gangs keep the trace's time limits.": counts["unlimited"],
+            "Only gangs keep the trace's numbers of nodes.": counts["not spread"],
+            f"For {counted(counts['packed'], 'job')} the config has too few nodes, so the workers "
+            "may share one.": counts["packed"],
             "Memory is ignored, since not all nodes state theirs.": counts["memory"],
             "Nodes that state no cpus have as many as this machine.": "cpus" in self._unstated,
         }

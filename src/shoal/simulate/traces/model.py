@@ -29,6 +29,8 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     resources: Resources
     mode: Mode = Mode.GANG
     min_workers: int | None = None
+    nodes: int | None = None  # that a gang is spread evenly over
+    may_pack: bool = False  # if the config's nodes could never give that spread
     user: str = ""
     queues: tuple[str, ...] = ()  # names that may be its queue's, the likeliest first
     node_label: str | None = None

@@ -20,6 +20,7 @@ VERSION = 1
 COLUMNS = [
     *("id", "name", "user", "queue", "state", "submit", "duration", "mode", "workers"),
     *("min_workers", "cpus", "memory", "gpus", "node_label", "priority", "time_limit", "version"),
+    "nodes",
 ]
 _OTHER_NAMES = {
     "submit": "submittime submissiontime submitted submittedat arrival arrivaltime",
@@ -60,6 +61,7 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> Non
                 "priority": job.priority,
                 "time_limit": job.time_limit,
                 "version": VERSION,
+                "nodes": job.nodes,
             }
         )
 
@@ -90,7 +92,7 @@ def _check(columns: Collection[str]) -> list[str]:
         if _SIGNIFICANT_COLUMN.search(column):
             raise InvalidArgument(
                 f"the column {column} would not be used. Remove it, or rename it to workers, "
-                "queue, priority or node_label, or for each worker to cpus, gpus or memory."
+                "nodes, queue, priority or node_label, or for each worker to cpus, gpus or memory."
             )
     return [f"These columns are not used: {listed(unknown)}."] if unknown else []
 
@@ -98,7 +100,8 @@ def _check(columns: Collection[str]) -> list[str]:
 def _read(row: Row) -> TraceJob:
     if (version := cell(row, "version", cells.count, VERSION)) > VERSION:
         raise InvalidArgument(f"it has version {version}, and this shoal reads {VERSION}. Upgrade.")
-    workers = cell(row, "workers", cells.count, 1)
+    nodes = cell(row, "nodes", cells.count, 0)
+    workers = cell(row, "workers", cells.count, nodes or 1)
     fewest = cell(row, "min_workers", cells.count, 0)
     queue = row.get("queue", "").removeprefix("'")
     return TraceJob(
@@ -106,6 +109,7 @@ def _read(row: Row) -> TraceJob:
         duration=cell(row, "duration", times.seconds),
         workers=workers,
         min_workers=fewest or None,
+        nodes=nodes or None,
         mode=cell(row, "mode", _mode, Mode.ELASTIC if 0 < fewest < workers else Mode.GANG),
         resources=Resources.of(
             cell(row, "cpus", cells.amount, 1.0),

@@ -56,13 +56,15 @@ def _read(given: Row) -> TraceJob:
     duration = _duration(row) if "start" in row or "start" not in given else None
     if duration is None or (not duration and _was_given_nothing(row)):
         raise Unusable("it never started")
-    workers, resources = _size(row)
+    workers, resources, nodes = _size(row)
     limit = cell(row, "timelimit", _span, 0.0) or 60 * cell(row, "timelimitraw", cells.amount, 0.0)
     return TraceJob(
         submit=_submit(row),
         duration=duration,
         workers=workers,
         resources=resources,
+        nodes=nodes if nodes > 1 else None,
+        may_pack=nodes > 1,
         user=_user(row),
         queues=tuple(row[key] for key in ("queue", "account", "partition", "qos") if key in row),
         time_limit=limit or None,
@@ -138,8 +140,8 @@ def _duration(row: Row) -> float:
     return max(0.0, duration - cell(row, "suspended", _span, 0.0))
 
 
-def _size(row: Row) -> tuple[int, Resources]:
-    """Return a Slurm job's number of workers and the resources of each.
+def _size(row: Row) -> tuple[int, Resources, int]:
+    """Return a Slurm job's number of workers, the resources of each, and its nodes or else 0.
 
     There is one worker per node. If the nodes are not given, there is one per GPU, or else per CPU.
     """
@@ -155,7 +157,8 @@ def _size(row: Row) -> tuple[int, Resources]:
         gpus = nodes or 1
     memory = cell(tres, "mem", _memory, 0) or _requested_memory(row, cpus, nodes or 1)
     workers = nodes or gpus or cpus
-    return workers, Resources.of(cpus / workers, memory // workers, math.ceil(gpus / workers))
+    each = Resources.of(cpus / workers, memory // workers, math.ceil(gpus / workers))
+    return workers, each, nodes
 
 
 def _first_count(row: Row, columns: Collection[str]) -> int:
@@ -237,7 +240,7 @@ def _date(text: str) -> float:
 
 
 _ASSUMPTION = (
-    "A job has a worker for each of its nodes, or without those for each GPU or CPU. Each worker's "
+    "A job has a worker on each of its nodes, or without those for each GPU or CPU. Each worker's "
     "GPUs are rounded up. Slurm's priorities are not used."
 )
 # A header is sacct's if it has one of these sets of columns.
