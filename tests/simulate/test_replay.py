@@ -52,6 +52,14 @@ def test_a_gang_waits_for_its_nodes(simulate):
     assert "room for 1 on only 1 node" in refused["reason"]
 
 
+def test_an_array_runs_within_its_limit_once_it_is_released(simulate):
+    """The elements start at 30, 30, 40, 40 and 50. While they are held they block nobody."""
+    trace = "submit,duration,workers,array,hold\n0,10,1,0-4%2,30\n1,20,4,,\n2,5,1,4-2,\n"
+    found = simulate(trace, FOUR_CPUS)
+    assert (found["jobs"], found["completed"], found["skipped"], found["span_s"]) == (6, 6, 1, 60)
+    assert found["mean_wait_s"] == approx((30 + 30 + 40 + 40 + 50 + 0) / 6)
+
+
 def test_a_slurm_job_keeps_its_nodes_if_the_config_has_as_many(simulate):
     trace = """
         JobID|Submit|Elapsed|AllocTRES

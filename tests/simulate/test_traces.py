@@ -71,7 +71,7 @@ def test_sacct(read):
     trace = read(SACCT)
     big = Resources(8000, 32 * GIB, 2)
     assert jobs_of(trace) == [
-        job(0, 25 * 3600, 2, big, user="ana", queues=("ml",), time_limit=48 * 3600),
+        job(0, 25 * 3600, 2, big, user="ana", queues=("ml",), time_limit=48 * 3600, **ON_TWO_NODES),
         job(60, 630, 1, Resources(1000, 500 << 20), user="bo", queues=("ops",)),
     ]
     assert skipped(trace) == {
@@ -99,7 +99,9 @@ def test_sacct_of_an_older_slurm(read):
         1|2026-03-14T09:00:00|00:50|2|8|2|gpu:v100:4|gpu:2
         2|2026-03-14T09:00:00|00:50|2|8|2||PER_NODE:gpu:2
     """)
-    assert jobs_of(trace) == [job(0, 50, 2, Resources(4000, 0, 2), time_limit=120, **ON_TWO_NODES)] * 2
+    assert (
+        jobs_of(trace) == [job(0, 50, 2, Resources(4000, 0, 2), time_limit=120, **ON_TWO_NODES)] * 2
+    )
 
 
 def test_swf(read):

@@ -53,6 +53,20 @@ class EngineContract:
         assert {worker.node for worker in with_label.workers} == {labelled}
         assert labelled not in {worker.node for worker in without.workers}
 
+    def test_a_gang_is_spread_over_its_nodes_again_after_a_restart(self, cluster):
+        script = """
+            echo $RANK $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE
+            touch $SHOAL_RESTARTS-$RANK
+            [ $SHOAL_RESTARTS = 1 ] && exit
+            until [ -e 0-0 -a -e 0-1 -a -e 0-2 ]; do sleep 0.05; done
+            exit 1
+        """
+        ended = cluster.wait(cluster.submit(script, workers=3, nodes=2, cpus=0.5, max_restarts=1))
+        assert (ended.state, ended.nodes) == ("succeeded", 2)
+        for rank, line in enumerate(["0 0 2 0 2", "1 1 2 0 2", "2 0 1 1 2"]):
+            assert cluster.client.logs(ended.id, rank).splitlines() == [line, line]
+        assert "on only 2 nodes" in cluster.refused("submit", "--nodes", 3, "--", "true")
+
     def test_a_gang_sees_all_its_gpus_and_fractions_and_memory_can_be_asked(self, cluster):
         flags = {"workers": 2, "gpus": 1, "cpus": 0.75, "memory": "64MiB", "node_label": "x"}
         job = cluster.wait(cluster.submit("echo $CUDA_VISIBLE_DEVICES", **flags)).id

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from shoal.lifecycle import Charge, Effects, Job
+from shoal.records.arrays import element_id, parse_array
 from shoal.records.jobs import JobState
 from shoal.resources import Resources
 from shoal.simulate.traces import Reasons
@@ -36,9 +37,14 @@ class Journal:
         self.not_completed = Reasons()
 
     def submitted(self, job: Job, line: int) -> None:
-        self.histories[job.id] = JobHistory(
-            job.request.queue, line, job.spec.resources, job.submitted_at
-        )
+        """Begin the history of a job, or of each element of an array."""
+        ids = [job.id]
+        if job.spec.array is not None:
+            ids = [element_id(job.id, index) for index in parse_array(job.spec.array).indices]
+        for each in ids:
+            self.histories[each] = JobHistory(
+                job.request.queue, line, job.spec.resources, job.submitted_at
+            )
 
     def preempted(self, job: Job, now: float, lost: float, workers: int) -> int:
         """Record that `workers` workers were preempted, each losing `lost` seconds of work.
@@ -57,6 +63,8 @@ class Journal:
         """Record the resource usage, job starts and job ends in one update of the cluster."""
         self.charges += effects.charges
         for job in effects.jobs.values():
+            if job.array is not None:
+                continue
             history = self.histories[job.id]
             if history.started is None and job.workers:
                 history.started = now

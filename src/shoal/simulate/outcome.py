@@ -67,7 +67,7 @@ def outcome_of(name: str, trace: Trace, scenario: Scenario, journal: Journal) ->
         of_queue[charge.queue][1].append(charge)
     overall, skipped = used(journal.charges), trace.skipped.listed()
     whole = _figures(histories, overall.get(resource, 0.0))
-    whole.jobs = len(trace.jobs)
+    whole.jobs = sum(job.count for job in trace.jobs)
     return Outcome(
         **{field: getattr(whole, field) for field in Figures.__struct_fields__},
         name=name,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from shoal.errors import ShoalError
 from shoal.lifecycle import Cluster, Effects, Job, Settings, StartWorker, StopWorker
+from shoal.records.arrays import base_id
 from shoal.records.jobs import Exit, Mode, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence
 from shoal.scheduler import Scheduler
@@ -45,6 +46,7 @@ class _Replay:
         self._now = 0.0
         self._work: dict[str, dict[int, SimulatedWork]] = {}  # by job, and by slot if independent
         self._endings: list[tuple[float, int, SimulatedWork]] = []
+        self._releases: list[tuple[float, str]] = []  # of the jobs that are held
         self._serials = itertools.count()
 
     def run(self, on_progress: Callable[[int], None]) -> Journal:
@@ -57,15 +59,22 @@ class _Replay:
             while arrivals[submitted] <= now:
                 self._submit(submitted)
                 submitted += 1
+            while self._releases and self._releases[0][0] <= now:
+                held = self._cluster.jobs[heapq.heappop(self._releases)[1]]
+                self._cluster.control.set_held(self._now, held, False, held.request.user)
             self._advance_until_stable()
-            on_progress(submitted - len(self._cluster.jobs))
+            on_progress(max(0, submitted - len(self._cluster.jobs)))
         for job in self._cluster.jobs.values():
             reason = f"it could not start: {self._cluster.scheduler.explain(job.id, now).message}"
-            self._journal.not_completed.add(reason, self._jobs[int(job.id)].line)
+            self._journal.not_completed.add(reason, self._traced(job).line)
         return self._journal
 
     def _next_event(self) -> float:
-        return min(self._next_ending(), self._cluster.next_deadline())
+        release = self._releases[0][0] if self._releases else math.inf
+        return min(self._next_ending(), self._cluster.next_deadline(), release)
+
+    def _traced(self, job: Job) -> TraceJob:
+        return self._jobs[int(base_id(job.id))]
 
     def _next_ending(self) -> float:
         """Return when the next running work ends, dropping heap entries that are stale."""
@@ -81,8 +90,9 @@ class _Replay:
         except ShoalError as refusal:
             self._journal.not_completed.add(f"it was refused: {refusal}", traced.line)
         else:
-            self._work[job.id] = {}
             self._journal.submitted(job, traced.line)
+            if spec.hold:
+                heapq.heappush(self._releases, (self._now + traced.hold, job.id))
 
     def _advance_until_stable(self) -> None:
         """Schedule, start and stop workers until nothing more happens at the current time."""
@@ -94,7 +104,7 @@ class _Replay:
             self._journal.record(effects, self._now)
             for job in effects.jobs.values():
                 if job.state.is_final:
-                    del self._work[job.id]
+                    self._work.pop(job.id, None)
         for work in changed:
             work.reschedule(self._now, self._scenario.options.restart_cost)
             if work.workers:
@@ -121,9 +131,9 @@ class _Replay:
 
     def _work_of(self, job: Job, slot: int) -> SimulatedWork:
         key, size = (slot, 1) if job.spec.mode is Mode.INDEPENDENT else (0, job.spec.max_workers)
-        works = self._work[job.id]
+        works = self._work.setdefault(job.id, {})
         if key not in works:
-            works[key] = SimulatedWork(job.id, self._jobs[int(job.id)].duration, size)
+            works[key] = SimulatedWork(job.id, self._traced(job).duration, size)
         return works[key]
 
     def _start(self, job: Job, work: SimulatedWork, worker: WorkerId) -> bool:

@@ -70,6 +70,8 @@ class Scenario:
             queue=self.assignment.queues[number],
             node_label=job.node_label,
             priority=job.priority,
+            array=job.array,
+            hold=job.hold > 0,
             time_limit=None if limit is None else limit + self.options.restart_cost,
         )
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from shoal.records.arrays import parse_array
 from shoal.records.jobs import Mode
 from shoal.resources import Resources
 
@@ -36,7 +37,14 @@ class TraceJob(Struct, frozen=True, kw_only=True):
     node_label: str | None = None
     priority: int = 0
     time_limit: float | None = None
+    array: str | None = None  # as `--array` takes it; each element needs the whole `duration`
+    hold: float = 0.0  # the seconds from its submission until it is released
     line: int = 0
+
+    @property
+    def count(self) -> int:
+        """The number of jobs that this stands for: an array's elements, or else one."""
+        return 1 if self.array is None else len(parse_array(self.array).indices)
 
 
 class ReasonCount(Struct):

@@ -10,6 +10,7 @@ from typing import TextIO
 from shoal.config.error_messages import listed, near_miss
 from shoal.errors import InvalidArgument
 from shoal.protocol.api import JobStatus
+from shoal.records.arrays import parse_array
 from shoal.records.jobs import Mode
 from shoal.resources import Resources
 from shoal.simulate.traces import cells, times
@@ -20,7 +21,7 @@ VERSION = 1
 COLUMNS = [
     *("id", "name", "user", "queue", "state", "submit", "duration", "mode", "workers"),
     *("min_workers", "cpus", "memory", "gpus", "node_label", "priority", "time_limit", "version"),
-    "nodes",
+    *("nodes", "array", "hold"),
 ]
 _OTHER_NAMES = {
     "submit": "submittime submissiontime submitted submittedat arrival arrivaltime",
@@ -62,6 +63,7 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> Non
                 "time_limit": job.time_limit,
                 "version": VERSION,
                 "nodes": job.nodes,
+                "array": job.array and job.array.indices,
             }
         )
 
@@ -70,8 +72,12 @@ def _run_time(job: JobStatus) -> float | None:
     """Return a job's run time in seconds on all its workers, or None if it never ran.
 
     A finished gang counts only its last attempt, since earlier attempts were lost work. For other
-    jobs, the workers' total time is divided by the maximum number of workers.
+    jobs, the workers' total time is divided by the maximum number of workers. An array has the
+    mean time of its elements.
     """
+    if job.array:
+        workers = job.max_workers * len(parse_array(job.array.indices).indices)
+        return job.worker_seconds / workers if job.worker_seconds else None
     if job.mode is Mode.GANG and job.started_at and job.finished_at:
         return job.finished_at - job.started_at
     return job.worker_seconds / job.max_workers if job.workers else None
@@ -121,7 +127,17 @@ def _read(row: Row) -> TraceJob:
         node_label=row.get("nodelabel"),
         priority=cell(row, "priority", cells.whole, 0),
         time_limit=cell(row, "time_limit", times.seconds, 0.0) or None,
+        array=cell(row, "array", _array, "") or None,
+        hold=cell(row, "hold", times.seconds, 0.0),
     )
+
+
+def _array(text: str) -> str:
+    try:
+        parse_array(text)
+    except InvalidArgument as error:
+        raise Unusable(f"is no array: {error}".rstrip(".")) from None
+    return text
 
 
 def _mode(text: str) -> Mode:

@@ -32,6 +32,10 @@ def read_trace(path: Path) -> Trace:
             found = trace.skipped.listed()
             cause = f". Line {found[0].first_line} is skipped: {found[0].reason}" if found else ""
             raise InvalidArgument(f"it has no job to replay{cause}.")
+        if sum(job.count for job in trace.jobs) > MAX_LINES:
+            raise InvalidArgument(
+                f"with its arrays' elements it has more than {MAX_LINES} jobs. Replay a part of it."
+            )
         trace.jobs.sort(key=lambda job: (job.submit, job.line))
         if meaning := times.other_meaning([job.submit for job in trace.jobs]):
             raise InvalidArgument(
