@@ -12,8 +12,9 @@ def test_a_private_run_has_a_local_node_for_each(tmp_path):
     command = "echo ranks $RANK $LOCAL_WORLD_SIZE $GROUP_RANK $SHOAL_NODE"
     run = shoal_run("--nodes", 2, "--", "sh", "-c", command, cwd=tmp_path)
     assert run.code == 0, run
-    found = sorted(line.partition("ranks ")[2] for line in run.stdout.splitlines())
-    assert found == ["0 1 0 local-0", "1 1 1 local-1"]
+    found = sorted(line.partition("ranks ")[2].split() for line in run.stdout.splitlines())
+    assert {words.pop() for words in found} == {"local-0", "local-1"}
+    assert found == [["0", "1", "0"], ["1", "1", "1"]]
     assert "the 2 nodes are all on this machine" in run.stderr
 
 

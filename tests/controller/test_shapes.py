@@ -1,4 +1,4 @@
-"""`--nodes` and `max_priority` on a real cluster, through a restart and into the exported history."""
+"""`--nodes` and `max_priority` on a real cluster, through a restart and into an export."""
 
 from support.cluster import cluster_up
 

@@ -76,7 +76,7 @@ def _run_time(job: JobStatus) -> float | None:
     mean time of its elements.
     """
     if job.array:
-        workers = job.max_workers * len(parse_array(job.array.indices).indices)
+        workers = job.max_workers * job.array.size
         return job.worker_seconds / workers if job.worker_seconds else None
     if job.mode is Mode.GANG and job.started_at and job.finished_at:
         return job.finished_at - job.started_at

@@ -11,7 +11,7 @@ from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.simulate.traces import cells, own, published, slurm, swf, times
 from shoal.simulate.traces.cells import cell
-from shoal.simulate.traces.lines import TOTALS, Header, headers_in, lines_of, rows_below
+from shoal.simulate.traces.lines import MAX_LINES, TOTALS, Header, headers_in, lines_of, rows_below
 from shoal.simulate.traces.model import Record, Row, Trace, TraceJob, Unusable
 
 _FORMATS = [published.ALIBABA, published.ITP, own.FORMAT, *slurm.FORMATS]
@@ -34,7 +34,7 @@ def read_trace(path: Path) -> Trace:
             raise InvalidArgument(f"it has no job to replay{cause}.")
         if sum(job.count for job in trace.jobs) > MAX_LINES:
             raise InvalidArgument(
-                f"with its arrays' elements it has more than {MAX_LINES} jobs. Replay a part of it."
+                f"with its arrays' elements it has over {MAX_LINES:,} jobs. Take a part of it."
             )
         trace.jobs.sort(key=lambda job: (job.submit, job.line))
         if meaning := times.other_meaning([job.submit for job in trace.jobs]):
