@@ -106,7 +106,9 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http):
             check(body, operation["requestBody"]["content"])
         query = {"user": "ana"} if path.endswith("tokens") else {}
         target = job
-        if path.endswith("signal"):
+        if path.endswith("elements"):
+            target = cluster.wait(cluster.submit("true", queue="owner", array="0-1")).id
+        elif path.endswith("signal"):
             target, query = cluster.submit("sleep 600", queue="owner"), {"number": 15}
             cluster.await_running(target)
         answer = http.request(method, path.format(job=target, node="n"), json=body, params=query)
