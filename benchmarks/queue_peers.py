@@ -3,8 +3,8 @@
 Each has one node with all of this machine's cores, and they take turns. Slurm is Debian's (packages
 slurmctld, slurmd, slurm-client and munge), with its scheduling delays off and no accounting. It
 gets the many jobs as one array, and HyperQueue as one job of many tasks: each one's quickest way.
-shoal gets them one by one, and syncs each to disk before it answers. HyperQueue keeps no journal,
-since its Python package cannot turn one on.
+shoal gets them both one by one and as an array, and syncs them to disk before it answers.
+HyperQueue keeps no journal, since its Python package cannot turn one on.
 """
 
 import argparse
@@ -18,8 +18,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
+import shoal
 from benchmarks.cluster import run_jobs, seconds
 from benchmarks.controller import shoal_up
 from benchmarks.support import loopback
@@ -58,7 +60,11 @@ def main(argv: Sequence[str] = ()) -> None:
     loopback.enter()
     os.environ["PATH"] += ":/usr/sbin"
     with ExitStack() as running:
-        sides = {"shoal": partial(run_jobs, running.enter_context(shoal_up()).client)}
+        client = running.enter_context(shoal_up()).client
+        sides: dict[str, Callable[[int], None]] = {
+            "shoal": partial(run_jobs, client),
+            "shoal array": partial(_run_array, client),
+        }
         sides["HyperQueue"] = running.enter_context(_hyperqueue())
         if shutil.which("slurmctld") and shutil.which("munged"):
             sides["Slurm"] = running.enter_context(_slurm())
@@ -75,9 +81,15 @@ def main(argv: Sequence[str] = ()) -> None:
         print_figure(f"`true` to finished, ms: {side}", [1e3 * turn[side] for turn in turns[1:]])
         rates = [options.jobs / each for each in times[side]]
         print_figure(f"{options.jobs:,} such jobs, finished a second: {side}", rates)
-    for peer in list(sides)[1:]:
-        ours = times["shoal"][: len(times[peer])]
-        print_ratio(f"time for them all: shoal / {peer}", ours, times[peer], below=1)
+    for side, peer in product(list(sides)[:2], list(sides)[2:]):
+        ours = times[side][: len(times[peer])]
+        print_ratio(f"time for them all: {side} / {peer}", ours, times[peer], below=1)
+
+
+def _run_array(client: shoal.Client, count: int) -> None:
+    ended = client.wait(client.submit(["true"], array=f"1-{count}"))
+    if ended.state != "succeeded":
+        sys.exit(f"array {ended.id} {ended.state}: {ended.reason}")
 
 
 @contextmanager
