@@ -37,6 +37,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "fetch": bytes,
     "metrics": "text",
     "jobs": list[api.JobStatus],
+    "elements": list[api.JobStatus],
     "status": api.JobStatus,
     "why": Why,
     "events": list[Event],
