@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from shoal.errors import JobRejected
 from shoal.lifecycle import eviction, generations, jobs, losses, workers
 from shoal.lifecycle.arrays import Arrays
 from shoal.lifecycle.control import Control
@@ -49,7 +50,7 @@ class Cluster:
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
-        self.control = Control(self._table)
+        self.control = Control(self._table, self.arrays)
         self._dependencies = Dependencies(self._transition)
 
     def advance(self, now: float) -> Effects:
@@ -109,6 +110,10 @@ class Cluster:
         Raises JobRejected, with nothing changed, if the job could never run.
         """
         transition = self._table.at(now)
+        if spec.hold and not transition.settings.keeps_ended_jobs:
+            raise JobRejected(
+                "--hold needs a cluster. Start one with `shoal up`, or leave it out."
+            )
         request = transition.scheduler.admit(str(order), order, user, spec, groups, is_admin)
         job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
         job.array = None if spec.array is None else ArrayState()
@@ -145,6 +150,7 @@ class Cluster:
         job.awaits = dependencies_of(job.spec)
         self._dependencies.add(job)
         for other in others:
+            self.arrays.make(now, other.id)  # or it might end without a record
             self._dependencies.review(other)
 
     def send_signal(self, now: float, job_id: str, number: int, reason: str) -> None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shoal.errors import Forbidden, JobRejected
 from shoal.lifecycle import jobs
+from shoal.lifecycle.arrays import Arrays
 from shoal.lifecycle.job_table import JobTable
 from shoal.lifecycle.state import AfterTeardown, Job
 from shoal.records.control import Changes
@@ -17,42 +18,46 @@ from shoal.util.units import format_duration
 class Control:
     """The users' orders for unfinished jobs. `by` is the name of whoever gave one."""
 
-    def __init__(self, table: JobTable) -> None:
-        self._table = table
+    def __init__(self, table: JobTable, arrays: Arrays) -> None:
+        self._table, self._arrays = table, arrays
 
-    def set_held(self, now: float, job: Job, is_held: bool, by: str) -> None:
+    def set_held(self, now: float, job_id: str, is_held: bool, by: str) -> None:
         """Hold a job or release it. One that runs goes on, and is held if it is queued again."""
-        if job.is_held != is_held:
-            job.is_held, done = is_held, "held" if is_held else "released"
-            self._table.at(now).record(job, f"job_{done}", f"{done} by {by}")
+        transition, done = self._table.at(now), "held" if is_held else "released"
+        for job in self._named(now, job_id):
+            if job.is_held != is_held:
+                job.is_held = is_held
+                transition.record(job, f"job_{done}", f"{done} by {by}")
 
-    def requeue(self, now: float, job: Job, by: str) -> None:
-        """Stop a running job with notice, and queue it again. This spends no restart."""
-        if job.state is not JobState.RUNNING or job.is_ending:
-            return
-        if job.teardown and job.teardown.then is AfterTeardown.REQUEUE:
-            return
+    def requeue(self, now: float, job_id: str, by: str) -> None:
+        """Stop a job with notice, if it runs, and queue it again. This spends no restart."""
         transition, reason = self._table.at(now), f"requeued by {by}"
-        job.gives_way = True  # or it could keep its resources for ever, limit after limit
-        transition.record(job, "job_requeue_requested", reason)
-        jobs.stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
+        for job in self._named(now, job_id):
+            is_leaving = job.teardown and job.teardown.then is not AfterTeardown.RESTART
+            if job.state is not JobState.RUNNING or is_leaving:
+                continue
+            transition.record(job, "job_requeue_requested", reason)
+            if job.array is None:
+                job.gives_way = True  # or it could keep its resources for ever, limit after limit
+                jobs.stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
 
     def update(
         self,
         now: float,
-        changed: Sequence[Job],
+        job_id: str,
         changes: Changes,
         by: str,
         groups: Collection[str] = (),
         *,
         is_admin: bool = False,
     ) -> None:
-        """Change a job, or an array and its elements, if the first would be admitted like that.
+        """Change a job's options, if it would be admitted like that.
 
         `groups` are its owner's. `is_admin` says whether `by` administers the queue that it will be
         in. Raises with nothing changed otherwise.
         """
-        transition, first = self._table.at(now), changed[0]
+        transition, changed = self._table.at(now), self._named(now, job_id)
+        first = changed[0]
         scheduler, spec = transition.scheduler, changes.applied_to(first.spec)
         if changes.given().keys() - {"name"}:
             if changes.queue is not None and first.holding:
@@ -60,7 +65,6 @@ class Control:
                     f"job {first.id} is running, so it cannot move to another queue. "
                     "Hold it and requeue it first."
                 )
-            transition.unsettled[first.id] = first  # to ask again, even after a refusal
             fields = _admit(scheduler, first, spec, changes, groups, is_admin)
             # An element that runs stays in its queue.
             changed = [job for job in changed if changes.queue is None or not job.holding]
@@ -68,15 +72,21 @@ class Control:
             if not is_admin:
                 _check_extensions(scheduler, changed, requests)
             for job, request in zip(changed, requests, strict=True):
-                _unregister(scheduler, job)
-                job.request = request
-                _register(scheduler, job)
+                _register_anew(scheduler, job, request)
         reason = f"updated by {by}: {_describe(changes)}"
         shared = first.spec
         for job in changed:
             job.spec = spec if job.spec is shared else changes.applied_to(job.spec)
             job.changes = job.changes.then(changes) if job.changes else changes
             transition.record(job, "job_updated", reason)
+
+    def _named(self, now: float, job_id: str) -> list[Job]:
+        """Return a job or an element, or else an array and then its elements so far.
+
+        Later elements take after their array.
+        """
+        self._arrays.make(now, job_id)
+        return [self._table.jobs[job_id], *self._arrays.elements(job_id)]
 
 
 def _admit(
@@ -93,11 +103,7 @@ def _admit(
         spec = replace(spec, queue=old.queue, node_label=old.label)
     # A priority that an admin has granted stays good while the job stays in its queue.
     may_exceed = is_admin or (not moves and changes.priority is None)
-    _unregister(scheduler, job)  # or it would count against its queue's `max_jobs` twice
-    try:
-        new = scheduler.admit(job.id, old.order, old.user, spec, groups, may_exceed)
-    finally:
-        _register(scheduler, job)
+    new = scheduler.admit(job.id, old.order, old.user, spec, groups, may_exceed)
     # The queue's defaults may have changed since, which is no reason to change the rest.
     names = ("queue", "label", "priority", "time_limit") if moves else changes.given()
     return {name: getattr(new, name) for name in names if name != "name"}
@@ -120,17 +126,15 @@ def _check_extensions(scheduler: Scheduler, changed: Sequence[Job], new: Sequenc
                 )
 
 
-def _unregister(scheduler: Scheduler, job: Job) -> None:
-    scheduler.release(*(w.allocation for w in job.holding.values() if w.allocation))
+def _register_anew(scheduler: Scheduler, job: Job, request: Request) -> None:
+    """Give a job a new request. It keeps its turn and its workers, and asks again as it settles."""
+    allocations = [worker.allocation for worker in job.holding.values() if worker.allocation]
+    scheduler.release(*allocations)
     scheduler.remove_job(job.id)
-
-
-def _register(scheduler: Scheduler, job: Job) -> None:
-    """Add a job with its turn and its allocations. It is told the rest when the job settles."""
-    scheduler.add_job(job.request, job.turn)
-    for worker in job.holding.values():
-        assert worker.allocation is not None
-        scheduler.restore(worker.allocation)
+    job.request = request
+    scheduler.add_job(request, job.turn)
+    for allocation in allocations:
+        scheduler.restore(allocation)
 
 
 def _describe(changes: Changes) -> str:

@@ -14,6 +14,8 @@ from shoal.records.jobs import JobState
 
 
 def _has_succeeded(job: Job) -> bool | None:
+    if job.array is not None and job.array.ended.keys() - {JobState.SUCCEEDED}:
+        return False
     return job.state is JobState.SUCCEEDED if job.state.is_final else None
 
 
@@ -80,6 +82,6 @@ class Dependencies:
 
 
 def _outcome(job: Job) -> str:
-    if not job.state.is_final:
+    if not job.state.is_final:  # an array
         return "one of its elements did not"
     return "that was cancelled" if job.state is JobState.CANCELLED else f"that {job.state}"

@@ -9,7 +9,7 @@ from shoal.records.jobs import JobSpec
 
 
 # Field names are spelt out so that renaming an attribute cannot change what is stored or sent.
-class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """New values for some of a job's options. None leaves one as it is."""
 
     priority: int | None = field(name="priority", default=None)

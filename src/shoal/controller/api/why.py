@@ -36,7 +36,8 @@ def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
 
 def why_not_eligible(job: Job) -> Why | None:
     """Explain a queued job's hold and its dependencies, or return None if it has neither."""
-    if job.state is not JobState.QUEUED or not (job.is_held or job.awaits):
+    may_start = job.state is JobState.QUEUED or (job.array is not None and not job.state.is_final)
+    if not may_start or not (job.is_held or job.awaits):
         return None
     causes = [f"is held until `shoal release {job.id}`"] if job.is_held else []
     if job.awaits:
