@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from shoal.controller.storage.store import Store
-from shoal.errors import InvalidArgument
+from shoal.errors import InvalidArgument, JobRejected
 from shoal.lifecycle import Cluster, Settings, StartWorker, StopWorker
 from shoal.lifecycle.arrays import WINDOW
 from shoal.protocol.home import Home
@@ -17,6 +17,7 @@ from shoal.records.jobs import Exit, JobSpec, JobState
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
 from shoal.scheduler import Policy, Scheduler
+from shoal.scheduler.policy import Queue, Share
 
 
 class Bench:
@@ -175,6 +176,39 @@ def test_a_cancelled_array_ends_after_its_running_elements_and_starts_no_more(be
     assert (b.started, b.stopped) == (["1_0", "1_1"],) * 2
     assert b.state("1") is JobState.CANCELLED
     assert not b.cluster.jobs
+
+
+def test_every_unfinished_element_counts_towards_max_jobs(bench):
+    queue = Queue(path="default", shares={"": Share(percent=100)}, max_jobs=10)
+    b = bench(1, Policy(root=Queue(path="", children=(queue,))))
+    with pytest.raises(JobRejected, match="11 elements each count"):
+        b.submit(array="0-10%1")
+    b.submit(array="0-9%1")
+    b.restart()
+    with pytest.raises(JobRejected, match="has 10"):
+        b.submit()
+    b.end("1_0")
+    assert b.submit() == "2"
+
+
+def test_a_held_element_leaves_its_place_and_a_held_array_starts_nothing(bench):
+    b = bench(1)
+    b.submit(array="0-3%2")
+
+    def hold(job, is_held):
+        b.cluster.control.set_held(b.now, b.cluster.jobs[job], is_held, "ana")
+        b.advance()
+
+    hold("1_1", True)
+    b.end("1_0")
+    hold("1", True)
+    b.end("1_2")
+    hold("1_1", False)
+    b.restart()
+    assert b.started == ["1_0", "1_2"]
+    hold("1", False)
+    b.finish()
+    assert b.started == ["1_0", "1_2", "1_1", "1_3"]
 
 
 def test_an_old_array_is_deleted_whole(bench):

@@ -6,7 +6,7 @@ import time
 from typing import BinaryIO
 
 from shoal.cli.screen import Screen
-from shoal.protocol.api import Jobs, JobStatus, News
+from shoal.protocol.api import Jobs, JobStatus, News, all_elements
 from shoal.protocol.codec import encode
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, JobState, WorkerId
@@ -53,6 +53,16 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
             screen.refresh(news.progress)
     finally:
         screen.clear_status()
+
+
+def follow_array(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -> JobStatus:
+    """Follow each of an array's elements in turn, so that their outputs do not mix."""
+    for element in all_elements(jobs, job):
+        if element.workers or not element.state.is_final:
+            ended = follow(jobs, element.id, screen, events_file)
+            if ended.state is JobState.FAILED:
+                screen.say(f"job {ended.id} failed: {ended.reason}")
+    return follow(jobs, job, screen, events_file)
 
 
 def failure_message(status: JobStatus) -> str:

@@ -7,6 +7,7 @@ from shoal.cli.terminal import escape_controls
 from shoal.display.descriptions import (
     clock,
     elapsed,
+    element_counts,
     hours,
     job_details,
     percent,
@@ -16,7 +17,8 @@ from shoal.display.descriptions import (
     worker_note,
 )
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
-from shoal.records.jobs import Event
+from shoal.records.arrays import format_array
+from shoal.records.jobs import Event, JobState
 from shoal.records.scheduling import Why
 from shoal.util.units import format_size
 
@@ -24,8 +26,12 @@ from shoal.util.units import format_size
 def print_jobs(jobs: Sequence[JobStatus]) -> None:
     print_table(
         ["job", "user", "queue", "state", "workers", "time", "name"],
-        [(j.id, j.user, j.queue, j.state, worker_counts(j), elapsed(j), j.name) for j in jobs],
+        [(j.id, j.user, j.queue, j.state, worker_counts(j), elapsed(j), _name(j)) for j in jobs],
     )
+
+
+def _name(job: JobStatus) -> str:
+    return f"{job.name} [{element_counts(job)}]" if job.array else job.name
 
 
 def print_status(job: JobStatus, why: Why | None) -> None:
@@ -36,6 +42,11 @@ def print_status(job: JobStatus, why: Why | None) -> None:
         **job_details(job),
     }
     print_table([], [fact for fact in facts.items() if fact[1]])
+    if job.elements:
+        print()
+        by_state = {s: [e.index for e in job.elements if e.state is s] for s in JobState}
+        rows = [(state, format_array(found)) for state, found in by_state.items() if found]
+        print_table(["state", "indices"], rows)
     if job.workers:
         print()
         print_table(

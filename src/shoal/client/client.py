@@ -17,13 +17,17 @@ from shoal.protocol.api import (
     JobStatus,
     NodeStatus,
     QueueShare,
+    Rerun,
+    Resubmitted,
     Usage,
     UserStatus,
+    all_elements,
 )
 from shoal.records.jobs import Event
 from shoal.records.scheduling import Why
 from shoal.submit.options import JOB_OPTIONS
-from shoal.submit.submission import describe_job, submit_job
+from shoal.submit.submission import describe_job, submit_job, upload_directory
+from shoal.util.notices import warn
 from shoal.util.signals import parse_signal
 
 if TYPE_CHECKING:
@@ -89,6 +93,36 @@ class Client:
 
     def status(self, job: str | int) -> JobStatus:
         return self._jobs.status(str(job), retry=False)
+
+    def elements(self, job: str | int) -> list[JobStatus]:
+        """Return the status of each of an array's elements, in the order of their indices."""
+        return list(all_elements(self._jobs, str(job)))
+
+    def rerun(
+        self,
+        job: str | int,
+        *,
+        failed: bool = False,
+        env: Mapping[str, str] | None = None,
+        ship: str | os.PathLike[str] | None = None,
+    ) -> str:
+        """Submit your job again, or an array's `failed` elements, and return the new id.
+
+        It gets this process's environment. `env` and `ship` replace what an ended job has lost.
+        """
+        own = describe_job(["-"], env=env)
+        asked = Rerun(
+            failed=failed,
+            environment=own.environment,
+            explicit_variables=own.explicit_variables,
+            bundle=None if ship is None else upload_directory(self._jobs, ship),
+        )
+        done: Resubmitted = self._call(
+            "POST", f"{api_path(str(job))}/rerun", Resubmitted, body=asked
+        )
+        for line in done.warnings:
+            warn(line)
+        return done.job
 
     def wait(self, job: str | int, timeout: float | None = None) -> JobStatus:
         """Wait for a job to end, in any state, and return its status.
@@ -199,7 +233,7 @@ class Client:
     ) -> list[JobStatus]:
         """Return the unfinished jobs and the latest `history` finished ones, oldest first.
 
-        With `history=None`, every finished job is included.
+        With `history=None`, every finished job is included. An array is one entry.
         """
         found: dict[int, JobStatus] = {}
         query: dict[str, object] = {"user": user, "queue": queue, "state": state and state.lower()}

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from shoal.display.line_prefix import prefix_lines
+from shoal.display.line_prefix import labelled_lines, prefix_lines
 from shoal.errors import NotFound, Unavailable
-from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output
+from shoal.protocol.api import LONGEST_WAIT, Jobs, News, Output, all_elements
 from shoal.protocol.messages import MAX_TAIL_BYTES, LogPosition
 from shoal.records.jobs import Event, WorkerId
 from shoal.util.units import counted, format_size
@@ -27,10 +27,18 @@ def read_logs(
 
     `tail` limits it to each worker's last lines, and `follow` continues until the job ends. If a
     worker has started again, `on_attempt` is given each attempt's start, ahead of its output.
+    An array's output is that of each element in turn, with the element's id before each line.
     """
-    workers = jobs.status(job).max_workers
+    status = jobs.status(job)
+    workers = status.max_workers
     if worker is not None and not 0 <= worker < workers:
         raise NotFound(f"job {job} has no worker {worker}: they go from 0 to {workers - 1}.")
+    if status.array is not None:
+        for element in all_elements(jobs, job):
+            if element.workers or (follow and not element.state.is_final):
+                chunks = read_logs(jobs, element.id, worker, tail, follow, on_attempt)
+                yield from labelled_lines(chunks, element.id)
+        return
     reader = _LogReader(jobs, job, worker)
     unfinished: WorkerId | None = None
     for writer, data in reader.read(tail, follow):

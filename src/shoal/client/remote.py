@@ -32,6 +32,10 @@ class RemoteJobs:
         status: JobStatus = self._call("GET", api_path(job), JobStatus, query=query, retry=retry)
         return status
 
+    def elements(self, job: str, skip: int) -> list[JobStatus]:
+        path = f"{api_path(job)}/elements"
+        return list(self._call("GET", path, list[JobStatus], query={"skip": skip}, retry=skip > 0))
+
     def why(self, job: str, *, retry: bool = True) -> Why:
         why: Why = self._call("GET", f"{api_path(job)}/why", Why, retry=retry)
         return why

@@ -21,11 +21,12 @@ from shoal.controller.api.access import local_admin
 from shoal.controller.core import Controller, run_controller
 from shoal.controller.temporary_home import TemporaryHome
 from shoal.engines.local import LocalEngine
+from shoal.engines.machine import elements_at_once
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.lifecycle import Cluster, Settings
 from shoal.node.files import NodeFiles
 from shoal.node.logs import last_lines
-from shoal.protocol.api import STATUS_CODES, JobStatus, News
+from shoal.protocol.api import PAGE_SIZE, STATUS_CODES, JobStatus, News
 from shoal.protocol.blocking import Channel
 from shoal.protocol.execs import Link
 from shoal.protocol.framing import FILE_CHUNK_BYTES
@@ -57,7 +58,7 @@ _ULIMITS = (errno.EMFILE, errno.EFBIG)
 
 def node_for(spec: JobSpec) -> NodeSpec:
     """Return a local node that is large enough for all of the job's workers."""
-    resources = spec.resources.times(spec.max_workers)
+    resources = spec.resources.times(spec.max_workers * elements_at_once(spec))
     return NodeSpec(name="local", resources=resources, label=spec.node_label or "")
 
 
@@ -71,8 +72,9 @@ def nodes_for(spec: JobSpec) -> list[NodeSpec]:
             f"without a cluster every node is a process of this machine, so --nodes may be at most "
             f"{_MAX_NODES}. Ask for fewer, or submit the job to a cluster."
         )
+    copies = elements_at_once(spec)
     return [
-        replace(node, name=f"{node.name}-{index}", resources=spec.resources.times(count))
+        replace(node, name=f"{node.name}-{index}", resources=spec.resources.times(count * copies))
         for index, count in enumerate(Spread.of(spec.max_workers, spec.nodes).counts)
     ]
 
@@ -123,6 +125,12 @@ class EmbeddedController:
 
     def status(self, job: str) -> JobStatus:
         return _call(self._loop, self._jobs.status(self._caller, job))
+
+    def elements(self, job: str, skip: int) -> list[JobStatus]:
+        async def elements() -> list[JobStatus]:
+            return self._jobs.elements(self._caller, job, skip, PAGE_SIZE)
+
+        return _call(self._loop, elements())
 
     def why(self, job: str) -> Why:
         async def why() -> Why:

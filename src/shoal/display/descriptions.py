@@ -11,6 +11,7 @@ from shoal.util.units import counted, format_duration
 
 _SIZES_SHOWN = 10
 _WORKERS_NAMED = 10
+_INDICES_SHOWN = 200  # characters
 
 
 def clock(moment: float) -> str:
@@ -42,6 +43,8 @@ def job_details(job: JobStatus) -> dict[str, str]:
     renewal = ", then queued again" if job.on_time_limit is OnTimeLimit.REQUEUE else ""
     facts = {
         "reserved": kept and f"resources for {kept}",
+        "array": job.array and _shortened(job.array.indices),
+        "elements": element_counts(job),
         "user": job.user,
         "queue": job.queue,
         "priority": job.priority,
@@ -63,6 +66,16 @@ def job_details(job: JobStatus) -> dict[str, str]:
     return {name: str(fact) for name, fact in facts.items() if fact}
 
 
+def element_counts(job: JobStatus) -> str:
+    """Format an array's elements by state, as in "90 queued, 10 running". "" for another job."""
+    counts = job.array.counts if job.array else {}
+    return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _INDICES_SHOWN else f"{text[:_INDICES_SHOWN]}..."
+
+
 def _signal_name(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
@@ -70,12 +83,12 @@ def _signal_name(number: int) -> str:
 def worker_counts(job: JobStatus, of: str = "/", to: str = ":") -> str:
     """Format a job's running and requested workers, as in "3/2:4".
 
-    For a job that has ended, only the requested number is given.
+    For an array, and for a job that has ended, only the requested number is given.
     """
     low, high = job.min_workers, job.max_workers
     size = str(high) if low == high else f"{low}{to}{high}"
     running = sum(worker.state is WorkerState.RUNNING for worker in job.workers)
-    return size if job.state.is_final else f"{running}{of}{size}"
+    return size if job.state.is_final or job.array else f"{running}{of}{size}"
 
 
 def elapsed(job: JobStatus) -> str:

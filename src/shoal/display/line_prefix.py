@@ -24,6 +24,16 @@ def prefix_lines(data: bytes, worker: WorkerId, unfinished: WorkerId | None) -> 
     return start + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
 
 
+def labelled_lines(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
+    """Yield non-empty chunks with "[label] " before each line, and end the last line."""
+    prefix, is_open = f"[{label}] ".encode(), False
+    for data in chunks:
+        yield (b"" if is_open else prefix) + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+        is_open = not data.endswith(b"\n")
+    if is_open:
+        yield b"\n"
+
+
 def without_overwritten(data: bytes) -> bytes:
     """Return `data` with only the last drawing of each line that is redrawn, as by a progress bar.
 

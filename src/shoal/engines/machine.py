@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from shoal.errors import InvalidArgument
 from shoal.node.gpus import MachineGpus
+from shoal.records.arrays import parse_array
 from shoal.records.jobs import JobSpec, Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import Resources
@@ -37,6 +38,21 @@ def check_gpus(spec: JobSpec, warn: Callable[[str], None]) -> None:
         warn(f"{shortage}, so it runs at most {counted(len(machine.names) // each, 'worker')}")
     if warning := machine.mig_warning():
         warn(warning)
+
+
+def elements_at_once(spec: JobSpec) -> int:
+    """Return how many of an array's elements run at once on this machine; for another job, 1.
+
+    That is its limit, or else as many as the machine holds. They never share a GPU.
+    """
+    if spec.array is None:
+        return 1
+    indices, limit = parse_array(spec.array)
+    each = spec.resources.times(spec.max_workers)
+    most = limit or each._replace(gpus=0).count_in(Resources.of(usable_cpus(), usable_memory()))
+    if each.gpus and (machine := MachineGpus()).is_known:
+        most = min(most, len(machine.names) // each.gpus)
+    return max(1, min(most, len(indices)))
 
 
 def count_gpus() -> int:

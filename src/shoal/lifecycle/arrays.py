@@ -52,6 +52,7 @@ class Arrays:
         """Register a new or a restored job that is an array or an element. Arrays come first."""
         if job.array is not None:
             self._arrays[job.id] = _Array(job, job.array, spec_of(job))
+            self._transition.scheduler.count_as(job.id, self._arrays[job.id].unmade)
             return
         array = self._arrays[base_id(job.id)]
         array.elements[job.id] = job
@@ -102,6 +103,8 @@ class Arrays:
             job.teardown = None  # it has no workers to restart
             self._let_through(array)
         left = 0 if array.state.is_dropped else array.unmade
+        # Its elements that exist count for themselves.
+        self._transition.scheduler.count_as(job.id, left)
         if not array.elements and not left:
             self._finish(array)
 
@@ -219,7 +222,13 @@ def _element_at(array: Job, spec: ArraySpec, position: int) -> Job:
     request = replace(array.request, job=element_id(array.id, spec.indices[position]))
     # Every element has its array's turn, just ahead of the turns of jobs that gave way to it.
     turn = request.order, position - len(spec.indices)
-    return Job(spec=array.spec, request=request, submitted_at=array.submitted_at, turn=turn)
+    return Job(
+        spec=array.spec,
+        request=request,
+        submitted_at=array.submitted_at,
+        turn=turn,
+        had_variables=array.had_variables,
+    )
 
 
 def _position(spec: ArraySpec, index: int) -> int | None:

@@ -4,7 +4,7 @@ Times are Unix seconds, and sizes are bytes.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import IO, Annotated, Literal, Protocol, Self
 
 from msgspec import Meta, Struct
@@ -301,6 +301,9 @@ class Jobs(Protocol):
 
     def status(self, job: str) -> JobStatus: ...
 
+    def elements(self, job: str, skip: int) -> list[JobStatus]:
+        """Return one page of an array's elements, after the first `skip`."""
+
     def why(self, job: str) -> Why: ...
 
     def cancel(self, job: str, grace: float | None = None) -> None: ...
@@ -312,3 +315,11 @@ class Jobs(Protocol):
 
         If there are none, wait up to `wait` seconds for some.
         """
+
+
+def all_elements(jobs: Jobs, array: str) -> Iterator[JobStatus]:
+    """Yield an array's elements in order. Each page is asked for only when it is reached."""
+    for skip in itertools.count(0, PAGE_SIZE):
+        yield from (page := jobs.elements(array, skip))
+        if len(page) < PAGE_SIZE:
+            return

@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import lru_cache, partial
 
 from shoal.errors import Forbidden, JobRejected
+from shoal.records.arrays import index_of, parse_array
 from shoal.records.jobs import JobSpec, Mode, OnTimeLimit
 from shoal.resources import KINDS, Resources
 from shoal.scheduler.model import Request
@@ -46,7 +47,7 @@ class Admission:
     ) -> Request:
         """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden."""
         queue = self._choose_queue(spec.queue, user, tuple(groups))
-        self._check_queue(queue, user, groups)
+        self._check_queue(queue, user, groups, _new_jobs(job, spec))
         _check_worker(queue, spec.resources)
         self._check_grace(queue, spec.grace)
         if spec.priority:
@@ -98,8 +99,8 @@ class Admission:
             return None
         return obstacle
 
-    def _check_queue(self, queue: Queue, user: str, groups: Sequence[str]) -> None:
-        """Raise unless the user may submit to the queue, and the queue accepts another job."""
+    def _check_queue(self, queue: Queue, user: str, groups: Sequence[str], new: int) -> None:
+        """Raise unless the user may submit to the queue, and it accepts `new` more jobs."""
         state = self._state
         if not may_submit(queue, user, groups):
             raise Forbidden(
@@ -112,10 +113,15 @@ class Admission:
                     f"queue {above.path!r} is stopped and takes no new jobs. "
                     "Choose another with --queue."
                 )
-            if above.max_jobs is not None and state.admitted[above.path] >= above.max_jobs:
+            if above.max_jobs is not None and state.admitted[above.path] + new > above.max_jobs:
+                remedy = (
+                    "Submit again when one has ended"
+                    if new == 1
+                    else f"The array's {new} elements each count, so split it"
+                )
                 raise JobRejected(
                     f"queue {above.path!r} takes at most {counted(above.max_jobs, 'job')}, and "
-                    f"has {state.admitted[above.path]}. Submit again when one has ended."
+                    f"has {state.admitted[above.path]}. {remedy}."
                 )
 
     def _check_grace(self, queue: Queue, asked: float | None) -> None:
@@ -204,6 +210,11 @@ def check_priority(
 def _default_priority(queue: Queue) -> int:
     default, most = queue.default_job_priority, queue.max_priority
     return default if most is None else min(default, most)
+
+
+def _new_jobs(job: str, spec: JobSpec) -> int:
+    is_array = spec.array is not None and index_of(job) is None
+    return len(parse_array(spec.array or "").indices) if is_array else 1
 
 
 def _needed(request: Request) -> int:

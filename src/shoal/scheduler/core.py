@@ -159,7 +159,14 @@ class Scheduler:
     def remove_job(self, job: str) -> None:
         """Remove a job, which must have no allocations."""
         self.ask(job, 0, 0)
-        self._state.count(self._state.admitted, self._state.jobs.pop(job), -1)
+        self.count_as(job, 0)
+        del self._state.jobs[job]
+
+    def count_as(self, job: str, jobs: int) -> None:
+        """Count a job as this many towards its queue's `max_jobs`, as an array must be."""
+        record = self._state.jobs[job]
+        self._state.count(self._state.admitted, record, jobs - record.counts_as)
+        record.counts_as = jobs
 
     def ask(self, job: str, at_least: int, at_most: int) -> None:
         """Set how many more workers a job requests. It gets `at_least` of them at once, or none."""

@@ -52,11 +52,16 @@ def submit_job(jobs: Jobs, spec: JobSpec, ship: str | os.PathLike[str] | None) -
     for line in advice_on(spec):
         warn(line)
     if ship is not None:
-        from shoal.submit.shipping import packed  # slow to load, and most jobs ship nothing
-
-        with packed(ship) as archive:
-            spec = replace(spec, bundle=jobs.upload(archive))
+        spec = replace(spec, bundle=upload_directory(jobs, ship))
     return jobs.submit(spec)
+
+
+def upload_directory(jobs: Jobs, directory: str | os.PathLike[str]) -> str:
+    """Upload a directory, and return the value to give as a job's `bundle`."""
+    from shoal.submit.shipping import packed  # slow to load, and most jobs ship nothing
+
+    with packed(directory) as archive:
+        return jobs.upload(archive)
 
 
 def _working_directory() -> str:

@@ -33,7 +33,13 @@ def export(since: str | None, until: str | None) -> None:
     from shoal.simulate.traces.own import write_history
 
     start, end = _parse_period(since, until)
-    finished = (job for job in connect().jobs(history=None) if job.state.is_final)
+    client = connect()
+    jobs = (
+        job
+        for listed in client.jobs(history=None)
+        for job in (client.elements(listed.id) if listed.array else [listed])
+    )
+    finished = (job for job in jobs if job.state.is_final)
     start, end = start or 0, math.inf if end is None else end
     # A trace is UTF-8 in any locale, since that is how `shoal simulate` reads it.
     output = codecs.getwriter("utf-8")(sys.stdout.buffer, "backslashreplace")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from click.exceptions import Exit
 
 from shoal.cli.common import SHIP
-from shoal.cli.follow import exit_code, failure_message, follow
+from shoal.cli.follow import exit_code, failure_message, follow, follow_array
 from shoal.cli.job_flags import job_command
 from shoal.cli.parsing import PATH, flag
 from shoal.cli.screen import Screen
@@ -63,7 +63,9 @@ def run_and_follow(
         if timeout is not None:
             cleanup.callback(_cancel_after(timeout, jobs, job).cancel)
         try:
-            status = follow(jobs, job, screen, events_file)
+            status = (follow if spec.array is None else follow_array)(
+                jobs, job, screen, events_file
+            )
         except (OutputError, OSError):
             # The job's output or events cannot be written, as after `| head`.
             jobs.cancel(job)

@@ -12,6 +12,7 @@ from shoal.backoff import ExponentialBackoff
 from shoal.controller.api import arrays
 from shoal.controller.api.access import Caller
 from shoal.controller.api.job_status import status_of
+from shoal.controller.api.rerun import spec_to_rerun
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.api.why import delay_by_database, why
 from shoal.controller.sessions.agents import AgentSessions
@@ -22,7 +23,7 @@ from shoal.errors import Forbidden, InvalidArgument, JobRejected, NotFound, Unav
 from shoal.lifecycle import Effects, Job
 from shoal.lifecycle.arrays import unmade_element
 from shoal.protocol import environment
-from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output
+from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output, Rerun, Resubmitted
 from shoal.protocol.messages import LogPosition
 from shoal.records.arrays import JOB_ID, base_id, index_of
 from shoal.records.jobs import Event, Exit, JobSpec, JobState, WorkerId
@@ -84,6 +85,16 @@ class JobService:
             self._withdraw(job)
             raise
         return job.id
+
+    async def rerun(self, caller: Caller, job_id: str, asked: Rerun) -> Resubmitted:
+        """Submit the caller's own job again. Its command would run with the caller's secrets."""
+        job = self._job(job_id)
+        if caller.name != (owner := job.request.user):
+            raise Forbidden(f"job {job_id} is {owner}'s, and only they may rerun it.")
+        if job.is_element and (stored := self._committer.store.job(job_id)):
+            job = stored  # a cached one would still have the environment of its array
+        spec, warnings = spec_to_rerun(job, asked, self._committer.store, self.bundles)
+        return Resubmitted(await self.submit(caller, spec), warnings)
 
     async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
         visible = self._visible(caller, self._job(job_id))

@@ -59,6 +59,7 @@ class Metrics(Collector):
         self._counts = {
             job.id: _restored_counts(job, committer.store)
             for job in committer.cluster.jobs.values()
+            if job.array is None
         }
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
@@ -128,12 +129,14 @@ class Metrics(Collector):
 
     def _count(self, effects: Effects) -> None:
         """Update the counters and the histogram of waits from one commit's changes."""
-        for job in effects.jobs.values():
+        jobs = {job.id: job for job in effects.jobs.values() if job.array is None}
+        for job in jobs.values():
             if job.id not in self._counts:
                 self._counts[job.id] = _JobCounts(job.recovery_stats.repeated, None)
         for event in effects.events:
-            self._count_event(event, effects.jobs[event.job].request.queue, self._counts[event.job])
-        for job in effects.jobs.values():
+            if event.job in jobs:  # an array's elements are counted, and not the array
+                self._count_event(event, jobs[event.job].request.queue, self._counts[event.job])
+        for job in jobs.values():
             counts, queue = self._counts[job.id], job.request.queue
             if counts.queued_at is not None and job.started_at is not None:
                 self._waits.labels(queue).observe(max(0.0, job.started_at - counts.queued_at))

@@ -67,6 +67,17 @@ class BundleStore:
                 os.utime(upload, (clock.now(),) * 2)  # its age counts by the controller's clock
         return upload.name
 
+    def renew(self, job: str, digest: str) -> bool:
+        """Make a job's bundle an upload again, and return False if it is no longer stored."""
+        upload = self._uploads / digest
+        with _translate_errors():
+            if not upload.exists():
+                if not self.path_of(job).exists():
+                    return False
+                os.link(self.path_of(job), upload)
+            os.utime(upload, (clock.now(),) * 2)
+        return True
+
     @contextmanager
     def attached(self, job: str, digest: str | None) -> Iterator[None]:
         """Link the upload `digest` to a job, and remove the link if the block raises."""

@@ -13,7 +13,7 @@ from shoal.controller.web.dependencies import (
     json_response,
     service_of,
 )
-from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Watch
+from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Rerun, Watch
 from shoal.records.jobs import JobSpec, JobState
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
@@ -45,7 +45,8 @@ async def jobs(
 ) -> Response:
     """Lists the unfinished jobs and the newest `history` finished ones, oldest first.
 
-    With `before`, it lists only finished jobs with a lower id: the next page of the history.
+    An array is one entry. With `before`, it lists only finished jobs with a lower id: the next
+    page of the history.
     """
     wanted = JobFilter(user=user, queue=queue and queue.removeprefix("root."), state=state)
     found = service.jobs.finished(caller, wanted, before, history, with_workers=True)
@@ -101,6 +102,13 @@ async def watch(service: ServiceDep, caller: CallerDep, job: str, request: Reque
     asked = await decode_body(request, Watch)
     news = await service.jobs.watch(caller, job, asked.after, asked.logs, asked.wait)
     return Response(news.pack(), media_type="application/octet-stream")
+
+
+@router.post("/{job}/rerun", status_code=201)
+async def rerun(service: ServiceDep, caller: CallerDep, job: str, request: Request) -> Response:
+    """Submits the caller's job again, or an array's `failed` elements, with a new environment."""
+    asked = await decode_body(request, Rerun)
+    return json_response(await service.jobs.rerun(caller, job, asked), 201)
 
 
 @router.post("/{job}/cancel")

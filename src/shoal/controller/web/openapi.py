@@ -28,6 +28,7 @@ _REQUEST_TYPES: dict[str, Any] = {
     "upload": bytes,
     "fetch": FileRequest,
     "submit": JobSpec,
+    "rerun": api.Rerun,
     "watch": api.Watch,
 }
 # A route that is not listed returns null.
@@ -39,6 +40,8 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "jobs": list[api.JobStatus],
     "elements": list[api.JobStatus],
     "status": api.JobStatus,
+    "elements": list[api.JobStatus],
+    "rerun": api.Resubmitted,
     "why": Why,
     "events": list[Event],
     "nodes": list[api.NodeStatus],

@@ -22,6 +22,7 @@ _environment.filters.update(
     counted=counted,
     duration=format_duration,
     elapsed=descriptions.elapsed,
+    element_counts=descriptions.element_counts,
     facts=descriptions.job_details,
     hours=descriptions.hours,
     note=descriptions.worker_note,

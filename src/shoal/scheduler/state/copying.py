@@ -26,7 +26,7 @@ def copy_state(state: SchedulerState, jobs: Iterable[SchedulerJob]) -> Scheduler
     for job in originals:
         twin = replace(job, at_least=0, at_most=0, workers={}, nomination={}, awaited=[])
         copy.jobs[job.request.job] = twin
-        copy.count(copy.admitted, twin, 1)
+        copy.count(copy.admitted, twin, twin.counts_as)
     for serial, worker in state.workers.items():
         twin, node = copy.jobs[worker.job.request.job], copy.nodes[worker.node.spec.name]
         copy.add_workers(twin, node, [worker.allocation])

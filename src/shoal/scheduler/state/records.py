@@ -41,6 +41,7 @@ class SchedulerJob:
 
     request: Request
     turn: Turn
+    counts_as: int = 1  # jobs, towards its queue's `max_jobs`
     at_least: int = 0  # how many more workers it needs at once
     at_most: int = 0  # how many more it could use; 0 unless it is pending
     shape: Shape = (NOTHING, 0, None)

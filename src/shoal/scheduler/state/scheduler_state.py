@@ -39,7 +39,7 @@ class SchedulerState:
             self.partition(node.spec.label).add_node(node)
         for job in self.jobs.values():
             nomination, job.nomination = job.nomination, {}
-            self.count(self.admitted, job, 1)
+            self.count(self.admitted, job, job.counts_as)
             self.count(self.running, job, bool(job.workers))
             if job.at_most:
                 self.home(job).enqueue(job)

@@ -90,7 +90,12 @@ async def job_list(
 
 @router.get("/jobs/{job}")
 async def job_page(
-    request: Request, service: ServiceDep, visitor: VisitorDep, job: str, worker: int | None = None
+    request: Request,
+    service: ServiceDep,
+    visitor: VisitorDep,
+    job: str,
+    worker: int | None = None,
+    skip: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0,
 ) -> Response:
     job_service, caller = service.jobs, visitor.caller
     status = await job_service.status(caller, job)
@@ -109,6 +114,8 @@ async def job_page(
         workers=status.workers[:_PAGE_ROWS],
         events=events[-_PAGE_ROWS:],
         chosen=worker,
+        elements=job_service.elements(caller, job, skip, _PAGE_ROWS) if status.array else [],
+        next_page=status.array and skip + _PAGE_ROWS < status.array.size and skip + _PAGE_ROWS,
         logs=await log_tails(job_service, caller, status, worker) if is_own else [],
     )
 
