@@ -1,16 +1,23 @@
 """What a job writes, on a real cluster: `--output`, `shoal fetch`, and the marks of attempts."""
 
+import asyncio
 import os
+import signal
 import stat
 
 import pytest
 from support.cli import shoal_run, wait_until
 from support.cluster import cluster_up
 
-from shoal.errors import Forbidden, InvalidArgument, NotFound
+from shoal.controller.embedded import embed
+from shoal.errors import Forbidden, InvalidArgument, NotFound, Unavailable
 from shoal.protocol.file_part import FilePart
 from shoal.records.job_files import FileRequest
+from shoal.records.nodes import NodeSpec
+from shoal.resources import Resources
+from shoal.submit.submission import describe_job
 
+CONFIG = "[nodes.a]\ncpus = 4\n[nodes.b]\ncpus = 4"
 WRITES = r"""
 mkdir -p out/deep out/empty
 head -c 2500000 /dev/urandom | tee "$0/expected" > out/deep/model.bin
@@ -22,8 +29,7 @@ ln -s "$0/private" out/outside; ln -s "$0" out/away; ln -s ../../0-0.log out/log
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    config = "[nodes.a]\ncpus = 4\n[nodes.b]\ncpus = 4"
-    with cluster_up(tmp_path_factory.mktemp("cluster"), config) as cluster:
+    with cluster_up(tmp_path_factory.mktemp("cluster"), CONFIG) as cluster:
         (cluster.directory / "code").mkdir()
         (cluster.directory / "code/train.py").write_text("shipped")
         (cluster.directory / "private").write_text("not the job's")
@@ -179,7 +185,17 @@ def test_the_controller_checks_the_path_and_the_caller_itself(cluster, shipped, 
         cluster.client.fetch(cluster.submit("true"), "private", tmp_path)
 
 
-def test_a_running_job_on_two_nodes_has_a_folder_on_each(cluster, tmp_path, caplog):
+def test_each_element_of_an_array_has_its_own_file_and_folder(cluster, tmp_path):
+    array = ship(cluster, "echo $SHOAL_ARRAY_INDEX", array="3,5", output="{job}.{index}")
+    assert cluster.wait(array).state == "succeeded"
+    assert cluster.client.fetch(f"{array}_5", f"{array}_5.5", tmp_path).read_text() == "5\n"
+    with pytest.raises(InvalidArgument, match="Name one element"):
+        cluster.client.fetch(array, ".", tmp_path)
+
+
+def test_a_running_job_on_two_nodes_has_a_folder_on_each(up, tmp_path, caplog):
+    cluster = up(CONFIG)
+    (tmp_path / "code").mkdir()
     script = "echo $SHOAL_NODE | tee where > only-$RANK; echo written; sleep 600"
     job = ship(cluster, script, workers=2, cpus=3, output="log-{worker}")
     wait_until(lambda: cluster.client.logs(job).count("written") == 2)
@@ -194,3 +210,26 @@ def test_a_running_job_on_two_nodes_has_a_folder_on_each(cluster, tmp_path, capl
     with pytest.raises(NotFound, match="and not on 'c'"):
         read("where", node="c")
     cluster.client.cancel(job)
+    cluster.wait(job)
+
+    cluster.restart()
+    assert read("where", node=second) == second
+    (agent,) = [node.pid for node in cluster.client.nodes() if node.name == second]
+    os.kill(agent, signal.SIGKILL)
+    with pytest.raises(Unavailable, match=f"node {second} is lost, and its files"):
+        read("only-1")
+
+
+def test_an_agent_of_an_earlier_release_is_not_asked_for_files(tmp_path):
+    with embed([NodeSpec(name="n", resources=Resources.of(1))]) as jobs:
+
+        def ended(**options):
+            job = jobs.submit(describe_job(["true"], **options))
+            return wait_until(lambda: (status := jobs.status(job)).state.is_final and status)
+
+        ended()
+        jobs._controller.node_tracker.nodes["n"].handles_files = False
+        assert "is of an earlier release" in ended(output=tmp_path / "out").reason
+        assert ended().state == "succeeded"
+        with pytest.raises(Unavailable, match="is of an earlier release"):
+            asyncio.run(jobs._controller.agents.read_file("n", "1", FileRequest()))

@@ -86,7 +86,7 @@ def test_health_needs_no_token_and_metrics_do(cluster):
         assert stranger.get("/metrics").status_code == 401
 
 
-def test_every_answer_is_as_the_openapi_document_says(cluster, http):
+def test_every_answer_is_as_the_openapi_document_says(cluster, http, tmp_path):
     document = http.get("/openapi.json").json()
     job = cluster.wait(cluster.submit("exit 1", queue="owner")).id
     bodies = {"submit": {"command": ["true"], "queue": "owner"}, "watch": {}}
@@ -108,6 +108,8 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http):
         target = job
         if path.endswith("elements"):
             target = cluster.wait(cluster.submit("true", queue="owner", array="0-1")).id
+        elif path.endswith("fetch"):
+            target = cluster.wait(cluster.submit("true", queue="owner", ship=tmp_path)).id
         elif path.endswith("signal"):
             target, query = cluster.submit("sleep 600", queue="owner"), {"number": 15}
             cluster.await_running(target)

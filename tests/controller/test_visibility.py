@@ -39,6 +39,7 @@ class Jobs:
             "assignment": (f"API_KEY={SECRET}", "python", "train.py"),
             "slash": (f"API_KEY=a/{SECRET}", "true"),
             "bare": (SECRET,),
+            "script": ("env", f"KEY={SECRET}", "sh", "absent.sh", f"{SECRET}.py"),
             "output": ("sh", "-c", "echo $KEY; exit 3"),
         }
         self.ids = {kind: self.submit(command=command) for kind, command in commands.items()}
@@ -100,6 +101,7 @@ def test_no_command_shows_another_user_a_secret(jobs):
 def test_another_user_still_learns_what_shoal_itself_knows(jobs):
     seen = {kind: jobs.eve.status(job) for kind, job in jobs.ids.items()}
     assert (seen["output"].name, seen["output"].reason) == ("sh", "worker 0 exited with code 3")
+    assert seen["script"].name == "absent.sh"
     assert seen["exception"].name.startswith("python")
     assert "load for partition 0 raised an error (" in seen["exception"].reason
     assert seen["quoted"].reason.startswith("worker 0 could not start (details are for")

@@ -17,6 +17,8 @@ async def read_file(agents: AgentSessions, visible: Visibility, asked: FileReque
             f"job {job.id} was not submitted with --ship, so it has no folder of its own. It ran "
             f"in {job.spec.directory!r}."
         )
+    if job.array is not None:
+        raise InvalidArgument(f"job {job.id} is an array. Name one element, as {job.id}_INDEX.")
     parts_of(asked.path)
     if not (nodes := _nodes_of(job)):
         raise NotFound(f"job {job.id} has started no worker, so it has no files.")
