@@ -61,7 +61,7 @@ class _Replay:
                 submitted += 1
             while self._releases and self._releases[0][0] <= now:
                 held = self._cluster.jobs[heapq.heappop(self._releases)[1]]
-                self._cluster.control.set_held(self._now, held, False, held.request.user)
+                self._cluster.control.set_held(self._now, held.id, False, held.request.user)
             self._advance_until_stable()
             on_progress(max(0, submitted - len(self._cluster.jobs)))
         for job in self._cluster.jobs.values():
