@@ -5,6 +5,7 @@ The documented modules are held to their signatures and members. The others are 
 
 import inspect
 import json
+import re
 from importlib import import_module
 
 import pytest
@@ -68,7 +69,9 @@ def test_a_modules_public_names(module, released):
     if (extra := module.removeprefix("shoal.")) in EXTRAS:
         pytest.importorskip(extra)
     today = {name: describe(getattr(import_module(module), name)) for name in released}
-    assert losses(released, today) == []
+    # A parameter may gain a default: every released call still passes it.
+    gained_default = re.compile(r"was '([\w ]+)', and is .\1 = ")
+    assert [loss for loss in losses(released, today) if not gained_default.search(loss)] == []
     assert new_required_parameters(released, today) == []
 
 

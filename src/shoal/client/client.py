@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from shoal.client.connection import ApiConnection
+from shoal.client.control import ControlMethods
 from shoal.client.logs import read_logs
 from shoal.client.remote import RemoteJobs, api_path
 from shoal.errors import InvalidArgument, StillRunning
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
 
-class Client:
+class Client(ControlMethods):
     """A client of a controller: by default the one at SHOAL_ADDRESS, or else that in SHOAL_HOME.
 
     Threads may share a client. A refused request raises a `ShoalError` that says why.
@@ -130,16 +131,12 @@ class Client:
         Raises TimeoutError if the job has not ended after `timeout` seconds.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        status = self.status(job)
+        status = self._jobs.status(str(job))
         while not status.state.is_final:
             if not (left := deadline - time.monotonic()) > 0:
                 raise StillRunning(f"job {job} is still {status.state} after {timeout:g}s.")
             status = self._jobs.status(str(job), min(left, LONGEST_WAIT))
         return status
-
-    def cancel(self, job: str | int) -> None:
-        """Tell a job's workers to stop, and return at once. Use `wait` to wait until they have."""
-        self._jobs.cancel(str(job))
 
     def signal(self, job: str | int, signal: int | str) -> None:
         """Send a signal, such as "USR1", to the main process of each of a job's running workers."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shoal.config import Config, load_config
 from shoal.controller.api.access import Caller, Tokens
+from shoal.controller.api.control import JobControl
 from shoal.controller.api.metrics import Metrics
 from shoal.controller.api.notifier import Notifier
 from shoal.controller.api.retention import Retention
@@ -43,6 +44,7 @@ class Service:
         self.node_tracker = controller.node_tracker
         self.scheduler = controller.committer.cluster.scheduler
         self.tokens = Tokens(home, controller.committer.store)
+        self.control = JobControl(self.committer, self.jobs, self.tokens)
         self.metrics = Metrics(self.committer, self.node_tracker)
         self.retention = Retention(
             self.committer.store, controller.agents, self.jobs.bundles, self.jobs.checkpoints

@@ -56,6 +56,8 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "grace": job.grace is not None and format_duration(job.grace),
         "notice": job.notice_signal and f"also as {_signal_name(job.notice_signal)}",
         "resumes": job.resume and f"job {job.resume}",
+        "held": job.held and "until it is released",
+        "waits for": ", ".join(map(str, job.waits_for)),
         "submitted": clock(job.submitted_at),
         "started": job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),

@@ -76,6 +76,18 @@ class Arrays:
         self._table.at(now)
         self._make(array, position, is_throttled=True)
 
+    def has_unmade(self, array_id: str) -> bool:
+        array = self._arrays[array_id]
+        return bool(array.unmade) and not array.state.is_dropped
+
+    def cancel_unmade(self, now: float, array_id: str) -> None:
+        """Cancel the elements that have not been made, and let the others go on."""
+        array = self._arrays[array_id]
+        state = array.state
+        state.ended[JobState.CANCELLED] = state.ended.get(JobState.CANCELLED, 0) + array.unmade
+        state.next, state.early, state.is_dropped = len(array.spec.indices), set(), True
+        self._table.at(now).touch(array.job)
+
     def element_changed(self, element: Job) -> None:
         """Count an element that has just been settled, and have its array look for more room."""
         array = self._arrays.get(base_id(element.id))
@@ -110,14 +122,14 @@ class Arrays:
 
     def _let_through(self, array: _Array) -> None:
         state = array.state
-        if _is_kept_back(array.job):
-            for element in [array.elements[job_id] for job_id in array.queued]:
-                self._throttle(array, element, True)
+        if array.job.awaits:
             return
+        # A hold of an array holds each of its elements, and they can be released one by one.
+        is_held = array.job.is_held
         for job_id in sorted(array.throttled, key=lambda each: index_of(each) or 0):
-            if _position(array.spec, index_of(job_id) or 0) not in state.early:
+            if is_held or _position(array.spec, index_of(job_id) or 0) not in state.early:
                 self._unthrottle(array, array.elements[job_id])
-        while state.next < len(array.spec.indices) and array.has_room():
+        while not is_held and state.next < len(array.spec.indices) and array.has_room():
             position = state.next
             state.next += 1
             self._transition.effects.jobs[array.job.id] = array.job
@@ -165,7 +177,7 @@ class Arrays:
 
     def _drop(self, array: _Array) -> None:
         """Cancel an array's elements. Those that were never made end without a record."""
-        if array.state.is_dropped or array.job.teardown is None:
+        if array.job.teardown is None:
             return
         array.state.is_dropped = True
         self._transition.effects.jobs[array.job.id] = array.job
@@ -205,7 +217,7 @@ def unmade_element(array: Job, index: int) -> Job | None:
     element = _element_at(array, spec, position)
     element.is_throttled, element.state = True, unmade_state(array)
     if element.state.is_final:
-        element.reason = array.teardown.reason if array.teardown else array.reason
+        element.reason = array.teardown.reason if array.teardown else array.reason or "cancelled"
         element.finished_at = array.finished_at or array.submitted_at
     return element
 
@@ -222,13 +234,16 @@ def _element_at(array: Job, spec: ArraySpec, position: int) -> Job:
     request = replace(array.request, job=element_id(array.id, spec.indices[position]))
     # Every element has its array's turn, just ahead of the turns of jobs that gave way to it.
     turn = request.order, position - len(spec.indices)
-    return Job(
+    element = Job(
         spec=array.spec,
         request=request,
         submitted_at=array.submitted_at,
         turn=turn,
         had_variables=array.had_variables,
+        is_held=array.is_held,
     )
+    element.changes = array.changes  # set afterwards, since the shared spec has them already
+    return element
 
 
 def _position(spec: ArraySpec, index: int) -> int | None:

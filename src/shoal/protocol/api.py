@@ -22,6 +22,7 @@ from shoal.errors import (
 )
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.messages import LogExtent, LogPosition
+from shoal.records.dependencies import Dependency
 from shoal.records.jobs import (
     MAX_WORKERS,
     Event,
@@ -163,6 +164,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     array: ArrayStatus | None = None  # set for an array, and not for its elements
     elements: list[Element] | None = None  # an array's, except in a list of jobs
     index: int | None = None  # an element's
+    held: bool = False  # it does not start, or start again, until it is released
+    waits_for: tuple[Dependency, ...] = ()  # its dependencies that are not yet met
 
 
 class Rerun(Struct, frozen=True, kw_only=True):

@@ -47,7 +47,7 @@ class Admission:
     ) -> Request:
         """Resolve a job's queue, label and limits, or raise JobRejected or Forbidden."""
         queue = self._choose_queue(spec.queue, user, tuple(groups))
-        self._check_queue(queue, user, groups, _new_jobs(job, spec))
+        self._check_queue(queue, user, groups, job, _new_jobs(job, spec))
         _check_worker(queue, spec.resources)
         self._check_grace(queue, spec.grace)
         if spec.priority:
@@ -99,15 +99,18 @@ class Admission:
             return None
         return obstacle
 
-    def _check_queue(self, queue: Queue, user: str, groups: Sequence[str], new: int) -> None:
-        """Raise unless the user may submit to the queue, and it accepts `new` more jobs."""
+    def _check_queue(
+        self, queue: Queue, user: str, groups: Sequence[str], job: str, new: int
+    ) -> None:
+        """Raise unless the user may submit to the queue, and it has `job` or accepts `new` more."""
         state = self._state
         if not may_submit(queue, user, groups):
             raise Forbidden(
                 f"user {user!r} may not submit to queue {queue.path!r}. "
                 "Choose another with --queue, or ask to be added to its users."
             )
-        for above in (queue_state.queue for queue_state in state.queues[queue.path].chain):
+        present = state.queues[state.jobs[job].request.queue].chain if job in state.jobs else ()
+        for above in (each.queue for each in state.queues[queue.path].chain if each not in present):
             if above.stopped or state.policy.root.stopped:
                 raise JobRejected(
                     f"queue {above.path!r} is stopped and takes no new jobs. "

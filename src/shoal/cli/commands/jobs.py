@@ -1,5 +1,8 @@
-"""The subcommands that submit, inspect and cancel jobs on a shared cluster."""
+"""The subcommands that submit, inspect and wait for jobs on a shared cluster."""
 
+import math
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -11,6 +14,7 @@ from shoal.cli.follow import exit_code, failure_message
 from shoal.cli.job_flags import job_command
 from shoal.cli.parsing import argument, command, flag, switch
 from shoal.cli.terminal import say
+from shoal.errors import StillRunning
 from shoal.protocol.api import PAGE_SIZE
 from shoal.records.jobs import JobSpec, JobState
 from shoal.submit.submission import submit_job
@@ -82,24 +86,26 @@ def events(job: str, as_json: bool) -> None:
 
 @command()
 @JOB
+@argument("more", "[JOB...]", nargs=-1)
 @flag("--timeout", "TIME", "Give up after, say, 90s.")
-def wait(job: str, timeout: str | None) -> None:
-    """Wait for a job to end, and exit 0 only if it succeeded."""
-    ended = connect().wait(job, parse_duration(timeout) if timeout else None)
-    if ended.state is not JobState.SUCCEEDED:
-        say(failure_message(ended))
-        raise Exit(exit_code(ended))
-
-
-@command()
-@argument("jobs", "JOB...", "Their ids.", nargs=-1, required=True)
-def cancel(jobs: tuple[str, ...]) -> None:
-    """Stop jobs. Workers get SIGTERM, or notice if they heed it, and SIGKILL after the grace."""
-    client = connect()
-    for found in [client.status(job) for job in jobs]:
-        client.cancel(found.id)
-        if found.state.is_final:
-            say(f"job {found.id} had already ended: it is {found.state}")
+def wait(job: str, more: tuple[str, ...], timeout: str | None) -> None:
+    """Wait for jobs to end, and exit 0 only if all succeeded."""
+    client, seconds = connect(), parse_duration(timeout) if timeout else math.inf
+    deadline, code = time.monotonic() + seconds, 0
+    for each in more:  # so that a wrong id does not show only after hours
+        with suppress(StillRunning):
+            client.wait(each, 0)
+    for each in dict.fromkeys([job, *more]):
+        try:
+            ended = client.wait(each, deadline - time.monotonic())
+        except StillRunning:
+            ended = client.status(each)
+        if not ended.state.is_final:
+            raise StillRunning(f"job {each} is still {ended.state} after {seconds:g}s.")
+        if ended.state is not JobState.SUCCEEDED:
+            say(failure_message(ended))
+            code = code or exit_code(ended)
+    raise Exit(code)
 
 
 @command()

@@ -38,6 +38,8 @@ def status_of(
         resume=spec.resume,
         array=array,
         index=index_of(job.id),
+        held=job.is_held and not job.state.is_final,
+        waits_for=job.awaits,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         finished_at=job.finished_at,

@@ -26,6 +26,7 @@ from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Output, Rerun, Resubmitted
 from shoal.protocol.messages import LogPosition
 from shoal.records.arrays import JOB_ID, base_id, index_of
+from shoal.records.dependencies import Dependency, dependencies_of
 from shoal.records.jobs import Event, Exit, JobSpec, JobState, WorkerId
 from shoal.records.scheduling import Why
 from shoal.util import clock
@@ -69,6 +70,7 @@ class JobService:
         # After a database is restored from a backup, the nodes may know of higher job numbers.
         number = max(self._last_number, self._agents.last_job_seen) + 1
         earlier = None if spec.resume is None else self._job_to_resume(caller, spec.resume)
+        awaited = {each.job: self._awaited(each) for each in dependencies_of(spec)}
         with (
             self.bundles.attached(str(number), spec.bundle),
             self.checkpoints.inherited(str(number), spec.resume),
@@ -78,6 +80,8 @@ class JobService:
             )
         if earlier is not None:
             job.group = earlier.group.for_resumed_job()
+        if awaited:
+            self._cluster.await_jobs(clock.now(), job, awaited.values())
         self._last_number = number
         try:
             await self._committer.committed()
@@ -245,6 +249,13 @@ class JobService:
                 )
             raise NotFound(f"there is no job {job_id!r}. `shoal jobs` lists those that exist.")
         return job
+
+    def _awaited(self, dependency: Dependency) -> Job:
+        try:
+            return self._job(dependency.job)
+        except NotFound as error:
+            flag = dependency.condition.replace("_", "-")
+            raise JobRejected(f"--{flag} names an unknown job: {error}") from None
 
     def _job_to_resume(self, caller: Caller, job_id: str) -> Job:
         job = self._job(job_id)

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from shoal.controller.service import Service
 from shoal.controller.web import (
     cluster_routes,
+    control_routes,
     exec_routes,
     file_routes,
     job_routes,
@@ -37,6 +38,7 @@ def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
     app.include_router(file_routes.router, prefix=PREFIX)
     app.include_router(exec_routes.router, prefix=PREFIX)
     app.router.add_websocket_route("/{path:path}", exec_routes.refuse)
+    app.include_router(control_routes.router, prefix=PREFIX)
     app.include_router(monitoring.router)
     for router in (routes.router, authentication.router, openapi.router):
         app.include_router(router, include_in_schema=False)
