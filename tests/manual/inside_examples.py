@@ -15,6 +15,7 @@ import pytest
 from support.cli import TIMEOUT
 from support.cluster import Cluster
 from support.manual import PAGES, ROOT, blocks
+from support.stand_in_gpus import with_gpus
 
 from benchmarks.support.loopback import require_confinement
 
@@ -22,6 +23,9 @@ YOUR_XML = """<configuration>
 <property><name>yarn.scheduler.capacity.root.queues</name><value>default</value></property>
 <property><name>yarn.scheduler.capacity.root.default.capacity</name><value>100</value></property>
 </configuration>"""
+STAND_IN_JUPYTER = """#!/bin/sh
+[ "$1 $2 $3" = "lab --no-browser --ip" ] && echo "http://${4:?}:8888/lab?token=0" >&2 && sleep 600
+"""
 
 
 class ManualUser:
@@ -33,13 +37,27 @@ class ManualUser:
         self.env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), self.env["PATH"]])
         self.env["OMP_NUM_THREADS"] = "1"  # on a busy machine, torch's threads spin for each other
 
+    def add_stand_ins(self):
+        """Give the machine a GPU's driver and a `jupyter` command, neither of them real."""
+        (jupyter := self.directory / "bin/jupyter").parent.mkdir()
+        jupyter.write_text(STAND_IN_JUPYTER)
+        jupyter.chmod(0o755)
+        self.env["PATH"] = os.pathsep.join([str(jupyter.parent), self.env["PATH"]])
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        self.env |= with_gpus(self.directory, count=1)
+
     def run(self, line):
         if line.startswith("cd "):
             self.directory /= line.removeprefix("cd ")
             return
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         shell = subprocess.Popen(
-            f"exec {line}", shell=True, cwd=self.directory, env=self.env, **pipes
+            f"exec {line}",
+            shell=True,
+            stdin=subprocess.DEVNULL,
+            cwd=self.directory,
+            env=self.env,
+            **pipes,
         )
         self.cleanup.enter_context(shell)
         self.cleanup.callback(shell.kill)
@@ -69,6 +87,8 @@ def test_the_examples_run(page, tmp_path):
     (tmp_path / "capacity-scheduler.xml").write_text(YOUR_XML)
     with ExitStack() as cleanup:
         user = ManualUser(tmp_path, cleanup)
+        if page.stem == "recipes":
+            user.add_stand_ins()
         for language, text in blocks(page, exempt=False):
             if language == "python":
                 user.save(text)
