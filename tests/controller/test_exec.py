@@ -10,6 +10,7 @@ import sys
 import threading
 from contextlib import ExitStack, closing, suppress
 
+import httpx
 import psutil
 import pytest
 import trustme
@@ -158,8 +159,6 @@ def test_only_the_owner_gets_in_and_others_see_no_arguments(cluster):
 
 
 def test_a_dashboard_cookie_opens_no_websocket(cluster, job):
-    import httpx
-
     form = {"token": cluster.token}
     answer = httpx.post(f"{cluster.address}/sign-in", data=form, trust_env=False)
     cookie = {"Cookie": answer.headers["Set-Cookie"].split(";")[0]}
@@ -167,6 +166,14 @@ def test_a_dashboard_cookie_opens_no_websocket(cluster, job):
     for path in (f"/api/v1/jobs/{job}/exec", "/static/refresh.js"):
         with pytest.raises(Unavailable, match="answered 403"):
             WebSocketLink(cluster.address + path, cookie, None)
+
+
+def test_an_arrays_element_takes_a_command_and_the_array_does_not(cluster):
+    array = cluster.submit("exec sleep 600", array="3-4", cpus=0.1)
+    cluster.await_running(f"{array}_4")
+    assert cluster.client.exec(f"{array}_4", ["printenv", "SHOAL_ARRAY_INDEX"]).stdout == b"4\n"
+    with pytest.raises(InvalidArgument, match="is an array"):
+        cluster.client.exec(array, ["true"])
 
 
 def test_wrong_requests_are_refused(cluster, job):

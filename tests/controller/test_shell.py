@@ -20,6 +20,7 @@ from support.shells import (
 from shoal.client.terminal import PLACEHOLDER
 from shoal.records.jobs import JobSpec
 
+CLIENT_LEFT = "cancelled, since its shell's client went away"
 NODE = "[nodes.n]\ncpus = 2"
 
 
@@ -81,7 +82,7 @@ def test_a_queued_shell_says_why_and_leaves_the_queue_with_its_client(cluster):
                 patient.kill(signal.SIGTERM)
                 assert exit_code(patient) == 128 + signal.SIGTERM
             assert cluster.wait(queued[2]).state == "cancelled"
-    assert (cluster.wait(job).reason, is_alive(pid)) == ("its shell's client went away", False)
+    assert (cluster.wait(job).reason, is_alive(pid)) == (CLIENT_LEFT, False)
 
 
 def test_a_cancelled_shell_says_so_and_restores_the_terminal(cluster):
@@ -91,15 +92,24 @@ def test_a_cancelled_shell_says_so_and_restores_the_terminal(cluster):
         assert exit_code(child) == 137
 
 
-def test_a_restart_of_the_controller_frees_a_shell(cluster):
+def test_a_shell_that_exits_0_succeeds_and_frees_all_its_workers(cluster):
+    assert cluster.ok("shell", "-n", 2, "--", "sh", "-c", "echo $RANK $WORLD_SIZE") == "0 2\n"
+    job = cluster.client.jobs()[-1].id
+    assert cluster.wait(job).state == "succeeded"
+    assert cluster.client_of("bob").events(job) == cluster.client.events(job)
+
+
+@pytest.mark.parametrize("how", ["kill", pytest.param("stop", marks=pytest.mark.long)])
+def test_a_restart_of_the_controller_frees_a_shell(cluster, how):
     with shell_on(cluster) as child:
         job, pid = identify(child)
-        cluster.kill()
+        getattr(cluster, how)()
         child.expect("connection to the controller was lost")
         assert exit_code(child) == 1
     wait_until(lambda: not is_alive(pid))
+    assert "Traceback" not in cluster.log
     cluster.start()
-    assert cluster.wait(job).reason == "its shell was lost when the controller stopped"
+    assert cluster.wait(job).reason.startswith("cancelled, since its shell")
 
 
 @pytest.mark.long
@@ -110,7 +120,7 @@ def test_a_frozen_or_absent_client_frees_its_job_and_an_idle_one_does_not(cluste
         frozen.kill(signal.SIGSTOP)
         unclaimed = cluster.client._jobs.submit(JobSpec(command=PLACEHOLDER, is_interactive=True))
         for each in (job, unclaimed):
-            assert cluster.wait(each).reason == "its shell's client went away"
+            assert cluster.wait(each).reason == CLIENT_LEFT
         assert not is_alive(pid)
         frozen.kill(signal.SIGCONT)
         assert exit_code(frozen) == 1

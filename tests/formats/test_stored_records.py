@@ -74,6 +74,12 @@ def test_every_stored_field_survives_being_read_and_written_back(tmp_path, addit
     assert losses(released, tables(tmp_path / "new")) == []
 
 
+def test_a_shells_job_is_read_as_interactive(tmp_path):
+    home = released_home(tmp_path / "old", ["terminal-fields-2.sql"])
+    with closing(Store(home, durable=False)) as store:
+        assert store.job("3").spec.is_interactive
+
+
 def test_the_settings_and_the_usage_are_read(tmp_path):
     with closing(Store(released_home(tmp_path / "old"), durable=False)) as store:
         assert (store.secret(), store.last_deleted(), store.last_job_number()) == ("example", 1, 6)

@@ -82,6 +82,7 @@ def check_shell_and_exec(cluster, *flags):
         drive_a_terminal(shell)
     status = cluster.wait(job.id)
     assert (status.name, status.reason) == ("shell", "its shell exited with code 7")
+    assert (status.state, status.failure.exit_code) == ("failed", 7)
     node, *gpus = seen.stdout.decode().split()
     assert node == status.workers[0].node
     return gpus

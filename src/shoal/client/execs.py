@@ -135,7 +135,8 @@ def describe_exec(
     """Return the request for a command, or raise InvalidArgument if it could not be a job's."""
     if isinstance(command, str):
         raise InvalidArgument(f"give the command as a list, as in ['sh', '-c', {command!r}].")
-    spec = JobSpec(command=tuple(map(os.fspath, command)), environment=dict(env or {}))
+    words = tuple(os.fspath(word) for word in command)
+    spec = JobSpec(command=words, environment=dict(env or {}))
     place = None if directory is None else os.fspath(directory)
     return ExecRequest(
         command=spec.command, worker=worker, environment=spec.environment, directory=place

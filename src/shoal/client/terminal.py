@@ -151,7 +151,7 @@ def _stdin_reader() -> Iterator[Callable[[], bytes]]:
 
     def read() -> bytes:
         with suppress(OSError, ValueError):
-            while over not in select.select([0, over], [], [])[0]:
+            while select.select([0, over.fileno()], [], [])[0] == [0]:
                 with suppress(BlockingIOError):
                     return os.read(0, CHUNK_BYTES)
         return b""

@@ -23,7 +23,7 @@ from shoal.lifecycle.job_table import JobTable
 from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
 from shoal.records.dependencies import dependencies_of
-from shoal.records.jobs import Exit, JobSpec, WorkerId, WorkerState
+from shoal.records.jobs import Exit, Failure, JobSpec, WorkerId, WorkerState
 from shoal.records.membership import View
 from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
@@ -170,6 +170,17 @@ class Cluster:
         """Note that a command is run in a worker. The command is not kept: it may hold secrets."""
         if found := self.find(worker_id):
             self._table.at(now).record(found[0], "exec_started", worker=found[1])
+
+    def shell_exited(self, now: float, worker: WorkerId, ending: Exit, grace: float) -> None:
+        """End an interactive job as its shell did, unless the job is ending already."""
+        if (job := self.jobs.get(worker.job)) is None or job.is_ending:
+            return
+        then, reason = AfterTeardown.SUCCEED, f"its shell {ending}"
+        if ending.code != 0:
+            then = AfterTeardown.FAIL
+            job.failure = Failure(worker=worker.slot, exit_code=ending.code, signal=ending.signal)
+        order = workers.StopOrder(WorkerState.STOPPED, reason, grace=grace)
+        workers.tear_down(self._table.at(now), job, then, reason, order)
 
     # Nodes
 

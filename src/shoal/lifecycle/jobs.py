@@ -178,7 +178,7 @@ def _after_last_worker(transition: Transition, job: Job) -> None:
         _finish(transition, job, JobState.CANCELLED, reason)
     elif then is AfterTeardown.FAIL:
         _finish(transition, job, JobState.FAILED, reason)
-    elif _is_done(job):
+    elif then is AfterTeardown.SUCCEED or _is_done(job):
         _finish(transition, job, JobState.SUCCEEDED, "")
     elif job.failure is not None and not job.vacancies:
         _finish(transition, job, JobState.FAILED, job.reason)

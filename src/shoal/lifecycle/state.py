@@ -169,6 +169,7 @@ class AfterTeardown(StrEnum):
     REQUEUE = "requeue"
     FAIL = "fail"
     CANCEL = "cancel"
+    SUCCEED = "succeed"  # an interactive job whose shell exited 0
 
 
 class Teardown(Struct, frozen=True):
@@ -284,10 +285,11 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     @property
     def is_ending(self) -> bool:
-        """Whether the job is being stopped for good, to fail or to be cancelled."""
+        """Whether the job is being stopped for good."""
         return self.teardown is not None and self.teardown.then in (
             AfterTeardown.FAIL,
             AfterTeardown.CANCEL,
+            AfterTeardown.SUCCEED,
         )
 
     @property

@@ -33,7 +33,7 @@ _POLL_INTERVAL = 0.02
 _EXPLAIN_AFTER = 1.0
 _SHELL_GRACE = 1.0
 _FROM_CLIENT = (messages.ExecInput, messages.ExecConsumed, messages.ExecResize, messages.ExecSignal)
-_CLIENT_LEFT = "its shell's client went away"
+_CLIENT_LEFT = "cancelled, since its shell's client went away"
 _KILLED = Exit(signal=9, reason="was ended with its worker")
 
 
@@ -68,7 +68,7 @@ class ExecService:
         committer.listeners.append(self._on_commit)
         for job in self._cluster.jobs.values():
             if job.spec.is_interactive:
-                reason = "its shell was lost when the controller stopped"
+                reason = "cancelled, since its shell was lost when the controller stopped"
                 self._loop.call_later(_SHELL_GRACE, self._end_unless_held, job.id, reason)
 
     async def serve(self, caller: Caller, job_id: str, client: ClientLink) -> None:
@@ -123,9 +123,9 @@ class ExecService:
         if caller.name != status.user:
             raise Forbidden(f"job {job_id} is {status.user}'s, and only they may run in it.")
         if (job := self._cluster.jobs.get(status.id)) is None:
-            raise InvalidArgument(
-                f"job {job_id} is {status.state}. Name a running job, or one element of an array."
-            )
+            raise InvalidArgument(f"job {job_id} is {status.state}, and takes no command.")
+        if job.array is not None:
+            raise InvalidArgument(f"job {job_id} is an array. Name one element, as {job_id}_INDEX.")
         reason = _CLIENT_LEFT
         async with AsyncExitStack() as cleanup:
             if request.holds_job:
@@ -145,9 +145,11 @@ class ExecService:
             node.set_result(stream)
             ending = await _until_one_ends(_forward_output(stream, client), self._gone(worker_id))
             if ending is None:
+                reason = f"cancelled, since its shell {_KILLED}"
                 return await self._ending_with(job, worker_id)
-            if not ending.reason:
-                reason = f"its shell {ending}"
+            if request.holds_job:
+                self._cluster.shell_exited(clock.now(), worker_id, ending, _SHELL_GRACE)
+                self._committer.changed()
             return ending
 
     async def _running_worker(
@@ -157,8 +159,8 @@ class ExecService:
         explain_at, explained = time.monotonic() + _EXPLAIN_AFTER, ""
         while True:
             if job.state.is_final or (job.state is JobState.QUEUED and not request.holds_job):
-                why = f": {job.reason}" if job.state.is_final and job.reason else ""
-                raise InvalidArgument(f"job {job.id} is {job.state}, and takes no command{why}.")
+                why = f" ({job.reason})" if job.state.is_final and job.reason else ""
+                raise InvalidArgument(f"job {job.id} is {job.state}{why}, and takes no command.")
             live = {slot: each for slot, each in job.holding.items() if each.is_live}
             slot = min(live, default=0) if request.worker is None else request.worker
             if (worker := live.get(slot)) and worker.state is WorkerState.RUNNING:

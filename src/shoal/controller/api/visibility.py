@@ -51,6 +51,8 @@ _PHRASES = (
     r"\d+ of its \d+ elements? failed, first [\d_]+",
     r"cancelled in \d+ of its \d+ elements?",
     r"its submission could not be stored",
+    r"(?:cancelled, since )?its shell(?:'s client went away)?",
+    r"was (?:lost when the controller stopped|ended with its worker)",
     rf"it reached its time limit of {_TIME}(?: \(raise --time-limit\))?",
     r"To go on from its last checkpoint, submit it again with --resume [\d_]+",
     r"To go on from its own save, run it again, or add --on-time-limit requeue",

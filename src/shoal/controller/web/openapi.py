@@ -23,7 +23,9 @@ from shoal.records.scheduling import Why
 _INTRODUCTION = (
     "Send a token as `Authorization: Bearer TOKEN`. Times are Unix seconds, and sizes are bytes. "
     "A refusal has a status from 400 up, and says why in `error`. Later releases may add fields. "
-    f"While the controller cannot write its database, a `{api.WARNING_HEADER}` header says so."
+    f"While the controller cannot write its database, a `{api.WARNING_HEADER}` header says so. "
+    f"`{api.PREFIX}/jobs/{{job}}/exec` is a WebSocket, with the same token, on which a job's owner "
+    "runs a command inside it. The manual's page on terminals lists its messages."
 )
 _REQUEST_TYPES: dict[str, Any] = {
     "upload": bytes,
