@@ -119,3 +119,12 @@ def test_a_reload_keeps_workers_and_may_not_orphan_a_job():
     assert bench.scheduler.policy == rules
     bench.scheduler.configure(policy())
     assert bench.schedule() == {"j": 4}
+
+
+def test_a_borrower_of_labelled_nodes_is_bound_by_its_parents_maximum():
+    half = {"x": Share(percent=50, max_percent=50)}
+    parent = queue("a", 100, queue("a.b", labels=frozenset()), shares=half)
+    bench = Bench(policy(parent, lent=["x"]), 1, (4, 0, "x"))
+    with pytest.raises(JobRejected, match="needs 3 workers"):
+        bench.add("large", "a.b", 3)
+    assert bench.submit("small", "a.b", 2) == {"small": 2}

@@ -164,12 +164,14 @@ class Admission:
             )
         if available < count:
             return f"{needs}, but {self._describe_capacity(capacity, label, available)}"
-        maximum = total.part(share.maximum)
-        if size.count_in(maximum) < count and not (is_lent and not maximum.millicpus):
-            return (
-                f"{needs}, but queue {request.queue!r} may hold at most {maximum}. "
-                "Ask for fewer or smaller workers, or raise the queue's maximum."
-            )
+        # A queue without access may borrow the nodes, but only within its ancestors' maximums.
+        for path in (above.queue.path for above in self._state.queues[request.queue].chain):
+            maximum = total.part(capacity.shares[path].maximum)
+            if size.count_in(maximum) < count and not (is_lent and not maximum.millicpus):
+                return (
+                    f"{needs}, but queue {path!r} may hold at most {maximum}. "
+                    "Ask for fewer or smaller workers, or raise the queue's maximum."
+                )
         queue = self._state.queues[request.queue].queue
         cap = user_cap(queue, request.user, dominant_fraction(share.guaranteed, total))
         if workers_below(cap, size.dominant_share(total)) < count and not is_lent:
