@@ -2,6 +2,7 @@
 
 import csv
 import os
+from itertools import accumulate
 
 import httpx
 import pytest
@@ -128,3 +129,29 @@ def test_a_node_deletes_elements_folders_with_their_array(tmp_path):
     files.delete_jobs(2, kept={2})
     assert sorted(os.listdir(tmp_path / "jobs")) == ["10", "2_5", "3_0"]
     assert files.last_job() == 10
+
+
+def test_a_sweep_and_the_job_after_it_go_through_two_kills_of_the_controller(up):
+    cluster = up("[nodes.a]\ncpus = 8\n[nodes.b]\ncpus = 8")
+    (journal := cluster.directory / "journal").touch()
+    # Some elements wait until the controller is dead, so that each kill comes in mid-sweep.
+    script = """
+        i=$SHOAL_ARRAY_INDEX
+        echo "start $i" >> journal
+        [ $i -lt 60 ] || until [ -e killed-60 ]; do sleep 0.05; done
+        [ $i -lt 140 ] || until [ -e killed-140 ]; do sleep 0.05; done
+        echo "end $i" >> journal
+    """
+    sweep = cluster.submit(script, array="0-199%8")
+    last = cluster.submit("echo last job >> journal", after=[sweep])
+    for gate, started in (60, 68), (140, 135):
+        wait_until(lambda started=started: journal.read_text().count("start") >= started)
+        cluster.kill()
+        (cluster.directory / f"killed-{gate}").touch()
+        cluster.start()
+    assert cluster.wait(last).state == "succeeded"
+    *lines, final = journal.read_text().splitlines()
+    assert final == "last job"
+    assert sorted(lines) == sorted(f"{what} {i}" for what in ("start", "end") for i in range(200))
+    assert max(accumulate(1 if line.startswith("start") else -1 for line in lines)) == 8
+    assert set(states(cluster, sweep).values()) == {"succeeded"}

@@ -286,7 +286,8 @@ class JobService:
         """End a job whose submission failed, so that it does not start when the disk recovers."""
         now = clock.now()
         self._cluster.cancel(now, job.id, "its submission could not be stored")
-        for worker in [job.id_of(each) for each in job.holding.values()]:
+        withdrawn = [job, *self._cluster.arrays.elements(job.id)]
+        for worker in [each.id_of(w) for each in withdrawn for w in each.holding.values()]:
             self._cluster.worker_reported(now, worker, None, None, Exit(never_started=True))
 
     def _visible(self, caller: Caller, job: Job) -> Visibility:
