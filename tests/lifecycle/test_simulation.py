@@ -78,7 +78,7 @@ def test_the_simulation_reaches_every_fault_and_outcome():
         *("job_requeued", "worker_failed", "worker_lost", "worker_stopped"),
         *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
         *("time limit", "generation", "checkpoint", "commit", "stale worker", "late success"),
-        "requeued at its limit",
+        *("requeued at its limit", "held", "waiting", "waited in vain", "job_dependencies_met"),
     }
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 from support.policies import maximums
+from support.waiting_rules import WaitingRules
 
 from shoal.lifecycle.losses import MAX_NODE_LOSSES
 from shoal.records.jobs import JobState, Mode, WorkerId
@@ -26,9 +27,11 @@ class Checker:
         self._failures = Counter()  # by job and slot
         self._generations = {}  # by job: the latest number, and its members
         self._allocations = set()
+        self._waiting = WaitingRules(self.seen)
 
     def check(self, effects):
         for event in effects.events:
+            self._waiting.note(effects.jobs[event.job], event)
             self._check_event(effects.jobs[event.job], event)
         for job in effects.jobs.values():
             self._check_generation(job)
@@ -37,6 +40,7 @@ class Checker:
         if effects.jobs:
             self._check_allocations()
             self._check_grants()
+            self._waiting.check(self.sim.cluster)
 
     def check_launch(self, worker):
         assert worker not in self.sim.processes, "one attempt was started twice"
@@ -135,7 +139,9 @@ class Checker:
             self._failures[job.id, slot] > job.spec.max_restarts for slot in job.workers
         )
         if job.state is JobState.CANCELLED:
-            assert job.id in self.cancelled
+            is_in_vain = False in self._waiting.verdicts(job)
+            self.seen["waited in vain"] += is_in_vain
+            assert is_in_vain or job.id in self.cancelled
         elif job.state is JobState.FAILED:
             limit = job.spec.time_limit
             is_fatal = limit is not None and job.spec.on_time_limit == "fail"

@@ -16,10 +16,12 @@ from support.policies import LABEL, USERS, random_policy, random_shape
 from support.safety import Checker
 
 from shoal.controller.storage.store import Store
-from shoal.errors import JobRejected
+from shoal.errors import Forbidden, JobRejected
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
 from shoal.protocol.home import Home
 from shoal.protocol.messages import WorkerReport
+from shoal.records.control import Changes
+from shoal.records.dependencies import Condition
 from shoal.records.jobs import Exit, JobSpec, Mode, OnTimeLimit, Progress, WorkerId
 from shoal.records.membership import Address, Commit, Presence
 from shoal.records.nodes import NodeSpec
@@ -122,6 +124,9 @@ class Simulation:
             self.reload,
             self.relabel_node,
             self.drain_node,
+            self.hold_or_release,
+            self.requeue,
+            self.update,
         ]
         self.faults = Counter()
         for fault in faults:
@@ -149,6 +154,8 @@ class Simulation:
         for node in self.nodes.values():
             node.draining = False
             self._declare(node)
+        for job in list(self.cluster.jobs):
+            self._set_held(job, False)
         self.moves[self.cancel_the_impossible] = 1
 
     def close(self):
@@ -241,12 +248,25 @@ class Simulation:
         spec = replace(spec, grace=self.rng.choice([None, None, 0.0, 1.0, 4.0]))
         if self.jobs_end and spec.time_limit and self.rng.random() < 0.4:
             spec = replace(spec, on_time_limit=OnTimeLimit.REQUEUE, time_limit=spec.time_limit + 3)
+        awaited = self._random_dependencies()
+        spec = replace(spec, hold=self.rng.random() < 0.05, **awaited)
         user = self.rng.choice(USERS)
         try:
             job = self.cluster.submit(self.now, self.store.last_job_number() + 1, user, spec)
         except JobRejected:
             return
+        others = [self.cluster.jobs.get(i) or self.store.job(i) for (i,) in awaited.values()]
+        self.cluster.await_jobs(self.now, job, others)
         self.calls[job.id] = 0 if spec.mode is Mode.INDEPENDENT else self.rng.randint(0, 2)
+
+    def _random_dependencies(self):
+        """Return some conditions on recent jobs, ended or not, as fields of a spec."""
+        last = self.store.last_job_number()
+        return {
+            condition.value: (str(self.rng.randint(max(1, last - 5), last)),)
+            for condition in Condition
+            if last and self.rng.random() < 0.12
+        }
 
     def cancel_the_impossible(self):
         for job in list(self.cluster.jobs):
@@ -373,6 +393,36 @@ class Simulation:
         if job := self.rng.random() < 0.5 and self._pick(self.cluster.jobs):
             self.checker.cancelled.add(job)
             self.cluster.cancel(self.now, job, "cancelled", self.rng.choice([None, 0.0]))
+        return job
+
+    def hold_or_release(self):
+        held = self._pick(job.id for job in self.cluster.jobs.values() if job.is_held)
+        if job := held or self._pick(self.cluster.jobs):
+            self._set_held(job, not held)
+        return job
+
+    def _set_held(self, job, is_held):
+        self.cluster.control.set_held(self.now, job, is_held, "ana")
+
+    def requeue(self):
+        if job := self._pick(self.cluster.jobs):
+            self.cluster.control.requeue(self.now, job, "ana")
+        return job
+
+    def update(self):
+        rng = self.rng
+        if job := self._pick(job for job in self.cluster.jobs.values() if not job.is_ending):
+            changes = rng.choice(
+                [
+                    Changes(priority=rng.randint(0, 2), name="renamed"),
+                    Changes(time_limit=rng.uniform(4, 10)),
+                    Changes(queue=rng.choice(self.leaves)),
+                ]
+            )
+            try:
+                self.cluster.control.update(self.now, job.id, changes, "ana")
+            except (Forbidden, JobRejected):
+                return None
         return job
 
     def kill_node(self):
