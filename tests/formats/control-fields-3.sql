@@ -1,0 +1,3 @@
+-- Adds to every-field-2.sql the fields of holds, dependencies and updates.
+UPDATE jobs SET record = CAST(json_patch(CAST(record AS TEXT), '{"is_held":true,"awaits":[{"condition":"after","job":"4"},{"condition":"after_any","job":"5"},{"condition":"after_failure","job":"6"}],"changes":{"priority":401,"time_limit":402.5,"queue":"prod","name":"renamed"}}') AS BLOB) WHERE id = 2;
+UPDATE specs SET record = CAST(json_patch(CAST(record AS TEXT), '{"after":["4"],"after_any":["5"],"after_failure":["6"],"hold":true,"priority":401,"time_limit":402.5,"queue":"prod","name":"renamed"}') AS BLOB) WHERE job = 2;
