@@ -75,6 +75,8 @@ def test_only_those_who_may_cancel_a_job_may_change_it(cluster):
             order(own, hers)
         with pytest.raises(NotFound):
             order([own, 9999])
+        with pytest.raises((NotFound, InvalidArgument)):
+            order("\udcff")  # as a shell passes a byte that is not UTF-8
     with pytest.raises(Forbidden):
         eve.update(hers, name="mine")
     assert [event.type for event in eve.events(own)] == ["job_submitted"]
@@ -118,6 +120,13 @@ def test_a_requeue_gives_notice_and_spends_no_restart(cluster):
     assert cluster.client.status(job).workers[0].failures == 0
     cluster.client.cancel(job)
     assert cluster.wait(job).state == "cancelled"
+
+
+def test_a_wait_for_several_jobs_gives_up_at_its_timeout_or_a_wrong_id(cluster):
+    ended, held = cluster.submit("true"), cluster.submit("true", hold=True)
+    assert "still queued after 0.1s" in cluster.refused("wait", held, ended, "--timeout", "0.1")
+    assert "no job '9999'" in cluster.refused("wait", held, 9999)
+    cluster.client.cancel(held)
 
 
 def test_a_cancel_by_state_spares_an_arrays_running_elements(cluster):

@@ -53,8 +53,8 @@ class Control:
     ) -> None:
         """Change a job's options, if it would be admitted like that.
 
-        `groups` are its owner's. `is_admin` says whether `by` administers the queue that it will be
-        in. Raises with nothing changed otherwise.
+        `groups` are its owner's. `is_admin` says whether `by` administers its queue, and any that
+        it moves to. A refusal raises, with nothing changed.
         """
         transition, changed = self._table.at(now), self._named(now, job_id)
         first = changed[0]

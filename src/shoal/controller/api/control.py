@@ -45,9 +45,9 @@ class JobControl:
             )
         await self._committer.require_writable()
         (job,) = self._unfinished(caller, [job_id], "update")
-        queue = job.request.queue if changes.queue is None else changes.queue
-        is_admin = caller.is_admin or self._cluster.scheduler.may_administer(
-            caller.name, caller.groups, queue
+        is_admin = caller.is_admin or all(
+            self._cluster.scheduler.may_administer(caller.name, caller.groups, queue)
+            for queue in (job.request.queue, changes.queue or job.request.queue)
         )
         groups = self._tokens.groups.get(job.request.user, ())
         self._cluster.control.update(
@@ -116,10 +116,11 @@ class JobControl:
         if not (found := self._named(caller, ids, verb)):
             raise InvalidArgument(f"say which jobs to {verb}: give their ids.")
         for job in found:
-            if job.state.is_final:
+            if job.state.is_final or job.is_ending:
+                how = f"has ended as {job.state}" if job.state.is_final else "is being ended"
                 raise InvalidArgument(
-                    f"cannot {verb} job {job.id}, which has ended as {job.state}. Nothing was "
-                    f"changed. `shoal rerun {job.id}` submits it again."
+                    f"cannot {verb} job {job.id}, which {how}. Nothing was changed. "
+                    f"`shoal rerun {job.id}` submits it again."
                 )
         return found
 
