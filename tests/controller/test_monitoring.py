@@ -90,6 +90,11 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http, tmp_path):
     document = http.get("/openapi.json").json()
     job = cluster.wait(cluster.submit("exit 1", queue="owner")).id
     bodies = {"submit": {"command": ["true"], "queue": "owner"}, "watch": {}}
+    held = cluster.submit("true", queue="owner", hold=True)
+    waiting = {"jobs": [cluster.submit("true", queue="owner", after=held)]}
+    bodies |= dict.fromkeys(["hold", "release", "requeue"], waiting)
+    bodies["update"] = {"job": held, "changes": {"name": "renamed"}}
+    bodies["cancel_many"] = {"jobs": [held]}
     operations = [
         (method, path, operation)
         for path, methods in document["paths"].items()

@@ -64,7 +64,11 @@ def copy(source, target):
         target.add_token(*token)
 
 
-@pytest.mark.parametrize("additions", [[], ["notice-fields-2.sql"]], ids=["first", "notice"])
+@pytest.mark.parametrize(
+    "additions",
+    [[], ["notice-fields-2.sql"], ["control-fields-3.sql"]],
+    ids=["first", "notice", "control"],
+)
 def test_every_stored_field_survives_being_read_and_written_back(tmp_path, additions):
     old, new = released_home(tmp_path / "old", additions), new_home(tmp_path / "new")
     released = tables(tmp_path / "old")

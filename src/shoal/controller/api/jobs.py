@@ -272,6 +272,8 @@ class JobService:
 
     def _finished_job(self, job_id: str) -> Job | None:
         """Read an ended job, from a cache if it can: its logs take many requests to read."""
+        if not JOB_ID.fullmatch(job_id):  # it may hold text that SQLite cannot take
+            return None
         store = self._committer.store
         job = self._finished.pop(job_id, None)
         if job is None or not store.events(job_id, 0, 1):  # it may have been deleted since
