@@ -10,16 +10,36 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import grpc
 
+from shoal.errors import Unavailable
 from shoal.federated.party_requests import Fault
 
 log = logging.getLogger("shoal.federated")
 _core: Any = importlib.import_module("grpc._cython.cygrpc")  # it has no type stubs
+# What is first used on the loop's thread, where its absence would leave callers with no answer.
+_NEEDED = attrgetter(
+    "auth_context",
+    "Call.peer",
+    "Call.start_server_batch",
+    "CompletionQueue.poll",
+    "CompletionType.queue_timeout",
+    "ReceiveCloseOnServerOperation",
+    "ReceiveMessageOperation.message",
+    "SendInitialMetadataOperation",
+    "SendMessageOperation",
+    "SendStatusFromServerOperation",
+    "Server.cancel_all_calls",
+    "Server.destroy",
+    "Server.shutdown",
+)
+_NEWEST_TESTED = "1.86"
 
 _LONGEST_POLL = 0.1  # how soon the thread sees that it should stop
 _NO_FLAGS = 0
@@ -109,19 +129,22 @@ class CallLoop:
         self._awaited = 0  # the events that gRPC has yet to deliver
         self._cancel_at = math.inf
         self._is_accepting = True
-        self._queue = _core.CompletionQueue()
-        self._server = _core.Server(tuple(options), False)
-        self._server.register_completion_queue(self._queue)
+        with _blaming_grpcio():
+            _NEEDED(_core)
+            self._queue = _core.CompletionQueue()
+            self._server = _core.Server(tuple(options), False)
+            self._server.register_completion_queue(self._queue)
         self._thread = threading.Thread(target=self._run, name="shoal-federated", daemon=True)
 
     def start(self, address: str, tls: grpc.ServerCredentials | None) -> int:
         """Serve at `address` and return the port, or raise `OSError`."""
-        credentials = None if tls is None else vars(tls)["_credentials"]
-        port: int = self._server.add_http2_port(address.encode(), credentials)
-        if not port:
-            raise OSError("gRPC could not bind it")
-        self._server.start()
-        self._await_call()
+        with _blaming_grpcio():
+            credentials = None if tls is None else attrgetter("_credentials")(tls)
+            port: int = self._server.add_http2_port(address.encode(), credentials)
+            if not port:
+                raise OSError("gRPC could not bind it")
+            self._server.start()
+            self._await_call()
         self._thread.start()
         return port
 
@@ -134,13 +157,22 @@ class CallLoop:
         while self._awaited:
             if self._cancel_at < math.inf:
                 self._wind_down()
-            self._handle_event(min(self._on_tick(), _LONGEST_POLL))
+            self._handle_event(min(self._tick(), _LONGEST_POLL))
         self._server.destroy()
+
+    def _tick(self) -> float:
+        """Run `on_tick`. If it fails the server stops, since no timeout would end a call."""
+        try:
+            return self._on_tick() if self._is_accepting else math.inf
+        except Exception as error:
+            log.error("the server stops after an error: %s", repr(error))
+            self._cancel_at = time.monotonic()
+            return 0
 
     def _wind_down(self) -> None:
         if self._is_accepting:
             self._is_accepting = False
-            self._on_stop()
+            _guarded(None, self._on_stop)
             self._server.shutdown(self._queue, (None, None))
             self._awaited += 1
         if time.monotonic() >= self._cancel_at:
@@ -172,6 +204,18 @@ class CallLoop:
             call.answer(_CROWDED)
         else:
             _guarded(call, partial(handler, call))
+
+
+@contextmanager
+def _blaming_grpcio() -> Iterator[None]:
+    """Explain the errors that a change in grpcio's private layer causes."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        raise Unavailable(
+            f"the federated server cannot work with grpcio {grpc.__version__}: {error}. "
+            f"Run: pip install 'grpcio=={_NEWEST_TESTED}.*'"
+        ) from None
 
 
 def _guarded(call: Call | None, function: Callable[[], None]) -> None:
