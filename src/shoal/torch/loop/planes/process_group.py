@@ -59,6 +59,7 @@ class ProcessGroup:
         with self._in_use:
             self._check()
             self._backend = _BACKENDS[self._name](self.store, self._group)
+            self._check()  # if it was closed meanwhile, the watcher had no backend to abort
             self._backend.eager_connect_single_device(self._device)
 
     def all_to_all(
