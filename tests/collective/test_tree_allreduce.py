@@ -10,6 +10,7 @@ from shoal.collective.algorithms import tree_allreduce
 from shoal.collective.algorithms.reduction_order import plan_reduction
 from shoal.collective.algorithms.tree_allreduce import TreeAllreduce
 from shoal.collective.transport.tcp import TcpTransport
+from shoal.errors import PeerLost
 from shoal.training.partitions import assign
 
 
@@ -66,6 +67,29 @@ def test_arrays_of_any_size_follow_each_other_without_a_wait(hosts):
 
     expected = [plain_tree(values, np.add).tobytes() for values in arrays]
     assert all(totals == expected for totals in on_hosts(hosts, run))
+
+
+@pytest.mark.parametrize("hosts", [[0, 1, 2], [0, 0, 1], [0, 1, 0, 1]], ids=str)
+@pytest.mark.parametrize("sent", range(5))
+def test_a_rank_that_leaves_with_rounds_under_way_ends_every_wait(hosts, sent):
+    owners, leaver = assign(4, [[]] * len(hosts), avoid_loads=False), sent % len(hosts)
+    values = np.ones((4, 150_001), np.float32)
+
+    def run(mesh, _):
+        tree, spans = TreeAllreduce(mesh, owners), plan_reduction(owners, mesh.rank).subtrees
+        parts = {span.start: plain_tree(values, np.add, span) for span in spans}
+        try:
+            for _ in range(sent if mesh.rank == leaver else 5):
+                tree.run(parts, np.empty_like(values[0]), np.add, waits=False)
+            if mesh.rank != leaver:
+                tree.wait()
+        except PeerLost as error:
+            return type(error)  # not PeerTimeout, as after a hang
+        finally:
+            mesh.close()
+        return None
+
+    assert on_hosts(hosts, run) == [None if at == leaver else PeerLost for at in range(len(hosts))]
 
 
 @pytest.mark.parametrize(
