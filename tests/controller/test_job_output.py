@@ -110,6 +110,8 @@ def test_logs_marks_the_attempts_on_stderr_alone(cluster):
     assert done.stdout == cluster.client.logs(job) == "try0 try2 "
     marks = [line.partition(", began on ")[0] for line in done.stderr.splitlines()]
     assert marks == [f"shoal: worker 0, attempt {attempt}" for attempt in range(3)]
+    cluster.wait(array := cluster.submit(script, max_restarts=2, array="7"))
+    assert f"worker 0 of {array}_7, attempt 2," in cluster.shoal("logs", array).stderr
     cluster.wait(once := cluster.submit("echo once"))
     assert cluster.shoal("logs", once).stderr == ""
 

@@ -25,7 +25,9 @@ def logs(job: str, worker: int | None, tail: int | None, follow: bool) -> None:
             print(file=sys.stderr)
         is_line_open = False
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(start.time))
-        say(f"worker {start.worker}, attempt {start.attempt}, began on {start.node} at {when}")
+        element = "" if start.job == job else f" of {start.job}"
+        who = f"worker {start.worker}{element}"
+        say(f"{who}, attempt {start.attempt}, began on {start.node} at {when}")
 
     client = connect()
     chunks = client.stream_logs(job, worker, tail=tail, follow=follow, on_attempt=mark)
