@@ -89,7 +89,7 @@ def test_health_needs_no_token_and_metrics_do(cluster):
 def test_every_answer_is_as_the_openapi_document_says(cluster, http, tmp_path):
     document = http.get("/openapi.json").json()
     job = cluster.wait(cluster.submit("exit 1", queue="owner")).id
-    bodies = {"submit": {"command": ["true"], "queue": "owner"}, "watch": {}}
+    bodies = {"submit": {"command": ["true"], "queue": "owner"}, "watch": {}, "rerun": {}}
     held = cluster.submit("true", queue="owner", hold=True)
     waiting = {"jobs": [cluster.submit("true", queue="owner", after=held)]}
     bodies |= dict.fromkeys(["hold", "release", "requeue"], waiting)

@@ -91,3 +91,19 @@ def test_a_request_that_was_refused_does_not_take_effect_later(up):
     assert [(node.draining, node.label) for node in ana.nodes()] == [(False, "")]
     assert "bo" not in [user.name for user in client.users()]
     assert "third" not in [queue.name for queue in client.queues()]
+
+
+def test_an_array_is_shown_as_stored_and_a_refused_one_never_runs(up):
+    cluster = up(CONFIG)
+    client = cluster.client
+    array = cluster.submit("until [ -e go ]; do sleep 0.05; done", array="0-2%1")
+    cluster.await_running(f"{array}_0")
+    with unwritable(cluster):
+        with pytest.raises(shoal.ShoalError, match="database"):
+            cluster.submit("touch ran", array="0-999")
+        assert [job.id for job in client.jobs()] == [array]
+        assert [job.state for job in client.elements(array)] == ["running", "queued", "queued"]
+    (cluster.directory / "go").touch()
+    assert cluster.wait(array).state == "succeeded"
+    wait_until(lambda: not client.jobs(history=0))
+    assert not (cluster.directory / "ran").exists()

@@ -6,7 +6,7 @@ import time
 from typing import BinaryIO
 
 from shoal.cli.screen import Screen
-from shoal.protocol.api import Jobs, JobStatus, News, all_elements
+from shoal.protocol.api import MAX_COUNT, Jobs, JobStatus, News, all_elements
 from shoal.protocol.codec import encode
 from shoal.protocol.messages import LogPosition
 from shoal.records.jobs import Event, JobState, WorkerId
@@ -62,7 +62,14 @@ def follow_array(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | N
             ended = follow(jobs, element.id, screen, events_file)
             if ended.state is JobState.FAILED:
                 screen.say(f"job {ended.id} failed: {ended.reason}")
+            elif not ended.workers and _is_cancelled(jobs, job):
+                break  # the rest never started either
     return follow(jobs, job, screen, events_file)
+
+
+def _is_cancelled(jobs: Jobs, job: str) -> bool:
+    """Ask for the state alone, since an array's status lists all its elements."""
+    return jobs.watch(job, MAX_COUNT, [], 0).state is JobState.CANCELLED
 
 
 def failure_message(status: JobStatus) -> str:

@@ -173,6 +173,8 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         parse_array(self.array)
         if self.resume is not None:
             raise InvalidArgument("--resume is for one job, so leave out --array.")
+        if self.is_interactive:
+            raise InvalidArgument("a shell is one job, so leave out --array.")
 
     def _check_stopping(self) -> None:
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:

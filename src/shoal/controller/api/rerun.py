@@ -17,6 +17,8 @@ def spec_to_rerun(
     job: Job, asked: Rerun, store: Store, bundles: BundleStore
 ) -> tuple[JobSpec, list[str]]:
     """Return the spec, and warnings of what it lacks. Raises JobRejected if it could not work."""
+    if job.spec.is_interactive:
+        raise JobRejected(f"job {job.id} was a shell. Open another with `shoal shell`.")
     spec, array, warnings = job.spec, _indices(job, asked.failed, store), []
     if spec.bundle and not asked.bundle and not bundles.renew(job.id, spec.bundle):
         raise JobRejected(

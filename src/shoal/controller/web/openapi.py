@@ -41,7 +41,6 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "fetch": bytes,
     "metrics": "text",
     "jobs": list[api.JobStatus],
-    "elements": list[api.JobStatus],
     "status": api.JobStatus,
     "elements": list[api.JobStatus],
     "rerun": api.Resubmitted,
