@@ -18,6 +18,7 @@ from support.shells import (
 )
 
 from shoal.client.terminal import PLACEHOLDER
+from shoal.errors import JobRejected
 from shoal.records.jobs import JobSpec
 
 CLIENT_LEFT = "cancelled, since its shell's client went away"
@@ -97,6 +98,8 @@ def test_a_shell_that_exits_0_succeeds_and_frees_all_its_workers(cluster):
     job = cluster.client.jobs()[-1].id
     assert cluster.wait(job).state == "succeeded"
     assert cluster.client_of("bob").events(job) == cluster.client.events(job)
+    with pytest.raises(JobRejected, match="was a shell"):
+        cluster.client.rerun(job)
 
 
 @pytest.mark.parametrize("how", ["kill", pytest.param("stop", marks=pytest.mark.long)])

@@ -93,6 +93,8 @@ class JobService:
     async def rerun(self, caller: Caller, job_id: str, asked: Rerun) -> Resubmitted:
         """Submit the caller's own job again. Its command would run with the caller's secrets."""
         job = self._job(job_id)
+        if job.spec.is_interactive:
+            raise JobRejected(f"job {job_id} was a shell. Start another with `shoal shell`.")
         if caller.name != (owner := job.request.user):
             raise Forbidden(f"job {job_id} is {owner}'s, and only they may rerun it.")
         if job.is_element and (stored := self._committer.store.job(job_id)):
