@@ -26,9 +26,10 @@ _MAX_SPARES = 3
 def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Placement:
     """Return the places that a job reserves: `ready`, which are free, and the nearest to free."""
     spares = min(_MAX_SPARES, job.passed_over // max(_CYCLES_PER_SPARE, len(partition.nodes)))
-    if job.spread:
-        return _reserve_spread(partition, job, job.spread, ready, spares)
-    size, missing = job.request.resources, job.at_least - sum(ready.values()) + spares
+    size, count, spread = job.shape
+    if spread:
+        return _reserve_spread(partition, job, spread, ready, spares)
+    missing = count - sum(ready.values()) + spares
     if len(partition.nodes) > _ALL_NODES_UP_TO:
         nodes, uses_time_limits = _candidate_nodes(partition, job, ready, missing), False
     else:

@@ -1,7 +1,6 @@
 """A node partition: the nodes with one label, the queues' usage of them, and their pending jobs."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
 
 from shoal.resources import NOTHING, Resources
@@ -34,7 +33,7 @@ class NodePartition:
         self.by_available: ResourceIndex[SchedulerNode] = ResourceIndex()
         # For each pending worker size, the shapes in which jobs need it.
         self.sizes: ResourceIndex[Shape] = ResourceIndex()
-        self._shapes: dict[Shape, int] = defaultdict(int)
+        self._shapes: dict[Shape, int] = {}
         self.shortest_time_limit = math.inf  # a lower bound on pending jobs' time limits
         self.nominees: dict[SchedulerJob, None] = {}
         self.recently_released: dict[SchedulerNode, None] = {}  # where workers last ended
@@ -108,7 +107,7 @@ class NodePartition:
 
     def capacity(self, job: SchedulerJob) -> int:
         """Return how many of the job's workers would fit on the usable nodes if they were empty."""
-        size, spread = job.request.resources, job.spread
+        size, spread = job.request.resources, job.shape[2]
         if (capacity := self._capacities.get(key := (size, 0, spread))) is None:
             fits = [size.count_in(n.spec.resources) for n in self.nodes.values() if n.usable]
             capacity = spread.placeable((count, 1) for count in fits) if spread else sum(fits)
@@ -167,10 +166,11 @@ class NodePartition:
         leaf.is_stalled = False
         for queue_state in leaf.chain:
             queue_state.pending_count += 1
-        if size not in self.sizes.items:
-            self._least_sizes, self._fit_cache = None, {}
-        self.sizes.add(size, job.shape)
-        self._shapes[job.shape] += 1
+        self._shapes[job.shape] = alike = self._shapes.get(job.shape, 0) + 1
+        if alike == 1:
+            if size not in self.sizes.items:
+                self._least_sizes, self._fit_cache = None, {}
+            self.sizes.add(size, job.shape)
 
     def dequeue(self, job: SchedulerJob) -> None:
         """Remove a job from its leaf queue's pending jobs."""
@@ -183,12 +183,12 @@ class NodePartition:
         leaf.is_stalled = False
         for queue_state in leaf.chain:
             queue_state.pending_count -= 1
-        self._shapes[job.shape] -= 1
-        if not self._shapes[job.shape]:
+        self._shapes[job.shape] = alike = self._shapes[job.shape] - 1
+        if not alike:
             del self._shapes[job.shape]
             self.sizes.remove(size, job.shape)
-        if size not in self.sizes.items:
-            self._least_sizes, self._fit_cache = None, {}
+            if size not in self.sizes.items:
+                self._least_sizes, self._fit_cache = None, {}
 
     def rerank(self, job: SchedulerJob) -> None:
         """Recompute a pending job's position in its queue, after its share or usage changed."""

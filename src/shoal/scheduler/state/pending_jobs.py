@@ -3,7 +3,6 @@
 import heapq
 import math
 from bisect import bisect_left, insort
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from shoal.scheduler.state.records import SchedulerJob, Shape
@@ -33,7 +32,7 @@ class PendingJobs:
 
     def __init__(self) -> None:
         self.heads: list[tuple[SortKey, SchedulerJob]] = []  # the first job of each class, in order
-        self.shapes: dict[Shape, int] = defaultdict(int)
+        self.shapes: dict[Shape, int] = {}
         self.shortest_time_limit = math.inf  # a lower bound on the jobs' time limits
         self.fewest_cpus = math.inf  # the millicpus that the smallest job needs to start
         self._classes: dict[Hashable, list[tuple[SortKey, SchedulerJob]]] = {}
@@ -76,8 +75,9 @@ class PendingJobs:
         longest_run = request.longest_run
         duration_key = request.job if job.workers else longest_run
         class_key = request.user, job.shape, duration_key
-        self.fewest_cpus = min(self.fewest_cpus, _cpus(job.shape))
-        self.shapes[job.shape] += 1
+        self.shapes[job.shape] = alike = self.shapes.get(job.shape, 0) + 1
+        if alike == 1:
+            self.fewest_cpus = min(self.fewest_cpus, _cpus(job.shape))
         if longest_run is not None:
             self.shortest_time_limit = min(
                 self.shortest_time_limit, 0.0 if job.workers else longest_run
@@ -92,8 +92,8 @@ class PendingJobs:
 
     def remove(self, job: SchedulerJob) -> None:
         sort_key, class_key = self._places.pop(job)
-        self.shapes[job.shape] -= 1
-        if not self.shapes[job.shape]:
+        self.shapes[job.shape] = alike = self.shapes[job.shape] - 1
+        if not alike:
             del self.shapes[job.shape]
             if _cpus(job.shape) == self.fewest_cpus:
                 self.fewest_cpus = min(map(_cpus, self.shapes), default=math.inf)
