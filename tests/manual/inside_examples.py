@@ -61,7 +61,7 @@ class ManualUser:
         )
         self.cleanup.enter_context(shell)
         self.cleanup.callback(shell.kill)
-        if line.startswith(("shoal up", "shoal federated serve")):
+        if re.match(r"shoal (up|federated serve)\b", line):
             assert any("is up at" in output for output in shell.stdout), line
         else:
             output = shell.communicate(timeout=TIMEOUT)[0]
