@@ -67,7 +67,7 @@ def test_preemption_settles_among_jobs_that_never_end(seed):
 
 def test_the_simulation_reaches_every_fault_and_outcome():
     seen = Counter()
-    for seed in range(8):
+    for seed in range(12):
         sim = simulate(seed)
         seen += sim.fired + sim.checker.seen
     with running(0) as sim:
@@ -79,6 +79,7 @@ def test_the_simulation_reaches_every_fault_and_outcome():
         *("worker_preempted", "lent", ("why", "preempting"), ("why", "queue_maximum")),
         *("time limit", "generation", "checkpoint", "commit", "stale worker", "late success"),
         *("requeued at its limit", "held", "waiting", "waited in vain", "job_dependencies_met"),
+        *("spread", "array at its limit", ("array", "succeeded"), ("array", "cancelled")),
     }
 
 

@@ -114,6 +114,7 @@ def test_the_hours_billed_are_those_that_jobs_held_whatever_went_wrong(seed):
         while not sim.is_idle:
             sim.step()
         jobs = [sim.store.job(job) for job in sim.checker.events]
+        jobs = [job for job in jobs if not job.array]  # which has the sum of its elements
         held = math.fsum(job.worker_seconds * job.spec.resources.cpus for job in jobs)
         billed = math.fsum(entry.cpu_seconds for entry in sim.store.usage(range(10**6)))
         assert billed == pytest.approx(held)

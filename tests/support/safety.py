@@ -1,12 +1,14 @@
 """The invariants of the job state machine, checked after every step of a simulated cluster."""
 
 from collections import Counter, defaultdict
+from itertools import groupby
 
 from msgspec.structs import replace
 from support.policies import maximums
 from support.waiting_rules import WaitingRules
 
 from shoal.lifecycle.losses import MAX_NODE_LOSSES
+from shoal.records.arrays import base_id, element_id, parse_array
 from shoal.records.jobs import JobState, Mode, WorkerId
 from shoal.resources import Resources
 
@@ -36,10 +38,12 @@ class Checker:
         for job in effects.jobs.values():
             self._check_generation(job)
             self._check_size(job)
+            self._check_spread(job)
             self._check_restarts(job)
         if effects.jobs:
             self._check_allocations()
             self._check_grants()
+            self._check_arrays()
             self._waiting.check(self.sim.cluster)
 
     def check_launch(self, worker):
@@ -64,6 +68,8 @@ class Checker:
             group = replace(job.group, failed_syncs=0)
             record = replace(
                 job,
+                # An element that ran while its array moved keeps its queue in its request alone.
+                spec=job.spec if job.id == base_id(job.id) else replace(job.spec, queue=None),
                 progress=None,
                 group=group,
                 recovery_stats=replace(job.recovery_stats, finished=0),
@@ -138,10 +144,12 @@ class Checker:
         out_of_restarts = any(
             self._failures[job.id, slot] > job.spec.max_restarts for slot in job.workers
         )
-        if job.state is JobState.CANCELLED:
+        if job.array is not None:
+            self._check_array_outcome(job)
+        elif job.state is JobState.CANCELLED:
             is_in_vain = False in self._waiting.verdicts(job)
             self.seen["waited in vain"] += is_in_vain
-            assert is_in_vain or job.id in self.cancelled
+            assert is_in_vain or not self.cancelled.isdisjoint((job.id, base_id(job.id)))
         elif job.state is JobState.FAILED:
             limit = job.spec.time_limit
             is_fatal = limit is not None and job.spec.on_time_limit == "fail"
@@ -164,6 +172,32 @@ class Checker:
                 assert len(finished) == job.spec.max_workers
             elif not job.group.leaders:
                 assert len(finished) >= job.spec.min_workers
+
+    def _check_array_outcome(self, job):
+        self.seen["array", job.state] += 1
+        elements = [element_id(job.id, index) for index in parse_array(job.spec.array).indices]
+        endings = [self.events[one][-1].type for one in elements if one in self.events]
+        assert FINAL_EVENTS.issuperset(endings), "an array ended before its elements"
+        if job.id not in self.cancelled and False not in self._waiting.verdicts(job):
+            assert len(endings) == len(elements), "an element was left out"
+            assert (job.state is JobState.SUCCEEDED) == (set(endings) == {"job_succeeded"})
+
+    def _check_arrays(self):
+        jobs = self.sim.cluster.jobs
+        running = Counter(base_id(job.id) for job in jobs.values() if job.holding)
+        for name, count in running.items():
+            if (text := jobs[name].spec.array) and (limit := parse_array(text).limit):
+                assert not jobs[name].holding, "an array runs workers of its own"
+                assert count <= limit, "an array runs more elements than it may"
+                self.seen["array at its limit"] += count == limit
+
+    def _check_spread(self, job):
+        if (nodes := job.spec.nodes) and job.holding:
+            by_rank = [worker.node for _, worker in sorted(job.holding.items())]
+            counts = [len(list(run)) for _, run in groupby(by_rank)]
+            assert counts == [len(by_rank[first::nodes]) for first in range(nodes)]
+            assert len(set(by_rank)) == nodes, "a node's ranks are not consecutive"
+            self.seen["spread"] += nodes > 1
 
     def _check_generation(self, job):
         group = job.group

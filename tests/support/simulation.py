@@ -20,6 +20,7 @@ from shoal.errors import Forbidden, JobRejected
 from shoal.lifecycle import AdoptWorker, Cluster, Settings, StartWorker, StopWorker
 from shoal.protocol.home import Home
 from shoal.protocol.messages import WorkerReport
+from shoal.records.arrays import base_id
 from shoal.records.control import Changes
 from shoal.records.dependencies import Condition
 from shoal.records.jobs import Exit, JobSpec, Mode, OnTimeLimit, Progress, WorkerId
@@ -77,6 +78,7 @@ def random_spec(rng, queues):
         mode=mode,
         min_workers=rng.randint(1, most) if mode is Mode.ELASTIC else most,
         max_workers=most,
+        nodes=rng.choice([None, rng.randint(1, min(most, 3))]) if mode is Mode.GANG else None,
         resources=Resources.of(rng.choice([0.5, 1, 1, 2]), 1 << 30, rng.choice([0, 0, 1])),
         queue=rng.choice(queues),
         node_label=rng.choice([None, None, None, LABEL]),
@@ -182,6 +184,8 @@ class Simulation:
 
     def _commit(self):
         effects = self.cluster.advance(self.now)
+        for job in effects.jobs:
+            self.calls.setdefault(job, self.calls[base_id(job)])
         if effects.jobs:
             self.store.commit(effects)
         self.trace += [*effects.events, *effects.actions]
@@ -250,6 +254,8 @@ class Simulation:
             spec = replace(spec, on_time_limit=OnTimeLimit.REQUEUE, time_limit=spec.time_limit + 3)
         awaited = self._random_dependencies()
         spec = replace(spec, hold=self.rng.random() < 0.05, **awaited)
+        if self.rng.random() < 0.15:
+            spec = replace(spec, array=self.rng.choice(["0-1", "0-3%1", "1,5,9%2"]))
         user = self.rng.choice(USERS)
         try:
             job = self.cluster.submit(self.now, self.store.last_job_number() + 1, user, spec)
