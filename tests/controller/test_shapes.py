@@ -24,4 +24,4 @@ def test_a_waiting_gang_keeps_its_shape_and_only_an_admin_exceeds_max_priority(t
         cluster.wait(cluster.submit("true", array="0-2%2"))
         (history := tmp_path / "history.csv").write_text(cluster.ok("export"))
     traced = [(job.nodes, job.array) for job in read_trace(history).jobs]
-    assert traced == [(None, None), (2, None), (None, "0-2%2")]
+    assert traced == [(None, None), (2, None), *[(None, None)] * 3]  # a row for each element

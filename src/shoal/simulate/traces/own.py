@@ -63,7 +63,6 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> Non
                 "time_limit": job.time_limit,
                 "version": VERSION,
                 "nodes": job.nodes,
-                "array": job.array and job.array.indices,
             }
         )
 
@@ -72,12 +71,8 @@ def _run_time(job: JobStatus) -> float | None:
     """Return a job's run time in seconds on all its workers, or None if it never ran.
 
     A finished gang counts only its last attempt, since earlier attempts were lost work. For other
-    jobs, the workers' total time is divided by the maximum number of workers. An array has the
-    mean time of its elements.
+    jobs, the workers' total time is divided by the maximum number of workers.
     """
-    if job.array:
-        workers = job.max_workers * job.array.size
-        return job.worker_seconds / workers if job.worker_seconds else None
     if job.mode is Mode.GANG and job.started_at and job.finished_at:
         return job.finished_at - job.started_at
     return job.worker_seconds / job.max_workers if job.workers else None
