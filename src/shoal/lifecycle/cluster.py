@@ -111,9 +111,7 @@ class Cluster:
         """
         transition = self._table.at(now)
         if spec.hold and not transition.settings.keeps_ended_jobs:
-            raise JobRejected(
-                "--hold needs a cluster. Start one with `shoal up`, or leave it out."
-            )
+            raise JobRejected("--hold needs a cluster. Start one with `shoal up`, or leave it out.")
         request = transition.scheduler.admit(str(order), order, user, spec, groups, is_admin)
         job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
         job.array = None if spec.array is None else ArrayState()
