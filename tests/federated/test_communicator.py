@@ -1,5 +1,6 @@
 """`FederatedCommunicator` against a real server: results, mismatches, TLS and failures."""
 
+import os
 import re
 import runpy
 import signal
@@ -285,6 +286,7 @@ def test_a_server_that_freezes_or_is_killed_ends_the_wait(monkeypatch):
         waiting = in_thread(patient.barrier)
         assert "waiting for rank 1" in process.stdout.readline()
         process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)  # its threads stop one by one
         with pytest.raises(PeerLost, match=f"lost the federated server at {address}"):
             hasty.barrier()
         assert not waiting.done()

@@ -177,7 +177,9 @@ def test_a_backend_that_fails_while_all_live_is_not_used_again(monkeypatch):
         plane = plane_for(group, PARAMETERS)
         with pytest.raises(PeerLost, match="a transfer over gloo failed"):
             plane.process_group.all_to_all(torch.empty(2), torch.empty(2), [5, 5], [5, 5])
+        both_have_failed.wait(60)  # or the other would see this one leave
 
+    both_have_failed = threading.Barrier(2)
     monkeypatch.setattr(process_group, "_BLAME_SECONDS", 0)
     on_workers(2, run)
     assert "saw it fail earlier" in refusals(2)
