@@ -96,6 +96,17 @@ def test_rerun_takes_the_failed_elements_and_the_callers_environment(cluster):
     wait_until(lambda: not any(b"an erased value" in file.read_bytes() for file in files))
 
 
+def test_an_element_waits_for_what_its_array_does_and_so_does_its_rerun(cluster):
+    first = cluster.submit("true", hold=True)
+    job = cluster.submit("true", array="0-3", after=[first])
+    again = cluster.client.rerun(f"{job}_1")
+    for each in f"{job}_1", again:
+        assert [awaited.job for awaited in cluster.client.status(each).waits_for] == [first]
+    cluster.client.cancel(first)
+    assert [cluster.wait(each).state for each in (job, again)] == ["cancelled"] * 2
+    assert not cluster.client.status(f"{job}_1").waits_for
+
+
 def test_elements_share_a_shipped_directory_that_rerun_may_need_again(cluster, tmp_path):
     (tmp_path / "data").write_text("shipped\n")
     client = cluster.client

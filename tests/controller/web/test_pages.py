@@ -66,6 +66,26 @@ def test_signing_in_leads_to_a_page_of_this_site(cluster, target):
         assert answer.headers["Location"] == "/jobs"
 
 
+def test_held_and_dependent_jobs_and_arrays_have_pages_with_all_their_events(tmp_path):
+    with cluster_up(tmp_path) as cluster, browsing(cluster, "eve") as eve:
+        held = cluster.submit("echo secret", hold=True)
+        array = cluster.submit("echo secret", array="0-1", after=[held])
+
+        def page(job):
+            text = eve.get(f"/jobs/{job}").raise_for_status().text
+            assert "secret" not in text
+            return text
+
+        assert "until it is released" in page(held)
+        for job in array, f"{array}_1":
+            assert f"job {held} to succeed" in page(job)
+        cluster.client.release(held)
+        cluster.wait(array)
+        assert "job released" in page(held)
+        assert "job dependencies met" in page(array)
+        assert "job succeeded" in page(f"{array}_1")
+
+
 def test_only_the_owner_reads_a_job_and_cancels_it_from_our_own_form(cluster):
     job = cluster.submit("echo sec''ret; sleep 600", client=cluster.client_of("ana"))
     next(iter(cluster.client.stream_logs(job, follow=True)))

@@ -10,6 +10,7 @@ from shoal.lifecycle import Cluster, Job
 from shoal.lifecycle.arrays import WINDOW, spec_of, unmade_element, unmade_state
 from shoal.protocol.api import ArrayStatus, Element
 from shoal.records.arrays import base_id, element_id
+from shoal.records.dependencies import Dependency
 from shoal.records.jobs import JobState
 from shoal.records.scheduling import Why
 from shoal.util.units import counted
@@ -46,6 +47,13 @@ def elements(array: Job, cluster: Cluster, store: Store, skip: int, limit: int) 
     by_id = {element.id: element for element in made}
     found = (by_id.get(element_id(array.id, i)) or unmade_element(array, i) for i in indices)
     return [element for element in found if element is not None]
+
+
+def awaits(job: Job, cluster: Cluster) -> tuple[Dependency, ...]:
+    """Return a job's open dependencies. Those of an element are kept by its array."""
+    if job.is_element and not job.state.is_final:
+        return cluster.jobs.get(base_id(job.id), job).awaits
+    return job.awaits
 
 
 def why(job: Job, cluster: Cluster, explain: Callable[[Job], Why]) -> Why:

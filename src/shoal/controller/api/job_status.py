@@ -5,12 +5,17 @@ from shoal.controller.unix_time import convert_status
 from shoal.lifecycle import Worker
 from shoal.protocol.api import Amount, ArrayStatus, JobStatus, Leaving, WorkerStatus
 from shoal.records.arrays import index_of
+from shoal.records.dependencies import Dependency
 from shoal.scheduler import Scheduler
 from shoal.util import clock
 
 
 def status_of(
-    visible: Visibility, scheduler: Scheduler, delay: str = "", array: ArrayStatus | None = None
+    visible: Visibility,
+    scheduler: Scheduler,
+    delay: str,
+    array: ArrayStatus | None,
+    awaits: tuple[Dependency, ...],
 ) -> JobStatus:
     """Return a job's status for a client. A `delay`, if there is one, is given as its reason."""
     job = visible.job
@@ -39,7 +44,7 @@ def status_of(
         array=array,
         index=index_of(job.id),
         held=job.is_held and not job.state.is_final,
-        waits_for=job.awaits,
+        waits_for=awaits,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         finished_at=job.finished_at,

@@ -90,7 +90,8 @@ class JobService:
             raise Forbidden(f"job {job_id} is {owner}'s, and only they may rerun it.")
         if job.is_element and (stored := self._committer.store.job(job_id)):
             job = stored  # a cached one would still have the environment of its array
-        spec, warnings = spec_to_rerun(job, asked, self._committer.store, self.bundles)
+        awaits = arrays.awaits(job, self._committer.shown)
+        spec, warnings = spec_to_rerun(job, awaits, asked, self._committer.store, self.bundles)
         return Resubmitted(await self.submit(caller, spec), warnings)
 
     async def cancel(self, caller: Caller, job_id: str, grace: float | None) -> None:
@@ -243,4 +244,5 @@ class JobService:
     def _status(self, caller: Caller, job: Job) -> JobStatus:
         shown = self._committer.shown
         array = None if job.array is None else arrays.summary(job, shown)
-        return status_of(self._visible(caller, job), shown.scheduler, self._delay(job), array)
+        visible, awaits = self._visible(caller, job), arrays.awaits(job, shown)
+        return status_of(visible, shown.scheduler, self._delay(job), array, awaits)

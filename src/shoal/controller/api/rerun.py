@@ -9,12 +9,12 @@ from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of
 from shoal.protocol.api import Rerun
 from shoal.records.arrays import format_array, index_of
-from shoal.records.dependencies import Condition
+from shoal.records.dependencies import Condition, Dependency
 from shoal.records.jobs import JobSpec, JobState
 
 
 def spec_to_rerun(
-    job: Job, asked: Rerun, store: Store, bundles: BundleStore
+    job: Job, awaits: tuple[Dependency, ...], asked: Rerun, store: Store, bundles: BundleStore
 ) -> tuple[JobSpec, list[str]]:
     """Return the spec, and warnings of what it lacks. Raises JobRejected if it could not work."""
     if job.spec.is_interactive:
@@ -33,7 +33,7 @@ def spec_to_rerun(
     names = set(spec.explicit_variables) - set(asked.explicit_variables)
     kept = {name: value for name, value in spec.environment.items() if name in names}
     awaited = {
-        condition.value: tuple(each.job for each in job.awaits if each.condition is condition)
+        condition.value: tuple(each.job for each in awaits if each.condition is condition)
         for condition in Condition
     }
     again = replace(
