@@ -2,6 +2,7 @@
 
 import subprocess
 
+import numpy as np
 import psutil
 import pytest
 from support.cli import TIMEOUT, shoal_run, wait_until
@@ -86,6 +87,14 @@ def test_only_those_who_may_cancel_a_job_may_change_it(cluster):
     assert cluster.ok("cancel", "--name", "twin", "--queue", "default") == f"{hers}\n"
     with pytest.raises(InvalidArgument, match="has ended as cancelled"):
         ana.release(hers)
+
+
+def test_a_cancel_of_one_job_takes_and_returns_what_it_did_in_the_first_release(cluster):
+    job = cluster.submit("true", hold=True)
+    assert cluster.client.cancel(np.int64(job)) is None
+    assert cluster.wait(job).state == "cancelled"
+    assert cluster.client.cancel(job=job) is None
+    assert "already" in cluster.shoal("cancel", job).stderr
 
 
 def test_an_update_passes_admission_and_is_stored(cluster):

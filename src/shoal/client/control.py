@@ -25,13 +25,20 @@ class ControlMethods:
         name: str | None = None,
         queue: str | None = None,
         state: str | None = None,
-    ) -> Cancelled:
-        """Tell the workers of the jobs that match to stop, and return at once with their ids.
+    ) -> Cancelled | None:
+        """Tell the workers of the jobs that match to stop. `wait` returns when they have.
 
-        Use `wait` to wait until they have stopped.
+        With a filter, return the ids of the jobs that it found.
         """
+        done = self._cancel(_ids(job, more), mine, name, queue, state)
+        # Without a filter the result is None, as it was in 0.1.0.
+        return done if mine or (name, queue, state) != (None, None, None) else None
+
+    def _cancel(
+        self, jobs: JobIds, mine: bool, name: str | None, queue: str | None, state: str | None
+    ) -> Cancelled:
         known: Any = state and state.lower()  # the controller checks it
-        wanted = Selection(jobs=_ids(job, more), mine=mine, name=name, queue=queue, state=known)
+        wanted = Selection(jobs=_ids(jobs, ()), mine=mine, name=name, queue=queue, state=known)
         done: Cancelled = self._call("POST", "/jobs/cancel", Cancelled, body=wanted)
         return done
 
@@ -65,7 +72,9 @@ class ControlMethods:
 
 
 def _ids(job: JobIds, more: Iterable[str | int]) -> list[str]:
-    ids = [str(each) for each in (*([job] if isinstance(job, str | int) else job), *more)]
+    # Anything but a collection is one id, such as an integer of NumPy's.
+    first = job if isinstance(job, Iterable) and not isinstance(job, str) else [job]
+    ids = [str(each) for each in (*first, *more)]
     if len(ids) > MAX_NAMED_JOBS:
         raise InvalidArgument(f"name at most {MAX_NAMED_JOBS} jobs at once, not {len(ids)}.")
     return ids

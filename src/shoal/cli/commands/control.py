@@ -20,7 +20,7 @@ def cancel(
     jobs: tuple[str, ...], mine: bool, name: str | None, queue: str | None, state: str | None
 ) -> None:
     """Stop jobs. Workers get SIGTERM, or notice if they heed it, and SIGKILL after the grace."""
-    done = connect().cancel(jobs, mine=mine, name=name, queue=queue, state=state)
+    done = connect()._cancel(jobs, mine, name, queue, state)
     for job, final_state in done.ended.items():
         say(f"job {job} had already ended: it is {final_state}")
     if mine or (name, queue, state) != (None, None, None):
