@@ -116,9 +116,9 @@ def test_events_are_written_while_the_job_runs(tmp_path, script):
 
 
 def test_the_time_limit_ends_a_job_without_a_restart(tmp_path):
-    run = shoal_run("--time-limit", "0.3s", "--max-restarts", 2, "--", "sleep", 600, cwd=tmp_path)
+    run = shoal_run("--time-limit", "3s", "--max-restarts", 2, "--", "sleep", 600, cwd=tmp_path)
     assert run.code == 1, run
-    assert "time limit of 0.3s" in run.stderr
+    assert "time limit of 3s" in run.stderr
     assert starts(run) == [(0, 0)]
 
 

@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -39,7 +39,8 @@ def small_disk(path):
 def filled(disk, free_bytes=0):
     """Fill the disk for the length of the block, leaving `free_bytes` bytes free."""
     ballast = Path(disk, "ballast")
-    ballast.write_bytes(bytes(shutil.disk_usage(disk).free - free_bytes))
+    with suppress(OSError):  # the cluster may take some of the space meanwhile
+        ballast.write_bytes(bytes(shutil.disk_usage(disk).free - free_bytes))
     yield
     ballast.unlink()
 

@@ -42,7 +42,7 @@ def test_a_chain_and_a_wait_for_it_go_through_a_kill_of_the_controller(cluster):
     assert cluster.ok("why", last) == f"It waits for job {sweep} to succeed.\n"
 
     with cluster.popen("wait", first, last, stderr=subprocess.PIPE, text=True) as waiting:
-        wait_until(lambda: psutil.Process(waiting.pid).net_connections())
+        wait_until(lambda: waiting.pid in [each.pid for each in psutil.net_connections()])
         assert cluster.client.why(first).reason == "held"
         cluster.client.wait(cluster.submit("true"), TIMEOUT)  # by now it has had an answer
         cluster.restart()

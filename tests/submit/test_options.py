@@ -42,7 +42,9 @@ EXAMPLES = {
 def test_client_submit_takes_every_option_with_its_default():
     parameters = inspect.signature(Client.submit).parameters.values()
     keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert keywords == {option.name: option.default for option in JOB_OPTIONS} | {"ship": None}
+    # The flag has no default of its own, so that `-n 1 --nodes 2` can be refused.
+    released = {"workers": 1, "ship": None}
+    assert keywords == {option.name: option.default for option in JOB_OPTIONS} | released
 
 
 @pytest.mark.parametrize("name", [option.name for option in JOB_OPTIONS])

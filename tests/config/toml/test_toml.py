@@ -45,6 +45,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         is_parent = true
         ordering = "fair"
         usage_half_life = "2d"
+        max_priority = 10
         children_by_priority = true
         priority = 3
         default_job_priority = -2

@@ -188,7 +188,8 @@ def test_a_backend_that_fails_while_all_live_is_not_used_again(monkeypatch):
 def broken(store, group):
     if group.mesh.rank == 1:
         raise RuntimeError("no route\nand more")
-    return process_group._gloo(store, group)
+    # As a backend waits for its peers. An old Gloo that is half connected would never return.
+    store.wait(["the address of rank 1"])
 
 
 @pytest.mark.parametrize(
