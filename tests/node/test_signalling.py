@@ -150,7 +150,7 @@ def test_a_pool_still_works_while_its_owner_saves(supervised, method):
         "sleep 600 & setsid sleep 600 & (sleep 600 &); echo ready; wait",
         "sleep 600 | cat | (echo ready; sleep 600)",
         f"{LAUNCHER} timeout 600 sh -c 'echo ready; sleep 600; sleep 600'",
-        # Stopped before its exec, the child would lose the signal to the shell's own handler.
+        # The child is stopped once it runs its own program, without the shell's handlers.
         "sleep 600 & until grep -q sle /proc/$!/comm; do :; done; kill -STOP $!; echo ready; wait",
     ],
 )

@@ -98,8 +98,10 @@ class Termination:
         _send(signal.SIGTERM, [each.process for each in targets])
         if paused:
             _wait_until(lambda: not any(self._is_in_trap(each) for each in trapping))
+        # A stopped process could not use its grace. A new walk of the tree would miss one whose
+        # parent dies of the signal meanwhile.
         if targets:
-            processes.signal_descendants(signal.SIGCONT)  # a stopped one could not use its grace
+            _send(signal.SIGCONT, self._original | self._told)
 
     def _is_due(self, process: psutil.Process) -> bool:
         """Return False for a process that has had the signal, or was started in answer to it."""

@@ -86,6 +86,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         max_running_jobs=10,
         default_time_limit=3600,
         max_grace=600,
+        max_priority=10,
         max_time_limit=86400,
         protected=True,
         protected_within=True,
