@@ -201,6 +201,11 @@ class Soak:
             if self.marker.items() <= (process.info["environ"] or {}).items()
         ]
 
+    def has_supervisors(self):
+        with suppress(psutil.Error):
+            return any(each.cmdline() == each.parent().cmdline() for each in self.processes())
+        return True
+
     def open_files(self):
         """Return each process's count of open files, sorted, not counting clients' connections."""
         port = int(self.cluster.address.rpartition(":")[2])
@@ -243,6 +248,8 @@ def test_soak(tmp_path, request):
         soak, end = Soak(cluster, marker, clock), time.monotonic() + SECONDS
         request.addfinalizer(soak.wake_all)
         cluster.wait(warm_up := cluster.submit("true", queue="a", workers=CPUS))
+        # Supervisors, which are forks of the fork server, wait a moment for another worker.
+        wait_until(lambda: not soak.has_supervisors())
         at_rest = soak.open_files()
         mild = {
             soak.kill_a_worker: 20,
