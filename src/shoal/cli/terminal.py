@@ -4,23 +4,9 @@ import sys
 from contextlib import suppress
 
 from shoal.cli.streams import OutputError
+from shoal.display.escaping import escape_controls
 
-_CONTROL_CHARACTERS = {
-    code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if code != 0x09
-} | {
-    # These break a line, or change the direction of its text.
-    code: f"\\u{code:04x}"
-    for code in [*range(0x2028, 0x202F), *range(0x2066, 0x206A)]
-}
-
-
-def escape_controls(text: str) -> str:
-    """Return `text` with its control characters escaped, so that a terminal cannot act on them.
-
-    Characters that the locale lacks are escaped too, so the result has the width that is printed.
-    """
-    encoding = sys.stdout.encoding
-    return text.translate(_CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
+__all__ = ["escape_controls", "say"]
 
 
 def say(message: str) -> None:

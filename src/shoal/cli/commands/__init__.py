@@ -27,6 +27,7 @@ SECTIONS = {
         "shell": "terminal",
         "exec": "terminal",
         "rerun": "arrays",
+        "slurm": "slurm",
         "dshell": "dshell",
         "federated": "federated",
     },
