@@ -22,6 +22,7 @@ from shoal.errors import (
 )
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.messages import LogExtent, LogPosition
+from shoal.records.batch import Cause, PastRun
 from shoal.records.dependencies import Dependency
 from shoal.records.jobs import (
     MAX_WORKERS,
@@ -166,6 +167,18 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     index: int | None = None  # an element's
     held: bool = False  # it does not start, or start again, until it is released
     waits_for: tuple[Dependency, ...] = ()  # its dependencies that are not yet met
+    is_batch: bool = False
+    annotations: dict[str, str] = {}  # for other users, only those whose keys start with "public."
+    directory: str | None = None  # for the owner and admins
+    may_requeue: bool = True
+    requeues: int = 0  # how often it has been queued again
+    past_runs: tuple[PastRun, ...] = ()  # the latest of the runs that ended so
+    is_stopping: bool = False  # its run is over, and its workers are being stopped
+    cause: Cause | None = None  # of its failure, or of the stop that is under way
+    cancelled_by: str | None = None
+    # How a batch job's command ended in its present run.
+    exit_code: int | None = None
+    exit_signal: int | None = None
 
 
 class Rerun(Struct, frozen=True, kw_only=True):

@@ -25,4 +25,7 @@ SECRET = "SHOAL_JOB_SECRET"
 CONTACT_FILE = "SHOAL_CONTACT_FILE"
 SCRATCH = "SHOAL_SCRATCH"
 IMPORT_PATH = "SHOAL_IMPORT_PATH"
+SCRIPT = "SHOAL_JOB_SCRIPT"  # the path of the job's stored script
+INFO = "SHOAL_JOB_INFO"  # the path of a `RunInfo`
+CERTIFICATE = "SHOAL_JOB_CERTIFICATE"  # the path of the controller's own certificate
 REPLACED = "SHOAL_REPLACED"

@@ -41,6 +41,9 @@ _OF_SHOAL = (
     environment.SECRET,
     environment.CONTACT_FILE,
     environment.SCRATCH,
+    environment.SCRIPT,
+    environment.INFO,
+    environment.CERTIFICATE,
     environment.REPLACED,
     environment.VISIBLE_GPUS,
 )

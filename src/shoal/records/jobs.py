@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from shoal.errors import InvalidArgument
 from shoal.records.arrays import JOB_ID, parse_array
+from shoal.records.batch import LimitSignal, check_annotations, check_script
 from shoal.records.output_pattern import check_pattern
 from shoal.resources import Resources
 from shoal.util.units import format_duration, format_size
@@ -119,6 +120,21 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     hold: bool = field(name="hold", default=False)  # whether it was submitted held
     # The job of a `shoal shell`, which is cancelled once no client holds it.
     is_interactive: bool = field(name="interactive", default=False)
+    # A gang of which only worker 0 runs the command, while the others hold their nodes for steps.
+    # It ends as worker 0 does, and has none of torchrun's variables.
+    is_batch: bool = field(name="batch", default=False)
+    # An executable file that is written out for the command, at the path in SHOAL_JOB_SCRIPT.
+    script: bytes = field(name="script", default=b"")
+    # Notes of the submitting program, which shoal only keeps and shows.
+    annotations: dict[str, str] = field(name="annotations", default_factory=dict)
+    # If False, a job that is preempted or loses a node fails, and does not run again.
+    may_requeue: bool = field(name="may_requeue", default=True)
+    limit_signal: LimitSignal | None = field(name="limit_signal", default=None)
+
+    @property
+    def has_token(self) -> bool:
+        """Whether its workers are given a token with which to act as the job's owner."""
+        return self.is_batch or bool(self.script)
 
     def __post_init__(self) -> None:
         self._check_command()
@@ -126,6 +142,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         self._check_nodes()
         self._check_stopping()
         self._check_array()
+        self._check_batch()
         if self.resources.millicpus < 1:
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
         if min(self.resources) < 0:
@@ -175,6 +192,14 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument("--resume is for one job, so leave out --array.")
         if self.is_interactive:
             raise InvalidArgument("a shell is one job, so leave out --array.")
+
+    def _check_batch(self) -> None:
+        check_script(self.script)
+        check_annotations(self.annotations)
+        if self.is_batch and self.mode is not Mode.GANG:
+            raise InvalidArgument(f"a batch job is a gang, and cannot be {self.mode}.")
+        if not self.may_requeue and self.on_time_limit is OnTimeLimit.REQUEUE:
+            raise InvalidArgument("--on-time-limit requeue is for a job that may be requeued.")
 
     def _check_stopping(self) -> None:
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:
@@ -242,6 +267,7 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # A cause that the exit code or the signal does not show, such as a memory limit.
     reason: str = field(name="reason", default="")
     output: str = field(name="output", default="")  # its last lines, if it failed
+    out_of_memory: bool = field(name="out_of_memory", default=False)  # shoal killed it for that
 
     def __str__(self) -> str:
         if self.reason:
