@@ -8,6 +8,7 @@ from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
 from shoal.records.notice import Caller, Notice
+from shoal.records.steps import Step, StepSpec
 
 VERSION = 2
 HEARTBEAT_INTERVAL = 1.0
@@ -65,6 +66,7 @@ class Inventory(Message, frozen=True, tag="Inventory"):
     takes_signals: bool = False  # an agent of 0.1.0 would hang up on a `Signal`
     takes_execs: bool = False  # and on a `StartExec`
     handles_files: bool = False  # it knows `ReadFile`, and `output` in a `Launch`
+    takes_tasks: bool = False  # it knows `task` in a `StartExec`
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
@@ -177,10 +179,14 @@ class Signal(Message, frozen=True, tag="Signal"):
 
 
 class StartExec(Message, frozen=True, tag="StartExec"):
-    """An order to start a process in a worker, which connects and sends `AttachExec(key)`."""
+    """An order to start a process in a worker, which connects and sends `AttachExec(key)`.
+
+    For a step's `task`, the key is the step's, and a repeat of the order does nothing.
+    """
 
     worker: WorkerId
     key: str
+    task: int | None = None
 
 
 class ReadLogs(Message, frozen=True, tag="ReadLogs"):
@@ -352,12 +358,22 @@ class ExecRequest(Message, frozen=True, kw_only=True, tag="ExecRequest"):
     directory: str | None = None  # absolute, or from the worker's
     terminal: TerminalSize | None = None  # None gives it pipes
     holds_job: bool = False
+    # False leaves out the worker's variables, but for those of shoal and of its GPUs.
+    inherits_environment: bool = True
+    gpus: tuple[int, ...] | None = None  # those that it sees, by position among the worker's
+    # Files on the node that take the place of its streams. Their folders are made.
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    appends: bool = False  # otherwise the files are emptied first
+    umask: int | None = None  # None leaves the worker's
 
 
 class AttachExec(Message, frozen=True, tag="AttachExec"):
     """A node's first message on the connection for one exec. The reply is the `ExecRequest`."""
 
     key: str
+    task: int | None = None
 
 
 class ExecWaiting(Message, frozen=True, tag="ExecWaiting"):
@@ -411,6 +427,70 @@ class ExecRefused(Message, frozen=True, tag="ExecRefused"):
     error: str
 
 
+# A step, whose tasks are execs that share one connection to their client
+
+
+class StepRequest(Message, frozen=True, tag="StepRequest"):
+    """A client's first message on each connection for a step. It makes up `key` for the step.
+
+    Once the step has started, `running` lists the tasks whose end the client has not seen.
+    """
+
+    key: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+    spec: StepSpec
+    running: list[int] | None = None
+
+
+class StepStarted(Message, frozen=True, tag="StepStarted"):
+    """The controller's notice that a step has its share, so that its tasks may be started."""
+
+    step: Step
+
+
+class TaskMessage(Message, frozen=True, tag="TaskMessage"):
+    """A message of one task's exec. Each end numbers those that it sends, from 0."""
+
+    task: int
+    serial: int
+    message: (
+        ExecRequest | ExecStarted | ExecEnded
+        | ExecInput | ExecOutput | ExecConsumed | ExecResize | ExecSignal
+    )  # fmt: skip
+
+
+class TaskReceipt(Message, frozen=True, tag="TaskReceipt"):
+    """One end's notice that it is done with the other's first `count` messages for a task."""
+
+    task: int
+    count: int
+
+
+class TaskConnected(Message, frozen=True, tag="TaskConnected"):
+    """The controller's notice to both ends of a task to send all that has had no receipt."""
+
+    task: int
+
+
+class TaskLost(Message, frozen=True, tag="TaskLost"):
+    """The controller's notice that a task is gone, and will not report its own end."""
+
+    task: int
+    exit: Exit
+
+
+class EndStep(Message, frozen=True, tag="EndStep"):
+    """A client's last message for a step, which ends what is left of its tasks."""
+
+    exit: Exit
+    is_cancelled: bool = False
+
+
+class StepEnded(Message, frozen=True, tag="StepEnded"):
+    """The last message of a step, once its end is stored. `reason` is why, if its job ended it."""
+
+    reason: str = ""
+
+
 AnyMessage = (
     Challenge | Hello | Welcome | Refused
     | Inventory | Heartbeat | WorkerReport | LogData
@@ -422,4 +502,6 @@ AnyMessage = (
     | ViewUpdate | Download | Accepted | Failed
     | StartExec | AttachExec | ExecRequest | ExecWaiting | ExecStarted | ExecEnded | ExecRefused
     | ExecInput | ExecOutput | ExecConsumed | ExecResize | ExecSignal
+    | StepRequest | StepStarted | EndStep | StepEnded
+    | TaskMessage | TaskReceipt | TaskConnected | TaskLost
 )  # fmt: skip
