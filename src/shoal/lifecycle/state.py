@@ -6,9 +6,19 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
+from shoal.records.batch import Cause, PastRun
 from shoal.records.control import Changes
 from shoal.records.dependencies import Dependency
-from shoal.records.jobs import Failure, JobSpec, JobState, Progress, Size, WorkerId, WorkerState
+from shoal.records.jobs import (
+    Exit,
+    Failure,
+    JobSpec,
+    JobState,
+    Progress,
+    Size,
+    WorkerId,
+    WorkerState,
+)
 from shoal.records.membership import Commit, Member, Presence
 from shoal.records.stalls import Stall
 from shoal.scheduler import Allocation, Request, Turn
@@ -241,6 +251,14 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     array: ArrayState | None = field(name="array", default=None)  # None for its elements too
     # It was given `--env`, which its spec forgets when it ends.
     had_variables: bool = field(name="had_variables", default=False)
+    not_before: float | None = field(name="not_before", default=None)  # until that time has come
+    unmet: tuple[Dependency, ...] = field(name="unmet", default=())  # those that can never be met
+    requeues: int = field(name="requeues", default=0)
+    past_runs: tuple[PastRun, ...] = field(name="past_runs", default=())  # the latest ones
+    # These three are of its present run, or its last if it has ended.
+    cause: Cause | None = field(name="cause", default=None)
+    exit: Exit | None = field(name="exit", default=None)  # of a batch job's command
+    had_limit_signal: bool = field(name="had_limit_signal", default=False)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
@@ -262,10 +280,14 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         return len(self.vacated) + self.spec.max_workers - len(self.workers)
 
     @property
+    def is_kept_back(self) -> bool:
+        """Whether a hold, a dependency or a begin time keeps the job from starting."""
+        return bool(self.is_held or self.awaits or self.unmet or self.not_before is not None)
+
+    @property
     def is_eligible(self) -> bool:
         """Whether the job may ask for resources. If not, it reserves nothing and blocks nobody."""
-        is_kept_back = self.is_held or self.awaits or self.is_throttled
-        return not is_kept_back or self.state is not JobState.QUEUED
+        return not (self.is_kept_back or self.is_throttled) or self.state is not JobState.QUEUED
 
     @property
     def is_element(self) -> bool:

@@ -167,6 +167,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     index: int | None = None  # an element's
     held: bool = False  # it does not start, or start again, until it is released
     waits_for: tuple[Dependency, ...] = ()  # its dependencies that are not yet met
+    unmet: tuple[Dependency, ...] = ()  # those that can no longer be met
+    begins_at: float | None = None  # it does not start sooner
     is_batch: bool = False
     annotations: dict[str, str] = {}  # for other users, only those whose keys start with "public."
     directory: str | None = None  # for the owner and admins

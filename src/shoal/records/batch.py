@@ -15,7 +15,8 @@ MAX_ANNOTATIONS = 64
 MAX_ANNOTATION_BYTES = 256 << 10
 # Every user may read an annotation whose key starts with this.
 PUBLIC = "public."
-# As a command's first word, this stands for the Python that runs the node's agent.
+# As a command's first word, this runs the module of shoal that the next word names, with the
+# Python of the node's agent.
 NODE_PYTHON = "{node-python}"
 
 

@@ -130,6 +130,20 @@ class JobSpec(Struct, frozen=True, kw_only=True):
     # If False, a job that is preempted or loses a node fails, and does not run again.
     may_requeue: bool = field(name="may_requeue", default=True)
     limit_signal: LimitSignal | None = field(name="limit_signal", default=None)
+    # The jobs that must first start, each as an id or as "ID+SECONDS" for a delay after that.
+    after_start: tuple[str, ...] = field(name="after_start", default=())
+    # The arrays whose element with the same index must first succeed.
+    after_element: tuple[str, ...] = field(name="after_element", default=())
+    # It waits until its owner's earlier jobs of the same name have ended.
+    after_namesakes: bool = field(name="after_namesakes", default=False)
+    # Any one of its dependencies is enough.
+    needs_one_dependency: bool = field(name="needs_one_dependency", default=False)
+    # It stays queued, and is not cancelled, when a dependency can no longer hold.
+    waits_if_unmet: bool = field(name="waits_if_unmet", default=False)
+    begin: float | None = field(name="begin", default=None)  # its earliest start, in Unix time
+    whole_nodes: bool = field(name="whole_nodes", default=False)  # it shares no node
+    required_nodes: tuple[str, ...] = field(name="required_nodes", default=())
+    excluded_nodes: tuple[str, ...] = field(name="excluded_nodes", default=())
 
     @property
     def has_token(self) -> bool:
