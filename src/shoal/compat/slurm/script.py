@@ -1,0 +1,168 @@
+"""Reading a batch script: the checks that Slurm makes, and its `#SBATCH` lines."""
+
+import codecs
+import os
+import re
+from typing import IO, NamedTuple
+
+from shoal.compat.slurm import getopt
+from shoal.compat.slurm.getopt import Given
+from shoal.compat.slurm.messages import UsageError, quoted
+from shoal.compat.slurm.options import flags_of
+
+MAX_BYTES = 4 << 20  # Slurm's default for max_script_size
+MAX_HEADER_WORDS = 10_000
+_WORD = re.compile(r"""(?:[^ \t\v\f\r"'\\#]++|\\.?|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')++""")
+_QUOTING = re.compile(r"""\\(.?)|"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)'""")
+# Lines that look like directives, and that Slurm takes for comments. `# SBATCH` and `##SBATCH` are
+# how people turn one off, so they are not among them.
+_NEARLY = re.compile(r"(?i)\W*?(?<!#)#(sbatch|sbtach|sbacth|sbath|sbatc|batch|!sbatch)\s+-")
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]")
+_CURLY_QUOTE = re.compile("(?:^|=)[\u2018\u2019\u201c\u201d\u201e]")
+
+
+class Header(NamedTuple):
+    """The options in a script, and warnings about lines that look like options and are none."""
+
+    given: list[Given]
+    warnings: list[str]
+
+
+def read_file(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return read_stream(file)
+    except OSError as error:
+        raise UsageError(f"Unable to open file {path}: {error.strerror}") from None
+
+
+def read_stream(stream: IO[bytes]) -> bytes:
+    if len(script := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+        raise UsageError(
+            f"a batch script may have at most {MAX_BYTES >> 20} MiB. Keep its data in other files."
+        )
+    return script
+
+
+def check(script: bytes) -> None:
+    """Raise UsageError, with the line and the cure, for a script that Slurm refuses."""
+    if not script.strip():
+        raise UsageError("Batch script is empty! Name a script, or give a command with --wrap.")
+    if script.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UsageError(
+            "line 1: the script is saved as UTF-16, with a byte-order mark before #!. "
+            "Save it as UTF-8, or run dos2unix on it."
+        )
+    if script.startswith(codecs.BOM_UTF8):
+        raise UsageError(
+            "line 1: the script begins with a byte-order mark (BOM), and not with #!. "
+            "Save it as UTF-8 without BOM, or run dos2unix on it."
+        )
+    if (at := script.find(b"\0")) >= 0:
+        raise UsageError(
+            f"line {_line_at(script, at)}: the script has a NUL character. Save it as UTF-8 text. "
+            "To run a program, use --wrap."
+        )
+    if not script.startswith(b"#!"):
+        late = re.search(rb"^[ \t]*#![ \t]*/", script, re.MULTILINE)
+        cure = "Add #!/bin/bash as its first line."
+        if late:
+            cure = f"Remove all that stands before the #! on line {_line_at(script, late.start())}."
+        raise UsageError(
+            "line 1: This does not look like a batch script. The first line must start with #! "
+            f"(a shebang) and the path to an interpreter. {cure}"
+        )
+    if (at := script.find(b"\r\n")) >= 0:
+        raise UsageError(
+            f"line {_line_at(script, at)}: Batch script contains DOS line breaks (\\r\\n, CR LF). "
+            "Save it with UNIX line breaks (LF), or run dos2unix on it."
+        )
+    if b"\r" in script.partition(b"\n")[0]:
+        raise UsageError(
+            "line 1: the script's lines end in CR, so all of it is one line. "
+            "Save it with UNIX line breaks (LF), or run mac2unix on it."
+        )
+
+
+def read_header(script: bytes) -> Header:
+    """Check a script, and return the options on its `#SBATCH` lines before the first command."""
+    check(script)
+    words: list[str] = []
+    places: list[str] = []
+    warnings: list[str] = []
+    lines = enumerate(os.fsdecode(script).split("\n"), 1)
+    for number, line in lines:
+        place = f"line {number}"
+        if line.startswith("#SBATCH"):
+            found = _words(line.removeprefix("#SBATCH"), place)
+            words += found
+            places += [place] * len(found)
+            if len(words) > MAX_HEADER_WORDS:
+                raise UsageError(f"{place}: a header may have at most {MAX_HEADER_WORDS} words.")
+        elif _NEARLY.match(line[:200]):
+            warnings.append(
+                f"{place} is ignored, as in Slurm: a directive starts with #SBATCH, in capitals, "
+                "in the first column."
+            )
+        if line.strip(" \t\v\f\r")[:1] not in ("", "#"):
+            if lost := [n for n, later in lines if re.match(r"#SBATCH\s*[^\s#]", later)]:
+                warnings.append(_lost_directives(lost, number, line))
+            break
+    parsed = getopt.parse(words, flags_of("sbatch"), permute=False, places=places)
+    if parsed.words:
+        raise UsageError(f"{places[-len(parsed.words)]}: {_stray_word(parsed.words[0])}")
+    return Header(parsed.given, warnings[:10])
+
+
+def _words(text: str, place: str) -> list[str]:
+    """Split a directive at white space. An unquoted `#` ends it, even inside a word."""
+    words = []
+    at = 0
+    while at < len(text) and text[at] != "#":
+        if match := _WORD.match(text, at):
+            _check_typography(match[0], place)
+            words.append(_QUOTING.sub(_unquoted, match[0]))
+            at = match.end()
+        elif text[at] in "\"'":
+            raise UsageError(f"{place}: Unmatched `{text[at]}`. Close the quote, or remove it.")
+        else:
+            at += 1
+    return words
+
+
+def _unquoted(match: re.Match[str]) -> str:
+    return match[1] or re.sub(r"\\(.)", r"\1", match[2] or match[3] or "")
+
+
+def _check_typography(word: str, place: str) -> None:
+    """Refuse what a word processor puts for a space or a quote. Slurm would misread it."""
+    bare = _QUOTING.sub("_", word)
+    if odd := _ODD_SPACE.search(bare):
+        raise UsageError(
+            f"{place}: {quoted(word)} has a no-break or invisible space (U+{ord(odd[0]):04X}). "
+            "Type the line again with plain spaces."
+        )
+    if _CURLY_QUOTE.search(bare):
+        raise UsageError(f'{place}: {quoted(word)} has a typographic quote. Use a plain " instead.')
+
+
+def _lost_directives(lost: list[int], command: int, text: str) -> str:
+    listed = ", ".join(map(str, lost[:10])) + (", ..." if lost[10:] else "")
+    subject = f"lines {listed} are" if lost[1:] else f"line {listed} is"
+    return (
+        f"#SBATCH {subject} ignored, as in Slurm: directives end at the first command, "
+        f"{quoted(text)} on line {command}. Move that below them."
+    )
+
+
+def _stray_word(word: str) -> str:
+    if word.lower() in ("hetjob", "packjob", ":"):
+        return "shoal has no heterogeneous jobs. Submit each part as a job of its own."
+    return (
+        f"Invalid directive found in batch script: {quoted(word)} is no option. Quote a value that "
+        "has spaces, put none around =, and start a comment with #."
+    )
+
+
+def _line_at(script: bytes, offset: int) -> int:
+    return script.count(b"\n", 0, offset) + 1
