@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from shoal.records.batch import RunInfo, SignalTarget
 from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit, Progress, WorkerId
 from shoal.records.membership import Commit, Presence, View
@@ -151,6 +152,10 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     umask: int | None = None  # None leaves the node's own
     fixed_variables: tuple[str, ...] = ()  # those of `environment` that the node must not change
     gpus_are_named: bool = False  # otherwise they are Ray's ids, which the node turns into UUIDs
+    script: bytes = b""  # the job's stored script, which the node writes out
+    info: RunInfo | None = None
+    certificate: str = ""  # the controller's own, for a job that has a token
+    is_batch: bool = False
 
 
 class Adopt(Message, frozen=True, tag="Adopt"):
@@ -172,10 +177,11 @@ class Stop(Message, frozen=True, tag="Stop"):
 
 
 class Signal(Message, frozen=True, tag="Signal"):
-    """An order to send a signal to a worker's main process, if the worker has started."""
+    """An order to send a signal to some of a worker's processes, if the worker has started."""
 
     worker: WorkerId
     number: int
+    target: SignalTarget = SignalTarget.MAIN
 
 
 class StartExec(Message, frozen=True, tag="StartExec"):
@@ -478,6 +484,12 @@ class TaskLost(Message, frozen=True, tag="TaskLost"):
     exit: Exit
 
 
+class StepStopping(Message, frozen=True, tag="StepStopping"):
+    """The controller's notice that a step's workers are being stopped, and why."""
+
+    reason: str
+
+
 class EndStep(Message, frozen=True, tag="EndStep"):
     """A client's last message for a step, which ends what is left of its tasks."""
 
@@ -502,6 +514,6 @@ AnyMessage = (
     | ViewUpdate | Download | Accepted | Failed
     | StartExec | AttachExec | ExecRequest | ExecWaiting | ExecStarted | ExecEnded | ExecRefused
     | ExecInput | ExecOutput | ExecConsumed | ExecResize | ExecSignal
-    | StepRequest | StepStarted | EndStep | StepEnded
+    | StepRequest | StepStarted | StepStopping | EndStep | StepEnded
     | TaskMessage | TaskReceipt | TaskConnected | TaskLost
 )  # fmt: skip

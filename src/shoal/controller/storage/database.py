@@ -63,8 +63,17 @@ _MIGRATIONS = [
     ) WITHOUT ROWID
     """,
     # An array is a row of `jobs`, whose spec its elements share. Their workers and events are
-    # stored under their ids, as text.
+    # stored under their ids, as text. A step's `base` is the number of its job or array.
     """
+    CREATE TABLE steps (
+        base INTEGER,
+        job TEXT,
+        number INTEGER,
+        key TEXT,
+        record BLOB NOT NULL,
+        UNIQUE (base, job, number)
+    );
+    CREATE INDEX running_steps ON steps (key) WHERE key IS NOT NULL;
     CREATE TABLE elements (
         array INTEGER,
         number INTEGER,
