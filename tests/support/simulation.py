@@ -270,7 +270,7 @@ class Simulation:
         last = self.store.last_job_number()
         return {
             condition.value: (str(self.rng.randint(max(1, last - 5), last)),)
-            for condition in Condition
+            for condition in (Condition.SUCCESS, Condition.END, Condition.FAILURE)
             if last and self.rng.random() < 0.12
         }
 

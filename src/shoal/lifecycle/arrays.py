@@ -29,11 +29,18 @@ class _Array:
     spec: ArraySpec
     elements: dict[str, Job] = field(default_factory=dict)
     throttled: set[str] = field(default_factory=set)
+    ready: set[str] = field(default_factory=set)  # throttled, and kept back by nothing else
     queued: set[str] = field(default_factory=set)  # not throttled, and waiting for resources
 
     @property
     def unmade(self) -> int:
         return len(self.spec.indices) - self.state.next - len(self.state.early)
+
+    @property
+    def excess(self) -> int:
+        """By how many its elements that run, or are in the scheduler, exceed its limit."""
+        active, limit = len(self.elements) - len(self.throttled), self.spec.limit
+        return 0 if limit is None else max(0, active - limit)
 
     def has_room(self) -> bool:
         """Return whether one more element may go to the scheduler."""
@@ -80,11 +87,31 @@ class Arrays:
         array = self._arrays[array_id]
         return bool(array.unmade) and not array.state.is_dropped
 
+    def has_queued(self, array_id: str) -> bool:
+        """Return whether any of an array's elements, made or not, is yet to start."""
+        array = self._arrays[array_id]
+        return bool(array.throttled or array.queued) or self.has_unmade(array_id)
+
+    def take_back(self, array: Job, element: Job) -> None:
+        """Stop counting an element as ended, since it is queued again."""
+        assert array.array is not None
+        state = array.array
+        state.ended[element.state] -= 1
+        if not state.ended[element.state]:
+            del state.ended[element.state]
+        array.worker_seconds -= element.worker_seconds
+        if state.first_failed == element.id:
+            state.first_failed = array.failure = None
+        if state.is_dropped:  # or the array could now succeed without them
+            self.cancel_unmade(self._transition.now, array.id)
+        self._transition.touch(array)
+
     def cancel_unmade(self, now: float, array_id: str) -> None:
         """Cancel the elements that have not been made, and let the others go on."""
         array = self._arrays[array_id]
         state = array.state
-        state.ended[JobState.CANCELLED] = state.ended.get(JobState.CANCELLED, 0) + array.unmade
+        if cancelled := state.ended.get(JobState.CANCELLED, 0) + array.unmade:
+            state.ended[JobState.CANCELLED] = cancelled
         state.next, state.early, state.is_dropped = len(array.spec.indices), set(), True
         self._table.at(now).touch(array.job)
 
@@ -93,7 +120,7 @@ class Arrays:
         array = self._arrays.get(base_id(element.id))
         if array is None or element.id not in array.elements:
             return
-        if element.state is JobState.QUEUED and _is_kept_back(element):
+        if element.state is JobState.QUEUED and element.is_kept_back:
             element.is_throttled = True  # it leaves its place to the next element
         has_changed = self._index(array, element)
         if element.state.is_final:
@@ -109,6 +136,7 @@ class Arrays:
         """Let an array's next elements through, pass on its cancel, or end it."""
         if (array := self._arrays.get(job.id)) is None:
             return
+        array.spec = spec_of(job)  # an update may have changed its limit
         if job.is_ending:
             self._drop(array)
         else:
@@ -122,13 +150,20 @@ class Arrays:
 
     def _let_through(self, array: _Array) -> None:
         state = array.state
-        if array.job.awaits:
+        is_waiting = array.job.awaits or array.job.unmet or array.job.not_before is not None
+        # An update may have given it something to wait for, or a lower limit.
+        if is_waiting or array.excess:
+            latest_first = sorted(array.queued, key=_index_in_id, reverse=True)
+            for job_id in latest_first[: None if is_waiting else array.excess]:
+                self._throttle(array, array.elements[job_id], True)
             return
         # A hold of an array holds each of its elements, and they can be released one by one.
         is_held = array.job.is_held
-        for job_id in sorted(array.throttled, key=lambda each: index_of(each) or 0):
-            if is_held or _position(array.spec, index_of(job_id) or 0) not in state.early:
-                self._unthrottle(array, array.elements[job_id])
+        for job_id in sorted(array.ready, key=_index_in_id) if array.has_room() else ():
+            is_early = not is_held and _position(array.spec, _index_in_id(job_id)) in state.early
+            if is_early or not array.has_room():
+                break
+            self._unthrottle(array, array.elements[job_id])
         while not is_held and state.next < len(array.spec.indices) and array.has_room():
             position = state.next
             state.next += 1
@@ -142,7 +177,7 @@ class Arrays:
                 self._unthrottle(array, array.elements[job_id])
 
     def _unthrottle(self, array: _Array, element: Job) -> None:
-        if array.has_room() and not _is_kept_back(element):
+        if array.has_room() and not element.is_kept_back:
             self._throttle(array, element, False)
 
     def _throttle(self, array: _Array, element: Job, is_throttled: bool) -> None:
@@ -163,7 +198,10 @@ class Arrays:
         """File an element as throttled, as queued or as neither, and return whether that is new."""
         waits, before = element.state is JobState.QUEUED, (len(array.throttled), len(array.queued))
         array.throttled.discard(element.id)
+        array.ready.discard(element.id)
         array.queued.discard(element.id)
+        if waits and element.is_throttled and not element.is_kept_back:
+            array.ready.add(element.id)
         if waits:
             (array.throttled if element.is_throttled else array.queued).add(element.id)
         return before != (len(array.throttled), len(array.queued))
@@ -193,7 +231,9 @@ class Arrays:
             job.state, job.reason = JobState.CANCELLED, job.teardown.reason
         elif failed := ended.get(JobState.FAILED):
             job.state = JobState.FAILED
-            job.reason = f"{failed} of its {size} failed, first {array.state.first_failed}"
+            job.reason = f"{failed} of its {size} failed"
+            if array.state.first_failed:  # unless that one has run again
+                job.reason += f", first {array.state.first_failed}"
         elif cancelled := ended.get(JobState.CANCELLED):
             job.state, job.reason = JobState.CANCELLED, f"cancelled in {cancelled} of its {size}"
         else:
@@ -206,7 +246,8 @@ class Arrays:
 
 def spec_of(array: Job) -> ArraySpec:
     assert array.spec.array is not None
-    return parse_array(array.spec.array)
+    spec = parse_array(array.spec.array)
+    return spec._replace(limit=1) if array.spec.after_namesakes else spec  # they share a name
 
 
 def unmade_element(array: Job, index: int) -> Job | None:
@@ -226,8 +267,8 @@ def unmade_state(array: Job) -> JobState:
     return JobState.CANCELLED if array.array and array.array.is_dropped else JobState.QUEUED
 
 
-def _is_kept_back(job: Job) -> bool:
-    return job.is_held or bool(job.awaits)
+def _index_in_id(element: str) -> int:
+    return int(element.partition("_")[2])
 
 
 def _element_at(array: Job, spec: ArraySpec, position: int) -> Job:

@@ -20,9 +20,9 @@ from shoal.lifecycle.effects import (
     Transition,
 )
 from shoal.lifecycle.job_table import JobTable
+from shoal.lifecycle.revival import Revival
 from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
-from shoal.records.dependencies import dependencies_of
 from shoal.records.jobs import Exit, Failure, JobSpec, WorkerId, WorkerState
 from shoal.records.membership import View
 from shoal.records.nodes import NodeSpec
@@ -50,8 +50,9 @@ class Cluster:
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
         self._due: dict[str, float] = {}
-        self.control = Control(self._table, self.arrays)
-        self._dependencies = Dependencies(self._transition)
+        self._dependencies = Dependencies(self._table, self._transition, self.arrays)
+        self.control = Control(self._table, self.arrays, self._dependencies)
+        self.revival = Revival(self._table, self.arrays, self.restore)
 
     def advance(self, now: float) -> Effects:
         """Fire due timers, schedule and preempt, and return all effects since the last call."""
@@ -60,6 +61,7 @@ class Cluster:
             _, job_id = heapq.heappop(self._timers)
             del self._due[job_id]
             transition.touch(self.jobs[job_id])
+        self.revival.forget_old(now)
         self.meters.order_users(now, self.scheduler, len(self.jobs))
         self._schedule()
         if self.may_preempt:
@@ -76,7 +78,7 @@ class Cluster:
     def next_deadline(self) -> float:
         """Return the time at which `advance` must next be called, if no event comes first."""
         next_round = self.scheduler.next_round_at() if self.may_preempt else math.inf
-        return min(self._next_timer(), next_round)
+        return min(self._next_timer(), next_round, self.revival.next_expiry())
 
     def configure(self, policy: Policy) -> None:
         """Apply a new queue policy.
@@ -104,8 +106,9 @@ class Cluster:
         groups: Collection[str] = (),
         *,
         is_admin: bool = False,
+        clock_offset: float = 0.0,
     ) -> Job:
-        """Admit and queue a new job, whose number is `order`.
+        """Admit and queue a new job, whose number is `order`. Unix time is `now + clock_offset`.
 
         Raises JobRejected, with nothing changed, if the job could never run.
         """
@@ -115,6 +118,7 @@ class Cluster:
         request = transition.scheduler.admit(str(order), order, user, spec, groups, is_admin)
         job = Job(spec=spec, request=request, submitted_at=now, is_held=spec.hold)
         job.array = None if spec.array is None else ArrayState()
+        job.not_before = None if spec.begin is None else spec.begin - clock_offset
         job.had_variables = bool(spec.explicit_variables)
         self.restore(job)
         transition.record(job, "job_submitted")
@@ -129,7 +133,7 @@ class Cluster:
         for worker in job.holding.values():
             assert worker.allocation is not None
             self.scheduler.restore(worker.allocation)
-            self.meters.resume(worker.allocation.since, job.request)
+            self.meters.resume(worker.allocation.since, job.request, worker.allocation.size)
         self._dependencies.add(job)
 
     def cancel(self, now: float, job_id: str, reason: str, grace: float | None = None) -> None:
@@ -144,12 +148,7 @@ class Cluster:
 
     def await_jobs(self, now: float, job: Job, others: Collection[Job]) -> None:
         """Make a job that was just submitted wait for the `others` that its spec names."""
-        self._table.at(now)
-        job.awaits = dependencies_of(job.spec)
-        self._dependencies.add(job)
-        for other in others:
-            self.arrays.make(now, other.id)  # or it might end without a record
-            self._dependencies.review(other)
+        self._dependencies.begin(now, job, others)
 
     def send_signal(self, now: float, job_id: str, number: int, reason: str) -> None:
         """Send a signal to the workers that have a process. Later ones do not get it."""
@@ -285,13 +284,14 @@ class Cluster:
             self._settle()
 
     def _settle_one(self, job: Job) -> float:
+        due = self._dependencies.pass_time(job)
         if job.array is not None:
             self.arrays.settle(job)
-            return math.inf
-        due = jobs.settle(self._transition, job)
-        if job.spec.array is not None:
-            self.arrays.element_changed(job)
-        return due
+        else:
+            due = min(due, jobs.settle(self._transition, job))
+            if job.spec.array is not None:
+                self.arrays.element_changed(job)
+        return math.inf if job.state.is_final else due
 
     def _settle(self) -> None:
         """Apply the due transitions of every changed job, and set each one's next timer."""
@@ -305,6 +305,7 @@ class Cluster:
                 elif due != self._due.get(job.id):
                     self._due[job.id] = due
                     heapq.heappush(self._timers, (due, job.id))
-                if job.state.is_final:
-                    self.jobs.pop(job.id, None)
+                if job.state.is_final and self.jobs.pop(job.id, None):
+                    self.revival.keep(job)
                 self._dependencies.review(job)
+            self._dependencies.review_namesakes()

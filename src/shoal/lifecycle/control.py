@@ -1,25 +1,32 @@
 """What users do to a job after its submission: hold, release, requeue and update it."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from shoal.errors import Forbidden, JobRejected
+from shoal.errors import Forbidden, InvalidArgument, JobRejected
 from shoal.lifecycle import jobs
 from shoal.lifecycle.arrays import Arrays
+from shoal.lifecycle.dependencies import Dependencies
 from shoal.lifecycle.job_table import JobTable
-from shoal.lifecycle.state import AfterTeardown, Job
+from shoal.lifecycle.state import AfterTeardown, Job, Teardown
 from shoal.records.control import Changes
 from shoal.records.jobs import JobSpec, JobState
 from shoal.scheduler import Request, Scheduler
+from shoal.scheduler.queue_mapping import find_queues
 from shoal.util.units import format_duration
+
+# The changes for which a job passes through admission again.
+_OF_PLACE = frozenset({"queue", "node_label", "required_nodes", "excluded_nodes"})
+_OF_REQUEST = _OF_PLACE | {"priority", "time_limit", "lifts_time_limit"}
 
 
 class Control:
     """The users' orders for unfinished jobs. `by` is the name of whoever gave one."""
 
-    def __init__(self, table: JobTable, arrays: Arrays) -> None:
-        self._table, self._arrays = table, arrays
+    def __init__(self, table: JobTable, arrays: Arrays, dependencies: Dependencies) -> None:
+        self._table, self._arrays, self._dependencies = table, arrays, dependencies
 
     def set_held(self, now: float, job_id: str, is_held: bool, by: str) -> None:
         """Hold a job or release it. One that runs goes on, and is held if it is queued again."""
@@ -29,12 +36,18 @@ class Control:
                 job.is_held = is_held
                 transition.record(job, f"job_{done}", f"{done} by {by}")
 
-    def requeue(self, now: float, job_id: str, by: str) -> None:
-        """Stop a job with notice, if it runs, and queue it again. This spends no restart."""
+    def requeue(self, now: float, job_id: str, by: str, *, even_ending: bool = False) -> None:
+        """Stop a job with notice, if it runs, and queue it again. This spends no restart.
+
+        With `even_ending`, a job that is being stopped for good is queued again instead.
+        """
         transition, reason = self._table.at(now), f"requeued by {by}"
         for job in self._named(now, job_id):
             is_leaving = job.teardown and job.teardown.then is not AfterTeardown.RESTART
-            if job.state is not JobState.RUNNING or is_leaving:
+            if even_ending and job.is_ending and job.holding:
+                job.teardown = Teardown(AfterTeardown.REQUEUE, reason)
+                job.timed_out, job.failure = False, None
+            elif job.state is not JobState.RUNNING or is_leaving:
                 continue
             transition.record(job, "job_requeue_requested", reason)
             if job.array is None:
@@ -50,24 +63,24 @@ class Control:
         groups: Collection[str] = (),
         *,
         is_admin: bool = False,
+        awaited: Collection[Job] = (),
+        clock_offset: float = 0.0,
     ) -> None:
         """Change a job's options, if it would be admitted like that.
 
         `groups` are its owner's. `is_admin` says whether `by` administers its queue, and any that
-        it moves to. A refusal raises, with nothing changed.
+        it moves to. `awaited` are the jobs that its new dependencies name. A refusal raises, with
+        nothing changed.
         """
         transition, changed = self._table.at(now), self._named(now, job_id)
         first = changed[0]
         scheduler, spec = transition.scheduler, changes.applied_to(first.spec)
-        if changes.given().keys() - {"name"}:
-            if changes.queue is not None and first.holding:
-                raise JobRejected(
-                    f"job {first.id} is running, so it cannot move to another queue. "
-                    "Hold it and requeue it first."
-                )
+        _check_applies(first, changes)
+        self._dependencies.refuse_cycle(first, changes.dependencies or ())
+        if not _OF_REQUEST.isdisjoint(changes.given()):
             fields = _admit(scheduler, first, spec, changes, groups, is_admin)
-            # An element that runs stays in its queue.
-            changed = [job for job in changed if changes.queue is None or not job.holding]
+            # An element that runs stays where it is.
+            changed = [job for job in changed if not (_moves(changes) and job.holding)]
             requests = [replace(job.request, **fields) for job in changed]
             if not is_admin:
                 _check_extensions(scheduler, changed, requests)
@@ -79,6 +92,10 @@ class Control:
             job.spec = spec if job.spec is shared else changes.applied_to(job.spec)
             job.changes = job.changes.then(changes) if job.changes else changes
             transition.record(job, "job_updated", reason)
+            if changes.begin is not None:  # an array keeps it for its elements
+                job.not_before = changes.begin - clock_offset if job is first else None
+        if changes.dependencies is not None:
+            self._dependencies.begin(now, first, awaited)
 
     def _named(self, now: float, job_id: str) -> list[Job]:
         """Return a job or an element, or else an array and then its elements so far.
@@ -87,6 +104,27 @@ class Control:
         """
         self._arrays.make(now, job_id)
         return [self._table.jobs[job_id], *self._arrays.elements(job_id)]
+
+
+def _moves(changes: Changes) -> bool:
+    return not _OF_PLACE.isdisjoint(changes.given())
+
+
+def _check_applies(job: Job, changes: Changes) -> None:
+    """Refuse a change that means nothing for this job, or comes too late for it."""
+    if changes.array_limit is not None and job.array is None:
+        raise InvalidArgument(f"job {job.id} is not an array, so it has no limit on its elements.")
+    if not job.holding:
+        return
+    if _moves(changes):
+        where = "other nodes" if changes.queue is None else "another queue"
+        raise JobRejected(
+            f"job {job.id} is running, so it cannot move to {where}. Hold it and requeue it first."
+        )
+    if changes.dependencies is not None or changes.begin is not None:
+        raise JobRejected(
+            f"job {job.id} is running, so it waits for nothing. Hold it and requeue it first."
+        )
 
 
 def _admit(
@@ -100,13 +138,21 @@ def _admit(
     """Pass a changed job through admission, and return the new fields of its request."""
     old, moves = job.request, changes.queue is not None
     if not moves:
-        spec = replace(spec, queue=old.queue, node_label=old.label)
+        keeps_label = changes.node_label is None and not changes.required_nodes
+        spec = replace(
+            spec, queue=old.queue, node_label=old.label if keeps_label else spec.node_label
+        )
     # A priority that an admin has granted stays good while the job stays in its queue.
     may_exceed = is_admin or (not moves and changes.priority is None)
     new = scheduler.admit(job.id, old.order, old.user, spec, groups, may_exceed)
     # The queue's defaults may have changed since, which is no reason to change the rest.
-    names = ("queue", "label", "priority", "time_limit") if moves else changes.given()
-    return {name: getattr(new, name) for name in names if name != "name"}
+    names = {"queue", "priority", "time_limit"} & (_OF_REQUEST if moves else changes.given().keys())
+    if _moves(changes):
+        names |= {"label", "node_choice", "resources"}
+    fields = {name: getattr(new, name) for name in names}
+    if changes.lifts_time_limit:
+        fields["time_limit"] = find_queues(scheduler.policy, new.queue)[0].max_time_limit
+    return fields
 
 
 def _check_extensions(scheduler: Scheduler, changed: Sequence[Job], new: Sequence[Request]) -> None:
@@ -114,7 +160,7 @@ def _check_extensions(scheduler: Scheduler, changed: Sequence[Job], new: Sequenc
     extended = {
         worker.node: job
         for job, request in zip(changed, new, strict=True)
-        if job.request.time_limit and (request.time_limit or 0) > job.request.time_limit
+        if job.request.time_limit and (request.time_limit or math.inf) > job.request.time_limit
         for worker in job.holding.values()
     }
     for waiting, _ in scheduler.waiting() if extended else ():
@@ -141,4 +187,7 @@ def _describe(changes: Changes) -> str:
     shown = changes.given()
     if changes.time_limit is not None:
         shown["time_limit"] = format_duration(changes.time_limit)
+    if shown.pop("lifts_time_limit", False):
+        shown["time_limit"] = "lifted"
+    shown |= {name: "changed" for name, value in shown.items() if isinstance(value, tuple | dict)}
     return ", ".join(f"{option.replace('_', ' ')} {value}" for option, value in shown.items())

@@ -4,7 +4,7 @@ It feeds usage reports and, like Slurm's fair-share factor, orders the users wit
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from shoal.resources import NOTHING, Resources
-from shoal.scheduler import Policy, Request, Scheduler
+from shoal.scheduler import Allocation, Policy, Request, Scheduler
 
 # Usage is tracked in every queue, so that one which is given a half-life starts with a history.
 _DEFAULT_HALF_LIFE = 7 * 86400.0
@@ -80,12 +80,19 @@ class Meters:
     def restore(self, reading: Reading) -> None:
         self._meters[reading.queue][reading.user] = _Meter(reading)
 
-    def resume(self, since: float, request: Request) -> None:
+    def resume(self, since: float, request: Request, size: Resources | None = None) -> None:
         """Count a worker that was already running when the stored reading was taken."""
         meter = self._meter(since, request)
-        meter.held = meter.held.plus(request.resources)
+        meter.held = meter.held.plus(size or request.resources)
 
-    def change(self, now: float, request: Request, workers: int) -> None:
+    def count(self, now: float, request: Request, allocations: list[Allocation], sign: int) -> None:
+        """Record that a job gained allocations (`sign` 1) or lost them (-1)."""
+        for size, workers in Counter([each.size for each in allocations]).items():
+            self.change(now, request, sign * workers, size)
+
+    def change(
+        self, now: float, request: Request, workers: int, size: Resources | None = None
+    ) -> None:
         """Record that a job gained this many `workers`, or lost them if the number is negative."""
         meter = self._meter(now, request)
         if now != (last := meter.reading).at:
@@ -93,7 +100,7 @@ class Meters:
                 self._charges.append(Charge(last.queue, last.user, last.at, now, meter.held))
             meter.reading = meter.read(now, self._half_lives.get(last.queue, _DEFAULT_HALF_LIFE))
             self._readings.append(meter.reading)
-        meter.held = meter.held.plus(request.resources, workers)
+        meter.held = meter.held.plus(size or request.resources, workers)
 
     def take_changes(self) -> tuple[list[Reading], list[Charge]]:
         changes = self._readings, self._charges

@@ -9,6 +9,7 @@ from shoal.records.arrays import index_of, parse_array
 from shoal.records.jobs import JobSpec, Mode, OnTimeLimit
 from shoal.resources import KINDS, Resources
 from shoal.scheduler.model import Request
+from shoal.scheduler.node_admission import choose_nodes, label_of
 from shoal.scheduler.policy import Queue
 from shoal.scheduler.queue_mapping import choose_queue, may_submit
 from shoal.scheduler.state.queue_shares import ResolvedShare, dominant_fraction, resolve_shares
@@ -25,6 +26,7 @@ class PartitionCapacity:
 
     def __init__(self, state: SchedulerState, label: str) -> None:
         nodes = [node for node in state.whole_nodes.values() if node.label == label]
+        self.nodes = nodes
         self.node_sizes = Counter(node.resources for node in nodes)
         self.total = Resources.total_of(node.resources for node in nodes)
         self.shares: dict[str, ResolvedShare] = resolve_shares(state.policy, label, self.total)
@@ -61,21 +63,24 @@ class Admission:
                 "--on-time-limit requeue needs a --time-limit of at least "
                 f"{format_duration(_SHORTEST_RENEWED_LIMIT)}, as in --time-limit 4h."
             )
+        label = label_of(self._state, spec, queue)
+        choice, resources = choose_nodes(self._state, spec, queue, label)
         return Request(
             job=job,
             order=order,
             user=user,
             queue=queue.path,
-            label=queue.default_label if spec.node_label is None else spec.node_label,
+            label=label,
             mode=spec.mode,
             min_workers=spec.min_workers,
             max_workers=spec.max_workers,
-            resources=spec.resources,
+            resources=resources,
             priority=spec.priority or _default_priority(queue),
             time_limit=time_limit,
             on_time_limit=spec.on_time_limit,
             grace=spec.grace,
             nodes=spec.nodes,
+            node_choice=choice,
         )
 
     def obstacle(self, request: Request) -> str | None:
@@ -88,6 +93,7 @@ class Admission:
             request.resources,
             _needed(request),
             request.nodes,
+            request.node_choice,
         )
         if kind in self._fitting:
             return None
@@ -156,6 +162,14 @@ class Admission:
         needs = f"the job needs {counted(count, 'worker')} of {size} at once"
         room = [(size.count_in(kind), nodes) for kind, nodes in capacity.node_sizes.items()]
         available = sum(fits * nodes for fits, nodes in room)
+        if available and (choice := request.node_choice):
+            room = choice.room(size, ((node, node.resources) for node in capacity.nodes))
+            spread = request.spread
+            if (fits := spread.placeable(room) if spread else sum(n for n, _ in room)) < count:
+                return (
+                    f"{needs}, {choice}, but there is room for {fits} like that. "
+                    "Ask for fewer or smaller workers, or allow it more nodes."
+                )
         if available and (spread := request.spread) and spread.placeable(room) < count:
             return (
                 f"{needs} ({spread}), but {self._describe_nodes(label)} "

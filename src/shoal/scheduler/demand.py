@@ -19,7 +19,9 @@ def total_demand(state: SchedulerState) -> Counter[tuple[Resources, str]]:
     filled: set[SchedulerNode] = set()
     for job in state.jobs.values():
         request = job.request
-        if job.at_most and job.spread:
+        if request.node_choice and request.node_choice.only:  # a new node is of no use to it
+            demand.update((worker.size, request.label) for worker in job.workers.values())
+        elif job.at_most and job.spread:
             parts = [request.resources.times(count) for count in job.spread.counts]
             demand.update((part, request.label) for part in _kept_apart(state, job, parts, filled))
         elif count := job.at_most + len(job.workers):

@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from shoal.records.jobs import Mode, OnTimeLimit
 from shoal.resources import Resources
+from shoal.scheduler.node_choice import NodeChoice
 from shoal.scheduler.spread import Spread
 
 # A job's turn among those of equal priority, lowest first. A new job's is its `order` and 0.
@@ -13,7 +14,10 @@ Turn = tuple[int, int]
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """The fixed properties of an admitted job. `order` rises with each submission."""
+    """The fixed properties of an admitted job. `order` rises with each submission.
+
+    For a job on whole nodes, `resources` is the least that a worker gets on any of them.
+    """
 
     job: str = field(name="job")
     order: int = field(name="order")
@@ -29,6 +33,7 @@ class Request(Struct, frozen=True, kw_only=True):
     on_time_limit: OnTimeLimit = field(name="on_time_limit", default=OnTimeLimit.FAIL)
     grace: float | None = field(name="grace", default=None)  # as asked for; see `grace_of`
     nodes: int | None = field(name="nodes", default=None)  # that a gang is spread evenly over
+    node_choice: NodeChoice | None = field(name="node_choice", default=None)
 
     @property
     def spread(self) -> Spread | None:
@@ -53,7 +58,7 @@ class Request(Struct, frozen=True, kw_only=True):
         return max(self.time_limit - grace, self.time_limit / 2)
 
 
-class Allocation(Struct, frozen=True, kw_only=True):
+class Allocation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The resources granted to one worker on one node, like a YARN container.
 
     `serial` is unique among live allocations, and higher for newer ones. `gpus` are device indices
@@ -65,6 +70,11 @@ class Allocation(Struct, frozen=True, kw_only=True):
     node: str = field(name="node")
     gpus: tuple[int, ...] = field(name="gpus")
     since: float = field(name="since")
+    size: Resources | None = field(name="size", default=None)  # set for a whole node
+
+    def size_for(self, request: Request) -> Resources:
+        """Return the resources that this allocation of the request's job holds."""
+        return self.size or request.resources
 
 
 class Victim(Struct, frozen=True, kw_only=True):

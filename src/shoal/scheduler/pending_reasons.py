@@ -44,6 +44,8 @@ def explain(
     asks = f"it needs {counted(job.at_least, more + 'worker')} of {request.resources}"
     if job.spread:
         asks += f" ({job.spread})"
+    if request.node_choice:
+        asks += f", {request.node_choice}"
     if job.is_growing:
         running = counted(len(job.workers), "worker")
         asks = f"it runs on {running} and could use {job.at_most} more of {request.resources}"
@@ -122,8 +124,8 @@ def _blocking_limit(
         down = sorted(name for name, node in partition.nodes.items() if not node.usable)
         text = f"the usable nodes could hold only {capacity}"
         if job.spread:
-            usable = (node.spec.resources for node in partition.nodes.values() if node.usable)
-            room = job.spread.describe_room((size.count_in(whole), 1) for whole in usable)
+            usable = ((n, n.spec.resources) for n in partition.nodes.values() if n.usable)
+            room = job.spread.describe_room(job.room(usable))
             text = f"even when empty the usable nodes have {room}"
         if down:
             text += f"; lost, draining or not yet connected: {_first_few(down)}"
@@ -155,11 +157,9 @@ def _shortage(
     partition: NodePartition, job: SchedulerJob, reservations: Sequence[BackfillReservation]
 ) -> tuple[str, str]:
     """Return (reason code, text) for a pending job that no limit blocks."""
-    size = job.request.resources
     nodes = [node for node in partition.nodes.values() if node.usable]
-    room = [(size.count_in(node.free), 1) for node in nodes]
-    fits = job.spread.placeable(room) if job.spread else sum(count for count, _ in room)
-    if fits < job.at_least:
+    room = job.room((node, node.free) for node in nodes)
+    if (fits := job.placeable(room)) < job.at_least:
         free = Resources.total_of(node.free.at_least_zero() for node in nodes)
         where = f"the nodes labelled {partition.label!r}" if partition.label else "the nodes"
         has = job.spread.describe_room(room) if job.spread else f"room for {fits}"

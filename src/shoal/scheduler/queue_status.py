@@ -20,8 +20,12 @@ def queue_statuses(partition: NodePartition) -> list[QueueStatus]:
         for job, count in leaf.jobs.items():
             if job in partition.nominees:
                 count -= sum(job.nomination.values())
+            amount = job.request.resources.times(count)
+            if job.request.node_choice:  # whole nodes differ in size
+                here = (w for w in job.workers.values() if w.node.spec.label == partition.label)
+                amount = Resources.total_of(worker.size for worker in here)
             for path in paths:
-                held[path] = held[path].plus(job.request.resources.times(count))
+                held[path] = held[path].plus(amount)
                 running[path] += count > 0
         for job in leaf.pending_jobs:
             for path in paths:

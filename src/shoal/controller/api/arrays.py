@@ -13,6 +13,7 @@ from shoal.records.arrays import base_id, element_id
 from shoal.records.dependencies import Dependency
 from shoal.records.jobs import JobState
 from shoal.records.scheduling import Why
+from shoal.util import clock
 from shoal.util.units import counted
 
 
@@ -50,19 +51,34 @@ def elements(array: Job, cluster: Cluster, store: Store, skip: int, limit: int) 
 
 
 def awaits(job: Job, cluster: Cluster) -> tuple[Dependency, ...]:
-    """Return a job's open dependencies. Those of an element are kept by its array."""
-    if job.is_element and not job.state.is_final:
-        return cluster.jobs.get(base_id(job.id), job).awaits
-    return job.awaits
+    """Return a job's open dependencies. Those of an element include its array's."""
+    return tuple(each for holder in _with_array(job, cluster) for each in holder.awaits)
+
+
+def unmet(job: Job, cluster: Cluster) -> tuple[Dependency, ...]:
+    """Return the dependencies of a job, or of its array, that can no longer hold."""
+    return tuple(each for holder in _with_array(job, cluster) for each in holder.unmet)
+
+
+def begins_at(job: Job, cluster: Cluster) -> float | None:
+    """Return the Unix time before which a job, or its array, does not start."""
+    times = [each.not_before for each in _with_array(job, cluster) if each.not_before is not None]
+    return max(times) + clock.offset() if times else None
+
+
+def _with_array(job: Job, cluster: Cluster) -> list[Job]:
+    is_waiting = job.is_element and job.state is JobState.QUEUED
+    array = cluster.jobs.get(base_id(job.id)) if is_waiting else None
+    return [job] if array is None else [array, job]
 
 
 def why(job: Job, cluster: Cluster, explain: Callable[[Job], Why]) -> Why:
     """Explain the state of an array or of an element. `explain` does so for an ordinary job."""
     array = cluster.jobs.get(base_id(job.id))
-    is_own_reason = job.state.is_final or job.teardown or job.is_held or job.awaits
+    is_own_reason = job.state.is_final or job.teardown or job.is_kept_back
     if array is None or is_own_reason or (job.is_element and not job.is_throttled):
         return explain(job)
-    if array.is_held or array.awaits:
+    if array.is_kept_back:
         return explain(array)
     status = summary(array, cluster)
     running, queued = status.counts[JobState.RUNNING], status.counts[JobState.QUEUED]

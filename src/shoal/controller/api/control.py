@@ -3,17 +3,21 @@
 from collections.abc import Iterator, Sequence
 
 from shoal.controller.api.access import Caller, Tokens
+from shoal.controller.api.dependencies import awaited_jobs
 from shoal.controller.api.jobs import JobService
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.storage.committer import Committer
-from shoal.errors import InvalidArgument, Unavailable
+from shoal.errors import InvalidArgument, JobRejected, Unavailable
 from shoal.lifecycle import Job
+from shoal.lifecycle.revival import KEPT_SECONDS
+from shoal.lifecycle.state import AfterTeardown
 from shoal.protocol.api import JobFilter
 from shoal.protocol.control import Cancelled, Selection
-from shoal.records.arrays import base_id
+from shoal.records.arrays import base_id, index_of
 from shoal.records.control import Changes
 from shoal.records.jobs import JobState
 from shoal.util import clock
+from shoal.util.units import format_duration
 
 
 class JobControl:
@@ -32,10 +36,31 @@ class JobControl:
             self._cluster.control.set_held(clock.now(), job.id, is_held, caller.name)
         await self._commit()
 
-    async def requeue(self, caller: Caller, ids: Sequence[str]) -> None:
+    async def requeue(self, caller: Caller, ids: Sequence[str], hold: bool = False) -> None:
         await self._committer.require_writable()
-        for job in self._unfinished(caller, ids, "requeue"):
-            self._cluster.control.requeue(clock.now(), job.id, caller.name)
+        now, control, revival = clock.now(), self._cluster.control, self._cluster.revival
+        named = self._named(caller, ids, "requeue")
+        ended = {each.id: each for job in named for each in revival.ended(job)}
+        for job in named:
+            if not job.spec.may_requeue:
+                raise JobRejected(f"job {job.id} was submitted as one that is never requeued.")
+            if job.state.is_final and job.spec.script and not revival.ended(job):
+                raise InvalidArgument(
+                    f"cannot requeue job {job.id}: an ended job's environment is kept for only "
+                    f"{format_duration(KEPT_SECONDS)}, or until the controller restarts. "
+                    "Submit it again."
+                )
+        plain = [job.id for job in named if not (job.spec.script and _may_return(job))]
+        if plain or not named:
+            self._unfinished(caller, plain, "requeue")
+        for job in ended.values():
+            revival.check(now, job, self._tokens.groups.get(job.request.user, ()))
+        for job in ended.values():
+            revival.revive(now, job, f"requeued by {caller.name}")
+        for job in named:
+            control.requeue(now, job.id, caller.name, even_ending=job.id not in plain)
+            if hold:
+                control.set_held(now, job.id, True, caller.name)
         await self._commit()
 
     async def update(self, caller: Caller, job_id: str, changes: Changes) -> None:
@@ -50,8 +75,23 @@ class JobControl:
             for queue in (job.request.queue, changes.queue or job.request.queue)
         )
         groups = self._tokens.groups.get(job.request.user, ())
+        awaited = []
+        if changes.dependencies is not None:
+            awaited = awaited_jobs(
+                changes.applied_to(job.spec),
+                lambda other: self._jobs.visible(caller, other).job,
+                self._committer,
+                index_of(job.id),
+            )
         self._cluster.control.update(
-            clock.now(), job.id, changes, caller.name, groups, is_admin=is_admin
+            clock.now(),
+            job.id,
+            changes,
+            caller.name,
+            groups,
+            is_admin=is_admin,
+            awaited=awaited,
+            clock_offset=clock.offset(),
         )
         await self._commit()
 
@@ -132,3 +172,8 @@ class JobControl:
                 f"{error}. The change is pending: it takes effect once the database can be "
                 "written, unless the controller stops first."
             ) from None
+
+
+def _may_return(job: Job) -> bool:
+    """Return False while a job is being cancelled, or it could escape by requeueing itself."""
+    return job.teardown is None or job.teardown.then is not AfterTeardown.CANCEL

@@ -40,7 +40,8 @@ class JobLookup:
             return None
         store = self._committer.store
         job = self._finished.pop(job_id, None)
-        if job is None or not store.events(job_id, 0, 1):  # it may have been deleted since
+        # Since then it may have been deleted, or have run again.
+        if job is None or len(store.events(job_id, job.events - 1, 2)) != 1:
             job = store.job(job_id)
         if job is not None and job.state.is_final:
             self._finished[job_id] = job

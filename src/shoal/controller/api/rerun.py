@@ -9,7 +9,7 @@ from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of
 from shoal.protocol.api import Rerun
 from shoal.records.arrays import format_array, index_of
-from shoal.records.dependencies import Condition, Dependency
+from shoal.records.dependencies import Dependency, as_fields
 from shoal.records.jobs import JobSpec, JobState
 
 
@@ -32,10 +32,9 @@ def spec_to_rerun(
         )
     names = set(spec.explicit_variables) - set(asked.explicit_variables)
     kept = {name: value for name, value in spec.environment.items() if name in names}
-    awaited = {
-        condition.value: tuple(each.job for each in awaits if each.condition is condition)
-        for condition in Condition
-    }
+    awaited = as_fields(awaits)
+    if job.array is not None and not job.state.is_final:
+        awaited["after_element"] = spec.after_element  # its elements keep these
     again = replace(
         spec,
         environment=asked.environment | kept,

@@ -7,7 +7,8 @@ from shoal.lifecycle import Cluster, Job
 from shoal.records.jobs import JobState
 from shoal.records.scheduling import Why
 from shoal.scheduler import Scheduler
-from shoal.util.units import counted
+from shoal.util import clock
+from shoal.util.units import counted, format_duration
 
 _MAX_NAMED = 10  # of the jobs that one waits for
 
@@ -35,17 +36,26 @@ def why(visible: Visibility, scheduler: Scheduler, now: float) -> Why:
 
 
 def why_not_eligible(job: Job) -> Why | None:
-    """Explain a queued job's hold and its dependencies, or return None if it has neither."""
+    """Explain a queued job's hold, dependencies and begin time, or return None if it has none."""
     may_start = job.state is JobState.QUEUED or (job.array is not None and not job.state.is_final)
-    if not may_start or not (job.is_held or job.awaits):
+    if not may_start or not job.is_kept_back:
         return None
+    if job.unmet:
+        message = (
+            f"it waited for {job.unmet[0]}, which can no longer happen. "
+            "Change its dependencies, or cancel it."
+        )
+        return Why(reason="held" if job.is_held else "dependency_unmet", message=message)
     causes = [f"is held until `shoal release {job.id}`"] if job.is_held else []
     if job.awaits:
         named = [str(each) for each in job.awaits[:_MAX_NAMED]]
         if rest := len(job.awaits) - len(named):
             named.append(f"{rest} more")
-        causes.append(f"waits for {' and '.join(named)}")
-    reason = "held" if job.is_held else "dependency"
+        joint = " or " if job.spec.needs_one_dependency else " and "
+        causes.append(f"waits for {joint.join(named)}")
+    if job.not_before is not None:
+        causes.append(f"may begin only in {format_duration(max(0, job.not_before - clock.now()))}")
+    reason = "held" if job.is_held else "dependency" if job.awaits else "begin_time"
     return Why(reason=reason, message=f"it {', and '.join(causes)}.")
 
 

@@ -77,7 +77,8 @@ class ExternalAllocations:
 
     async def _allocate(self, job: Job, worker: Worker, allocation: Allocation) -> None:
         """Ask the external allocator for a worker's resources, and record its grant or refusal."""
-        gpus = await self._allocator.allocate(_key(allocation), allocation.node, job.spec.resources)
+        size = allocation.size_for(job.request)
+        gpus = await self._allocator.allocate(_key(allocation), allocation.node, size)
         if gpus is None:
             # Wait for the next poll, or the scheduler would allocate the same busy resources again.
             self._polled.clear()

@@ -86,7 +86,8 @@ class Store(Connection):
         """Write a batch of changed jobs, workers, events and usage in one transaction."""
         jobs = [job for job in effects.jobs.values() if not job.is_element]
         elements = [job for job in effects.jobs.values() if job.is_element]
-        new = [e.job for e in effects.events if e.seq == 1 and not effects.jobs[e.job].is_element]
+        begun = (e.job for e in effects.events if e.seq == 1 or e.type == "job_revived")
+        new = [job_id for job_id in begun if not effects.jobs[job_id].is_element]
         ended = [job for job in jobs if job.state.is_final]
         specs = {job_id: effects.jobs[job_id].spec for job_id in new}
         # An environment may hold secrets, and is of no use once its job has ended.

@@ -9,7 +9,7 @@ from shoal.controller.web.dependencies import (
     decode_body,
     json_response,
 )
-from shoal.protocol.control import Cancelled, Named, Selection, Update
+from shoal.protocol.control import Cancelled, Named, Requeue, Selection, Update
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
 
@@ -38,14 +38,18 @@ async def release(service: ServiceDep, caller: CallerDep, request: Request) -> R
 
 @router.post("/requeue")
 async def requeue(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
-    """Stops running jobs with notice, and queues them again. This spends no restart."""
-    await service.control.requeue(caller, (await decode_body(request, Named)).jobs)
+    """Stops running jobs with notice, and queues them again. This spends no restart.
+
+    A job with a stored script may also have ended, within the last five minutes.
+    """
+    asked = await decode_body(request, Requeue)
+    await service.control.requeue(caller, asked.jobs, asked.hold)
     return json_response(None)
 
 
 @router.post("/update")
 async def update(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
-    """Changes a job's priority, time limit, queue or name, if it would be admitted like that."""
+    """Changes a job's options, such as its time limit, if it would be admitted like that."""
     asked = await decode_body(request, Update)
     await service.control.update(caller, asked.job, asked.changes)
     return json_response(None)

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 
 from shoal.resources import Resources
+from shoal.scheduler.allocate.placement import required_first
 from shoal.scheduler.spread import Spread
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState
@@ -26,11 +27,15 @@ _MAX_SPARES = 3
 def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Placement:
     """Return the places that a job reserves: `ready`, which are free, and the nearest to free."""
     spares = min(_MAX_SPARES, job.passed_over // max(_CYCLES_PER_SPARE, len(partition.nodes)))
-    size, count, spread = job.shape
+    size, count, spread, choice = job.shape
     if spread:
         return _reserve_spread(partition, job, spread, ready, spares)
     missing = count - sum(ready.values()) + spares
-    if len(partition.nodes) > _ALL_NODES_UP_TO:
+    nodes: Iterable[SchedulerNode]
+    if choice:
+        nodes = [node for name, node in partition.nodes.items() if choice.allows(name)]
+        uses_time_limits = True
+    elif len(partition.nodes) > _ALL_NODES_UP_TO:
         nodes, uses_time_limits = _candidate_nodes(partition, job, ready, missing), False
     else:
         nodes, uses_time_limits = partition.nodes.values(), True
@@ -38,6 +43,8 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
     offers: list[tuple[bool, float, int, SchedulerNode, float]] = []
     for node in nodes:
         if node.usable:
+            if choice:
+                size = job.size_on(node)
             count = ready.get(node, 0) + 1
             assured = _count_after_known_ends(size, node) if uses_time_limits else math.inf
             shortfall = count - size.fractional_count_left(node.free, node.reserved)
@@ -47,6 +54,8 @@ def reserve(partition: NodePartition, job: SchedulerJob, ready: Placement) -> Pl
     while missing and offers:
         _, shortfall, order, node, assured = offers[0]
         count = places.get(node, 0) + 1
+        if choice:
+            size = job.size_on(node)
         if count <= job.at_least and size.fits_left(count, node.spec.resources, node.reserved):
             places[node], missing = count, missing - 1
             heapq.heapreplace(offers, (count >= assured, shortfall + 1, order, node, assured))
@@ -62,9 +71,11 @@ def _reserve_spread(
 
     A node that is `ready` for a smaller part may be the nearest to free for a larger one.
     """
-    size, is_large = job.request.resources, len(partition.nodes) > _ALL_NODES_UP_TO
+    choice = job.request.node_choice
+    is_large = not choice and len(partition.nodes) > _ALL_NODES_UP_TO
 
     def distance(count: int, node: SchedulerNode) -> tuple[bool, float, bool]:
+        size = job.size_on(node)
         is_unsure = not is_large and count > _count_after_known_ends(size, node)
         shortfall = count - size.fractional_count_left(node.free, node.reserved)
         return is_unsure, max(0.0, shortfall), node not in ready
@@ -77,8 +88,12 @@ def _reserve_spread(
                 for node in nodes
                 if node.usable
                 and node not in places
-                and size.fits_left(count, node.spec.resources, node.reserved)
+                and (not choice or choice.allows(node.spec.name))
+                and job.size_on(node).fits_left(count, node.spec.resources, node.reserved)
             )
+            if choice and choice.required:  # its spread is even, and a spare is of no use to it
+                nearest = required_first(choice, sorted(able, key=partial(distance, count)))
+                return dict.fromkeys(nearest, count)
             places |= dict.fromkeys(heapq.nsmallest(wanted, able, partial(distance, count)), count)
         return places
 
@@ -123,9 +138,9 @@ def free_at(node: SchedulerNode, size: Resources, most: int) -> list[float]:
     return times
 
 
-def spread_free_at(places: Placement, size: Resources, spread: Spread) -> float:
+def spread_free_at(places: Placement, job: SchedulerJob, spread: Spread) -> float:
     """Return the time by which a spread gang will fit within these places, or infinity."""
-    by_node = [free_at(node, size, most) for node, most in places.items()]
+    by_node = [free_at(node, job.size_on(node), most) for node, most in places.items()]
     due, needed = -math.inf, 0
     for count, nodes in spread.groups:
         needed += nodes  # the nodes of the larger parts have room for a smaller one too

@@ -44,14 +44,14 @@ class BackfillReservation:
     def due(self) -> float:
         """The time by which time limits will have freed enough for the job, or infinity."""
         if self._due is None:
-            size, count, spread = self.job.shape
+            job, (_, count, spread, _) = self.job, self.job.shape
             if self.limit:
                 self._due = headroom_at(self.limit, self.job.need)
             elif spread:
-                self._due = spread_free_at(self.places, size, spread)
+                self._due = spread_free_at(self.places, job, spread)
             else:
-                places = self.places.items()
-                times = sorted([at for node, most in places for at in free_at(node, size, most)])
+                by_node = (free_at(n, job.size_on(n), most) for n, most in self.places.items())
+                times = sorted([at for times in by_node for at in times])
                 self._due = times[count - 1] if len(times) >= count else math.inf
         return self._due
 
@@ -88,7 +88,7 @@ class Reservations:
         self.on_nodes.append(BackfillReservation(job, leaf, _borrows(leaf, job), places))
         self._jobs.append(job)
         self._leaves.append(leaf)
-        self._partition.change_reserved((job.request.resources, places, 1))
+        self._partition.change_reserved((job, places, 1))
         return places
 
     def blocking_maximum(self, leaf: QueueState, job: SchedulerJob) -> QueueState | None:
@@ -144,7 +144,7 @@ class Reservations:
         """Update the nodes so that every reservation is in force except the `ignored` ones."""
         if ignored != self._ignored:
             changes = [
-                (reservation.job.request.resources, reservation.places, sign)
+                (reservation.job, reservation.places, sign)
                 for reservation in self.on_nodes
                 if (sign := (reservation in self._ignored) - (reservation in ignored))
             ]

@@ -78,7 +78,7 @@ class Shortcuts:
             return shapes
         if (ignored := reservations.ignored_within_guarantee(leaf, by_time)) != by_time:
             for shape in self._fitting_without(ignored):
-                size, count, _ = shape
+                size, count, _, _ = shape
                 if (
                     size.millicpus * count <= owed_cpus
                     and shape in pending_jobs.shapes

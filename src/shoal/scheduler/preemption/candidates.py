@@ -154,10 +154,10 @@ class CandidateCache:
 
     def _staying(self, job: SchedulerJob) -> list[WorkerSnapshot]:
         """Return the job's workers that have not been told to stop, newest first."""
-        queue, size = job.request.queue, job.request.resources
+        queue = job.request.queue
         return [
-            WorkerSnapshot(serial, (queue, worker.node.spec.label), worker.node.spec.name, size)
-            for serial, worker in sorted(job.workers.items(), reverse=True)
+            WorkerSnapshot(serial, (queue, each.node.spec.label), each.node.spec.name, each.size)
+            for serial, each in sorted(job.workers.items(), reverse=True)
             if serial not in self._leaving
         ]
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from shoal.scheduler.allocate.placement import place
-from shoal.scheduler.model import Request
 from shoal.scheduler.preemption.snapshot import WorkerSnapshot
 from shoal.scheduler.spread import Spread
 from shoal.scheduler.state.records import SchedulerJob, SchedulerNode, SchedulerWorker
@@ -36,7 +35,7 @@ class DryRun:
         node, partition = worker.node, self._state.partitions[worker.node.spec.label]
         node.free = node.free.plus(worker.size, sign)
         partition.reindex(node)
-        partition.leaf(worker.job).charge(worker.job, -sign)
+        partition.leaf(worker.job).charge(worker.job, -sign, worker.size)
         if sign > 0:
             self.gone[worker] = None
         else:
@@ -49,15 +48,15 @@ class FitCounter:
     def __init__(self, state: SchedulerState, dry_run: DryRun) -> None:
         self.count = 0
         self._state, self._dry_run = state, dry_run
-        self._request: Request
+        self._job: SchedulerJob
         self._spread: Spread | None = None
         self._room: Counter[int] = Counter()  # for a spread gang: nodes, by the workers that fit
 
     def measure(self, job: SchedulerJob) -> None:
         """Start counting for this job, from the resources that are available."""
-        by_available, self._request = self._state.home(job).by_available, job.request
-        size, _, self._spread = job.shape
-        if self._spread:
+        by_available, self._job = self._state.home(job).by_available, job
+        size, _, self._spread, choice = job.shape
+        if self._spread and not choice:
             self._room.clear()
             for available, nodes in by_available.items.items():
                 self._room[size.count_in(available)] += len(nodes)
@@ -70,13 +69,17 @@ class FitCounter:
         if self._spread:
             count = self.count
             return lambda: self.count > count
-        size = self._request.resources
-        before = size.count_in(node.available)
-        return lambda: size.count_in(node.available) > before
+        job = self._job
+        before = job.count_on(node, node.available)
+        return lambda: job.count_on(node, node.available) > before
 
     def vacate(self, victim: WorkerSnapshot, sign: int) -> None:
         """Free (`sign` 1) or restore (-1) a victim's resources, and update the count."""
-        worker, request = self._state.workers[victim.serial], self._request
+        worker, request = self._state.workers[victim.serial], self._job.request
+        if request.node_choice:
+            self._dry_run.vacate(worker, sign)
+            self.measure(self._job)
+            return
         before = request.resources.count_in(worker.node.available)
         self._dry_run.vacate(worker, sign)
         if worker.node.spec.label == request.label:

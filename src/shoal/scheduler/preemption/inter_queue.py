@@ -84,7 +84,7 @@ class InterQueuePreemption:
         return self.has_excess and any(
             is_below_guarantee(owner, size)
             for owner in leaf.chain
-            for size, _, _ in leaf.pending_jobs.shapes
+            for size, *_ in leaf.pending_jobs.shapes
         )
 
     def options_for(self, job: SchedulerJob) -> Iterator[PreemptionOption]:

@@ -147,7 +147,7 @@ class PreemptionRound:
         Returns the victims, how many of the job's workers could then start, and whether that is all
         that the option entitles the job to.
         """
-        size, selection = job.request.resources, self._selection
+        selection = self._selection
         self._fit.measure(job)
 
         def is_enough() -> bool:
@@ -166,7 +166,7 @@ class PreemptionRound:
         selection.effort += len(option.candidates)
         for candidate in filter(option.rule, option.candidates):
             for name in dict.fromkeys(worker.node for worker in candidate.workers):
-                if name in partition.nodes and size.fits_in(partition.nodes[name].spec.resources):
+                if (node := partition.nodes.get(name)) and job.count_on(node, node.spec.resources):
                     by_node[name].append(candidate)
 
         def one_more(name: str) -> Callable[[], bool]:

@@ -57,14 +57,14 @@ class NodePartition:
         self.reindex(node)
         for worker in node.workers.values():
             worker.job.changes += 1
-            self.leaf(worker.job).charge(worker.job, 1)
+            self.leaf(worker.job).charge(worker.job, 1, worker.size)
 
     def remove_node(self, node: SchedulerNode) -> None:
         """Remove a node, uncharge its workers, and cancel the nominations that include it."""
         for job in [job for job in self.nominees if node in job.nomination]:
             self.nominate(job, {})
         for worker in node.workers.values():
-            self.leaf(worker.job).charge(worker.job, -1)
+            self.leaf(worker.job).charge(worker.job, -1, worker.size)
         if node.available.millicpus:
             self.by_available.remove(node.available, node)
         del self.nodes[node.spec.name]
@@ -107,25 +107,27 @@ class NodePartition:
 
     def capacity(self, job: SchedulerJob) -> int:
         """Return how many of the job's workers would fit on the usable nodes if they were empty."""
-        size, spread = job.request.resources, job.shape[2]
-        if (capacity := self._capacities.get(key := (size, 0, spread))) is None:
-            fits = [size.count_in(n.spec.resources) for n in self.nodes.values() if n.usable]
-            capacity = spread.placeable((count, 1) for count in fits) if spread else sum(fits)
-            self._capacities[key] = capacity
+        key = job.request.resources, 0, job.shape[2], job.shape[3]
+        if (capacity := self._capacities.get(key)) is None:
+            room = job.room((n, n.spec.resources) for n in self.nodes.values() if n.usable)
+            capacity = self._capacities[key] = job.placeable(room)
         return capacity
 
     # Reservations and nominations
 
-    def change_reserved(self, *changes: tuple[Resources, Placement, int]) -> None:
+    def change_reserved(self, *changes: tuple[SchedulerJob, Placement, int]) -> None:
         """Reserve or unreserve resources on nodes.
 
-        Each change is a worker size, the number of workers on each node, and 1 to reserve or -1 to
+        Each change is a job, the number of its workers on each node, and 1 to reserve or -1 to
         unreserve.
         """
         # In the order of their last change, which breaks ties in placement.
         touched: dict[SchedulerNode, None] = {}
-        for size, places, sign in changes:
+        for job, places, sign in changes:
+            size, choice = job.request.resources, job.request.node_choice
             for node, count in places.items():
+                if choice:
+                    size = job.size_on(node)
                 reserved, more = node.reserved, sign * count
                 if reserved is NOTHING:
                     node.reserved = size.times(more)
@@ -145,9 +147,7 @@ class NodePartition:
 
         They replace any earlier nomination of the job, so an empty `places` cancels it.
         """
-        self.change_reserved(
-            (job.request.resources, job.nomination, -1), (job.request.resources, places, 1)
-        )
+        self.change_reserved((job, job.nomination, -1), (job, places, 1))
         self.leaf(job).charge(job, sum(places.values()) - sum(job.nomination.values()))
         job.nomination = places
         if places:
@@ -204,7 +204,7 @@ class NodePartition:
         return self._least_sizes
 
     def shapes_that_fit(self, by_available: ResourceIndex[SchedulerNode]) -> set[Shape]:
-        """Return the pending shapes whose workers fit on the indexed nodes, spread or not."""
+        """Return the pending shapes whose workers fit on the indexed nodes, wherever that is."""
         fits: dict[Resources, int] = {}
         for available, nodes in by_available.items.items():
             if (counts_by_size := self._fit_cache.get(available)) is None:

@@ -118,5 +118,5 @@ class PendingJobs:
 
 
 def _cpus(shape: Shape) -> int:
-    size, count, _ = shape
+    size, count, _, _ = shape
     return size.millicpus * count

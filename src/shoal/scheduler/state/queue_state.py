@@ -79,9 +79,12 @@ class QueueState:
         self.maximum_share = dominant_fraction(part.maximum, total)
         self._changed_siblings.add(self)
 
-    def charge(self, job: SchedulerJob, workers: int) -> None:
-        """Add `workers` of the job (negative to subtract) to this leaf and its ancestors."""
-        size, user = job.request.resources, job.request.user
+    def charge(self, job: SchedulerJob, workers: int, size: Resources | None = None) -> None:
+        """Add `workers` of the job (negative to subtract) to this leaf and its ancestors.
+
+        Each holds `size`, or else what the job asked for.
+        """
+        size, user = size or job.request.resources, job.request.user
         for queue_state in self.chain:
             queue_state.used = queue_state.used.plus(size, workers)
             queue_state._changed_siblings.add(queue_state)

@@ -1,12 +1,14 @@
 """The scheduler's mutable records of nodes, jobs and workers."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
 from shoal.resources import NOTHING, Resources
 from shoal.scheduler.model import Allocation, Request, Turn
+from shoal.scheduler.node_choice import NodeChoice
 from shoal.scheduler.spread import Spread
 
 
@@ -30,8 +32,8 @@ class SchedulerNode:
         return self.spec.resources.minus(self.free)
 
 
-# A worker's size, how many must start at once, and how they must be spread over nodes, if at all.
-Shape = tuple[Resources, int, Spread | None]
+# A worker's size, how many must start at once, and any demands on their spread and their nodes.
+Shape = tuple[Resources, int, Spread | None, NodeChoice | None]
 Placement = dict[SchedulerNode, int]  # how many workers of one job go on each node
 
 
@@ -44,7 +46,7 @@ class SchedulerJob:
     counts_as: int = 1  # jobs, towards its queue's `max_jobs`
     at_least: int = 0  # how many more workers it needs at once
     at_most: int = 0  # how many more it could use; 0 unless it is pending
-    shape: Shape = (NOTHING, 0, None)
+    shape: Shape = (NOTHING, 0, None, None)
     workers: dict[int, "SchedulerWorker"] = field(default_factory=dict)
     deadline: float = math.inf  # when its longest run ends, once it runs
     lossless: bool = False  # it can be suspended without losing work
@@ -72,6 +74,27 @@ class SchedulerJob:
         """The total resources of the workers that the job needs at once."""
         return self.request.resources.times(self.at_least)
 
+    def size_on(self, node: SchedulerNode) -> Resources:
+        """Return what one of the job's workers would hold on this node."""
+        size, choice = self.request.resources, self.request.node_choice
+        return choice.size_on(size, node.spec) if choice else size
+
+    def count_on(self, node: SchedulerNode, free: Resources) -> int:
+        """Return how many of the job's workers may go in `free` on this node."""
+        size, choice = self.request.resources, self.request.node_choice
+        return choice.count_in(size, node.spec, free) if choice else size.count_in(free)
+
+    def room(self, nodes: Iterable[tuple[SchedulerNode, Resources]]) -> list[tuple[int, int]]:
+        """Return (workers that fit, number of nodes) pairs, given what each node has free."""
+        size, choice = self.request.resources, self.request.node_choice
+        if choice:
+            return choice.room(size, ((node.spec, free) for node, free in nodes))
+        return [(size.count_in(free), 1) for _, free in nodes]
+
+    def placeable(self, room: list[tuple[int, int]]) -> int:
+        """Return how many of the job's workers could be placed in this `room`."""
+        return self.spread.placeable(room) if self.spread else sum(fits * n for fits, n in room)
+
     def end_if_started(self, now: float) -> float:
         """Return when the job's longest run would end if it got workers at `now`, or infinity."""
         limit = self.request.longest_run
@@ -89,7 +112,7 @@ class SchedulerWorker:
 
     @property
     def size(self) -> Resources:
-        return self.job.request.resources
+        return self.allocation.size or self.job.request.resources
 
     @property
     def ends_by(self) -> float:

@@ -103,7 +103,8 @@ class SchedulerState:
             home.dequeue(job)
         job.at_least, job.at_most = at_least, at_most
         request = job.request
-        job.shape = request.resources, at_least, request.spread if request.nodes else None
+        spread = request.spread if request.nodes else None
+        job.shape = request.resources, at_least, spread, request.node_choice
         if at_most:
             home.enqueue(job)
         else:
@@ -113,10 +114,12 @@ class SchedulerState:
 
     def grant(self, job: SchedulerJob, places: Placement, now: float) -> list[Allocation]:
         """Allocate workers and their GPUs at `places`. The rest of the request stays pending."""
-        granted, gpus = [], job.request.resources.gpus
+        granted, choice = [], job.request.node_choice
         rest = job.at_most - sum(places.values())
         self.ask(job, 0, 0)
         for node, count in places.items():
+            whole = job.size_on(node) if choice and choice.whole else None
+            gpus = (whole or job.request.resources).gpus
             all_gpus = range(node.spec.resources.gpus if gpus else 0)
             idle = [gpu for gpu in all_gpus if gpu not in node.busy_gpus]
             allocations = [
@@ -126,6 +129,7 @@ class SchedulerState:
                     node=node.spec.name,
                     gpus=tuple(idle[index * gpus : (index + 1) * gpus]),
                     since=now,
+                    size=whole,
                 )
                 for index in range(count)
             ]
@@ -146,7 +150,7 @@ class SchedulerState:
             self.workers[serial] = job.workers[serial] = node.workers[serial] = worker
             self._serial = max(self._serial, serial)
             node.busy_gpus.update(allocation.gpus)
-        self._charge(job, node, len(allocations))
+        self._charge(job, node, allocations, 1)
 
     def release(
         self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation]
@@ -159,15 +163,21 @@ class SchedulerState:
             node.busy_gpus.difference_update(allocation.gpus)
         if not job.workers:
             self.count(self.running, job, -1)
-        self._charge(job, node, -len(allocations)).record_release(node)
+        self._charge(job, node, allocations, -1).record_release(node)
 
-    def _charge(self, job: SchedulerJob, node: SchedulerNode, workers: int) -> NodePartition:
-        """Add `workers` (negative to subtract) to node and queue usage. Return the partition."""
+    def _charge(
+        self, job: SchedulerJob, node: SchedulerNode, allocations: list[Allocation], sign: int
+    ) -> NodePartition:
+        """Add allocations (`sign` 1) to node and queue usage, or subtract them (-1).
+
+        Returns the node's partition.
+        """
+        size, workers = allocations[0].size_for(job.request), sign * len(allocations)
         partition = self.partitions[node.spec.label]
-        node.free, node.free_over_time = node.free.plus(job.request.resources, -workers), None
+        node.free, node.free_over_time = node.free.plus(size, -workers), None
         job.changes += 1
         partition.reindex(node)
-        partition.leaf(job).charge(job, workers)
+        partition.leaf(job).charge(job, workers, size)
         partition.is_stale |= not node.usable
         if job.at_most:
             self.home(job).rerank(job)
