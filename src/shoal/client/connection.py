@@ -43,8 +43,10 @@ class ApiConnection:
     def __init__(
         self, address: str | None = None, token: str | None = None, ca_file: str | None = None
     ) -> None:
+        # A batch job is given the certificate of the controller in its SHOAL_ADDRESS.
+        certificate = None if address or ca_file else os.environ.get(environment.CERTIFICATE)
         address = address or os.environ.get(environment.ADDRESS)
-        self._endpoint = ApiAddress(_as_url(address)) if address else None
+        self._endpoint = ApiAddress(_as_url(address), certificate) if address else None
         self._token = token or os.environ.get(environment.TOKEN)
         self._ca_file = ca_file or os.environ.get(environment.CA_FILE)
         if self._endpoint is None:

@@ -9,6 +9,7 @@ from shoal.controller.api.jobs import JobService
 from shoal.controller.listener import BACKLOG, listen
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.sessions.external_allocations import ExternalAllocations
+from shoal.controller.sessions.launch import ApiForJobs
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
 from shoal.controller.sessions.local_gpus import LocalGpus
 from shoal.controller.sessions.node_tracker import NodeTracker
@@ -99,16 +100,18 @@ async def run_controller(
     *,
     durable: bool,
     listeners: Sequence[Callable[[Effects], None]] = (),
+    api: ApiForJobs | None = None,
 ) -> AsyncIterator[Controller]:
     """Run a controller on the state stored in `home`, for as long as the block lasts.
 
     `engine` starts the node agents. Unless `durable`, writes are not synced to disk. `listeners`
-    hear of every commit, from before the first agent connects.
+    hear of every commit, from before the first agent connects. Batch jobs are told of `api`.
     """
     async with AsyncExitStack() as cleanup:
         store = cleanup.enter_context(closing(Store(home, durable=durable)))
         controller = Controller(home, cluster, store, durable=durable)
         controller.committer.listeners += listeners
+        controller.agents.api = api
         if durable:
             store.erase_old_environments()
         cleanup.callback(asyncio.create_task(_maintain(home, controller.committer)).cancel)

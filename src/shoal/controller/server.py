@@ -76,7 +76,12 @@ async def serve(
         cluster.configure(config.policy)
         notifier = Notifier(config.notify)
         running = run_controller(
-            home, cluster, engine, durable=True, listeners=[notifier.note_endings]
+            home,
+            cluster,
+            engine,
+            durable=True,
+            listeners=[notifier.note_endings],
+            api=listening.for_jobs(listener, engine.host),
         )
         controller = await cleanup.enter_async_context(running)
         service = Service(home, controller, config_file, config, engine.set_nodes, notifier)

@@ -43,7 +43,7 @@ class Service:
         self.execs = controller.execs
         self.node_tracker = controller.node_tracker
         self.scheduler = controller.committer.cluster.scheduler
-        self.tokens = Tokens(home, controller.committer.store)
+        self.tokens = Tokens(home, self.committer.store, self.committer.cluster.jobs)
         self.control = JobControl(self.committer, self.jobs, self.tokens)
         self.metrics = Metrics(self.committer, self.node_tracker)
         self.retention = Retention(

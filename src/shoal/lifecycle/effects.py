@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from shoal.lifecycle.state import Job, Worker
 from shoal.lifecycle.usage import Charge, Meters, Reading
+from shoal.records.batch import SignalTarget
 from shoal.records.jobs import Event, Exit, Mode, WorkerId
 from shoal.scheduler import Scheduler
 
@@ -47,11 +48,12 @@ class StopWorker(Struct, frozen=True):
 
 
 class SignalWorker(Struct, frozen=True):
-    """An order to a node's agent to send a signal to a worker's main process."""
+    """An order to a node's agent to send a signal to some of a worker's processes."""
 
     node: str
     worker: WorkerId
     number: int
+    target: SignalTarget = SignalTarget.MAIN
 
 
 Action = StartWorker | AdoptWorker | StopWorker | SignalWorker

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from shoal.lifecycle import workers
 from shoal.lifecycle.effects import Transition
 from shoal.lifecycle.state import AfterTeardown, Job, Worker
+from shoal.records.batch import Cause
 from shoal.records.jobs import Mode, WorkerState
 from shoal.scheduler import Victim
 
@@ -26,8 +27,7 @@ def drain(
     """Evict those of a draining node's workers that lose nothing by it, or with `force` all."""
     evicted: dict[str, tuple[Job, list[Worker]]] = {}
     for job, worker in placed:
-        heeds = worker.heeds_notice or job.spec.notice_signal is not None
-        if force or job.spec.mode is Mode.ELASTIC or heeds:
+        if force or job.spec.mode is Mode.ELASTIC or job.is_heeded_by(worker):
             evicted.setdefault(job.id, (job, []))[1].append(worker)
     for job, its_workers in evicted.values():
         evict(transition, job, its_workers, f"had to leave node {node}, which is being drained")
@@ -63,6 +63,10 @@ def evict(
         for worker in evicted:
             workers.stop(transition, job, worker, order)
         if not job.holding and job.teardown is None:
-            workers.tear_down(transition, job, AfterTeardown.REQUEUE, f"it {reason}")
+            workers.tear_down(
+                transition, job, AfterTeardown.REQUEUE, f"it {reason}", cause=Cause.PREEMPTED
+            )
     else:
-        workers.tear_down(transition, job, AfterTeardown.REQUEUE, f"it {reason}", order)
+        workers.tear_down(
+            transition, job, AfterTeardown.REQUEUE, f"it {reason}", order, cause=Cause.PREEMPTED
+        )

@@ -2,21 +2,26 @@
 
 import math
 
-from shoal.lifecycle import generations, workers
+from shoal.lifecycle import generations, signals, workers
 from shoal.lifecycle.effects import Transition
 from shoal.lifecycle.state import AfterTeardown, Job, Worker
+from shoal.records.batch import Cause, PastRun
 from shoal.records.jobs import JobState, Mode, OnTimeLimit, WorkerState
 from shoal.scheduler import Allocation
 from shoal.util.units import format_duration
 
 _MAX_FAILED_SYNCS = 5
+_PAST_RUNS_KEPT = 50
+# A batch job may ask for its own requeue, and the program that asks must live to hear the answer.
+_TERM_DELAY_ON_REQUEUE = 1.0
 
 
 def settle(transition: Transition, job: Job) -> float:
     """Apply every transition that is due for a job, and return when the next one may be due."""
     if job.state.is_final:
         return math.inf
-    due = [_enforce_time_limit(transition, job), _requeue_if_below_minimum(transition, job)]
+    due = [signals.send_before_limit(transition, job), _enforce_time_limit(transition, job)]
+    due.append(_requeue_if_below_minimum(transition, job))
     due.append(_fail_if_unreachable(transition, job))
     if not job.has_live_workers():
         _after_last_worker(transition, job)
@@ -100,6 +105,8 @@ def _enforce_time_limit(transition: Transition, job: Job) -> float:
     request = job.request
     if request.time_limit is None or job.started_at is None or job.is_ending or _is_done(job):
         return math.inf
+    if job.spec.is_batch and job.teardown and job.teardown.then is AfterTeardown.REQUEUE:
+        return math.inf  # the run is over, and the next has a fresh limit
     grace = transition.grace_of(job)
     if transition.now < (due := job.started_at + request.time_to_notice(grace)):
         return due
@@ -109,10 +116,10 @@ def _enforce_time_limit(transition: Transition, job: Job) -> float:
         reason += " (raise --time-limit)"
         if job.heeds_notice and not job.group.is_open and not job.is_resumable:
             reason += ". To go on from its own save, run it again, or add --on-time-limit requeue"
-        stop_gracefully(transition, job, AfterTeardown.FAIL, reason)
+        stop_gracefully(transition, job, AfterTeardown.FAIL, reason, Cause.TIME_LIMIT)
     elif not _is_requeued_by(job, transition.now + grace):
         job.gives_way = True
-        stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason)
+        stop_gracefully(transition, job, AfterTeardown.REQUEUE, reason, Cause.TIME_LIMIT)
     return math.inf
 
 
@@ -132,12 +139,19 @@ def _how_to_resume(transition: Transition, job: Job) -> str:
     )
 
 
-def stop_gracefully(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
+def stop_gracefully(
+    transition: Transition, job: Job, then: AfterTeardown, reason: str, cause: Cause | None = None
+) -> None:
     """Stop a job between two iterations, so that it can checkpoint the last one."""
+    is_asked_for = job.spec.is_batch and then is AfterTeardown.REQUEUE and cause is None
     order = workers.StopOrder(
-        WorkerState.STOPPED, reason, gently=True, notice_signal=job.spec.notice_signal
+        WorkerState.STOPPED,
+        reason,
+        term_in=_TERM_DELAY_ON_REQUEUE if is_asked_for else 0.0,
+        gently=True,
+        notice_signal=job.spec.notice_signal,
     )
-    workers.tear_down(transition, job, then, reason, order)
+    workers.tear_down(transition, job, then, reason, order, cause=cause)
 
 
 def _requeue_if_below_minimum(transition: Transition, job: Job) -> float:
@@ -182,8 +196,26 @@ def _after_last_worker(transition: Transition, job: Job) -> None:
         _finish(transition, job, JobState.SUCCEEDED, "")
     elif job.failure is not None and not job.vacancies:
         _finish(transition, job, JobState.FAILED, job.reason)
+    elif then is AfterTeardown.REQUEUE and not job.spec.may_requeue and _has_run(job):
+        _finish(transition, job, JobState.FAILED, f"{reason}; it may not be requeued")
     elif then is not None:
         _run_again(transition, job, then, reason)
+
+
+def _has_run(job: Job) -> bool:
+    return any(worker.starts for worker in job.workers.values() if job.runs_command(worker))
+
+
+def note_requeue(job: Job, finished_at: float) -> None:
+    """Add a job's run to its past runs, and clear what belongs to one run."""
+    if job.started_at is not None and _has_run(job):
+        nodes = dict.fromkeys(worker.node for _, worker in sorted(job.workers.items()))
+        run = PastRun(
+            started_at=job.started_at, finished_at=finished_at, nodes=tuple(nodes), cause=job.cause
+        )
+        job.past_runs = (*job.past_runs, run)[-_PAST_RUNS_KEPT:]
+        job.requeues += 1
+    job.cause, job.exit, job.had_limit_signal = None, None, False
 
 
 def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:
@@ -198,7 +230,9 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
     ):
         for worker in held:
             workers.make_pending(transition, job, worker, late=False)
+        job.exit = None
         return
+    note_requeue(job, transition.now)
     workers.release(transition, job, *held)
     if job.gives_way:
         job.turn, job.gives_way = transition.scheduler.send_to_back(job.id), False
@@ -217,7 +251,7 @@ def _finish(transition: Transition, job: Job, state: JobState, reason: str) -> N
         reason = f"{reason}; {warning}" if reason else warning
     job.state, job.finished_at, job.reason = state, transition.now, reason
     if state is JobState.SUCCEEDED:
-        job.reason = ""
+        job.reason, job.cause = "", None
         if job.started_at is None:  # it had finished on a lost node
             job.started_at = job.last_started_at
     transition.record(job, f"job_{state}", reason)
@@ -233,15 +267,27 @@ def _launch_pending(transition: Transition, job: Job) -> float:
         if w.external_gpus is not None or not transition.settings.allocates_externally
     ]
     if job.spec.mode is Mode.GANG:
-        return (
-            _launch_gang(transition, job, ready)
-            if ready and len(ready) == len(pending)
-            else math.inf
-        )
+        launch = _launch_batch if job.spec.is_batch else _launch_gang
+        return launch(transition, job, ready) if len(ready) == len(pending) else math.inf
     for worker in ready:
         if worker.start_at <= transition.now:
             workers.launch(transition, job, worker)
     return min([w.start_at for w in ready if w.start_at > transition.now], default=math.inf)
+
+
+def _launch_batch(transition: Transition, job: Job, pending: list[Worker]) -> float:
+    """Launch a batch job's workers, and return when to try again.
+
+    Worker 0 goes last, so that its command can start a step on any of the job's nodes.
+    """
+    if (start_at := max(worker.start_at for worker in pending)) > transition.now:
+        return start_at
+    for worker in pending:
+        if worker.slot:
+            workers.launch(transition, job, worker)
+    if all(w.state is WorkerState.RUNNING for w in job.holding.values() if w.slot):
+        workers.launch(transition, job, job.workers[0])
+    return math.inf
 
 
 def _launch_gang(transition: Transition, job: Job, pending: list[Worker]) -> float:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from shoal.lifecycle import generations, workers
 from shoal.lifecycle.effects import Transition
 from shoal.lifecycle.state import AfterTeardown, Job, LastStart, NodeLosses, Worker
+from shoal.records.batch import Cause
 from shoal.records.jobs import Exit, Mode, WorkerId, WorkerState
 
 MAX_NODE_LOSSES = 8
@@ -49,7 +50,7 @@ def fail_for_losses(transition: Transition, job: Job) -> None:
         f"its node was lost {MAX_NODE_LOSSES} times in a row soon after it started there. "
         "It may be filling the node's memory (set --memory) or killing its agent"
     )
-    workers.tear_down(transition, job, AfterTeardown.FAIL, reason)
+    workers.tear_down(transition, job, AfterTeardown.FAIL, reason, cause=Cause.NODE_LOST)
 
 
 def _headway(job: Job) -> tuple[int, int, int]:
@@ -78,7 +79,7 @@ def lose_node(transition: Transition, job: Job, node: str, reason: str) -> None:
                 worker.last_start = LastStart.GIVEN_UP
     if was_pending and (job.spec.mode is Mode.GANG or not job.holding):
         reason = f"worker {was_pending[0].slot} {reason}"
-        workers.tear_down(transition, job, AfterTeardown.REQUEUE, reason)
+        workers.tear_down(transition, job, AfterTeardown.REQUEUE, reason, cause=Cause.NODE_LOST)
 
 
 def given_up_on(job: Job, node: str) -> list[WorkerId]:

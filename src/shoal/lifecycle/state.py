@@ -1,6 +1,7 @@
 """The state of a job and its workers. The controller stores these records in its database."""
 
 import heapq
+import re
 from enum import StrEnum
 from operator import attrgetter
 
@@ -27,6 +28,7 @@ _WITH_PROCESS = frozenset([WorkerState.STARTING, WorkerState.RUNNING])
 _PENDING = WorkerState.PENDING  # Python 3.11 is slow to find an enum's members
 _LIVE = _WITH_PROCESS | {_PENDING}
 _STATE = attrgetter("state")
+_CANCELLED_BY = re.compile(r"cancelled by ([\w.@+-]+)")
 
 
 # Field names are spelt out so that renaming an attribute cannot change the job database.
@@ -315,6 +317,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         )
 
     @property
+    def cancelled_by(self) -> str | None:
+        """The user who cancelled the job, if one has."""
+        named = _CANCELLED_BY.match(self.teardown.reason if self.teardown else self.reason)
+        return named[1] if named else None
+
+    @property
     def is_resumable(self) -> bool:
         """Whether the job failed at its time limit with a checkpoint, which is then kept."""
         return self.timed_out and (self.group.saved is not None or self.group.call > 0)
@@ -325,6 +333,16 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         return self.spec.notice_signal is not None or any(
             worker.heeds_notice for worker in self.holding.values()
         )
+
+    def is_heeded_by(self, worker: Worker) -> bool:
+        """Whether a notice reaches this worker. A batch job's workers share one command."""
+        if self.spec.is_batch:
+            return self.heeds_notice
+        return worker.heeds_notice or self.spec.notice_signal is not None
+
+    def runs_command(self, worker: Worker) -> bool:
+        """Whether a worker runs the job's command, and does not only hold its node for steps."""
+        return worker.slot == 0 or not self.spec.is_batch
 
     def pending(self) -> list[Worker]:
         return [worker for worker in self.holding.values() if worker.state is _PENDING]

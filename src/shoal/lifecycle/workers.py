@@ -15,6 +15,7 @@ from shoal.backoff import ExponentialBackoff
 from shoal.lifecycle import generations
 from shoal.lifecycle.effects import StartWorker, StopWorker, Transition
 from shoal.lifecycle.state import AfterTeardown, Job, LastStart, Stopping, Teardown, Worker
+from shoal.records.batch import Cause
 from shoal.records.jobs import Exit, Failure, Mode, WorkerState
 from shoal.records.membership import Presence
 from shoal.scheduler import Allocation
@@ -28,6 +29,9 @@ _HEALTHY_AFTER = 2.0
 _RESTART_DELAY_AFTER_LOSS = 0.25
 # A worker that heeds a notice gets SIGTERM for the last tenth of its grace, and at most this long.
 _LAST_WARNING = 2.0
+# The grace of the steps that a batch job's command leaves behind.
+_LEFTOVER_GRACE = 2.0
+_CAUSES = {WorkerState.LOST: Cause.NODE_LOST, WorkerState.PREEMPTED: Cause.PREEMPTED}
 
 
 class StopOrder(Struct, frozen=True):
@@ -97,6 +101,8 @@ def stop(transition: Transition, job: Job, worker: Worker, order: StopOrder) -> 
                 release(transition, job, worker)
         return
     kill_at = transition.now + (transition.grace_of(job) if order.grace is None else order.grace)
+    if order.gently and job.spec.is_batch and job.heeds_notice:
+        order = replace(order, is_patient=True)
     stopping = _stopping(transition.now, kill_at, worker, order)
     if earlier := worker.stopping:
         term_at, kill_at = min(earlier.term_at, stopping.term_at), min(earlier.kill_at, kill_at)
@@ -157,6 +163,8 @@ def tear_down(
     then: AfterTeardown,
     reason: str,
     order: StopOrder | None = None,
+    *,
+    cause: Cause | None = None,
 ) -> None:
     """Stop all of a job's workers, and note what is to happen `then`.
 
@@ -164,6 +172,8 @@ def tear_down(
     """
     order = order or StopOrder(WorkerState.STOPPED, reason)
     if not job.is_ending and (job.teardown is None or then is not AfterTeardown.RESTART):
+        if job.teardown is None or job.teardown.then is not then:
+            job.cause = cause
         job.teardown = Teardown(then, reason, order.for_job)
     transition.touch(job)
     for worker in list(job.holding.values()):
@@ -207,7 +217,7 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
         order = None  # nothing shows that the order was carried out
     if ending.code == 0 and generations.is_inside_call(job, worker):
         ending = replace(ending, reason="exited with code 0 in the middle of its training")
-    if is_success(ending) and not (order and worker.is_unfinished):
+    if is_success(ending) and not (order and _is_cut_short(transition, job, worker, order)):
         worker.state, reason = WorkerState.SUCCEEDED, ""
         if job.spec.mode is Mode.GANG:
             worker.last_start = LastStart.SUCCEEDED
@@ -221,17 +231,58 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
     worker.stopping, worker.presence = None, Presence()
     worker.heeds_notice, worker.stop_at_call, worker.is_unfinished = False, None, False
 
+    if job.spec.is_batch and worker.slot == 0:
+        _after_batch_command(transition, job, worker, ending)
     if worker.state is WorkerState.FAILED and job.teardown is None:
         _failed(transition, job, worker, ending, reason)
     elif worker.state is WorkerState.LOST:
         worker.start_at = transition.now + _RESTART_DELAY_AFTER_LOSS
         if job.spec.mode is Mode.GANG:
-            tear_down(transition, job, AfterTeardown.REQUEUE, f"worker {worker.slot} {reason}")
+            _after_loss(transition, job, f"worker {worker.slot} {reason}")
     if job.spec.mode is not Mode.GANG and worker.state is not WorkerState.PENDING:
         release(transition, job, worker)
         must_run_again = worker.state not in (WorkerState.SUCCEEDED, WorkerState.FAILED)
         if must_run_again and not job.holding and job.teardown is None:
             job.teardown = Teardown(AfterTeardown.REQUEUE, f"worker {worker.slot} {reason}")
+            job.cause = _CAUSES.get(worker.state)
+
+
+def _is_cut_short(transition: Transition, job: Job, worker: Worker, order: Stopping) -> bool:
+    """Return whether a worker that exits 0 after a stop order has left work undone."""
+    if not job.spec.is_batch:
+        return worker.is_unfinished
+    # A requeue that a user asked for stands, whatever the command does next.
+    if job.cause not in (Cause.PREEMPTED, Cause.TIME_LIMIT):
+        return True
+    # A script goes on, and may exit 0, when its steps are stopped on other nodes.
+    others_were_stopped = job.spec.max_workers > 1 and transition.now >= order.term_at
+    return others_were_stopped or any(
+        each.is_unfinished or (each is not worker and not each.has_process)
+        for each in job.holding.values()
+    )
+
+
+def _after_batch_command(transition: Transition, job: Job, worker: Worker, ending: Exit) -> None:
+    """Note how a batch job's command ended, and stop the workers that hold its other nodes."""
+    if not job.spec.is_interactive:
+        job.exit = replace(ending, output="")
+    reason = "the job's command ended"
+    # Steps keep the grace of a stop that is under way.
+    order = StopOrder(WorkerState.STOPPED, reason, grace=None if job.teardown else _LEFTOVER_GRACE)
+    if worker.state is WorkerState.SUCCEEDED:
+        tear_down(transition, job, AfterTeardown.SUCCEED, reason, order)
+    if worker.state is not WorkerState.LOST:
+        for other in job.holding.values():
+            stop(transition, job, other, order)
+
+
+def _after_loss(transition: Transition, job: Job, reason: str) -> None:
+    """Requeue a gang that has lost a worker."""
+    # A script can fail with its step on a dying node before the node is known to be lost.
+    is_own_failure = job.teardown and job.teardown.then is AfterTeardown.FAIL and job.cause is None
+    if is_own_failure and job.exit and job.failure and job.failure.worker == 0:
+        job.teardown, job.failure, job.reason = None, None, ""
+    tear_down(transition, job, AfterTeardown.REQUEUE, reason, cause=Cause.NODE_LOST)
 
 
 def _failed(transition: Transition, job: Job, worker: Worker, ending: Exit, how: str) -> None:
@@ -258,6 +309,8 @@ def _failed(transition: Transition, job: Job, worker: Worker, ending: Exit, how:
     # Independent workers do not need each other, so the rest may as well finish.
     if job.spec.mode is not Mode.INDEPENDENT or ending.never_started:
         _after_failure(transition, job, AfterTeardown.FAIL, job.reason)
+    if ending.out_of_memory and job.failure.worker == worker.slot:
+        job.cause = Cause.MEMORY
 
 
 def _after_failure(transition: Transition, job: Job, then: AfterTeardown, reason: str) -> None:

@@ -83,7 +83,9 @@ class RunningWorker:
                 hang_up.pop_all()
                 forks.release(acquired)
         if self.kill_reason and report.exit.code != 0:
-            return replace(report, exit=replace(report.exit, reason=self.kill_reason))
+            return replace(
+                report, exit=replace(report.exit, reason=self.kill_reason, out_of_memory=True)
+            )
         return report
 
     def stop(self, stop: Stop) -> None:

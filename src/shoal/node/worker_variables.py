@@ -22,7 +22,7 @@ def worker_variables(
         environment.CONTACT_FILE: str(files.contact),
         environment.SCRATCH: str(files.scratch(launch.worker)),
     }
-    if variables.get(environment.MODE) == Mode.GANG:
+    if variables.get(environment.MODE) == Mode.GANG and not launch.is_batch:
         variables["TORCHELASTIC_ERROR_FILE"] = str(files.error_file(launch.worker))
     if import_path is not None:
         variables[environment.IMPORT_PATH] = str(import_path)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from shoal.node import freezes, limits, memory, processes
+from shoal.node import batch_files, freezes, limits, memory, processes
 from shoal.node.files import NodeFiles
 from shoal.node.fork_client import MAX_REQUESTS, ForkClient
 from shoal.node.ports import ReservedPort
@@ -159,10 +159,13 @@ class Workers:
                 )
                 variables = worker_variables(launch, self._files, self._import_path, port)
                 launch = replace(launch, environment=variables)
+                launch = batch_files.prepared(launch, self._files.scratch(worker))
                 report = await running.run(launch, self._forks, self._send_report)
         except OSError as error:
             reason = f"could not start on its node: {self._explain(error, launch)}"
             report = WorkerReport(worker, exit=Exit(never_started=True, reason=reason))
+        if report.exit and report.exit.never_started:  # it may have had no supervisor to do this
+            shutil.rmtree(self._files.scratch(worker), ignore_errors=True)
         del self._running[worker]
         self._ports -= launch.pick_port
         if running.kill_reason or not self._files.report(worker).exists():

@@ -28,4 +28,5 @@ IMPORT_PATH = "SHOAL_IMPORT_PATH"
 SCRIPT = "SHOAL_JOB_SCRIPT"  # the path of the job's stored script
 INFO = "SHOAL_JOB_INFO"  # the path of a `RunInfo`
 CERTIFICATE = "SHOAL_JOB_CERTIFICATE"  # the path of the controller's own certificate
+STEP_TASKS = "SHOAL_STEP_TASKS"  # how many tasks its step has
 REPLACED = "SHOAL_REPLACED"

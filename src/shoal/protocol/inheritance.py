@@ -44,6 +44,7 @@ _OF_SHOAL = (
     environment.SCRIPT,
     environment.INFO,
     environment.CERTIFICATE,
+    environment.STEP_TASKS,
     environment.REPLACED,
     environment.VISIBLE_GPUS,
 )

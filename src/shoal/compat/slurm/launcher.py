@@ -80,6 +80,7 @@ def _redirect(run: RunInfo) -> None:
             "Check the job's --output, --error and --input.",
             1,
         )
+    print(f"[shoal: the script writes to {os.path.abspath(stdout)!r}]", flush=True)
     os.dup2(outputs[0], 1)
     os.dup2(outputs[1], 2)
 

@@ -8,8 +8,10 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shoal.controller import job_tokens
 from shoal.controller.storage.store import Store
 from shoal.errors import Forbidden, InvalidArgument, NotFound, Unauthenticated
+from shoal.lifecycle import Job
 from shoal.protocol.api import UserStatus
 from shoal.protocol.handshake import write_private
 from shoal.protocol.home import Home
@@ -44,13 +46,13 @@ class Tokens:
     """The users' access tokens, and the dashboard's sign-in tickets.
 
     The database stores only hashes of tokens. The local admin's token is not there, but in a file
-    in the controller's home directory.
+    in the controller's home directory. Those of the unfinished `jobs` are derived.
     """
 
-    def __init__(self, home: Home, store: Store) -> None:
+    def __init__(self, home: Home, store: Store, jobs: Mapping[str, Job]) -> None:
         self.groups: Mapping[str, tuple[str, ...]] = {}
         self.admins: frozenset[str] = frozenset()
-        self._store = store
+        self._store, self._jobs = store, jobs
         self._secret = store.secret().encode()
         self._token_file = home.token
         if not (home.token.exists() and home.token.read_bytes().strip()):
@@ -65,6 +67,8 @@ class Tokens:
                 "a token is needed. Set SHOAL_TOKEN to the one that an admin made for you with "
                 "`shoal tokens add USER`."
             )
+        if token.startswith(job_tokens.PREFIX):
+            return self._owner_of_job(token)
         return self._caller_for(_digest(token))
 
     def ticket(self, token: str) -> str:
@@ -73,6 +77,8 @@ class Tokens:
         A ticket gives access to the dashboard only, and not to the API.
         """
         self.identify(token)
+        if token.startswith(job_tokens.PREFIX):
+            raise Unauthenticated("a job's token cannot sign in. Use your own.")
         payload = f"{_digest(token)}.{int(clock.now()) + TICKET_LIFETIME}"
         return f"{payload}.{self.sign(f'ticket {payload}')}"
 
@@ -129,9 +135,24 @@ class Tokens:
         name, is_admin = known
         return Caller(name, self.groups.get(name, ()), is_admin or name in self.admins)
 
+    def _owner_of_job(self, token: str) -> Caller:
+        """Return the owner of the running job whose token this is, never as an admin."""
+        job = self._jobs.get(job_tokens.job_named_by(token))
+        if not (job and job.holding and job.spec.has_token) or not hmac.compare_digest(
+            _digest(token), _digest(job_tokens.token_of(job, self._secret.decode()))
+        ):
+            raise Unauthenticated(
+                "SHOAL_TOKEN is the token of a job's run that is over. Set it to your own."
+            )
+        # Otherwise a job could keep a revoked user's access alive by submitting the next.
+        if (owner := job.request.user) not in self._users:
+            raise Unauthenticated(f"{owner}'s tokens have been revoked. Ask an admin for another.")
+        return Caller(owner, self.groups.get(owner, ()))
+
     def _load(self) -> None:
         self._known = {digest: (name, bool(admin)) for digest, name, admin in self._store.tokens()}
         self._known[self._local] = local_admin().name, True
+        self._users = {name for name, _ in self._known.values()}
 
 
 def _new_token() -> str:

@@ -45,6 +45,19 @@ def status_of(
         index=index_of(job.id),
         held=job.is_held and not job.state.is_final,
         waits_for=awaits,
+        unmet=job.unmet,
+        begins_at=job.not_before,
+        is_batch=spec.is_batch,
+        annotations=visible.annotations(),
+        directory=visible.directory(),
+        may_requeue=spec.may_requeue,
+        requeues=job.requeues,
+        past_runs=job.past_runs,
+        is_stopping=job.teardown is not None,
+        cause=job.cause,
+        cancelled_by=job.cancelled_by,
+        exit_code=job.exit.code if job.exit else None,
+        exit_signal=job.exit.signal if job.exit else None,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
         finished_at=job.finished_at,
@@ -63,7 +76,7 @@ def status_of(
 def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
     leaving = None
     if order := worker.stopping:
-        heeds = worker.heeds_notice or order.notice_signal is not None
+        heeds = visible.job.is_heeded_by(worker) or order.notice_signal is not None
         has_notice = heeds and order.noticed_at is not None
         leaving = Leaving(visible.reason(order.reason), order.for_job, order.kill_at, has_notice)
     return WorkerStatus(

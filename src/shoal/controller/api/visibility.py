@@ -17,8 +17,10 @@ from msgspec.structs import replace
 from shoal.controller.api.access import Caller
 from shoal.errors import Forbidden
 from shoal.lifecycle import Job
+from shoal.records.batch import PUBLIC
 from shoal.records.job_names import default_name, programs_of
 from shoal.records.jobs import Event, Failure
+from shoal.records.steps import Step
 from shoal.scheduler import Scheduler
 
 _HIDDEN_DETAILS = "(details are for the job's owner and admins)"
@@ -56,6 +58,9 @@ _PHRASES = (
     rf"it reached its time limit of {_TIME}(?: \(raise --time-limit\))?",
     r"To go on from its last checkpoint, submit it again with --resume [\d_]+",
     r"To go on from its own save, run it again, or add --on-time-limit requeue",
+    r"signal \d+ before its time limit",
+    r"the job's command ended",
+    r"it may not be requeued",
     r"called shoal\.requeue\(\)",
     r"signal \d+ from [\w.@+-]+",
     r"too few resources were free for the \d+ workers that it needs",
@@ -136,6 +141,13 @@ class Visibility:
     def command(self) -> tuple[str, ...] | None:
         return self.job.spec.command if self.is_full else None
 
+    def directory(self) -> str | None:
+        return self.job.spec.directory if self.is_full else None
+
+    def annotations(self) -> dict[str, str]:
+        every = self.job.spec.annotations
+        return every if self.is_full else {k: v for k, v in every.items() if k.startswith(PUBLIC)}
+
     def failure(self) -> Failure | None:
         failure = self.job.failure
         if self.is_full or failure is None:
@@ -144,6 +156,10 @@ class Visibility:
 
     def reason(self, reason: str) -> str:
         return reason if self.is_full else public_reason(reason)
+
+    def step(self, step: Step) -> Step:
+        """Return a step, whose name is by default that of its program."""
+        return step if self.is_full else replace(step, name=public_name((step.name or "-",)))
 
     def event(self, event: Event) -> Event:
         if self.is_full or not event.reason:

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
-from shoal.controller.sessions.launch import launch_message
+from shoal.controller.sessions.launch import ApiForJobs, launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
@@ -32,12 +32,15 @@ class AgentSessions:
 
     def __init__(self, committer: Committer, node_tracker: NodeTracker, secret: str) -> None:
         self.last_job_seen = 0
+        self.api: ApiForJobs | None = None
         self._committer = committer
         self._cluster = committer.cluster
         self._node_tracker = node_tracker
         self._secret = secret
         self._requests = itertools.count()
         self._reads: dict[MessageStream, _PendingReads] = {}
+        # Signals that fell due before a node's agent had connected to this controller.
+        self._late_signals: dict[str, list[messages.Signal]] = {}
         committer.listeners.append(self._send_commands)
 
     async def serve(self, name: str, agent: MessageStream) -> None:
@@ -57,6 +60,8 @@ class AgentSessions:
             for report in reports:
                 self._handle_message(report, b"", reads)
             self._send_deletions([agent])
+            for signal in self._late_signals.pop(name, ()):
+                agent.send(signal)
             while True:
                 message, payload = await agent.receive()
                 if node.agent is not agent:
@@ -185,6 +190,7 @@ class AgentSessions:
     def _mark_lost(self, node: TrackedNode, why: str) -> None:
         if node.agent is not None:
             node.agent.abort()
+        self._late_signals.pop(node.name, None)
         self._node_tracker.mark_lost(node, why)
 
     def _lacks_output_files(self, node: TrackedNode, job_id: str) -> bool:
@@ -194,13 +200,14 @@ class AgentSessions:
     def _send_commands(self, effects: Effects) -> None:
         """Send a commit's commands to the agents.
 
-        A command for a disconnected agent is dropped. All but a signal are issued again when that
-        agent reconnects.
+        A command for a disconnected agent is issued again when that agent reconnects.
         """
         now = clock.now()
         for action in effects.actions:
             node = self._node_tracker.nodes.get(action.node)
             if node is None or node.agent is None:
+                if isinstance(action, SignalWorker):
+                    self._late_signals.setdefault(action.node, []).append(_signal(action))
                 continue
             match action:
                 case StartWorker(_, worker) if self._lacks_output_files(node, worker.job):
@@ -208,10 +215,16 @@ class AgentSessions:
                     refusal = Exit(never_started=True, reason=reason)
                     self._handle_message(messages.WorkerReport(worker, exit=refusal), b"", {})
                 case StartWorker(_, worker) if found := self._cluster.find(worker):
-                    node.agent.send(launch_message(*found, self._node_tracker.specs, self._secret))
+                    node.agent.send(
+                        launch_message(*found, self._node_tracker.specs, self._secret, self.api)
+                    )
                 case AdoptWorker(_, worker):
                     node.agent.send(messages.Adopt(worker))
                 case StopWorker(_, worker, term_at, kill_at, notice):
                     node.agent.send(messages.Stop(worker, term_at - now, kill_at - now, notice))
-                case SignalWorker(_, worker, number) if node.takes_signals:
-                    node.agent.send(messages.Signal(worker, number))
+                case SignalWorker() if node.takes_signals:
+                    node.agent.send(_signal(action))
+
+
+def _signal(action: SignalWorker) -> messages.Signal:
+    return messages.Signal(action.worker, action.number, action.target)

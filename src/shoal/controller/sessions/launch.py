@@ -3,24 +3,46 @@
 import math
 from collections.abc import Mapping
 
+from msgspec import Struct
+
+from shoal.controller import job_tokens
 from shoal.lifecycle import Job, Worker
 from shoal.protocol import environment, inheritance
 from shoal.protocol.handshake import job_secret
 from shoal.protocol.messages import Launch
 from shoal.records import output_pattern
 from shoal.records.arrays import base_id, element_id, index_of
+from shoal.records.batch import HeldNode, RunInfo
 from shoal.records.job_names import default_name
 from shoal.records.jobs import Mode
 from shoal.records.nodes import NodeSpec
+from shoal.util import clock
+
+# What a worker runs that only holds its node. The job's PATH may lack `sleep`.
+_HOLD = ("/bin/sh", "-c", 'PATH="/usr/bin:/bin:$PATH" exec sleep 2147483647')
 
 
-def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secret: str) -> Launch:
+class ApiForJobs(Struct, frozen=True):
+    """The URL at which nodes reach the controller's HTTP API, and the text of its certificate."""
+
+    url: str
+    certificate: str = ""
+
+
+def launch_message(
+    job: Job,
+    worker: Worker,
+    nodes: Mapping[str, NodeSpec],
+    secret: str,
+    api: ApiForJobs | None = None,
+) -> Launch:
     """Build the message that starts one worker.
 
     A gang's worker sees the GPUs of all its job's workers on that node, as under torchrun.
     """
     spec, node = job.spec, nodes[worker.node]
-    is_gang = spec.mode is Mode.GANG
+    is_gang = spec.mode is Mode.GANG and not spec.is_batch
+    runs_command = job.runs_command(worker)
     defaults = {
         "OMP_NUM_THREADS": str(max(1, math.floor(spec.resources.cpus))),
         "PYTHONUNBUFFERED": "1",
@@ -51,10 +73,15 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
     identity[environment.GPUS] = ",".join(map(str, range(first, first + len(worker.gpus))))
     declared = dict(node.variables)
     variables = inheritance.layered(defaults, spec.environment, spec.explicit_variables, declared)
-    output, is_output_shared = _output_file(job, worker) if spec.output else ("", False)
+    if spec.has_token and api is not None:
+        variables = inheritance.overridden(variables, {environment.ADDRESS: api.url})
+        identity[environment.TOKEN] = job_tokens.token_of(job, secret)
+    output, is_output_shared = (
+        _output_file(job, worker) if spec.output and runs_command else ("", False)
+    )
     return Launch(
         worker=job.id_of(worker),
-        command=spec.command,
+        command=spec.command if runs_command else _HOLD,
         directory=spec.directory,
         environment=variables | identity,
         fixed_variables=(*spec.explicit_variables, *declared, "PWD"),
@@ -66,7 +93,34 @@ def launch_message(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec], secr
         is_output_shared=is_output_shared,
         memory_limit=spec.resources.memory,
         pick_port=is_gang and worker.slot == 0,
+        is_batch=spec.is_batch,
+        script=spec.script if runs_command else b"",
+        info=_run_info(job, worker, nodes) if spec.has_token and runs_command else None,
+        certificate=api.certificate if api and spec.has_token else "",
     )
+
+
+def _run_info(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec]) -> RunInfo:
+    spec = job.spec
+    held = [each for _, each in sorted(job.holding.items())] if spec.is_batch else [worker]
+    return RunInfo(
+        job=job.id,
+        name=spec.name or default_name(spec.command),
+        user=job.request.user,
+        queue=job.request.queue,
+        nodes=tuple(_held_node(job, each, nodes[each.node]) for each in held),
+        requeues=job.requeues,
+        array=spec.array,
+        started_at=(job.started_at or 0.0) + clock.offset(),
+        time_limit=job.request.time_limit,
+        annotations=spec.annotations,
+    )
+
+
+def _held_node(job: Job, worker: Worker, node: NodeSpec) -> HeldNode:
+    assert worker.allocation is not None
+    gpus = tuple(map(str, worker.allocation.gpus))
+    return HeldNode(node.name, node.address, job.spec.resources, gpus)
 
 
 def _output_file(job: Job, worker: Worker) -> tuple[str, bool]:

@@ -1,6 +1,7 @@
 """The HTTP API's listening socket and TLS settings."""
 
 import ipaddress
+import re
 import socket
 import ssl
 from contextlib import suppress
@@ -9,9 +10,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from shoal.controller.listener import listen
+from shoal.controller.sessions.launch import ApiForJobs
 from shoal.controller.web.public_url import PublicUrl
 from shoal.errors import InvalidArgument, Unavailable
 from shoal.protocol.home import ApiAddress
+
+# A certificate's file may hold its key too, which no job may be given.
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +75,18 @@ class ListenOptions:
                 "--host or --port; --port 0 picks a free one."
             ) from None
 
-    def endpoint(self, listener: socket.socket) -> ApiAddress:
-        """Return the URL and certificate with which clients on this machine reach `listener`."""
+    def for_jobs(self, listener: socket.socket, host: str) -> ApiForJobs:
+        """Return how jobs reach `listener`. `host` is this machine's address for the nodes."""
+        certificates = _CERTIFICATE.findall(self.cert.read_bytes()) if self.cert else []
+        return ApiForJobs(self.endpoint(listener, host).url, b"\n".join(certificates).decode())
+
+    def endpoint(self, listener: socket.socket, own_host: str = "") -> ApiAddress:
+        """Return the URL and certificate with which clients reach `listener`.
+
+        They are on this machine, unless `own_host` says under which address they know it.
+        """
         host, port, *_ = listener.getsockname()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        host = {"0.0.0.0": own_host or "127.0.0.1", "::": own_host or "::1"}.get(host, host)
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if self.cert is None:
             return ApiAddress(f"http://{place}")
