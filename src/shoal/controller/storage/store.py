@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from shoal.controller.storage.connection import Connection
 from shoal.controller.storage.database import (
     damaged,
 )
+from shoal.controller.storage.steps import StepStore
 from shoal.controller.storage.usage import Entry, by_hour
 from shoal.controller.unix_time import convert_charge, convert_ended_job
 from shoal.lifecycle import Effects, Job, Reading
@@ -45,7 +45,7 @@ class _JobEnd(Struct):
     finished_at: float = field(name="finished_at")
 
 
-class Store(Connection):
+class Store(StepStore):
     """The job database's queries. Each write is one transaction, and failures raise Unavailable."""
 
     def secret(self) -> str:
@@ -195,6 +195,7 @@ class Store(Connection):
             with self._transaction():
                 self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
                 self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
+                self._db.executemany("DELETE FROM steps WHERE base = ?", rows)
                 for table in ("specs", "workers", "events"):
                     self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
                 for table in ("workers", "events"):
