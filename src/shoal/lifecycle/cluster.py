@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from shoal.errors import JobRejected
-from shoal.lifecycle import eviction, generations, jobs, losses, workers
+from shoal.lifecycle import eviction, generations, jobs, losses, signals, workers
 from shoal.lifecycle.arrays import Arrays
 from shoal.lifecycle.control import Control
 from shoal.lifecycle.dependencies import Dependencies
@@ -14,7 +14,6 @@ from shoal.lifecycle.effects import (
     AdoptWorker,
     Effects,
     Settings,
-    SignalWorker,
     StartWorker,
     StopWorker,
     Transition,
@@ -23,6 +22,7 @@ from shoal.lifecycle.job_table import JobTable
 from shoal.lifecycle.revival import Revival
 from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
+from shoal.records.batch import SignalTarget
 from shoal.records.jobs import Exit, Failure, JobSpec, WorkerId, WorkerState
 from shoal.records.membership import View
 from shoal.records.nodes import NodeSpec
@@ -150,18 +150,21 @@ class Cluster:
         """Make a job that was just submitted wait for the `others` that its spec names."""
         self._dependencies.begin(now, job, others)
 
-    def send_signal(self, now: float, job_id: str, number: int, reason: str) -> None:
+    def send_signal(
+        self,
+        now: float,
+        job_id: str,
+        number: int,
+        reason: str,
+        target: SignalTarget = SignalTarget.MAIN,
+    ) -> None:
         """Send a signal to the workers that have a process. Later ones do not get it."""
         transition, job = self._table.at(now), self.jobs[job_id]
         transition.record(job, "job_signalled", reason)
         for element in self.arrays.elements(job_id):
             if element.holding:
-                self.send_signal(now, element.id, number, reason)
-        transition.effects.actions += [
-            SignalWorker(worker.node, job.id_of(worker), number)
-            for worker in job.holding.values()
-            if worker.has_process
-        ]
+                self.send_signal(now, element.id, number, reason, target)
+        signals.send(transition, job, number, target)
 
     def record_exec(self, now: float, worker_id: WorkerId) -> None:
         """Note that a command is run in a worker. The command is not kept: it may hold secrets."""

@@ -63,8 +63,7 @@ class Revival:
             if (array := self._kept.get(base_id(job.id))) is not None:
                 self._bring_back(now, array, reason)
             self._arrays.take_back(self._table.jobs[base_id(job.id)], job)
-        if job.started_at is not None:
-            jobs.note_requeue(transition, job)
+        jobs.note_requeue(job, job.finished_at or now)
         for worker in job.workers.values():
             worker.state, worker.last_start = WorkerState.STOPPED, None
             worker.failures = worker.quick_failures = 0
