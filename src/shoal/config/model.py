@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from shoal.records.destinations import Destination
 from shoal.records.nodes import NodeSpec
 from shoal.scheduler.policy import Policy
 
@@ -23,5 +24,6 @@ class Config(Struct, frozen=True, kw_only=True):
     admins: frozenset[str] = frozenset()
     keep_jobs: float = 90 * 86400.0  # seconds from a job's end to its deletion
     notify: Notify | None = None
+    destinations: dict[str, Destination] = {}
     unstated: frozenset[str] = frozenset()  # "cpus" or "memory", if some node omits that key
     ignored: tuple[str, ...] = ()  # YARN keys that have no effect

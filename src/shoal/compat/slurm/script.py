@@ -9,8 +9,9 @@ from shoal.compat.slurm import getopt
 from shoal.compat.slurm.getopt import Given
 from shoal.compat.slurm.messages import UsageError, quoted
 from shoal.compat.slurm.options import flags_of
+from shoal.records.batch import MAX_SCRIPT_BYTES
 
-MAX_BYTES = 4 << 20  # Slurm's default for max_script_size
+NO_HETEROGENEOUS_JOBS = "shoal has no heterogeneous jobs. Submit each part as a job of its own."
 MAX_HEADER_WORDS = 10_000
 _WORD = re.compile(r"""(?:[^ \t\v\f\r"'\\#]++|\\.?|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')++""")
 _QUOTING = re.compile(r"""\\(.?)|"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)'""")
@@ -37,9 +38,9 @@ def read_file(path: str) -> bytes:
 
 
 def read_stream(stream: IO[bytes]) -> bytes:
-    if len(script := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+    if len(script := stream.read(MAX_SCRIPT_BYTES + 1)) > MAX_SCRIPT_BYTES:
         raise UsageError(
-            f"a batch script may have at most {MAX_BYTES >> 20} MiB. Keep its data in other files."
+            f"a batch script may have at most {MAX_SCRIPT_BYTES >> 20} MiB. Keep data in files."
         )
     return script
 
@@ -157,7 +158,7 @@ def _lost_directives(lost: list[int], command: int, text: str) -> str:
 
 def _stray_word(word: str) -> str:
     if word.lower() in ("hetjob", "packjob", ":"):
-        return "shoal has no heterogeneous jobs. Submit each part as a job of its own."
+        return NO_HETEROGENEOUS_JOBS
     return (
         f"Invalid directive found in batch script: {quoted(word)} is no option. Quote a value that "
         "has spaces, put none around =, and start a comment with #."

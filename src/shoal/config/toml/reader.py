@@ -11,6 +11,7 @@ from shoal.config import values
 from shoal.config.error_messages import error_context, shown
 from shoal.config.mappings import MappingBuilder
 from shoal.config.model import Config
+from shoal.config.toml.destinations import read_destinations
 from shoal.config.toml.nodes import read_nodes
 from shoal.config.toml.notify import read_notify
 from shoal.config.toml.queues import TomlQueues, check_group
@@ -47,7 +48,7 @@ _TOP_KEYS: dict[str, values.Reader[Any]] = {
     "yarn": _file_names,
     "mappings_override": values.flag,
     **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], unchanged),
-    **dict.fromkeys(["preemption", "retention", "notify"], unchanged),
+    **dict.fromkeys(["preemption", "retention", "notify", "slurm"], unchanged),
 }
 _PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
     "enabled": values.flag,
@@ -101,6 +102,7 @@ def read_toml(document: dict[str, Any], directory: Path) -> Config:
         unstated=unstated,
         keep_jobs=retention.get("finished_jobs", base.keep_jobs),
         notify=read_notify(top.get("notify", {}), directory),
+        destinations=read_destinations(top.get("slurm", {}), policy),
         groups=_groups_by_user(members),
         admins=base.admins | frozenset(top.get("admins", ())),
     )

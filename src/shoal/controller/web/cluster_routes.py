@@ -4,15 +4,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from shoal.controller.api.access import Caller
 from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.queue_shares import queue_shares
 from shoal.controller.service import Service
-from shoal.controller.web.dependencies import NEEDS_TOKEN, CallerDep, ServiceDep, json_response
+from shoal.controller.web.dependencies import (
+    NEEDS_TOKEN,
+    CallerDep,
+    ServiceDep,
+    decode_body,
+    json_response,
+)
 from shoal.errors import Unavailable
 from shoal.protocol.api import LATEST_TIME
+from shoal.records.jobs import JobSpec
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
 
@@ -65,6 +72,20 @@ async def resume(service: ServiceDep, caller: CallerDep, node: str) -> Response:
 async def queues(service: ServiceDep, label: str = "") -> Response:
     """Returns every queue's share of the nodes with this label, parents first."""
     return json_response(queue_shares(service.committer.shown.scheduler, label))
+
+
+@router.get("/site")
+async def site(service: ServiceDep, caller: CallerDep) -> Response:
+    """Returns the leaf queues with their limits, the nodes, and the config's named destinations."""
+    return json_response(service.site(caller))
+
+
+@router.post("/admission")
+async def admission(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
+    """Refuses a job that its queue or the nodes could not take, and submits nothing."""
+    spec = await decode_body(request, JobSpec)
+    service.scheduler.admit("0", 0, caller.name, spec, caller.groups, caller.is_admin)
+    return json_response(None)
 
 
 @router.get("/usage")
