@@ -46,7 +46,8 @@ class Control:
             is_leaving = job.teardown and job.teardown.then is not AfterTeardown.RESTART
             if even_ending and job.is_ending and job.holding:
                 job.teardown = Teardown(AfterTeardown.REQUEUE, reason)
-                job.timed_out, job.failure, job.cause = False, None, None
+                job.timed_out, job.failure, job.cause, job.reason = False, None, None, ""
+                job.succeeded = 0
             elif job.state is not JobState.RUNNING or is_leaving:
                 continue
             transition.record(job, "job_requeue_requested", reason)

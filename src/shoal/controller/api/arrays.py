@@ -13,7 +13,6 @@ from shoal.records.arrays import base_id, element_id
 from shoal.records.dependencies import Dependency
 from shoal.records.jobs import JobState
 from shoal.records.scheduling import Why
-from shoal.util import clock
 from shoal.util.units import counted
 
 
@@ -61,9 +60,9 @@ def unmet(job: Job, cluster: Cluster) -> tuple[Dependency, ...]:
 
 
 def begins_at(job: Job, cluster: Cluster) -> float | None:
-    """Return the Unix time before which a job, or its array, does not start."""
+    """Return the time before which a job, or its array, does not start."""
     times = [each.not_before for each in _with_array(job, cluster) if each.not_before is not None]
-    return max(times) + clock.offset() if times else None
+    return max(times, default=None)
 
 
 def _with_array(job: Job, cluster: Cluster) -> list[Job]:
