@@ -5,7 +5,7 @@ themselves. `records/notice.py` describes the exchange.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from shoal.lifecycle import workers
 from shoal.lifecycle.effects import Transition
@@ -73,7 +73,14 @@ def agree(transition: Transition, job: Job, callers: Callers, listening_since: f
             continue
         call = max(promises) + 1
         processes = max(each.processes for each in reports)
-        if not all(_has_promised(callers.get(w.slot, {}), processes) for w in running):
+        if job.spec.is_batch:
+            is_complete = _have_promised(reports, max(each.world_size for each in reports))
+        else:
+            is_complete = all(
+                _have_promised(callers.get(worker.slot, {}).values(), processes)
+                for worker in running
+            )
+        if not is_complete:
             if transition.now < (deadline := _deadline(running, listening_since)):
                 due = min(due, deadline)
                 continue
@@ -84,8 +91,8 @@ def agree(transition: Transition, job: Job, callers: Callers, listening_since: f
     return due
 
 
-def _has_promised(callers: Mapping[int, Caller], processes: int) -> bool:
-    return len(callers) >= processes and all(c.promised is not None for c in callers.values())
+def _have_promised(callers: Collection[Caller], expected: int) -> bool:
+    return len(callers) >= expected and all(each.promised is not None for each in callers)
 
 
 def _deadline(running: list[Worker], listening_since: float) -> float:

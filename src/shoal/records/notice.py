@@ -16,6 +16,8 @@ class Caller(Struct, frozen=True, kw_only=True):
     pid: int = field(name="pid")
     # The callers that its worker should have: more than one under a launcher such as torchrun.
     processes: int = field(name="processes", default=1)
+    # The callers that a batch job should have in all, as its steps need not fill its nodes evenly.
+    world_size: int = field(name="world_size", default=1)
     # The calls that it has answered, once it answers no more before the decision.
     promised: int | None = field(name="promised", default=None)
     was_told: bool = field(name="was_told", default=False)  # `should_stop()` has returned True

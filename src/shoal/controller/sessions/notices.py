@@ -55,6 +55,8 @@ class NoticeSessions:
     ) -> None:
         """Handle one caller's reports until it disconnects."""
         by_slot = self._jobs.setdefault(worker.job, _JobCallers()).by_slot
+        if (job := self._cluster.jobs.get(worker.job)) and job.spec.is_batch:
+            _drop_ended_callers(by_slot)  # an earlier step may have run on other nodes
         siblings = by_slot.get(worker.slot, {})
         # A worker's earlier commands counted their own calls.
         siblings = {pid: each for pid, each in siblings.items() if not _has_ended(each, worker)}
@@ -104,7 +106,7 @@ class NoticeSessions:
         free_to_leave = {
             worker.slot
             for group in notice.groups(job)
-            if all(_has_saved(worker, callers) for worker in group)
+            if all(_has_saved(job, worker, callers) for worker in group)
             for worker in group
         }
         for slot, processes in callers.by_slot.items():
@@ -113,6 +115,7 @@ class NoticeSessions:
             for process in processes.values():
                 # A launcher ends all of its processes when one exits, also on other nodes.
                 is_alone = max(process.caller.processes, len(processes)) == 1
+                is_alone = is_alone and not job.spec.is_batch
                 state = Notice(
                     is_given=is_given,
                     stop_at_call=worker.stop_at_call,
@@ -135,7 +138,7 @@ class NoticeSessions:
         before = [(worker.stop_at_call, worker.stopping) for worker in job.holding.values()]
         due = self._cluster.from_workers.agree_to_stop(now, job.id, reports, self._listening_since)
         for slot in callers.by_slot:
-            if _has_left(job.workers[slot], callers):
+            if _has_left(job, job.workers[slot], callers):
                 self._cluster.from_workers.worker_left(now, job.id_of(job.workers[slot]))
         if before != [(worker.stop_at_call, worker.stopping) for worker in job.holding.values()]:
             self._committer.changed()
@@ -147,20 +150,35 @@ def _has_ended(process: _Process, current: WorkerId) -> bool:
     return process.worker != current or process.stream is None
 
 
-def _has_saved(worker: Worker, callers: _JobCallers) -> bool:
+def _drop_ended_callers(by_slot: dict[int, dict[int, _Process]]) -> None:
+    for slot, processes in list(by_slot.items()):
+        by_slot[slot] = {pid: each for pid, each in processes.items() if each.stream is not None}
+        if not by_slot[slot]:
+            del by_slot[slot]
+
+
+def _in_step_with(job: Job, worker: Worker, callers: _JobCallers) -> list[_Process]:
+    """Return a worker's callers, or all of a batch job's, whose steps end with its first worker."""
+    slots = callers.by_slot if job.spec.is_batch else [worker.slot]
+    return [each for slot in slots for each in callers.by_slot.get(slot, {}).values()]
+
+
+def _has_saved(job: Job, worker: Worker, callers: _JobCallers) -> bool:
     """Return whether each of a worker's processes has called `requeue()` or ended."""
-    processes = callers.by_slot.get(worker.slot, {}).values()
+    processes = _in_step_with(job, worker, callers)
+    reports = [each.caller for each in processes]
+    expected = (each.world_size if job.spec.is_batch else each.processes for each in reports)
     return not worker.has_process or (
-        len(processes) >= max((each.caller.processes for each in processes), default=1)
+        len(processes) >= max(expected, default=1)
         and all(each.caller.requeues or each.stream is None for each in processes)
     )
 
 
-def _has_left(worker: Worker, callers: _JobCallers) -> bool:
+def _has_left(job: Job, worker: Worker, callers: _JobCallers) -> bool:
     """Return whether a worker's callers have ended by `requeue()`, so only a wrapper is left."""
-    processes = callers.by_slot[worker.slot].values()
+    processes = _in_step_with(job, worker, callers)
     return (
-        _has_saved(worker, callers)
+        _has_saved(job, worker, callers)
         and all(each.stream is None for each in processes)
         and any(each.caller.requeues for each in processes)
     )

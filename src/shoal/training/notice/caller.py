@@ -57,13 +57,14 @@ class CallCounter:
 class NoticeClient:
     """A caller's connection to the controller. A background thread keeps it, and promises."""
 
-    def __init__(self, processes: int) -> None:
+    def __init__(self, processes: int, world_size: int) -> None:
         variables = os.environ
         slot, attempt = int(variables[environment.WORKER]), int(variables[environment.RESTARTS])
         self._worker = WorkerId(variables[environment.JOB_ID], slot, attempt)
         self._secret, self._node = variables[environment.SECRET], variables[environment.NODE]
         self._contact_file = Path(variables[environment.CONTACT_FILE])
-        self._counter = CallCounter(Caller(pid=os.getpid(), processes=processes))
+        report = Caller(pid=os.getpid(), processes=processes, world_size=world_size)
+        self._counter = CallCounter(report)
         self._sent: Caller | None = None
         self._heard: Caller | None = None
         self._rejection: Rejected | None = None

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from shoal.protocol import environment
 from shoal.training.notice.caller import NoticeClient
-from shoal.training.notice.processes import is_loader_process, ranks_in_worker
+from shoal.training.notice.processes import is_loader_process, ranks_in_step, ranks_in_worker
 from shoal.training.notice.sigterm import SigtermFlag
 
 _EXIT_CODE = 128 + signal.SIGTERM
@@ -70,7 +70,7 @@ def _open() -> NoticeClient | _Sigterm:
     with _lock:
         if _source is None:
             is_in_job = environment.SECRET in os.environ
-            _source = NoticeClient(ranks_in_worker()) if is_in_job else _Sigterm()
+            _source = NoticeClient(ranks_in_worker(), ranks_in_step()) if is_in_job else _Sigterm()
         return _source
 
 
