@@ -21,6 +21,7 @@ from shoal.lifecycle import Job
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Rerun, Resubmitted
 from shoal.protocol.messages import LogPosition
+from shoal.records.batch import SignalTarget
 from shoal.records.dependencies import Dependency, dependencies_of
 from shoal.records.jobs import Event, Exit, JobSpec
 from shoal.records.scheduling import Why
@@ -112,8 +113,10 @@ class JobService:
                 "written, unless the controller stops first."
             ) from None
 
-    async def send_signal(self, caller: Caller, job_id: str, number: int) -> None:
-        """Send a signal to the main process of each running worker of a job."""
+    async def send_signal(
+        self, caller: Caller, job_id: str, number: int, target: SignalTarget = SignalTarget.MAIN
+    ) -> None:
+        """Send a signal to the `target` in each running worker of a job."""
         visible = self._visible(caller, self._job(job_id))
         visible.require_full("signal it")
         parse_signal(number)
@@ -127,7 +130,7 @@ class JobService:
         for node in sorted(nodes):
             self._agents.require_signals(node)
         self._cluster.send_signal(
-            clock.now(), job_id, number, f"signal {number} from {caller.name}"
+            clock.now(), job_id, number, f"signal {number} from {caller.name}", target
         )
         await self._committer.committed()
 

@@ -120,7 +120,7 @@ def _run_info(job: Job, worker: Worker, nodes: Mapping[str, NodeSpec]) -> RunInf
 def _held_node(job: Job, worker: Worker, node: NodeSpec) -> HeldNode:
     assert worker.allocation is not None
     gpus = tuple(map(str, worker.allocation.gpus))
-    return HeldNode(node.name, node.address, job.spec.resources, gpus)
+    return HeldNode(node.name, node.address, worker.allocation.size_for(job.request), gpus)
 
 
 def _output_file(job: Job, worker: Worker) -> tuple[str, bool]:

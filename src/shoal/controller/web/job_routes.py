@@ -14,6 +14,7 @@ from shoal.controller.web.dependencies import (
     service_of,
 )
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Rerun, Watch
+from shoal.records.batch import SignalTarget
 from shoal.records.jobs import JobSpec, JobState
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
@@ -129,10 +130,17 @@ async def cancel(
 
 
 @router.post("/{job}/signal")
-async def signal(service: ServiceDep, caller: CallerDep, job: str, number: int) -> Response:
+async def signal(
+    service: ServiceDep,
+    caller: CallerDep,
+    job: str,
+    number: int,
+    target: SignalTarget = SignalTarget.MAIN,
+) -> Response:
     """Sends the signal with this `number` to the main process of each of the job's workers.
 
+    Another `target` is its `steps`, its command's own process (`shell`), or `all` of its processes.
     It is refused if no worker runs.
     """
-    await service.jobs.send_signal(caller, job, number)
+    await service.jobs.send_signal(caller, job, number, target)
     return json_response(None)
