@@ -8,7 +8,7 @@ from shoal.records.scheduling import Why
 from shoal.resources import Resources
 from shoal.scheduler.allocate.backfill_reservations import BackfillReservation
 from shoal.scheduler.forecast import Outlook
-from shoal.scheduler.model import Victim
+from shoal.scheduler.model import Request, Victim
 from shoal.scheduler.state.node_partition import NodePartition
 from shoal.scheduler.state.queue_state import QueueState, user_cap
 from shoal.scheduler.state.records import SchedulerJob
@@ -95,6 +95,34 @@ def explain(
         jobs_ahead=ahead[:_MAX_AHEAD],
         estimated_start=due if due < math.inf else None,
     )
+
+
+def pending_reasons(
+    state: SchedulerState, obstacle: Callable[[Request], str | None]
+) -> dict[str, str]:
+    """Return the `reason` of the pending jobs, quickly enough to list thousands.
+
+    In each queue, the first job that no limit blocks waits for resources, and the rest their turn.
+    Jobs that are left out wait their turn too.
+    """
+    state.refresh()
+    reasons: dict[str, str] = {}
+    for partition in state.partitions.values():
+        for queue_state in partition.queue_states.values():
+            pending, unblocked = queue_state.pending_jobs, "resources"
+            for _, head in pending.heads:
+                if obstacle(head.request):
+                    first = rest = "never_fits"
+                elif limit := _blocking_limit(state, awaited_partition(state, head), head):
+                    first = rest = limit[0]
+                else:
+                    first, rest, unblocked = unblocked, "turn", "turn"
+                reasons[head.request.job] = first
+                job = head
+                while rest != "turn" and (behind := pending.next_in_class(job)):
+                    job = behind[1]
+                    reasons[job.request.job] = rest
+    return reasons
 
 
 def awaited_partition(state: SchedulerState, job: SchedulerJob) -> NodePartition:

@@ -144,6 +144,26 @@ class Store(StepStore):
         rows = self._read("SELECT number, state FROM elements WHERE array = ?", array_id)
         return {index: JobState(state) for index, state in rows}
 
+    def numbers_with_ends(self, since: float, first: int, limit: int) -> list[int]:
+        """Return the numbers, from `first` up, of the jobs that ended since a time of `clock`.
+
+        Unfinished arrays are among them, since some of their elements may have ended.
+        """
+        query = (
+            "SELECT id FROM jobs INDEXED BY jobs_by_finish WHERE finished_at >= ?1 AND id >= ?2 "
+            "UNION SELECT id FROM jobs INDEXED BY jobs_by_finish WHERE finished_at IS NULL "
+            "AND id >= ?2 AND EXISTS (SELECT 1 FROM elements WHERE array = id) ORDER BY 1 LIMIT ?3"
+        )
+        return [number for (number,) in self._read(query, since, first, limit)]
+
+    def ended_indices(self, array_id: str, since: float, first: int) -> list[int]:
+        """Return the indices, from `first` up, of the elements that ended since a `clock` time."""
+        query = (
+            "SELECT number FROM elements WHERE array = ? AND finished_at >= ? AND number >= ? "
+            "ORDER BY number"
+        )
+        return [index for (index,) in self._read(query, array_id, since, first)]
+
     def finished_jobs(
         self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
     ) -> list[Job]:
