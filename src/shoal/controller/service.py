@@ -8,8 +8,10 @@ from shoal.config import Config, load_config
 from shoal.controller.api.access import Caller, Tokens
 from shoal.controller.api.control import JobControl
 from shoal.controller.api.metrics import Metrics
+from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.notifier import Notifier
 from shoal.controller.api.retention import Retention
+from shoal.controller.api.site import site_info
 from shoal.controller.core import Controller
 from shoal.controller.observed_preemptions import ObservedPreemptionLog
 from shoal.controller.storage import usage
@@ -17,6 +19,7 @@ from shoal.controller.unix_time import convert_charge
 from shoal.errors import ConfigError
 from shoal.protocol.api import JobStatus, Usage
 from shoal.protocol.home import Home
+from shoal.protocol.site import SiteInfo
 from shoal.records.nodes import NodeSpec
 from shoal.util import clock
 
@@ -59,6 +62,10 @@ class Service:
     async def whole_status(self, job: str) -> JobStatus:
         """Return a job's status as an admin sees it."""
         return await self.jobs.status(Caller("shoal", is_admin=True), job)
+
+    def site(self, caller: Caller) -> SiteInfo:
+        nodes = node_statuses(self.node_tracker, self.committer)
+        return site_info(self._config.policy, caller, nodes, self._config.destinations)
 
     def usage(self, since: float, until: float) -> list[Usage]:
         """Return CPU and GPU hours by user and queue for a period, including running jobs."""
