@@ -38,7 +38,7 @@ def grant(transition: Transition, job: Job, allocations: list[Allocation]) -> No
     """Assign the scheduler's new allocations to a job's vacant slots, and mark it as running."""
     late = bool(job.holding)
     slots = _slots_left_to_finish(job) or []
-    transition.meters.change(transition.now, job.request, len(allocations))
+    transition.meters.count(transition.now, job.request, allocations, 1)
     for index, allocation in enumerate(allocations):
         worker = workers.place(transition, job, allocation, slots[index] if slots else None, late)
         if job.start_delay:

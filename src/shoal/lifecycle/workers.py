@@ -203,7 +203,7 @@ def release(transition: Transition, job: Job, *released: Worker) -> None:
         transition.touch(job, worker)
     if allocations:
         transition.scheduler.release(*allocations)
-        transition.meters.change(transition.now, job.request, -len(allocations))
+        transition.meters.count(transition.now, job.request, allocations, -1)
 
 
 def is_success(ending: Exit) -> bool:

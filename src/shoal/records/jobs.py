@@ -19,10 +19,12 @@ MAX_WORKERS = 10_000
 MAX_WORKER_RESOURCES = Resources.of(cpus=100_000, memory=1 << 50, gpus=1024)
 MAX_NAME_LENGTH = 200
 MAX_COMMAND_BYTES = 2 << 20
+MAX_NAMED_NODES = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_GRACE = 7 * 86400.0
 MAX_SHIPPED_BYTES = 512 << 20
 MAX_SHIPPED_FILES = 100_000
+_LATEST_BEGIN = 221_845_392_000.0
 _CATCHABLE_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
@@ -157,6 +159,7 @@ class JobSpec(Struct, frozen=True, kw_only=True):
         self._check_stopping()
         self._check_array()
         self._check_batch()
+        self._check_start()
         if self.resources.millicpus < 1:
             raise InvalidArgument(f"--cpus must be 0.001 or more, not {self.resources.cpus}.")
         if min(self.resources) < 0:
@@ -214,6 +217,16 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             raise InvalidArgument(f"a batch job is a gang, and cannot be {self.mode}.")
         if not self.may_requeue and self.on_time_limit is OnTimeLimit.REQUEUE:
             raise InvalidArgument("--on-time-limit requeue is for a job that may be requeued.")
+
+    def _check_start(self) -> None:
+        if self.begin is not None and not 0 <= self.begin <= _LATEST_BEGIN:
+            raise InvalidArgument("a job's begin time must lie between the years 1970 and 9000.")
+        named = (*self.required_nodes, *self.excluded_nodes)
+        if named and (len(named) > MAX_NAMED_NODES or max(map(len, named)) > MAX_NAME_LENGTH):
+            raise InvalidArgument(
+                f"a job may name at most {MAX_NAMED_NODES} nodes, each in at most "
+                f"{MAX_NAME_LENGTH} characters."
+            )
 
     def _check_stopping(self) -> None:
         if self.time_limit is not None and not 0 < self.time_limit < math.inf:

@@ -1,24 +1,22 @@
 """Conversion of a job's internal state into the `JobStatus` that clients receive."""
 
+from shoal.controller.api import arrays
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.unix_time import convert_status
-from shoal.lifecycle import Worker
+from shoal.lifecycle import Cluster, Worker
 from shoal.protocol.api import Amount, ArrayStatus, JobStatus, Leaving, WorkerStatus
 from shoal.records.arrays import index_of
-from shoal.records.dependencies import Dependency
-from shoal.scheduler import Scheduler
 from shoal.util import clock
 
 
 def status_of(
     visible: Visibility,
-    scheduler: Scheduler,
+    cluster: Cluster,
     delay: str,
     array: ArrayStatus | None,
-    awaits: tuple[Dependency, ...],
 ) -> JobStatus:
     """Return a job's status for a client. A `delay`, if there is one, is given as its reason."""
-    job = visible.job
+    job, scheduler = visible.job, cluster.scheduler
     spec, request = job.spec, job.request
     held_since = [worker.allocation.since for worker in job.holding.values() if worker.allocation]
     status = JobStatus(
@@ -32,7 +30,7 @@ def status_of(
         mode=spec.mode,
         min_workers=spec.min_workers,
         max_workers=spec.max_workers,
-        per_worker=Amount.of(spec.resources),
+        per_worker=Amount.of(request.resources),
         nodes=request.nodes,
         node_label=request.label,
         priority=request.priority,
@@ -44,9 +42,9 @@ def status_of(
         array=array,
         index=index_of(job.id),
         held=job.is_held and not job.state.is_final,
-        waits_for=awaits,
-        unmet=job.unmet,
-        begins_at=job.not_before,
+        waits_for=arrays.awaits(job, cluster),
+        unmet=arrays.unmet(job, cluster),
+        begins_at=arrays.begins_at(job, cluster),
         is_batch=spec.is_batch,
         annotations=visible.annotations(),
         directory=visible.directory(),

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from shoal.controller.api import arrays
 from shoal.controller.api.access import Caller
+from shoal.controller.api.dependencies import awaited_jobs
 from shoal.controller.api.job_lookup import JobLookup
 from shoal.controller.api.job_status import status_of
 from shoal.controller.api.long_polls import LongPolls
@@ -16,13 +17,12 @@ from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.checkpoints import CheckpointStore
 from shoal.controller.storage.committer import Committer
-from shoal.errors import Forbidden, InvalidArgument, JobRejected, NotFound, Unavailable
+from shoal.errors import Forbidden, InvalidArgument, JobRejected, Unavailable
 from shoal.lifecycle import Job
 from shoal.protocol import environment
 from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Rerun, Resubmitted
 from shoal.protocol.messages import LogPosition
 from shoal.records.batch import SignalTarget
-from shoal.records.dependencies import Dependency, dependencies_of
 from shoal.records.jobs import Event, Exit, JobSpec
 from shoal.records.scheduling import Why
 from shoal.util import clock
@@ -64,18 +64,24 @@ class JobService:
         # After a database is restored from a backup, the nodes may know of higher job numbers.
         number = max(self._last_number, self._agents.last_job_seen) + 1
         earlier = None if spec.resume is None else self._job_to_resume(caller, spec.resume)
-        awaited = {each.job: self._awaited(each) for each in dependencies_of(spec)}
+        awaited = awaited_jobs(spec, self._job, self._committer)
         with (
             self.bundles.attached(str(number), spec.bundle),
             self.checkpoints.inherited(str(number), spec.resume),
         ):
             job = self._cluster.submit(
-                clock.now(), number, caller.name, spec, caller.groups, is_admin=caller.is_admin
+                clock.now(),
+                number,
+                caller.name,
+                spec,
+                caller.groups,
+                is_admin=caller.is_admin,
+                clock_offset=clock.offset(),
             )
         if earlier is not None:
             job.group = earlier.group.for_resumed_job()
-        if awaited:
-            self._cluster.await_jobs(clock.now(), job, awaited.values())
+        if awaited or spec.after_namesakes:
+            self._cluster.await_jobs(clock.now(), job, awaited)
         self._last_number = number
         try:
             await self._committer.committed()
@@ -210,13 +216,6 @@ class JobService:
         """End all long polls at shutdown. Each returns the job's current state."""
         self._polls.close()
 
-    def _awaited(self, dependency: Dependency) -> Job:
-        try:
-            return self._job(dependency.job)
-        except NotFound as error:
-            flag = dependency.condition.replace("_", "-")
-            raise JobRejected(f"--{flag} names an unknown job: {error}") from None
-
     def _job_to_resume(self, caller: Caller, job_id: str) -> Job:
         job = self._job(job_id)
         if caller.name != (owner := job.request.user):
@@ -247,5 +246,4 @@ class JobService:
     def _status(self, caller: Caller, job: Job) -> JobStatus:
         shown = self._committer.shown
         array = None if job.array is None else arrays.summary(job, shown)
-        visible, awaits = self._visible(caller, job), arrays.awaits(job, shown)
-        return status_of(visible, shown.scheduler, self._delay(job), array, awaits)
+        return status_of(self._visible(caller, job), shown, self._delay(job), array)
