@@ -16,6 +16,7 @@ from pathlib import Path
 import shoal
 from benchmarks.controller import shoal_up
 from benchmarks.support.figures import print_figure, print_ratio
+from shoal.compat.slurm.install import install
 
 TARGET = 3
 PEER = [sys.executable, "-c", "import argparse, json, http.client"]
@@ -52,6 +53,20 @@ def main(argv: Sequence[str] = ()) -> None:
             f"shoal {line.split()[0]}": ([SHOAL, *line.split()], text)
             for line, text in lines.items()
         }
+        install(programs := cluster.home / "bin")
+        script = cluster.home / "job.sh"
+        script.write_text("#!/bin/sh\n#SBATCH --time=5 --output=/dev/null\ntrue\n")
+        slurm_lines = {
+            f"sbatch {script}": "Submitted",
+            "squeue": running,
+            f"sacct -j {ended}": "COMPLETED",
+            f"scontrol show job {running}": "RUNNING",
+            f"scancel {ended}": "",
+            "sinfo": "PARTITION",
+        }
+        for line, text in slurm_lines.items():
+            name, *words = line.split()
+            commands[name] = [str(programs / name), *words], text
         commands["shoal.Client().jobs()"] = [sys.executable, "-c", CLIENT], ""
         pairs: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
         for _ in range(options.rounds + 1):

@@ -2,10 +2,14 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 
+from shoal.cli.common import JSON, print_json
 from shoal.cli.parsing import PATH, argument, group
+from shoal.cli.terminal import escape_controls, say
 from shoal.compat.slurm import COMMANDS
+from shoal.errors import InvalidArgument
 
 
 @group()
@@ -27,3 +31,26 @@ def install(directory: Path) -> None:
     found = which("sbatch")
     if not found or not os.path.samefile(found, directory / "sbatch"):
         print(f'To use them: export PATH={shlex.quote(str(directory))}:"$PATH"')
+
+
+@slurm.command()
+@argument("path", "SCRIPT", "A batch script, or - for stdin.")
+@JSON
+def explain(path: str, as_json: bool) -> None:
+    """Show what a batch script asks for. It needs no cluster."""
+    from shoal.compat.slurm import script
+    from shoal.compat.slurm.explain import as_lines, explain
+
+    try:
+        text = script.read_stream(sys.stdin.buffer) if path == "-" else script.read_file(path)
+        asked = explain(text)
+    except InvalidArgument as error:
+        if as_json:
+            print_json({"refused": str(error)})
+        raise InvalidArgument(f"sbatch would refuse {path}: {error}") from None
+    for warning in asked.warnings:
+        say(f"warning: {warning}")
+    if as_json:
+        print_json(asked)
+    else:
+        print(*map(escape_controls, as_lines(asked)), sep="\n")

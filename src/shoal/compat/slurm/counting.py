@@ -29,13 +29,13 @@ class Room(NamedTuple):
     free: Resources
 
 
-def count(request: Request, rooms: Sequence[Room] = (), least_nodes: int = 1) -> Layout:
+def count(request: Request, rooms: Sequence[Room] = (), named_nodes: int = 0) -> Layout:
     """Lay a request out on the fewest nodes that can hold it. With no `rooms`, any size fits.
 
     A range of nodes with no number of tasks gets as many as are free now. If nothing fits, the
     layout on the fewest nodes is returned, for the controller to refuse with its numbers.
     """
-    least, most, notices = _node_range(request, least_nodes)
+    least, most, notices = _node_range(request, named_nodes)
     choices = range(least, max(least, min(most, len(rooms))) + 1)
     capacities, free = [room.capacity for room in rooms], [room.free for room in rooms]
     nodes = next((n for n in choices if _fits(request, n, capacities)), least)
@@ -44,9 +44,10 @@ def count(request: Request, rooms: Sequence[Room] = (), least_nodes: int = 1) ->
             nodes = next((n for n in reversed(choices) if _fits(request, n, free)), nodes)
         notices.append(f"--nodes={request.text('nodes')} is fixed at submission, at {nodes}.")
     tasks, cpus_per_task, size = _shares(request, nodes)
-    if 0 in (request.mem, request.mem_per_cpu, request.mem_per_gpu):
-        memory = min((each.memory for each in capacities if size.fits_in(each)), default=0)
-        size = size._replace(memory=memory)
+    size = size._replace(memory=_memory(request, size, capacities))
+    for option in ("cpus-per-gpu", "mem-per-gpu"):
+        if request.has(option) and not size.gpus and not request.has("exclusive"):
+            notices.append(f"--{option} is ignored: the job asks for no GPU.")
     if request.gpus and size.gpus * nodes != request.gpus:
         notices.append(
             f"the job gets {size.gpus * nodes} GPUs for --gpus={request.gpus}, since each of its "
@@ -57,7 +58,7 @@ def count(request: Request, rooms: Sequence[Room] = (), least_nodes: int = 1) ->
     return Layout(spread, cpus_per_task, size, tuple(notices))
 
 
-def _node_range(request: Request, least_nodes: int) -> tuple[int, int, list[str]]:
+def _node_range(request: Request, named_nodes: int) -> tuple[int, int, list[str]]:
     """Return the least and the most nodes that the options allow, and warnings about them."""
     tasks, gpus, notices = _total_tasks(request), request.gpus, []
     # Without --nodes, only a total can be spread over more nodes than it must.
@@ -65,10 +66,9 @@ def _node_range(request: Request, least_nodes: int) -> tuple[int, int, list[str]
     if request.ntasks and request.ntasks < least:
         notices.append(f"can't run {tasks} processes on {least} nodes, setting nnodes to {tasks}")
         least = request.ntasks
-    most = max(most, least_nodes) if request.nodes is None else most
-    if least_nodes > most:
-        raise UsageError(f"--nodelist names {least_nodes} nodes, and --nodes allows only {most}.")
-    least = max(least, least_nodes)
+    most = most if request.nodes else max(most, named_nodes)
+    # If --nodelist names more nodes than the job can use, it takes some of them.
+    least = max(least, min(named_nodes, most, tasks or most, gpus or most))
     if tasks and request.ntasks_per_node:
         if (needed := _ceil(tasks, request.ntasks_per_node)) > most:
             raise UsageError(
@@ -114,13 +114,25 @@ def _shares(request: Request, nodes: int) -> tuple[int, int, Resources]:
     gpus = max(gpus, here * (request.gpus_per_task or 0))
     if request.ntasks_per_gpu and request.ntasks:
         gpus = gpus or _ceil(here, request.ntasks_per_gpu)
-    for option in ("cpus-per-gpu", "mem-per-gpu", "ntasks-per-gpu"):
-        if request.has(option) and not gpus and not request.has("exclusive"):
-            raise UsageError(f"--{option} is for a job with GPUs. Ask for some, as in --gpus=1.")
+    if request.ntasks_per_gpu and not gpus:
+        raise UsageError("--ntasks-per-gpu needs a number of GPUs or of tasks, as in --gpus=2.")
     cpus = max(here * (request.cpus_per_task or 1), gpus * (request.cpus_per_gpu or 0))
     cpus_per_task, cpus = cpus // here, max(cpus, request.mincpus or 0)
-    memory = request.mem or cpus * (request.mem_per_cpu or 0) or gpus * (request.mem_per_gpu or 0)
-    return tasks, cpus_per_task, Resources.of(cpus, memory, gpus)
+    return tasks, cpus_per_task, Resources.of(cpus, _memory_for(request, cpus, gpus), gpus)
+
+
+def _memory_for(request: Request, cpus: int, gpus: int) -> int:
+    return request.mem or cpus * (request.mem_per_cpu or 0) or gpus * (request.mem_per_gpu or 0)
+
+
+def _memory(request: Request, size: Resources, capacities: Sequence[Resources]) -> int:
+    """Return each node's memory. What depends on the node is the least that any would give."""
+    nodes = [each for each in capacities if size.fits_in(each)]
+    if request.wants_all_memory:
+        return min((each.memory for each in nodes), default=0)
+    if request.has("exclusive") and nodes:
+        return min(min(n.memory, _memory_for(request, int(n.cpus), n.gpus)) for n in nodes)
+    return size.memory
 
 
 def _fits(request: Request, nodes: int, sizes: Sequence[Resources]) -> bool:

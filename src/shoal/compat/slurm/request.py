@@ -51,6 +51,10 @@ class Request(Struct, frozen=True, kw_only=True):
     open_mode: str | None = None  # "append" or "truncate"
     kill_on_invalid_dep: str | None = None  # "yes" or "no"
 
+    @property
+    def wants_all_memory(self) -> bool:
+        return 0 in (self.mem, self.mem_per_cpu, self.mem_per_gpu)
+
     def has(self, option: str) -> bool:
         return option in self.values
 

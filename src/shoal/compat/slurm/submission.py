@@ -41,8 +41,11 @@ def describe_job(
     """
     placement = site.place(request)
     nodes = site.nodes_of(Destination(placement.queue, placement.label)) or site.nodes
-    rooms = [_room(node) for node in nodes if node.name not in placement.excluded_nodes]
-    layout = count(request, rooms, max(1, len(placement.required_nodes)))
+    rooms = {node.name: _room(node) for node in nodes if node.name not in placement.excluded_nodes}
+    named = placement.required_nodes
+    layout = count(request, list(rooms.values()), len(named))
+    if len(named) >= layout.nodes:
+        layout = count(request, [rooms[name] for name in named if name in rooms], len(named))
     for notice in (*request.notices, *placement.notices, *layout.notices):
         messages.warn(notice)
     export = request.export
