@@ -1,4 +1,4 @@
-"""The settings of one step, from `srun`'s options and from the variables that give them defaults."""
+"""The settings of one step, from `srun`'s options and the variables that give their defaults."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
