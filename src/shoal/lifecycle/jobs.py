@@ -233,6 +233,9 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
         job.exit = None
         return
     note_requeue(job, transition.now)
+    if job.spec.is_batch:  # a requeue may have overruled its last failure
+        for worker in held:
+            worker.failures = min(worker.failures, job.spec.max_restarts)
     workers.release(transition, job, *held)
     if job.gives_way:
         job.turn, job.gives_way = transition.scheduler.send_to_back(job.id), False
