@@ -41,7 +41,12 @@ class VictimSelection:
 
     def size_of(self, candidate: Candidate) -> Resources:
         """Return the resources of the candidate's workers that are not selected yet."""
-        return candidate.workers[0].size.times(len(self.unselected_workers(candidate)))
+        sizes = [worker.size for worker in self.unselected_workers(candidate)]
+        size = candidate.workers[0].size
+        # Only workers on whole nodes differ in size, and a product is quicker than a sum.
+        return (
+            size.times(len(sizes)) if sizes.count(size) == len(sizes) else Resources.total_of(sizes)
+        )
 
     def can_select(self, candidate: Candidate) -> bool:
         """Return whether a candidate fits the budget, and shrinks no job below its minimum."""
