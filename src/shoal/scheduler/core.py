@@ -20,7 +20,12 @@ from shoal.scheduler.allocate.dispatch import dispatch
 from shoal.scheduler.demand import total_demand
 from shoal.scheduler.forecast import Forecast, Outlook
 from shoal.scheduler.model import Allocation, Request, Turn, Victim
-from shoal.scheduler.pending_reasons import awaited_partition, explain, would_be_preempted
+from shoal.scheduler.pending_reasons import (
+    awaited_partition,
+    explain,
+    pending_reasons,
+    would_be_preempted,
+)
 from shoal.scheduler.policy import Policy
 from shoal.scheduler.preemption import Preemptor
 from shoal.scheduler.queue_mapping import find_queues
@@ -297,6 +302,10 @@ class Scheduler:
             now,
         )
         return replace(why, message=why.message + self.would_be_preempted(job))
+
+    def pending_reasons(self) -> dict[str, str]:
+        """Return why jobs are pending, as the codes of `explain`. Any other waits its turn."""
+        return pending_reasons(self._state, self._admission.obstacle)
 
     def would_be_preempted(self, job: str) -> str:
         """Return a sentence, after a space, on what `observe_only` spares a job, or else ""."""

@@ -44,12 +44,11 @@ def fold(hosts: Iterable[str]) -> str:
 
 def in_order(hosts: Iterable[str]) -> list[str]:
     """Return hosts sorted by their prefix and then by their number, so `n9` is before `n10`."""
+    return sorted(hosts, key=sort_key)
 
-    def key(host: str) -> tuple[str, int, str]:
-        prefix = host.rstrip(_DIGITS)
-        return prefix, len(host), host
 
-    return sorted(hosts, key=key)
+def sort_key(host: str) -> tuple[str, int, str]:
+    return host.rstrip(_DIGITS), len(host), host
 
 
 def _stem(host: str) -> tuple[str, bool]:

@@ -16,6 +16,7 @@ from shoal.controller.web import (
     job_routes,
     monitoring,
     openapi,
+    search_routes,
 )
 from shoal.controller.web.dashboard import authentication, routes
 from shoal.controller.web.dependencies import json_response
@@ -35,6 +36,7 @@ def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
     app.add_middleware(StripPrefix, prefix=app.state.public.prefix)
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
+    app.include_router(search_routes.router, prefix=PREFIX)
     app.include_router(file_routes.router, prefix=PREFIX)
     app.include_router(exec_routes.router, prefix=PREFIX)
     app.router.add_websocket_route("/{path:path}", exec_routes.refuse)

@@ -16,6 +16,7 @@ from shoal.controller.web import control_routes
 from shoal.controller.web.dashboard.authentication import page
 from shoal.controller.web.dependencies import json_response
 from shoal.protocol import api
+from shoal.protocol.search import Matches, Search
 from shoal.records.job_files import FileRequest
 from shoal.records.jobs import Event, JobSpec
 from shoal.records.scheduling import Why
@@ -32,6 +33,7 @@ _REQUEST_TYPES: dict[str, Any] = {
     "fetch": FileRequest,
     "submit": JobSpec,
     "rerun": api.Rerun,
+    "search": Search,
     "watch": api.Watch,
 }
 # A route that is not listed returns null.
@@ -44,6 +46,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "status": api.JobStatus,
     "elements": list[api.JobStatus],
     "rerun": api.Resubmitted,
+    "search": Matches,
     "why": Why,
     "events": list[Event],
     "nodes": list[api.NodeStatus],
