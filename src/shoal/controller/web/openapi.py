@@ -17,6 +17,7 @@ from shoal.controller.web.dashboard.authentication import page
 from shoal.controller.web.dependencies import json_response
 from shoal.protocol import api
 from shoal.protocol.search import Matches, Search
+from shoal.protocol.site import SiteInfo
 from shoal.records.job_files import FileRequest
 from shoal.records.jobs import Event, JobSpec
 from shoal.records.scheduling import Why
@@ -32,6 +33,7 @@ _REQUEST_TYPES: dict[str, Any] = {
     "upload": bytes,
     "fetch": FileRequest,
     "submit": JobSpec,
+    "admission": JobSpec,
     "rerun": api.Rerun,
     "search": Search,
     "watch": api.Watch,
@@ -51,6 +53,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "events": list[Event],
     "nodes": list[api.NodeStatus],
     "queues": list[api.QueueShare],
+    "site": SiteInfo,
     "usage": list[api.Usage],
     "users": list[api.UserStatus],
     "reload": list[str],
