@@ -16,7 +16,7 @@ R = TypeVar("R")
 MAX_WIDTH = 10_000
 _LONG_WIDTH = 20
 _LEAST_FITTED_WIDTH = 9
-_SHORT = re.compile(r"%(\.?)(-?\d*|#)(.?)((?:[^%]|%%)*)", re.DOTALL)
+_SHORT = re.compile(r"%(\.?)(#|-?\d*)(.?)((?:[^%]|%%)*)", re.DOTALL)
 _LONG = re.compile(r"([^:]*)(?::(\.?)(\d*)(.*))?", re.DOTALL)
 
 
