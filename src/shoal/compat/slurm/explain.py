@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from shoal.compat.slurm import hostlists
+from shoal.compat.slurm import directives, hostlists
 from shoal.compat.slurm.counting import count
 from shoal.compat.slurm.options import Treatment, options_of
 from shoal.compat.slurm.request import Request, read_request
@@ -33,6 +33,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     depends_on_cluster: list[str]
     site_names: dict[str, str]  # each is used if the cluster has it
     other_options: dict[str, str | None]
+    shoal_options: list[str]  # the names of those on its #SHOAL lines
     warnings: list[str]
 
 
@@ -61,6 +62,7 @@ def explain(script: bytes) -> Explanation:
         depends_on_cluster=_depends_on_cluster(request),
         site_names=names | ({"gpu-type": ",".join(request.gpu_types)} if request.gpu_types else {}),
         other_options={n: v for n, v in request.values.items() if n in others.split()},
+        shoal_options=[name.replace("_", "-") for name in directives.read(script)],
         warnings=[*header.warnings, *request.notices, *layout.notices],
     )
 
@@ -88,6 +90,8 @@ def as_lines(asked: Explanation) -> list[str]:
         rows["array"] = format_array(array, asked.array_throttle)
     rows |= {name: f"{value} (if the cluster has it)" for name, value in asked.site_names.items()}
     rows |= {name: "yes" if value is None else value for name, value in asked.other_options.items()}
+    if asked.shoal_options:
+        rows["#SHOAL also sets"] = ", ".join(asked.shoal_options)
     return [f"{k.replace('_bytes', '').replace('_', ' '):<17}{v}" for k, v in rows.items()]
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shoal.compat.slurm.messages import UsageError, quoted
 
-_DASHES = re.compile("-*[\u2010-\u2015\u2212\ufe58\ufe63\uff0d][-\u2010-\u2015\u2212]*")
+_DASH = "[\u2010-\u2015\u2212\ufe58\ufe63\uff0d]"
+_DASHES = re.compile(f"-*+{_DASH}(?:-|{_DASH})*")
 _SPEC = re.compile(r"(?:(\S),)?([\w|-]+)(=\??)?")
 
 
@@ -148,8 +149,13 @@ def _check_dashes(word: str) -> None:
         )
 
 
+def dash_hint(text: str) -> str:
+    """Return a sentence to add to an error about `text`, if it has a typographic dash."""
+    return " It has a typographic dash: type a plain - instead." if re.search(_DASH, text) else ""
+
+
 def _suggestion(name: str, names: list[str]) -> str:
     from difflib import get_close_matches
 
     close = get_close_matches(name[:80].lower(), names, n=1, cutoff=0.7)
-    return f" Did you mean --{close[0]}?" if close else ""
+    return dash_hint(name) or (f" Did you mean --{close[0]}?" if close else "")

@@ -45,6 +45,7 @@ def _refused(commands: str, specs: str, reason: str) -> list[Option]:
     return _rows(Treatment.REFUSED, commands, specs, reason)
 
 
+_OWN_CPUS = "each task has CPUs of its own"
 _NO_BINDING = "shoal counts CPUs, and does not bind tasks to sockets, cores or threads"
 
 OPTIONS = (
@@ -64,7 +65,8 @@ OPTIONS = (
     *_honoured(
         "srun",
         """l,label u,unbuffered K,kill-on-bad-exit=? W,wait= pty exact overlap whole jobid= mpi=
-        r,relative= E,preserve-env quit-on-interrupt X,disable-status m,distribution=""",
+        r,relative= E,preserve-env quit-on-interrupt X,disable-status m,distribution=
+        O,overcommit""",
     ),
     *_honoured("srun salloc", "I,immediate=?"),
     *_honoured("salloc", "no-shell"),
@@ -91,7 +93,8 @@ OPTIONS = (
         _NO_BINDING,
     ),
     *_ignored("sbatch salloc", "m,distribution=", "give it to srun, which lays out the tasks"),
-    *_ignored(_ALL, "O,overcommit s,oversubscribe", "each task has CPUs of its own"),
+    *_ignored("sbatch salloc", "O,overcommit", _OWN_CPUS),
+    *_ignored(_ALL, "s,oversubscribe", _OWN_CPUS),
     *_ignored(_ALL, "nice=? priority=", "use `shoal update JOB --priority N`"),
     *_ignored(_ALL, "reservation=", "shoal has no advance reservations"),
     *_ignored(_ALL, "M,clusters|cluster= cluster-constraint=", "there is one cluster"),

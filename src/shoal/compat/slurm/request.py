@@ -8,7 +8,7 @@ from msgspec import Struct
 from shoal.compat.slurm import values
 from shoal.compat.slurm.dependencies import parse_dependency
 from shoal.compat.slurm.exports import Export, parse_export
-from shoal.compat.slurm.getopt import Given
+from shoal.compat.slurm.getopt import Given, dash_hint
 from shoal.compat.slurm.messages import UsageError, quoted
 from shoal.compat.slurm.options import Treatment, options_of
 from shoal.compat.slurm.values import Gpus, Signal
@@ -107,8 +107,8 @@ def read_request(command: str, given: Iterable[Given]) -> Request:
     notices = _notices(command, list(last.values()))
     fields = {name.replace("-", "_"): _parsed(last[name]) for name in last if name in _PARSERS}
     fields |= _gpu_fields(fields, notices)
-    if last.get("exclusive", Given("", None)).value:
-        notices.append("--exclusive with a value is ignored: the job may share its nodes.")
+    if (sharing := last.get("exclusive")) and sharing.value in ("user", "mcs", "topo"):
+        notices.append(f"--exclusive={sharing.value} is ignored: the job may share its nodes.")
         del last["exclusive"]
     typed = {name: each.value for name, each in last.items()}
     return Request(values=typed, notices=tuple(notices), **fields)
@@ -118,7 +118,8 @@ def _parsed(option: Given) -> Any:
     try:
         return _PARSERS[option.name](option.value or "")
     except InvalidArgument as error:
-        raise UsageError(f"{_at(option)}Invalid --{option.name} specification: {error}") from None
+        cause = f"{error}{dash_hint(option.value or '')}"
+        raise UsageError(f"{_at(option)}Invalid --{option.name} specification: {cause}") from None
 
 
 def _keep_one(last: dict[str, Given], group: Sequence[str]) -> None:

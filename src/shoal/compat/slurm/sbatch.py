@@ -34,6 +34,10 @@ def main(argv: list[str]) -> int:
     spec = submission.describe_job(
         request, Site.fetch(connection), name=name, command=command, script=text, path=path
     )
+    if b"#SHOAL" in text:
+        from shoal.compat.slurm import directives
+
+        spec = directives.apply(text, spec)
     try:
         if request.has("test-only"):
             return _test_only(connection, spec)
@@ -61,6 +65,10 @@ def _script(flags: getopt.Parsed) -> tuple[bytes, str, str]:
     path = flags.words[0]
     if path == ":":
         raise UsageError(script.NO_HETEROGENEOUS_JOBS)
+    if "/" not in path and not os.path.exists(path):
+        from shutil import which
+
+        path = which(path, os.R_OK) or path
     return script.read_file(path), os.path.basename(path), os.path.abspath(path)
 
 

@@ -3,6 +3,8 @@
 import codecs
 import os
 import re
+from collections.abc import Iterator
+from itertools import chain, compress, count, islice
 from typing import IO, NamedTuple
 
 from shoal.compat.slurm import getopt
@@ -15,9 +17,8 @@ NO_HETEROGENEOUS_JOBS = "shoal has no heterogeneous jobs. Submit each part as a 
 MAX_HEADER_WORDS = 10_000
 _WORD = re.compile(r"""(?:[^ \t\v\f\r"'\\#]++|\\.?|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')++""")
 _QUOTING = re.compile(r"""\\(.?)|"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)'""")
-# Lines that look like directives, and that Slurm takes for comments. `# SBATCH` and `##SBATCH` are
-# how people turn one off, so they are not among them.
-_NEARLY = re.compile(r"(?i)\W*?(?<!#)#(sbatch|sbtach|sbacth|sbath|sbatc|batch|!sbatch)\s+-")
+_DIRECTIVE = re.compile(r"#SBATCH|#SLURM(?=\s+-)")
+_NEARLY = r"(?!#SBATCH)[^#\w]*(?:#(?i:!?sbatch|sbtach|sbacth|sbath|sbatc|batch)|SBATCH)\s+-"
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200d\u202f\u2060\u3000\ufeff]")
 _CURLY_QUOTE = re.compile("(?:^|=)[\u2018\u2019\u201c\u201d\u201e]")
 
@@ -78,9 +79,9 @@ def check(script: bytes) -> None:
             f"line {_line_at(script, at)}: Batch script contains DOS line breaks (\\r\\n, CR LF). "
             "Save it with UNIX line breaks (LF), or run dos2unix on it."
         )
-    if b"\r" in script.partition(b"\n")[0]:
+    if lone := re.search(rb"\A[^\r\n]*+\r|\r#SBATCH", script):
         raise UsageError(
-            "line 1: the script's lines end in CR, so all of it is one line. "
+            f"line {_line_at(script, lone.start())}: a line ends in CR, which is no line break. "
             "Save it with UNIX line breaks (LF), or run mac2unix on it."
         )
 
@@ -88,31 +89,29 @@ def check(script: bytes) -> None:
 def read_header(script: bytes) -> Header:
     """Check a script, and return the options on its `#SBATCH` lines before the first command."""
     check(script)
+    lines = os.fsdecode(script).split("\n")
+    is_command = (line.strip(" \t\v\f\r")[:1] not in ("", "#") for line in lines)
+    end = next(compress(count(), is_command), len(lines))
     words: list[str] = []
     places: list[str] = []
-    warnings: list[str] = []
-    lines = enumerate(os.fsdecode(script).split("\n"), 1)
-    for number, line in lines:
-        place = f"line {number}"
-        if line.startswith("#SBATCH"):
-            found = _words(line.removeprefix("#SBATCH"), place)
+    for number, line in enumerate(lines[:end], 1):
+        if directive := _DIRECTIVE.match(line):
+            found = _words(line[directive.end() :], f"line {number}")
             words += found
-            places += [place] * len(found)
+            places += [f"line {number}"] * len(found)
             if len(words) > MAX_HEADER_WORDS:
-                raise UsageError(f"{place}: a header may have at most {MAX_HEADER_WORDS} words.")
-        elif _NEARLY.match(line[:200]):
-            warnings.append(
-                f"{place} is ignored, as in Slurm: a directive starts with #SBATCH, in capitals, "
-                "in the first column."
-            )
-        if line.strip(" \t\v\f\r")[:1] not in ("", "#"):
-            if lost := [n for n, later in lines if re.match(r"#SBATCH\s*[^\s#]", later)]:
-                warnings.append(_lost_directives(lost, number, line))
-            break
+                raise UsageError(
+                    f"line {number}: a header may have {MAX_HEADER_WORDS} words at most."
+                )
     parsed = getopt.parse(words, flags_of("sbatch"), permute=False, places=places)
     if parsed.words:
         raise UsageError(f"{places[-len(parsed.words)]}: {_stray_word(parsed.words[0])}")
-    return Header(parsed.given, warnings[:10])
+    warnings = chain(
+        _lost_directives(lines, end),
+        _swallowed_options(parsed.given),
+        _misspelt_directives(lines[: end + 1], parsed),
+    )
+    return Header(parsed.given, list(islice(warnings, 20)))
 
 
 def _words(text: str, place: str) -> list[str]:
@@ -147,13 +146,49 @@ def _check_typography(word: str, place: str) -> None:
         raise UsageError(f'{place}: {quoted(word)} has a typographic quote. Use a plain " instead.')
 
 
-def _lost_directives(lost: list[int], command: int, text: str) -> str:
-    listed = ", ".join(map(str, lost[:10])) + (", ..." if lost[10:] else "")
-    subject = f"lines {listed} are" if lost[1:] else f"line {listed} is"
-    return (
-        f"#SBATCH {subject} ignored, as in Slurm: directives end at the first command, "
-        f"{quoted(text)} on line {command}. Move that below them."
-    )
+def _lost_directives(lines: list[str], end: int) -> Iterator[str]:
+    """Warn of directives after the first command, which is `lines[end]`."""
+    lost = []
+    closing = None  # the last line of a here-document, which may hold another job's script
+    for number, line in enumerate(lines[end:], end + 1):
+        if closing is not None:
+            closing = None if line.strip() == closing else closing
+        elif re.match(r"#SBATCH\s*[^\s#]", line):
+            lost.append(number)
+        elif opening := re.search(r"""(?<!<)<<-? ?["'\\]?([A-Za-z_]\w*)""", line):
+            closing = opening[1]
+    if lost:
+        yield (
+            f"#SBATCH on {_lines(lost)} is ignored, as in Slurm: directives end at the first "
+            f"command, {quoted(lines[end])} on line {end + 1}. Move that below them."
+        )
+
+
+def _swallowed_options(given: list[Given]) -> Iterator[str]:
+    for name, value, place in given:
+        if name not in ("wrap", "comment") and re.match("--[a-z]{2}|-[a-zA-Z]$", value or ""):
+            yield f"{place}: --{name} takes {quoted(value or '')} as its value. Give it one."
+
+
+def _misspelt_directives(header: list[str], parsed: getopt.Parsed) -> Iterator[str]:
+    """Warn of lines that look like directives, and that are read as comments."""
+
+    def matching(pattern: str) -> list[int]:
+        return [number for number, line in enumerate(header, 1) if re.match(pattern, line[:200])]
+
+    # `# SBATCH` is how people turn a directive off, but a formatter does that to all of them.
+    if nearly := sorted(matching(_NEARLY) + ([] if parsed.given else matching(r"# +SBATCH\s+-"))):
+        yield (
+            f"the option on {_lines(nearly)} is ignored, as in Slurm: a directive starts with "
+            "#SBATCH, in capitals, in the first column."
+        )
+    if (foreign := matching(r"#(PBS|BSUB)\s+-")) and not parsed.has("ignore-pbs"):
+        yield f"#PBS or #BSUB on {_lines(foreign)} is ignored. Write such options as #SBATCH lines."
+
+
+def _lines(numbers: list[int]) -> str:
+    listed = ", ".join(map(str, numbers[:10])) + (", ..." if numbers[10:] else "")
+    return f"lines {listed}" if numbers[1:] else f"line {listed}"
 
 
 def _stray_word(word: str) -> str:

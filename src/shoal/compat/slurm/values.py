@@ -111,7 +111,7 @@ def parse_gres(text: str) -> tuple[Gpus, list[str]]:
     others = []
     for entry in filter(None, text.split(",") if text.lower() != "none" else []):
         name = re.sub("^gres[:/]", "", entry)
-        if match := re.fullmatch(r"gpu(?::(?![0-9]+$)(\w[\w.+-]*))??(?::([0-9]{1,6}))?", name):
+        if match := re.fullmatch(r"gpu(?::(?![0-9.+-]+$)(\w[\w.+-]*))??(?::([0-9]{1,6}))?", name):
             counts[match[1] or ""] = int(match[2] or 1)
         elif re.match("(mps|shard)(:|$)", name):
             raise UsageError("shoal gives out whole GPUs. Ask for gpu:1.")
