@@ -248,6 +248,12 @@ def test_an_ended_job_is_forgotten_on_time_and_a_plain_one_at_once(d):
     assert not d.cluster.revival.ended(d.job(job))
 
 
+def test_a_job_that_was_cancelled_while_it_waited_cannot_come_back_ahead_of_its_turn(d):
+    job = d.submit(after=(d.submit(),), **BATCH)
+    d.cancel(job)
+    assert not d.cluster.revival.ended(d.job(job))
+
+
 def test_a_failed_element_brings_back_its_array(d):
     array = d.submit(array="0-1", **BATCH)
     d.end("1_0")

@@ -15,6 +15,7 @@ from shoal.lifecycle.arrays import Arrays
 from shoal.lifecycle.job_table import JobTable
 from shoal.lifecycle.state import Job, MembershipState, NodeLosses
 from shoal.records.arrays import base_id
+from shoal.records.dependencies import dependencies_of
 from shoal.records.jobs import JobState, WorkerState
 
 KEPT_SECONDS = 300.0
@@ -30,7 +31,10 @@ class Revival:
 
     def keep(self, job: Job) -> None:
         """Note a job that has just ended."""
-        if job.spec.script and job.spec.bundle is None:  # a shipped directory is deleted at once
+        if not job.spec.script or job.spec.bundle:  # a shipped directory is deleted at once
+            return
+        # One that never started would now start without waiting for what it depends on.
+        if job.workers or job.array or not (dependencies_of(job.spec) or job.not_before):
             self._kept[job.id] = job
             if len(self._kept) > _MAX_KEPT:
                 self._kept.popitem(last=False)

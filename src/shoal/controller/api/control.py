@@ -46,9 +46,9 @@ class JobControl:
                 raise JobRejected(f"job {job.id} was submitted as one that is never requeued.")
             if job.state.is_final and job.spec.script and not revival.ended(job):
                 raise InvalidArgument(
-                    f"cannot requeue job {job.id}: an ended job's environment is kept for only "
-                    f"{format_duration(KEPT_SECONDS)}, or until the controller restarts. "
-                    "Submit it again."
+                    f"cannot requeue job {job.id}: a job that has run is kept for only "
+                    f"{format_duration(KEPT_SECONDS)} after its end, or until the controller "
+                    "restarts. Submit it again."
                 )
         plain = [job.id for job in named if not (job.spec.script and _may_return(job))]
         if plain or not named:
