@@ -105,6 +105,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     failures: int
     gpus: tuple[str, ...]
     leaving: Leaving | None
+    whole_node: Amount | None = None  # what it holds in place of `per_worker`, if it has one
 
 
 class ArrayStatus(Struct, frozen=True, kw_only=True):

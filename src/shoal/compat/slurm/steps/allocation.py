@@ -10,7 +10,7 @@ from shoal.compat.slurm.ids import numeric_id
 from shoal.compat.slurm.job_variables import job_variables
 from shoal.compat.slurm.steps.layout import Node
 from shoal.errors import InvalidArgument, NotFound
-from shoal.protocol.api import JobStatus, NodeStatus
+from shoal.protocol.api import JobStatus, NodeStatus, WorkerStatus
 from shoal.records.batch import HeldNode, RunInfo
 from shoal.records.jobs import JobState
 from shoal.resources import Resources
@@ -44,8 +44,6 @@ class Allocation(NamedTuple):
             node.name: node
             for node in connection.call("GET", "/nodes", list[NodeStatus], retry=True)
         }
-        each = status.per_worker
-        resources = Resources.of(each.cpus, each.memory, each.gpus)
         workers = [worker for worker in status.workers if worker.node in known]
         run = RunInfo(
             job=status.id,
@@ -53,7 +51,9 @@ class Allocation(NamedTuple):
             user=status.user,
             queue=status.queue,
             nodes=tuple(
-                HeldNode(worker.node, known[worker.node].address, resources, worker.gpus)
+                HeldNode(
+                    worker.node, known[worker.node].address, _held(status, worker), worker.gpus
+                )
                 for worker in workers
             ),
             requeues=status.requeues,
@@ -75,6 +75,11 @@ class Allocation(NamedTuple):
         """Return the host name of the node that a user calls `text`, or else `text` itself."""
         name = node_of(text, self.run.nodes)
         return next((host_of(held) for held in self.run.nodes if held.name == name), text)
+
+
+def _held(status: JobStatus, worker: WorkerStatus) -> Resources:
+    amount = worker.whole_node or status.per_worker
+    return Resources.of(amount.cpus, amount.memory, amount.gpus)
 
 
 def _running(connection: ApiConnection, job: str) -> JobStatus:
