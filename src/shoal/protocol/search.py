@@ -1,10 +1,11 @@
 """The request and the reply of a search for jobs, which lists an array's elements one by one."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
 
 from shoal.protocol.api import LATEST_TIME, JobStatus
+from shoal.protocol.codec import decode, encode
 
 MAX_SEARCHED = 100_000
 _Words = Annotated[list[str], Meta(max_length=MAX_SEARCHED)]
@@ -46,3 +47,19 @@ class Matches(Struct, frozen=True):
 
     matches: list[Match]
     next_page: tuple[int, int] | None = None
+
+    # A page may be megabytes. msgspec's JSON is several times as fast as the codec's, but cannot
+    # spell the bytes of a name or a path that are not UTF-8.
+
+    def pack(self) -> bytes:
+        try:
+            return json.encode(self)
+        except UnicodeEncodeError:
+            return encode(self)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        try:
+            return json.decode(data, type=cls)
+        except DecodeError:
+            return decode(data, cls)

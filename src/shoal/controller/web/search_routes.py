@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from shoal.controller.api.search import JobSearch
-from shoal.controller.web.dependencies import NEEDS_TOKEN, decode_body, json_response, service_of
+from shoal.controller.web.dependencies import NEEDS_TOKEN, decode_body, service_of
 from shoal.protocol.search import Search
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
@@ -17,4 +17,5 @@ async def search(request: Request) -> Response:
     """
     service, wanted = service_of(request), await decode_body(request, Search)
     users = [user.name for user in service.tokens.users()]
-    return json_response(JobSearch(service.committer, request.user, wanted, users).page())
+    page = JobSearch(service.committer, request.user, wanted, users).page()
+    return Response(page.pack(), media_type="application/json")

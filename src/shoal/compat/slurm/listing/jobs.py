@@ -1,12 +1,13 @@
 """The rows of jobs that `squeue`, `sacct` and `scontrol` share, and their selection."""
 
+import gc
 import getpass
 import math
 import os
 import pwd
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 
 from shoal.client.connection import ApiConnection
 from shoal.client.search import search_jobs
@@ -19,7 +20,7 @@ from shoal.compat.slurm.messages import UsageError, quoted
 from shoal.protocol.api import Amount, NodeStatus
 from shoal.protocol.search import Match, Search
 from shoal.records.arrays import format_array, parse_array
-from shoal.records.batch import Cause
+from shoal.records.batch import PUBLIC, Cause
 from shoal.records.dependencies import Dependency
 
 _KINDS = {
@@ -31,12 +32,15 @@ _KINDS = {
 }
 # Elements that wait for these reasons differ only in their place in line.
 _IN_LINE = frozenset(["Resources", "Priority", "JobArrayTaskLimit"])
+# Rows hold no garbage, and looking for it would take a third of the time.
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class Listing:
     """A controller's jobs as rows. It asks for the nodes only if a row needs them."""
 
     def __init__(self) -> None:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         self.connection = ApiConnection()
         self._hosts: dict[str, str] = {}
 
@@ -107,7 +111,8 @@ class JobRow:
 
     @cached_property
     def partition(self) -> str:
-        return self.details.partition or self.status.queue
+        public = [item for item in self.status.annotations.items() if item[0].startswith(PUBLIC)]
+        return _partition(*public) or self.status.queue
 
     @property
     def has_script(self) -> bool:
@@ -227,6 +232,12 @@ class JobRow:
         job_id = self.array if self.is_folded else self.id
         name = file_names.expand(pattern, job=job_id, name=job.name, user=job.user, host=host)
         return os.path.join(job.directory, name)
+
+
+@cache
+def _partition(*annotations: tuple[str, str]) -> str:
+    """Return a job's partition. Most jobs have the same public annotations as many others."""
+    return Details.of(dict(annotations)).partition
 
 
 def _dependency(each: Dependency) -> str:
