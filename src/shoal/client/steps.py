@@ -1,5 +1,6 @@
 """The client's end of a step: tasks that run inside a job, with their streams and their exits."""
 
+import os
 import secrets
 import threading
 import time
@@ -13,7 +14,7 @@ from shoal.backoff import ExponentialBackoff
 from shoal.client.connection import ApiConnection
 from shoal.client.remote import api_path
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
-from shoal.protocol import messages
+from shoal.protocol import environment, messages
 from shoal.protocol.api import STATUS_CODES, JobStatus
 from shoal.protocol.execs import CHUNK_BYTES, HEARTBEAT_INTERVAL, WINDOW, Link
 from shoal.protocol.messages import ExecRequest, Message, TerminalSize
@@ -75,7 +76,8 @@ class RunningStep:
         self.exits: dict[int, Exit] = {}  # of the tasks whose end `events` has yielded
         self.ended = threading.Event()  # the step is over, or out of reach for good
         self.reason = ""  # why its job ended it, if it did
-        self._connect = lambda: connection.websocket(f"{api_path(job)}/steps")
+        self.stop_reason = ""  # why its job is being stopped, once it is
+        self._connection, self._path = connection, api_path(job)
         self._key, self._spec = secrets.token_hex(16), spec
         self._tasks: list[_Task] = []
         self._step: Step | None = None
@@ -86,10 +88,9 @@ class RunningStep:
         self._incoming = SimpleQueue[tuple[Message, bytes]]()
         self._link: Link | None = None
         try:
-            link = self._connect()
-        except Unavailable:  # this call's errors name a wrong address or token
-            connection.call("GET", api_path(job), JobStatus, retry=True)
-            link = self._connect()
+            link = connection.websocket(f"{self._path}/steps")
+        except Unavailable:  # a job's own processes wait for a controller that is restarting
+            link = self._reconnect() if environment.JOB_ID in os.environ else self._connect()
         threading.Thread(target=self._receive_all, args=[link], daemon=True).start()
         threading.Thread(target=self._send_all, daemon=True).start()
 
@@ -254,6 +255,9 @@ class RunningStep:
                     last = self._serve(link)
                     break
                 except OSError:
+                    if self._last is not None and self._step is None:  # nothing had begun
+                        last = messages.StepEnded()
+                        break
                     with self._changed:
                         self._link = None
                     link.close()
@@ -264,8 +268,13 @@ class RunningStep:
         self._incoming.put((last, b""))
         self.ended.set()
 
+    def _connect(self) -> Link:
+        # This call's errors name a wrong address or token, and it finds a controller that moved.
+        self._connection.call("GET", self._path, JobStatus)
+        return self._connection.websocket(f"{self._path}/steps")
+
     def _reconnect(self) -> Link:
-        backoff = ExponentialBackoff(initial=0.05, maximum=1.0)
+        backoff = ExponentialBackoff(initial=0.05, maximum=0.5)
         deadline = time.monotonic() + _RECONNECT_TIMEOUT
         while not self._is_closed and time.monotonic() < deadline:
             backoff.sleep()
@@ -305,5 +314,7 @@ class RunningStep:
                     self._tasks[index].credit += message.message.size
                     self._changed.notify_all()
                 self._incoming.put((message, payload))
+            case messages.StepStopping(reason):
+                self.stop_reason = reason
             case messages.TaskLost() | messages.ExecWaiting():
                 self._incoming.put((message, payload))

@@ -94,6 +94,7 @@ class NodeAgent:
                 last_job,
                 takes_signals=True,
                 takes_execs=True,
+                takes_tasks=True,
                 handles_files=True,
             )
         )

@@ -87,7 +87,7 @@ def children() -> set[int]:
     return {child.pid for child in psutil.Process().children()}
 
 
-def signal_descendants(number: signal.Signals, spare: Collection[int] = ()) -> bool:
+def signal_descendants(number: int, spare: Collection[int] = ()) -> bool:
     """Signal all descendants but those under the children in `spare`. False if there are none."""
     chosen = [child for child in psutil.Process().children() if child.pid not in spare]
     targets = list(chosen)

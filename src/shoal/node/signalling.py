@@ -28,6 +28,11 @@ _GROUP_LAUNCHERS = frozenset(
 # The longest that a program is paused while its wrapper's trap runs.
 _TRAP_TIMEOUT = 0.5
 _POLL_INTERVAL = 0.01
+# After the programs that had SIGTERM exit, what is left gets one or two of these to end by itself.
+ROUND_INTERVAL = 0.25
+_FOR_ALL_PROCESSES = frozenset(
+    signal.Signals[f"SIG{name}"] for name in ("INT", "QUIT", "TERM", "KILL", "STOP", "TSTP", "CONT")
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,23 @@ def signal_main(number: int, spare: Collection[int] = ()) -> None:
     failing those too, to the outermost programs, on which it has its default effect.
     The children in `spare` get none, and neither does anything below them.
     """
-    targets = list(_targets(number, spare))
+    _signal_main_among(number, list(_targets(number, spare)))
+
+
+def signal_tasks(number: int, servers: Collection[int]) -> None:
+    """Send a signal to the tasks that these processes serve, each as if it were a worker.
+
+    A signal that ends, stops or resumes a program goes to all of the task's processes.
+    """
+    tree = _Tree()
+    for server in servers:
+        if number in _FOR_ALL_PROCESSES:
+            _send(number, tree.below(server))
+        else:
+            _signal_main_among(number, list(tree.targets(number, tree.children(server))))
+
+
+def _signal_main_among(number: int, targets: list[_Target]) -> None:
     programs = [each.process for each in targets if not each.is_wrapper]
     _send(
         number,
@@ -68,8 +89,16 @@ class Termination:
         self.main_pids: set[int] = set()  # the programs of the first round that handle it
         self._original = set(psutil.Process().children(recursive=True))
         self._told: set[psutil.Process] = set()
+        self._is_round_due = True
         self._awaited: list[psutil.Process] = []
         self._waiting: set[psutil.Process] = set()  # told, and then found waiting for a child
+
+    def advance(self) -> float:
+        """Send a round, if the one before it was over at the last call. Returns when to call."""
+        if self._is_round_due:
+            self.next_round()
+        self._is_round_due = not self._is_round_due and self.is_round_over()
+        return time.monotonic() + ROUND_INTERVAL
 
     def is_round_over(self) -> bool:
         """Return whether the programs that handle the signal, and have had it, are done with it."""
@@ -123,34 +152,57 @@ class Termination:
         return False
 
 
+class _Tree:
+    """This process's living descendants, as they were at one time."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, list[psutil.Process]] = {}
+        self._outputs: set[str | None] = set()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                if not processes.has_exited(process.pid):
+                    self._children.setdefault(process.ppid(), []).append(process)
+                    self._outputs |= {_pipe(process, 1), _pipe(process, 2)}
+        self._outputs.discard(None)
+
+    def children(self, pid: int) -> list[psutil.Process]:
+        return list(self._children.get(pid, ()))
+
+    def below(self, pid: int) -> list[psutil.Process]:
+        found = self.children(pid)
+        for process in found:
+            found += self.children(process.pid)
+        return found
+
+    def targets(
+        self, number: int, reached: list[psutil.Process], through: Collection[psutil.Process] = ()
+    ) -> Iterator[_Target]:
+        """Yield those of `reached` and below that a signal reaches, each before its children.
+
+        It goes on below the programs in `through`, although they handle it.
+        """
+        for process in reached:
+            below = self.children(process.pid)
+            with suppress(psutil.Error, OSError):
+                if below and _is_group_launcher(process):
+                    reached += below
+                    continue
+                is_wrapper = bool(below) and _is_shell(process)
+                target = _Target(process, is_wrapper, _handles(process, number))
+                if not target.is_main or process in through:
+                    reached += below
+                # The death of a filter such as `tee` would break the output of the program before.
+                if target.handles or _pipe(process, 0) not in self._outputs:
+                    yield target
+
+
 def _targets(
     number: int, spare: Collection[int], through: Collection[psutil.Process] = ()
 ) -> Iterator[_Target]:
-    """Yield the descendants that a signal reaches, each before its children.
-
-    It goes on below the programs in `through`, although they handle it.
-    """
-    children: dict[int, list[psutil.Process]] = {}
-    outputs = set()
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if not processes.has_exited(process.pid):
-                children.setdefault(process.ppid(), []).append(process)
-                outputs |= {_pipe(process, 1), _pipe(process, 2)}
-    outputs.discard(None)
-    reached = [child for child in children.pop(os.getpid(), []) if child.pid not in spare]
-    for process in reached:
-        below = children.pop(process.pid, [])
-        with suppress(psutil.Error, OSError):
-            if below and _is_group_launcher(process):
-                reached += below
-                continue
-            target = _Target(process, bool(below) and _is_shell(process), _handles(process, number))
-            if not target.is_main or process in through:
-                reached += below
-            # The death of a filter such as `tee` would break the output of the program before it.
-            if target.handles or _pipe(process, 0) not in outputs:
-                yield target
+    """Yield the descendants that a signal reaches, but for the children in `spare` and theirs."""
+    tree = _Tree()
+    reached = [child for child in tree.children(os.getpid()) if child.pid not in spare]
+    return tree.targets(number, reached, through)
 
 
 def _handles(process: psutil.Process, number: int) -> bool:

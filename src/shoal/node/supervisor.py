@@ -26,6 +26,7 @@ from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
 from shoal.protocol.handshake import write_private
 from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
+from shoal.records.batch import SignalTarget
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
 
@@ -33,8 +34,6 @@ _MEMORY_INTERVAL = 0.25
 _KILL_INTERVAL = 0.02
 # After a clean exit, helpers such as a `tee` get this long to write what they still hold.
 _LINGER = 0.5
-# After the programs that had SIGTERM exit, what is left gets one or two of these to end by itself.
-_ROUND_INTERVAL = 0.25
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _READ_BYTES = 1 << 16
 # Enough to empty any pipe. A process that could not be killed may go on filling it.
@@ -105,6 +104,8 @@ class _Supervisor:
         self._switch = processes.DeadMansSwitch()  # for when nobody is left to kill the worker
         self._variables = final_variables(launch, files)
         self._execs: set[int] = set()  # the children that each serve an exec
+        self._tasks: set[int] = set()  # those of them that serve a step's task
+        self._started: set[tuple[str, int | None]] = set()  # the keys and tasks of all so far
         self.process = subprocess.Popen(
             launch.command,
             cwd=launch.directory,
@@ -126,7 +127,6 @@ class _Supervisor:
             self._measure_at = time.monotonic() + _MEMORY_INTERVAL
         self._signalled = self._abandoned = self._had_notice = False
         self._termination: signalling.Termination | None = None
-        self._is_round_due = True
         self._orphan_code: int | None = None  # of the last main process to outlive its wrapper
         self._reason = ""
         self._kills = 0
@@ -179,16 +179,34 @@ class _Supervisor:
                 self._abandon()
             else:
                 if isinstance(order, Signal):
-                    signalling.signal_main(order.number, self._execs)
+                    self._signal(order)
                 elif isinstance(order, StartExec):
                     self._start_exec(order)
                 else:
                     self._stop(expect(order, Stop))
 
+    def _signal(self, order: Signal) -> None:
+        number, target = order.number, order.target
+        if target is SignalTarget.MAIN and self._launch.is_batch and self._tasks:
+            target = SignalTarget.STEPS  # its command only waits for them
+        if target is SignalTarget.MAIN and not (self._launch.is_batch and order.worker.slot):
+            signalling.signal_main(number, self._execs)
+        if target is SignalTarget.SHELL and self.process.returncode is None:
+            os.kill(self.process.pid, number)
+        if target in (SignalTarget.STEPS, SignalTarget.ALL):
+            signalling.signal_tasks(number, self._tasks)
+        if target is SignalTarget.ALL:
+            processes.signal_descendants(number, self._execs)
+
     def _start_exec(self, order: StartExec) -> None:
+        if (order.key, order.task) in self._started:
+            return
         worker = replace(self._launch, environment=self._variables)
-        with suppress(OSError):  # the controller gives up on it
-            self._execs.add(execs.start(self._files, worker, order, _explain))
+        with suppress(OSError):  # the controller asks again, or gives up on it
+            self._execs.add(server := execs.start(self._files, worker, order, _explain))
+            self._started.add((order.key, order.task))
+            if order.task is not None:
+                self._tasks.add(server)
 
     def _stop(self, stop: Stop) -> None:
         now = time.monotonic()
@@ -198,7 +216,7 @@ class _Supervisor:
         if stop.notice_signal is not None and not self._had_notice:
             self._had_notice = True
             self._note_signal()
-            signalling.signal_main(stop.notice_signal, self._execs)
+            self._signal(Signal(stop.worker, stop.notice_signal))
 
     def _copy_output(self, descriptor: int) -> bool:
         data = os.read(descriptor, _READ_BYTES)
@@ -214,6 +232,7 @@ class _Supervisor:
     def _reap(self) -> None:
         for pid, code in processes.reap():
             self._execs.discard(pid)
+            self._tasks.discard(pid)
             if pid == self.process.pid and self.process.returncode is None:
                 self.process.returncode = code
                 # A wrapper script dies of SIGTERM at once; what it started still has its grace.
@@ -221,12 +240,12 @@ class _Supervisor:
                     linger = _LINGER if code == 0 or self._execs else 0
                     self._kill_at = min(self._kill_at, time.monotonic() + linger)
                 elif self._termination is None:
-                    self._term_at = min(self._term_at, time.monotonic() + _ROUND_INTERVAL)
+                    self._term_at = min(self._term_at, time.monotonic() + signalling.ROUND_INTERVAL)
             elif self._termination and pid in self._termination.main_pids:
                 self._orphan_code = code
         has_ended = self.process.returncode is not None
-        if has_ended and self._execs and processes.children() <= self._execs:
-            self._kill_at = min(self._kill_at, time.monotonic() + _LINGER)  # they get no grace
+        if has_ended and self._execs and processes.children() <= self._execs - self._tasks:
+            self._kill_at = min(self._kill_at, time.monotonic() + _LINGER)  # only tasks have grace
 
     def _abandon(self) -> None:
         """Kill the worker at once and count it as lost, because the agent is gone or stopping."""
@@ -260,12 +279,12 @@ class _Supervisor:
             self._terminate()
 
     def _terminate(self) -> None:
-        """Send a round of SIGTERM, if the one before it was over when this was last called."""
-        self._termination = self._termination or signalling.Termination(self._execs)
-        if self._is_round_due:
-            self._termination.next_round()
-        self._is_round_due = not self._is_round_due and self._termination.is_round_over()
-        self._term_at = time.monotonic() + _ROUND_INTERVAL
+        """Send a round of SIGTERM. Each task's server sends its own rounds, once it is told."""
+        if self._termination is None:
+            self._termination = signalling.Termination(self._execs)
+            for server in self._tasks:
+                os.kill(server, signal.SIGTERM)
+        self._term_at = self._termination.advance()
 
     def _note_signal(self) -> None:
         """Record that the command is about to be told to stop, unless it has already ended."""
@@ -288,6 +307,7 @@ class _Supervisor:
             signal=-code if code < 0 else None,
             signalled=self._signalled,
             reason=self._reason if code != 0 else "",
+            out_of_memory=bool(self._reason) and code != 0,
             output=output,
         )
 

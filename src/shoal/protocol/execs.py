@@ -16,6 +16,8 @@ WINDOW = 4 * CHUNK_BYTES
 HEARTBEAT_INTERVAL = 2.0
 # A client or a controller that says nothing for this long counts as gone.
 SILENCE_TIMEOUT = 20.0
+# A step's client that has lost its connection has this long to make another.
+RETURN_TIMEOUT = 5.0
 
 
 class Link(Protocol):

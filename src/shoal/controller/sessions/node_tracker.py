@@ -37,6 +37,7 @@ class TrackedNode:
     takes_signals: bool = False
     handles_files: bool = False
     takes_execs: bool = False
+    takes_tasks: bool = False
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
     missed_heartbeats: int = 0
@@ -115,6 +116,7 @@ class NodeTracker:
         node.takes_signals = inventory.takes_signals
         node.handles_files = inventory.handles_files
         node.takes_execs = inventory.takes_execs
+        node.takes_tasks = inventory.takes_tasks
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 

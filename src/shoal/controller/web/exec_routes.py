@@ -1,4 +1,4 @@
-"""The API's WebSocket route, on which a client runs a command inside its job."""
+"""The API's WebSocket routes, on which a client runs a command or a step inside its job."""
 
 import asyncio
 from collections import deque
@@ -18,13 +18,15 @@ router = APIRouter()
 @router.websocket("/jobs/{job}/exec")
 async def run_in_job(socket: WebSocket, job: str) -> None:
     client = _Client(socket)
-    try:
-        caller = client.identify()
-    except Unauthenticated:
-        await socket.close()  # before it is accepted, which answers 403
-        return
-    await socket.accept()
-    await client.service.execs.serve(caller, job, client)
+    if caller := await client.accept():
+        await client.service.execs.serve(caller, job, client)
+
+
+@router.websocket("/jobs/{job}/steps")
+async def run_step(socket: WebSocket, job: str) -> None:
+    client = _Client(socket)
+    if caller := await client.accept():
+        await client.service.steps.serve(caller, job, client)
 
 
 async def refuse(socket: WebSocket) -> None:
@@ -40,6 +42,16 @@ class _Client:
         self._socket = socket
         self._unsent: deque[bytes] = deque()
         self._sending = asyncio.Lock()
+
+    async def accept(self) -> Caller | None:
+        """Complete the opening handshake, if the client has a token, and return who it is."""
+        try:
+            caller = self.identify()
+        except Unauthenticated:
+            await self._socket.close()  # before it is accepted, which answers 403
+            return None
+        await self._socket.accept()
+        return caller
 
     def identify(self) -> Caller:
         """Return the token's user. A cookie never counts, as any site's page could send it."""
