@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ from shoal.util.limits import explain_limit
 def main(name: str) -> None:
     """Run the command `name`. An error that the user can fix is printed with no traceback."""
     prepare_streams()
+    _undo_locale_coercion()
     messages.set_program(name)
     logging.basicConfig(format=f"{name}: %(message)s")
     try:
@@ -28,6 +30,15 @@ def main(name: str) -> None:
             sys.stdout.flush()
     gc.freeze()  # spares Python's last collections
     sys.exit(status)
+
+
+def _undo_locale_coercion() -> None:
+    """Take back the LC_CTYPE that Python sets in the C locale, which a job would inherit."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = [entry for entry in file.read().split(b"\0") if entry.startswith(b"LC_CTYPE=")]
+        os.environ.pop("LC_CTYPE", None)
+        if given:
+            os.environb[b"LC_CTYPE"] = given[0].partition(b"=")[2]
 
 
 def _report(error: BaseException) -> int:

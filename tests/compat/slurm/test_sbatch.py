@@ -60,6 +60,11 @@ def test_export_chooses_the_variables(slurm, export, expected):
     assert slurm.output(job) == f"{expected}\n"
 
 
+def test_a_job_keeps_the_submitters_locale(slurm):
+    slurm.env = {k: v for k, v in slurm.env.items() if not k.startswith(("LC_", "LANG"))}
+    assert slurm.output(slurm.sbatch("echo ${LC_CTYPE-unset}")) == "unset\n"
+
+
 def test_nothing_is_submitted_by_a_refusal_or_a_test(slurm):
     before = len(slurm.client.jobs())
     assert "2 processors" in slurm.run("sbatch", "--test-only", "-n2", "--wrap=true").stderr

@@ -43,7 +43,9 @@ def main(argv: list[str]) -> int:
             return _test_only(connection, spec)
         job = submission.submit(connection, spec)
     except (JobRejected, Forbidden) as error:
-        raise UsageError(f"Batch job submission failed: {error}") from None
+        has_workers = spec.is_batch and "worker" in str(error)
+        note = "\nA worker is the job's share of one node." if has_workers else ""
+        raise UsageError(f"Batch job submission failed: {error}{note}") from None
     if request.has("parsable"):
         print(job, flush=True)
     elif not request.has("quiet"):

@@ -73,7 +73,7 @@ def parse_memory(text: str) -> int:
             f"{quoted(text)} is not a size. Write a whole number with K, M, G or T, "
             "as in 4G or 1536M."
         )
-    return math.ceil(int(match[1]) * 1024 ** ("KMGT".index(match[2] or "M") - 1)) * MIB
+    return math.ceil((int(match[1]) << 10 * "KMGT".index(match[2] or "M")) / 1024) * MIB
 
 
 def parse_array(text: str) -> str:

@@ -14,7 +14,7 @@ from shoal.scheduler.queue_mapping import find_queues
 
 def read_destinations(table: object, policy: Policy) -> dict[str, Destination]:
     partitions = read_table("slurm", table, {"partitions": unchanged}).get("partitions", {})
-    found = {}
+    found: dict[str, Destination] = {}
     for place, name, body in entries("slurm.partitions", partitions):
         with error_context(place):
             check_count(len(found) + 1, MAX_QUEUES, "partitions")
