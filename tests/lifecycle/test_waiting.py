@@ -1,5 +1,9 @@
 """Waiting for starts, elements, namesakes and times, and a requeue after the end."""
 
+import random
+from collections import Counter
+from contextlib import suppress
+
 import pytest
 from lifecycle.test_control import Desk
 from msgspec.structs import replace
@@ -7,8 +11,10 @@ from msgspec.structs import replace
 from shoal.controller.api import arrays
 from shoal.controller.api.why import why_not_eligible
 from shoal.errors import InvalidArgument, JobRejected
+from shoal.lifecycle.arrays import unmade_element
 from shoal.lifecycle.dependencies import check_dependencies
 from shoal.lifecycle.revival import KEPT_SECONDS
+from shoal.records.arrays import base_id, index_of
 from shoal.records.control import Changes
 from shoal.records.dependencies import Condition, Dependency, as_fields, dependencies_of
 from shoal.records.jobs import JobSpec
@@ -34,7 +40,8 @@ class Waiter(Desk):
         self.advance()
 
     def revive(self, job):
-        for each in self.cluster.revival.ended(self.cluster.jobs.get(job) or self.store.job(job)):
+        named = self.cluster.jobs.get(job) or self.store.job(job)
+        for each in self.cluster.revival.ended(named) if named else ():
             self.cluster.revival.revive(self.now, each, "requeued by ana")
         self.advance()
 
@@ -42,10 +49,14 @@ class Waiter(Desk):
         return why_not_eligible(self.job(job)).reason
 
     def _awaited(self, spec):
-        others = [self.job(each.job) for each in dependencies_of(spec) if each.job]
-        for array in [self.job(each) for each in spec.after_element if self.job(each).array]:
+        check_dependencies(spec)
+        others = [self._find(each.job) for each in dependencies_of(spec) if each.job]
+        for array in [each for each in map(self._find, spec.after_element) if each.array]:
             others += arrays.elements(array, self.cluster, self.store, 0, 10_000)
         return others
+
+    def _find(self, job):
+        return self.job(job) or unmade_element(self.job(base_id(job)), index_of(job))
 
 
 @pytest.fixture
@@ -282,6 +293,53 @@ def test_a_requeue_during_the_grace_of_the_time_limit_stands(d):
     d.cluster.control.requeue(d.now, job, "ana", even_ending=True)
     d.end(job)
     assert (d.started, d.job(job).state) == ([job, job], "running")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_waits_and_orders_leave_nothing_stuck_or_miscounted(d, seed):
+    rng, jobs = random.Random(seed), [d.submit(**BATCH)]
+
+    def dependencies():
+        kinds = rng.sample([each for each in Condition if each != Condition.NAMESAKES], 2)
+        delay = {Condition.START: rng.choice([0, 5])}
+        asked = [Dependency(kind, rng.choice(jobs), delay.get(kind, 0)) for kind in kinds]
+        return asked[: rng.randint(0, 2)]
+
+    def submit():
+        array = rng.choice([None, None, "0-2", "1-4%2"])
+        fields = as_fields(dependencies()) | {"after_namesakes": rng.random() < 0.2}
+        fields |= {"needs_one_dependency": rng.random() < 0.3, "waits_if_unmet": rng.random() < 0.5}
+        job = d.submit(array=array, begin=rng.choice([None, d.now + 3]), **fields, **BATCH)
+        jobs.extend([job, f"{job}_1"] if array else [job])
+
+    def unfinished():
+        return rng.choice([job for job in jobs if job in d.cluster.jobs] or [None])
+
+    moves = [
+        submit,
+        submit,
+        d.restart,
+        lambda: d.advance(2),
+        lambda: d.running and d.end(rng.choice(d.running).job, rng.randint(0, 1)),
+        lambda: d.running and d.end(rng.choice(d.running).job),
+        lambda: d.cancel(rng.choice(jobs)),
+        lambda: d.revive(rng.choice(jobs)),
+        lambda: (job := unfinished()) and d.depend(job, *dependencies()),
+    ]
+    for _ in range(60):
+        with suppress(JobRejected):
+            rng.choice(moves)()
+        assert not any(job.is_kept_back for job in d.cluster.jobs.values() if job.holding)
+    for job in list(d.cluster.jobs):
+        if job in d.cluster.jobs and not d.job(job).holding:
+            d.depend(job)
+    d.advance(10)
+    d.finish()
+    assert not d.cluster.jobs
+    for array in [each for each in map(d.store.job, jobs) if each and each.array]:
+        ended = Counter(d.store.element_states(array.id).values())
+        assert array.array.ended.get("succeeded", 0) == ended["succeeded"]
+        assert array.array.ended.get("failed", 0) == ended["failed"]
 
 
 def test_dependencies_survive_the_trip_through_a_spec_and_bad_ones_are_refused():

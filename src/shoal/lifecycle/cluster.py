@@ -308,7 +308,7 @@ class Cluster:
                 elif due != self._due.get(job.id):
                     self._due[job.id] = due
                     heapq.heappush(self._timers, (due, job.id))
-                if job.state.is_final and self.jobs.pop(job.id, None):
-                    self.revival.keep(job)
+                if job.state.is_final and job.id in self.jobs:
+                    self.revival.keep(self.jobs.pop(job.id))
                 self._dependencies.review(job)
             self._dependencies.review_namesakes()

@@ -81,8 +81,8 @@ class _Order:
         self._report_missing(found)
         if _is_set(options, "interactive"):
             rows = [row for row in rows if self._confirm(row)]
-        for job, step in named:
-            for row in rows if step is not None else ():
+        for job, step in [(each.job, each.step) for each in named if each.step]:
+            for row in rows:
                 if job in (row.status.id, row.array):
                     self._signal_step(row, step)
         whole = {each.job for each in named if each.step is None}

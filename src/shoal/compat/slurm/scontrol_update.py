@@ -125,7 +125,7 @@ def _update_job(
         fields["time_limit"] = row.status.time_limit + seconds
     kept = _DETAILS | {"Partition": "partition"}
     if details := {field: asked[key] for key, field in kept.items() if key in asked}:
-        fields["annotations"] = replace(row.details, **details).to_annotations()  # type: ignore[arg-type]
+        fields["annotations"] = replace(row.details, **details).to_annotations()
     if fields:
         listing.connection.call("POST", "/jobs/update", None, body=Update(job, Changes(**fields)))
     if "Priority" in asked and "priority" not in fields:  # Slurm's priority 0 is a hold
