@@ -1,5 +1,7 @@
 """The client's end of a step: tasks that run inside a job, with their streams and their exits."""
 
+import logging
+import math
 import os
 import secrets
 import threading
@@ -16,11 +18,13 @@ from shoal.client.remote import api_path
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment, messages
 from shoal.protocol.api import STATUS_CODES, JobStatus
-from shoal.protocol.execs import CHUNK_BYTES, HEARTBEAT_INTERVAL, WINDOW, Link
+from shoal.protocol.execs import CHUNK_BYTES, HEARTBEAT_INTERVAL, SILENCE_TIMEOUT, WINDOW, Link
 from shoal.protocol.messages import ExecRequest, Message, TerminalSize
 from shoal.protocol.tasks import RECEIPT_INTERVAL, Delivery
 from shoal.records.jobs import Exit, JobSpec
 from shoal.records.steps import Step, StepQuery, StepSpec, worst
+
+logger = logging.getLogger(__name__)
 
 _ERRORS = {status: kind for kind, status in STATUS_CODES.items()}
 # A job goes on without its controller, so its steps wait this long for the controller to return.
@@ -276,10 +280,14 @@ class RunningStep:
     def _reconnect(self) -> Link:
         backoff = ExponentialBackoff(initial=0.05, maximum=0.5)
         deadline = time.monotonic() + _RECONNECT_TIMEOUT
+        warn_at = time.monotonic() + SILENCE_TIMEOUT
         while not self._is_closed and time.monotonic() < deadline:
             backoff.sleep()
             with suppress(Unavailable):
                 return self._connect()
+            if time.monotonic() >= warn_at:
+                warn_at = math.inf
+                logger.warning("the controller is unreachable. The step waits for it.")
         raise Unavailable("the connection to the controller was lost, which ends the step.")
 
     def _serve(self, link: Link) -> Message:

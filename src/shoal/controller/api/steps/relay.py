@@ -25,6 +25,7 @@ class Relay:
         self.placements = [each for each in step.placements for _ in range(each.tasks)]  # by task
         self.client: ClientLink | None = None
         self.nodes: dict[int, MessageStream] = {}
+        self.ever_connected: set[int] = set()
         self.running = set(range(step.tasks))
         self.exits: dict[int, Exit] = {}
         self.is_cancelled = False
@@ -52,6 +53,7 @@ class Relay:
         if earlier := self.nodes.get(task):
             earlier.abort()
         self.nodes[task] = node
+        self.ever_connected.add(task)
         try:
             self._introduce(task)
             if self.is_cancelled:

@@ -15,7 +15,7 @@ from shoal.records.jobs import Exit, WorkerId
 _FIRST_RETURN_TIMEOUT = 60.0
 # How often the start of a task is ordered before it counts as lost, if it has never connected,
 # and if it has. The orders come one heartbeat apart.
-_FIRST_ORDERS, _LATER_ORDERS = 30, 8
+_FIRST_ORDERS, _LATER_ORDERS = 30, 5
 _VANISHED = Exit(signal=9, reason="was lost: the process that served it on its node is gone")
 
 
@@ -73,9 +73,10 @@ class Watch:
         for task in sorted(relay.running):
             placement = relay.placements[task]
             node = self._nodes.nodes.get(placement.node)
+            most = _LATER_ORDERS if task in relay.ever_connected else _FIRST_ORDERS
             if task in relay.nodes:
-                self._orders[task] = _FIRST_ORDERS - _LATER_ORDERS
-            elif self._orders[task] >= _FIRST_ORDERS:
+                self._orders[task] = 0
+            elif self._orders[task] >= most:
                 relay.lose(task, _VANISHED)
             elif node is None or node.agent is None:
                 self._order_at = now
