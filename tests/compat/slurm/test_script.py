@@ -76,6 +76,7 @@ def test_the_words_of_directives(lines, given):
         (CLEAN.replace("-c 2", "hetjob").encode(), "line 2: .*heterogeneous"),
         (CLEAN.replace("-c 2", "--image=x").encode(), "line 2: .*the wrong software"),
         (CLEAN.replace("-c 2", "-H " * 20_000).encode(), "line 2: .*at most"),
+        (CLEAN.replace("-c 2", "\n" * 60_000).encode(), "before its first command"),
         (b" \n", "empty"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

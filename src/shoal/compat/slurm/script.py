@@ -15,6 +15,8 @@ from shoal.records.batch import MAX_SCRIPT_BYTES
 
 NO_HETEROGENEOUS_JOBS = "shoal has no heterogeneous jobs. Submit each part as a job of its own."
 MAX_HEADER_WORDS = 10_000
+MAX_HEADER_LINES = 50_000
+MAX_HEADER_LENGTH = 512 << 10
 _WORD = re.compile(r"""(?:[^ \t\v\f\r"'\\#]++|\\.?|"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')++""")
 _QUOTING = re.compile(r"""\\(.?)|"((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)'""")
 _DIRECTIVE = re.compile(r"#SBATCH|#SLURM(?=\s+-)")
@@ -92,6 +94,11 @@ def read_header(script: bytes) -> Header:
     lines = os.fsdecode(script).split("\n")
     is_command = (line.strip(" \t\v\f\r")[:1] not in ("", "#") for line in lines)
     end = next(compress(count(), is_command), len(lines))
+    if end > MAX_HEADER_LINES or sum(map(len, lines[:end])) > MAX_HEADER_LENGTH:
+        raise UsageError(
+            f"a script may have {MAX_HEADER_LINES} lines, or {MAX_HEADER_LENGTH >> 10} KiB, "
+            "before its first command. Move long comments below it."
+        )
     words: list[str] = []
     places: list[str] = []
     for number, line in enumerate(lines[:end], 1):
