@@ -89,8 +89,7 @@ class Relay:
         if self.is_cancelled:
             return
         if shell_status(ending) and self._settings.is_on("kill-on-bad-exit"):
-            # While the job stops, the other tasks keep their grace.
-            self._later(0, lambda: self._is_job_stopping() or self._kill("Terminating"))
+            self._unless_job_stops(lambda: self._kill("Terminating"))
         elif is_first and (seconds := self._settings.count("wait", 0)):
             reason = f"First task exited {seconds}s ago\nTerminating"
             self._later(seconds, lambda: self._kill(reason))
@@ -113,7 +112,7 @@ class Relay:
         self._later(0, lambda: self._on_interrupt(is_second))
 
     def _end(self, _: int) -> None:
-        self._later(0, lambda: self._is_job_stopping() or self._force_termination())
+        self._unless_job_stops(self._force_termination)
 
     def _on_interrupt(self, is_second: bool) -> None:
         aborts = is_second or self._settings.is_on("quit-on-interrupt")
@@ -146,6 +145,10 @@ class Relay:
         messages.error(f"*** {self._label} CANCELLED DUE TO TIME LIMIT ***")
         self._step.send_signal(signal.SIGTERM)
         self._later(_KILL_WAIT, lambda: self._step.send_signal(signal.SIGKILL))
+
+    def _unless_job_stops(self, end_tasks: Callable[[], object]) -> None:
+        """End the tasks, unless their whole job is stopping, in which case they keep its grace."""
+        self._later(0, lambda: self._is_job_stopping() or end_tasks())
 
     def _later(self, seconds: float, act: Callable[[], object]) -> None:
         """Do something in a thread after a while, unless the step is over by then."""
