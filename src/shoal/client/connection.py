@@ -114,7 +114,7 @@ class ApiConnection:
                 ) from None
             raise _Unreachable(
                 f"cannot reach the controller at {transport.url}: {error}. Check that "
-                f"`shoal up` is running, and {environment.ADDRESS} if you have set it."
+                f"`shoal up` is running, and {environment.ADDRESS} if you have set it.{_hint()}"
             ) from None
         except NoAnswer as error:
             raise _Unreachable(
@@ -185,6 +185,13 @@ class ApiConnection:
         # The controller's own certificate identifies it, under whatever name it was issued.
         context.check_hostname = endpoint.certificate is None
         return context
+
+
+def _hint() -> str:
+    """Return what else to check if this process is a batch job's."""
+    if environment.INFO not in os.environ:
+        return ""
+    return " For jobs on other machines, `shoal up` needs a --host that they reach."
 
 
 def _as_url(address: str) -> str:
