@@ -5,7 +5,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 
 from shoal.controller.api.execs import ExecService
+from shoal.controller.api.interactive import InteractiveJobs
 from shoal.controller.api.jobs import JobService
+from shoal.controller.api.links import JobEntrance
+from shoal.controller.api.steps.service import StepService
 from shoal.controller.listener import BACKLOG, listen
 from shoal.controller.sessions.agents import AgentSessions
 from shoal.controller.sessions.external_allocations import ExternalAllocations
@@ -23,7 +26,9 @@ from shoal.errors import Unavailable
 from shoal.lifecycle import Cluster, Effects
 from shoal.protocol.handshake import Contact
 from shoal.protocol.home import Home
+from shoal.protocol.messages import AttachExec
 from shoal.protocol.streams import MessageStream
+from shoal.records.jobs import WorkerId
 from shoal.util import clock
 
 _MAINTENANCE_INTERVAL = 0.5
@@ -48,9 +53,12 @@ class Controller:
         checkpoints.delete_leftovers()
         self.jobs = JobService(self.committer, self.agents, bundles, checkpoints)
         self.liveness_monitor = LivenessMonitor(self.committer)
-        self.execs = ExecService(self.committer, self.node_tracker, self.jobs)
+        entrance = JobEntrance(self.committer, self.jobs)
+        interactive = InteractiveJobs(self.committer)
+        self.execs = ExecService(self.committer, self.node_tracker, entrance, interactive)
+        self.steps = StepService(self.committer, self.node_tracker, entrance, interactive)
         self._workers = WorkerSessions(
-            self.committer, checkpoints, bundles, self.liveness_monitor, self.execs.attach
+            self.committer, checkpoints, bundles, self.liveness_monitor, self._attach
         )
         self._connections: dict[MessageStream, asyncio.Task[None]] = {}
 
@@ -62,8 +70,15 @@ class Controller:
     def close(self) -> None:
         self.committer.close()
         self.agents.close()
+        self.steps.close()
         for task in self._connections.values():
             task.cancel()
+
+    async def _attach(self, worker: WorkerId, request: AttachExec, stream: MessageStream) -> None:
+        if request.task is None:
+            await self.execs.attach(worker, request.key, stream)
+        else:
+            await self.steps.attach(worker, request.key, request.task, stream)
 
     async def _serve(self, stream: MessageStream) -> None:
         """Authenticate the peer, and then serve it as a node agent or as a worker."""

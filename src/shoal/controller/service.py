@@ -44,6 +44,7 @@ class Service:
         self.committer = controller.committer
         self.jobs = controller.jobs
         self.execs = controller.execs
+        self.steps = controller.steps
         self.node_tracker = controller.node_tracker
         self.scheduler = controller.committer.cluster.scheduler
         self.tokens = Tokens(home, self.committer.store, self.committer.cluster.jobs)

@@ -1,21 +1,26 @@
-"""The controller's part in an exec: who gets in, the relay, and the end of a shell's job."""
+"""The controller's part in an exec: its start on a node, and the relay."""
 
 import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Any, Protocol
 
 from shoal.controller.api.access import Caller
-from shoal.controller.api.jobs import JobService
+from shoal.controller.api.interactive import CLIENT_LEFT, InteractiveJobs
+from shoal.controller.api.links import (
+    ClientLink,
+    JobEntrance,
+    answer,
+    send_heartbeats,
+    until_one_ends,
+)
 from shoal.controller.sessions.node_tracker import NodeTracker
 from shoal.controller.storage.committer import Committer
-from shoal.errors import Forbidden, InvalidArgument, NotFound, ShoalError, Unavailable
-from shoal.lifecycle import Effects, Job, Worker
+from shoal.errors import InvalidArgument, NotFound, Unavailable
+from shoal.lifecycle import Job, Worker
 from shoal.protocol import messages
-from shoal.protocol.api import STATUS_CODES
 from shoal.protocol.execs import (
     HEARTBEAT_INTERVAL,
     MAX_EXECS,
@@ -23,53 +28,36 @@ from shoal.protocol.execs import (
     SILENCE_TIMEOUT,
 )
 from shoal.protocol.framing import expect
-from shoal.protocol.messages import ExecRequest, Message
+from shoal.protocol.messages import ExecRequest
 from shoal.protocol.streams import MessageStream
-from shoal.records.jobs import Exit, JobSpec, JobState, WorkerId, WorkerState
+from shoal.records.jobs import Exit, JobSpec, WorkerId, WorkerState
 from shoal.util import clock
 
 _ATTACH_TIMEOUT = 30.0
 _POLL_INTERVAL = 0.02
-_EXPLAIN_AFTER = 1.0
-_SHELL_GRACE = 1.0
 _FROM_CLIENT = (messages.ExecInput, messages.ExecConsumed, messages.ExecResize, messages.ExecSignal)
-_CLIENT_LEFT = "cancelled, since its shell's client went away"
 _KILLED = Exit(signal=9, reason="was ended with its worker")
 
 
-class ClientLink(Protocol):
-    """The controller's connection to an exec's client. It raises OSError once it is lost."""
-
-    def send(self, message: Message, payload: bytes = b"") -> None: ...
-
-    async def drain(self) -> None: ...
-
-    async def receive(self) -> tuple[Message, bytes]: ...
-
-
 class ExecService:
-    """Runs clients' commands inside their running jobs.
+    """Runs clients' commands inside their running jobs."""
 
-    An interactive job, which `shoal shell` submits, lasts only while an exec holds it.
-    """
-
-    def __init__(self, committer: Committer, node_tracker: NodeTracker, jobs: JobService) -> None:
-        self._committer, self._node_tracker, self._jobs = committer, node_tracker, jobs
+    def __init__(
+        self,
+        committer: Committer,
+        node_tracker: NodeTracker,
+        entrance: JobEntrance,
+        interactive: InteractiveJobs,
+    ) -> None:
+        self._committer, self._node_tracker = committer, node_tracker
+        self._entrance, self._interactive = entrance, interactive
         self._cluster = committer.cluster
-        self._loop = asyncio.get_running_loop()
         self._clients = 0
         self._per_worker = Counter[WorkerId]()
-        self._held: set[str] = set()
-        self._changes: dict[asyncio.Event, str] = {}
         # By key, each exec that waits for its node, and the event of its end.
         self._awaited: dict[
             tuple[WorkerId, str], tuple[asyncio.Future[MessageStream], asyncio.Event]
         ] = {}
-        committer.listeners.append(self._on_commit)
-        for job in self._cluster.jobs.values():
-            if job.spec.is_interactive:
-                reason = "cancelled, since its shell was lost when the controller stopped"
-                self._loop.call_later(_SHELL_GRACE, self._end_unless_held, job.id, reason)
 
     async def serve(self, caller: Caller, job_id: str, client: ClientLink) -> None:
         """Serve one client, from its request until it leaves or falls silent."""
@@ -79,10 +67,10 @@ class ExecService:
                 async with asyncio.timeout(SILENCE_TIMEOUT):
                     request = expect((await client.receive())[0], ExecRequest)
                 node = asyncio.Future[MessageStream]()
-                await _until_one_ends(
+                await until_one_ends(
                     _forward_input(client, node),
-                    _send_heartbeats(client),
-                    self._answer(caller, job_id, request, client, node),
+                    send_heartbeats(client),
+                    answer(client, self._run(caller, job_id, request, client, node)),
                 )
         finally:
             self._clients -= 1
@@ -93,24 +81,6 @@ class ExecService:
             found[0].set_result(stream)
             await found[1].wait()
 
-    async def _answer(
-        self,
-        caller: Caller,
-        job_id: str,
-        request: ExecRequest,
-        client: ClientLink,
-        node: asyncio.Future[MessageStream],
-    ) -> None:
-        last: Message
-        try:
-            last = messages.ExecEnded(await self._run(caller, job_id, request, client, node))
-        except ShoalError as error:
-            last = messages.ExecRefused(STATUS_CODES.get(type(error), 500), str(error))
-        client.send(last)
-        await client.drain()
-        # The client hangs up first, since a reset connection could lose it the last messages.
-        await asyncio.sleep(SILENCE_TIMEOUT)
-
     async def _run(
         self,
         caller: Caller,
@@ -118,22 +88,12 @@ class ExecService:
         request: ExecRequest,
         client: ClientLink,
         node: asyncio.Future[MessageStream],
-    ) -> Exit:
-        status = await self._jobs.status(caller, job_id)
-        if caller.name != status.user:
-            raise Forbidden(f"job {job_id} is {status.user}'s, and only they may run in it.")
-        if (job := self._cluster.jobs.get(status.id)) is None:
-            raise InvalidArgument(f"job {job_id} is {status.state}, and takes no command.")
-        if job.array is not None:
-            raise InvalidArgument(f"job {job_id} is an array. Name one element, as {job_id}_INDEX.")
-        reason = _CLIENT_LEFT
+    ) -> messages.ExecEnded:
+        job, reason = await self._entrance.own_job(caller, job_id), CLIENT_LEFT
         async with AsyncExitStack() as cleanup:
             if request.holds_job:
-                if not job.spec.is_interactive or job.id in self._held:
-                    raise InvalidArgument(f"job {job.id} is not waiting for a shell.")
-                self._held.add(job.id)
-                cleanup.callback(lambda: self._end_unless_held(job.id, reason))
-                cleanup.callback(self._held.discard, job.id)
+                self._interactive.hold(job, client)
+                cleanup.callback(lambda: self._interactive.release(job.id, reason))
             # A command and its variables have the same limits as a job's.
             JobSpec(command=request.command, environment=request.environment)
             if self._clients > MAX_EXECS:
@@ -143,24 +103,20 @@ class ExecService:
             stream = await cleanup.enter_async_context(self._connected(worker_id, worker.node))
             stream.send(request)
             node.set_result(stream)
-            ending = await _until_one_ends(_forward_output(stream, client), self._gone(worker_id))
+            ending = await until_one_ends(_forward_output(stream, client), self._gone(worker_id))
             if ending is None:
                 reason = f"cancelled, since its shell {_KILLED}"
-                return await self._ending_with(job, worker_id)
+                return messages.ExecEnded(await self._ending_with(job, worker_id))
             if request.holds_job:
-                self._cluster.shell_exited(clock.now(), worker_id, ending, _SHELL_GRACE)
-                self._committer.changed()
-            return ending
+                self._interactive.finish(worker_id, ending)
+            return messages.ExecEnded(ending)
 
     async def _running_worker(
         self, caller: Caller, job: Job, request: ExecRequest, client: ClientLink
     ) -> Worker:
         """Return the worker to run in, once it has started. A shell also waits in the queue."""
-        explain_at, explained = time.monotonic() + _EXPLAIN_AFTER, ""
         while True:
-            if job.state.is_final or (job.state is JobState.QUEUED and not request.holds_job):
-                why = f" ({job.reason})" if job.state.is_final and job.reason else ""
-                raise InvalidArgument(f"job {job.id} is {job.state}{why}, and takes no command.")
+            await self._entrance.await_start(caller, job, client, may_queue=request.holds_job)
             live = {slot: each for slot, each in job.holding.items() if each.is_live}
             slot = min(live, default=0) if request.worker is None else request.worker
             if (worker := live.get(slot)) and worker.state is WorkerState.RUNNING:
@@ -169,13 +125,7 @@ class ExecService:
                 raise NotFound(
                     f"job {job.id} has no running worker {slot}. See `shoal status {job.id}`."
                 )
-            if job.state is JobState.QUEUED and time.monotonic() >= explain_at:
-                explain_at = time.monotonic() + HEARTBEAT_INTERVAL
-                if (found := self._jobs.why(caller, job.id)).reason != explained:
-                    explained = found.reason
-                    client.send(messages.ExecWaiting(f"job {job.id} is queued: {found.message}"))
-                    await client.drain()
-            await self._change_of(job.id)
+            await self._entrance.change_of(job.id)
 
     @asynccontextmanager
     async def _connected(self, worker: WorkerId, name: str) -> AsyncIterator[MessageStream]:
@@ -222,7 +172,7 @@ class ExecService:
     async def _gone(self, worker: WorkerId) -> None:
         """Return a while after a worker has ended. A lost node closes no connection."""
         while self._cluster.find(worker):
-            await self._change_of(worker.job)
+            await self._entrance.change_of(worker.job)
         await asyncio.sleep(HEARTBEAT_INTERVAL)
 
     async def _ending_with(self, job: Job, worker: WorkerId) -> Exit:
@@ -232,36 +182,11 @@ class ExecService:
         with suppress(TimeoutError):
             async with asyncio.timeout(HEARTBEAT_INTERVAL):
                 while self._cluster.find(worker):
-                    await self._change_of(job.id)
+                    await self._entrance.change_of(job.id)
         if self._cluster.find(worker):
             return Exit(signal=_KILLED.signal, reason="was ended, since its node hung up")
         cause = stopping.reason if stopping else job.reason
         return Exit(signal=_KILLED.signal, reason=_KILLED.reason + (cause and f": {cause}"))
-
-    async def _change_of(self, job_id: str) -> None:
-        """Wait until a change to a job is committed, or for a second."""
-        changed = asyncio.Event()
-        self._changes[changed] = job_id
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_EXPLAIN_AFTER):
-                    await changed.wait()
-        finally:
-            del self._changes[changed]
-
-    def _on_commit(self, effects: Effects) -> None:
-        for changed, job_id in self._changes.items():
-            if job_id in effects.jobs:
-                changed.set()
-        for event in effects.events:
-            if event.seq == 1 and (job := effects.jobs.get(event.job)) and job.spec.is_interactive:
-                self._loop.call_later(SILENCE_TIMEOUT, self._end_unless_held, job.id, _CLIENT_LEFT)
-
-    def _end_unless_held(self, job_id: str, reason: str) -> None:
-        job = self._cluster.jobs.get(job_id)
-        if job is not None and not job.is_ending and job_id not in self._held:
-            self._cluster.cancel(clock.now(), job_id, reason, _SHELL_GRACE)
-            self._committer.changed()
 
 
 async def _forward_input(client: ClientLink, node: asyncio.Future[MessageStream]) -> None:
@@ -286,22 +211,3 @@ async def _forward_output(node: MessageStream, client: ClientLink) -> Exit | Non
             return message.exit
         client.send(message, payload)
         await client.drain()
-
-
-async def _send_heartbeats(client: ClientLink) -> None:
-    while True:
-        await asyncio.sleep(HEARTBEAT_INTERVAL)
-        client.send(messages.Heartbeat())
-        await client.drain()
-
-
-async def _until_one_ends(*coroutines: Coroutine[Any, Any, Exit | None]) -> Exit | None:
-    """Run coroutines together, and return or raise as the first to end does."""
-    tasks = [asyncio.create_task(each) for each in coroutines]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

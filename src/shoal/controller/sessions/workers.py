@@ -40,7 +40,7 @@ class WorkerSessions:
         checkpoints: CheckpointStore,
         bundles: BundleStore,
         liveness_monitor: LivenessMonitor,
-        attach_exec: Callable[[WorkerId, str, MessageStream], Awaitable[None]],
+        attach_exec: Callable[[WorkerId, messages.AttachExec, MessageStream], Awaitable[None]],
     ) -> None:
         self._attach_exec = attach_exec
         self._committer = committer
@@ -69,8 +69,8 @@ class WorkerSessions:
                 await self._checkpoints.receive(worker, message, stream)
             case messages.GetCheckpoint(call):
                 await self._checkpoints.send(worker, call, stream)
-            case messages.AttachExec(key):
-                await self._attach_exec(worker, key, stream)
+            case messages.AttachExec():
+                await self._attach_exec(worker, message, stream)
             case messages.GetBundle():
                 await send_file(self._bundles.path_of(worker.job), stream)
             case messages.Fatal(reason, traceback):
