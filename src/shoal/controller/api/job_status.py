@@ -77,6 +77,7 @@ def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
         heeds = visible.job.is_heeded_by(worker) or order.notice_signal is not None
         has_notice = heeds and order.noticed_at is not None
         leaving = Leaving(visible.reason(order.reason), order.for_job, order.kill_at, has_notice)
+    size = worker.allocation.size if worker.allocation else None
     return WorkerStatus(
         worker=worker.slot,
         node=worker.node,
@@ -87,4 +88,5 @@ def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:
         failures=worker.failures,
         gpus=tuple(map(str, worker.gpus)),
         leaving=leaving,
+        whole_node=None if size is None else Amount.of(size),
     )
