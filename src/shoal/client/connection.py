@@ -14,10 +14,9 @@ from shoal.backoff import ExponentialBackoff
 from shoal.client.transport import CannotConnect, NoAnswer, Response, Transport, normal_url
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment
-from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, News, Refusal
+from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, Refusal
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.execs import Link
-from shoal.protocol.file_part import FilePart
 from shoal.protocol.home import ApiAddress, Home
 
 logger = logging.getLogger(__name__)
@@ -127,7 +126,7 @@ class ApiConnection:
         is_success = 200 <= response.status < 300
         try:
             kind, data = reply_type if is_success else Refusal, response.body
-            record: Any = kind.unpack(data) if kind in (News, FilePart) else decode(data, kind)
+            record: Any = kind.unpack(data) if hasattr(kind, "unpack") else decode(data, kind)
         except ValueError:
             if response.status in _AWAY:
                 raise _Unreachable(
