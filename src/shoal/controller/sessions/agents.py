@@ -190,7 +190,7 @@ class AgentSessions:
     def _mark_lost(self, node: TrackedNode, why: str) -> None:
         if node.agent is not None:
             node.agent.abort()
-        self._late_signals.pop(node.name, None)
+        self._late_signals.pop(node.spec.name, None)
         self._node_tracker.mark_lost(node, why)
 
     def _lacks_output_files(self, node: TrackedNode, job_id: str) -> bool:
