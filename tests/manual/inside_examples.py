@@ -50,6 +50,11 @@ class ManualUser:
         if line.startswith("cd "):
             self.directory /= line.removeprefix("cd ")
             return
+        if line.startswith("export "):
+            name, _, value = line.removeprefix("export ").partition("=")
+            echo = f'value={value}; printf %s "$value"'
+            self.env[name] = subprocess.check_output(echo, shell=True, env=self.env, text=True)
+            return
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         shell = subprocess.Popen(
             f"exec {line}",
@@ -92,6 +97,8 @@ def test_the_examples_run(page, tmp_path):
         for language, text in blocks(page, exempt=False):
             if language == "python":
                 user.save(text)
+            elif script := re.match(r"#!.*\n# (\S+)\n", text):
+                (user.directory / script[1]).write_text(text)
             else:
                 for line in text.replace("\\\n", "").splitlines():
                     user.run(line)
