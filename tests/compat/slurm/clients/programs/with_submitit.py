@@ -19,7 +19,7 @@ def executor(**parameters):
 
 def wait_until(condition):
     while not condition():
-        time.sleep(0.1)
+        time.sleep(0.3)
 
 
 def final_state(job):
