@@ -4,8 +4,11 @@ from typing import Annotated, Self
 
 from msgspec import DecodeError, Meta, Struct, json
 
-from shoal.protocol.api import LATEST_TIME, JobStatus
+from shoal.protocol.api import LATEST_TIME, Amount
 from shoal.protocol.codec import decode, encode
+from shoal.records.batch import Cause, PastRun
+from shoal.records.dependencies import Dependency
+from shoal.records.jobs import JobState
 
 MAX_SEARCHED = 100_000
 _Words = Annotated[list[str], Meta(max_length=MAX_SEARCHED)]
@@ -26,26 +29,72 @@ class Search(Struct, frozen=True, kw_only=True):
     page: tuple[_Place, _Place] | None = None  # the `next_page` of the last reply
 
 
-class Match(Struct, frozen=True, omit_defaults=True):
-    """A job or an element that a search found."""
+class Place(Struct, frozen=True, gc=False):
+    """Where a worker runs or ran."""
 
-    status: JobStatus
-    waits: str = ""  # for a queued job, a `reason` as `why` gives it
-    # Set if it stands for all of these elements, which are alike. `status` is the first one's.
+    node: str
+    gpus: tuple[str, ...]
+
+
+# These are in no cycle, and thousands of tracked objects would set off the garbage collector.
+class JobSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
+    """A job or an element in brief, which is several times as quick to list as its `JobStatus`.
+
+    A field that `JobStatus` or else `JobSpec` has means the same here. Defaults are left out.
+    """
+
+    id: str
+    name: str
+    user: str
+    queue: str
+    state: JobState
+    per_worker: Amount
+    submitted_at: float
+    as_of: float
+    index: int | None = None
+    # Set if it stands for all of these elements, which are alike and of which it is the first.
     indices: str | None = None
     array_limit: int | None = None  # the most elements of its array that run at once
+
+    command: tuple[str, ...] | None = None
+    directory: str | None = None
+    annotations: dict[str, str] = {}
+    is_batch: bool = False
     has_script: bool = False
-    # These four are as in `JobSpec`.
+    may_requeue: bool = True
+    min_workers: int = 1
+    nodes: int | None = None
+    node_label: str = ""
     whole_nodes: bool = False
     required_nodes: tuple[str, ...] = ()
     excluded_nodes: tuple[str, ...] = ()
+    priority: int = 0
+    time_limit: float | None = None
+
+    waits: str = ""  # for a queued job, a `reason` as `why` gives it
+    held: bool = False
+    waits_for: tuple[Dependency, ...] = ()
+    unmet: tuple[Dependency, ...] = ()
     needs_one_dependency: bool = False
+    begins_at: float | None = None
+
+    started_at: float | None = None
+    finished_at: float | None = None
+    workers: tuple[Place, ...] = ()  # of its present or last run, unless it is queued again
+    is_stopping: bool = False
+    cause: Cause | None = None
+    cancelled_by: str | None = None
+    # How its command ended, or else the worker that made it fail.
+    exit_code: int | None = None
+    exit_signal: int | None = None
+    requeues: int = 0
+    past_runs: tuple[PastRun, ...] = ()
 
 
 class Matches(Struct, frozen=True):
     """One page of a search. The first has every unfinished job, and ended ones may need more."""
 
-    matches: list[Match]
+    matches: list[JobSummary]
     next_page: tuple[int, int] | None = None
 
     # A page may be megabytes. msgspec's JSON is several times as fast as the codec's, but cannot

@@ -82,7 +82,10 @@ def test_waiting_elements_fold_unless_they_are_asked_for(shell, jobs):
 
 def test_a_wait_loop_sees_nothing_of_an_ended_job_and_an_error_for_an_unknown_one(shell, jobs):
     assert shell.ok("squeue", "-h", "-j", jobs["done"]) == ""
-    assert shell.ok("squeue", "-h", "-t", "all", "-n", "done,fails", "-o", "%t").split() == ["CD", "F"]
+    assert shell.ok("squeue", "-h", "-t", "all", "-n", "done,fails", "-o", "%t").split() == [
+        "CD",
+        "F",
+    ]
     assert "Invalid job id specified" in shell.refused("squeue", "-j", "99999")
 
 

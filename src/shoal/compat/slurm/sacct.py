@@ -134,9 +134,9 @@ def _past_runs(row: JobRow) -> list[JobRow]:
     job, found = row.status, []
     for count, run in enumerate(job.past_runs, job.requeues - len(job.past_runs)):
         status = replace(job, started_at=run.started_at, finished_at=run.finished_at)
-        status = replace(status, state=JobState.CANCELLED, requeues=count, failure=None)
-        status = replace(status, cause=None, exit_code=None, exit_signal=None)
-        found.append(past := JobRow(row.listing, replace(row.match, status=status)))
+        status = replace(status, state=JobState.CANCELLED, requeues=count)
+        status = replace(status, cause=None, cancelled_by=None, exit_code=None, exit_signal=None)
+        found.append(past := JobRow(row.listing, status))
         past.state = states.BY_CAUSE[run.cause] if run.cause else "REQUEUED"
         past.nodes = list(dict.fromkeys(run.nodes))
     return found

@@ -43,7 +43,7 @@ _FORMATS = {
     (): "%#P %.5a %.10l %.6D %.6t %N",
 }
 # The states that each word of --states selects. shoal's nodes never have the last ones.
-_SELECTS = {
+_SELECTS: dict[str, set[str]] = {
     "allocated": {"allocated", "mixed"},
     "mixed": {"mixed"},
     "idle": {"idle"},

@@ -1,7 +1,7 @@
 """Slurm's states and reasons, for shoal's jobs."""
 
 from shoal.compat.slurm.messages import UsageError, quoted
-from shoal.protocol.api import JobStatus
+from shoal.protocol.search import JobSummary
 from shoal.records.batch import Cause
 from shoal.records.jobs import JobState
 
@@ -68,7 +68,7 @@ _PENDING_REASONS = {
 _END_REASONS = {"TIMEOUT": "TimeLimit", "OUT_OF_MEMORY": "OutOfMemory", "NODE_FAIL": "NodeDown"}
 
 
-def state_of(job: JobStatus) -> str:
+def state_of(job: JobSummary) -> str:
     """Return a job's state. Clients cache a final one, so it is given only once the job is over."""
     if job.state is JobState.RUNNING and job.is_stopping:
         return "COMPLETING"
@@ -77,18 +77,10 @@ def state_of(job: JobStatus) -> str:
     return BY_STATE[job.state]
 
 
-def reason_of(job: JobStatus, waits: str) -> str:
-    """Return why a job waits or has failed, or "None". `waits` is as a search gives it."""
+def reason_of(job: JobSummary) -> str:
+    """Return why a job waits or has failed, or "None"."""
     if job.state is JobState.QUEUED:
-        if job.held:
-            return "JobHeldUser"
-        if job.unmet:
-            return "DependencyNeverSatisfied"
-        if job.waits_for:
-            return "Dependency"
-        if job.begins_at is not None and job.begins_at > (job.as_of or 0):
-            return "BeginTime"
-        return _PENDING_REASONS.get(waits, "Resources")
+        return _PENDING_REASONS.get(job.waits, "Resources")
     if job.state is JobState.FAILED:
         return _END_REASONS.get(state_of(job), "NonZeroExitCode")
     return "None"

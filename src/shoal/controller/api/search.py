@@ -1,26 +1,28 @@
 """The search for jobs by id, user, name and time of ending, with arrays as their elements."""
 
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import islice
 
 from msgspec.structs import replace
 
 from shoal.controller.api import arrays
 from shoal.controller.api.access import Caller
-from shoal.controller.api.job_status import status_of
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.api.why import why_not_eligible
 from shoal.controller.storage.committer import Committer
 from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of, unmade_element
-from shoal.protocol.api import PAGE_SIZE
-from shoal.protocol.search import Match, Matches, Search
+from shoal.protocol.api import PAGE_SIZE, Amount
+from shoal.protocol.search import JobSummary, Matches, Place, Search
 from shoal.records.arrays import JOB_ID, base_id, format_array, index_of
 from shoal.records.jobs import JobState
 from shoal.util import clock
 
 # A job, and the indices that it stands for if it is the first of an array's unmade elements.
 _Found = tuple[Job, str | None]
+
+_amount = lru_cache(maxsize=256)(Amount.of)
 
 
 class JobSearch:
@@ -39,6 +41,7 @@ class JobSearch:
         self._asked: dict[str, set[int | None]] = {}
         for job in filter(JOB_ID.fullmatch, wanted.jobs):
             self._asked.setdefault(base_id(job), set()).add(index_of(job))
+        self._offset, self._now = clock.offset(), clock.unix_now()
         self._reasons: dict[str, str] | None = None
         self._full_arrays: dict[str, bool] = {}
 
@@ -50,7 +53,7 @@ class JobSearch:
             if len(ended) > PAGE_SIZE:
                 next_page = ended.pop()[0]
             found += [each for _, each in ended if each is not None]
-        return Matches([match for each in found if (match := self._match(*each))], next_page)
+        return Matches([job for each in found if (job := self._summary(*each))], next_page)
 
     def _unfinished(self) -> Iterator[_Found]:
         jobs = self._cluster.jobs
@@ -73,7 +76,7 @@ class JobSearch:
         One that does not match is None, so that a page takes a bounded time whatever it finds.
         """
         first, position = self._wanted.page or (0, 0)
-        since -= clock.offset()
+        since -= self._offset
         if self._wanted.jobs:
             numbers = [number for number in sorted(map(int, self._asked)) if number >= first]
         else:
@@ -127,30 +130,67 @@ class JobSearch:
     def _has_ended(self, job: Job) -> bool:
         return job.state.is_final and (job.finished_at or 0) >= (self._wanted.ended_after or 0)
 
-    def _match(self, job: Job, indices: str | None) -> Match | None:
-        cluster = self._cluster
+    def _summary(self, job: Job, indices: str | None) -> JobSummary | None:
+        """Return a job as the caller may see it, or None if it has none of the wanted names."""
+        cluster, spec, request = self._cluster, job.spec, job.request
         visible = Visibility.of(self._caller, job, cluster.scheduler)
-        if self._names and visible.name() not in self._names:
+        name = visible.name()
+        if self._names and name not in self._names:
             return None
-        status, spec = status_of(visible, cluster, "", None), job.spec
-        array = cluster.jobs.get(base_id(job.id)) if job.is_element else None
-        if indices and status.state.is_final and array:
-            status = replace(status, finished_at=clock.unix_now())  # the array has yet to end
-        return Match(
-            status,
-            self._waits(job) if job.state is JobState.QUEUED else "",
-            indices,
-            spec_of(array or job).limit if job.is_element else None,
+        summary = JobSummary(
+            id=job.id,
+            name=name,
+            user=request.user,
+            queue=request.queue,
+            state=job.state,
+            per_worker=_amount(request.resources),
+            submitted_at=job.submitted_at,
+            as_of=self._now,
+            command=visible.command(),
+            directory=visible.directory(),
+            annotations=visible.annotations(),
+            is_batch=spec.is_batch,
             has_script=bool(spec.script),
-            whole_nodes=spec.whole_nodes,
-            required_nodes=spec.required_nodes,
-            excluded_nodes=spec.excluded_nodes,
-            needs_one_dependency=spec.needs_one_dependency,
+            may_requeue=spec.may_requeue,
+            min_workers=spec.min_workers,
+            nodes=request.nodes,
+            node_label=request.label,
+            priority=request.priority,
+            time_limit=request.time_limit,
+            waits=self._waits(job) if job.state is JobState.QUEUED else "",
+            held=job.is_held and not job.state.is_final,
         )
+        # Most jobs of a long list have none of these parts.
+        if spec.whole_nodes or spec.required_nodes or spec.excluded_nodes:
+            summary = replace(
+                summary,
+                whole_nodes=spec.whole_nodes,
+                required_nodes=spec.required_nodes,
+                excluded_nodes=spec.excluded_nodes,
+            )
+        if job.is_element or job.is_kept_back:
+            summary = replace(
+                summary,
+                waits_for=arrays.awaits(job, cluster),
+                unmet=arrays.unmet(job, cluster),
+                needs_one_dependency=spec.needs_one_dependency,
+                begins_at=arrays.begins_at(job, cluster),
+            )
+        if job.state is not JobState.QUEUED or job.requeues:
+            summary = _with_runs(summary, visible)
+        if job.is_element:
+            array = cluster.jobs.get(base_id(job.id))
+            limit = spec_of(array or job).limit
+            summary = replace(summary, index=index_of(job.id), indices=indices, array_limit=limit)
+            if indices and array and job.state.is_final:
+                summary = replace(summary, finished_at=self._now)  # the array has yet to end
+        return _moved(summary, self._offset) if self._offset and not job.state.is_final else summary
 
     def _waits(self, job: Job) -> str:
         """Return why a queued job waits, without the forecast that makes `why` slow."""
-        if kept_back := why_not_eligible(job):
+        if job.is_held:
+            return "held"
+        if job.is_kept_back and (kept_back := why_not_eligible(job)):
             return kept_back.reason
         if job.is_throttled and (array := self._cluster.jobs.get(base_id(job.id))):
             if not array.is_held and (kept_back := why_not_eligible(array)):
@@ -166,3 +206,40 @@ class JobSearch:
             running = status.counts[JobState.RUNNING]
             self._full_arrays[array.id] = status.limit is not None and running >= status.limit
         return self._full_arrays[array.id]
+
+
+def _with_runs(summary: JobSummary, visible: Visibility) -> JobSummary:
+    job = visible.job
+    code, signal = None, None
+    if job.exit is not None:
+        code, signal = job.exit.code, job.exit.signal
+    elif failure := visible.failure():
+        code, signal = failure.exit_code, failure.signal
+    workers = [] if job.started_at is None else sorted(job.workers.items())
+    return replace(
+        summary,
+        started_at=job.started_at,
+        finished_at=job.finished_at,
+        workers=tuple(Place(w.node, tuple(map(str, w.gpus))) for _, w in workers),
+        is_stopping=job.teardown is not None,
+        cause=job.cause,
+        cancelled_by=job.cancelled_by,
+        exit_code=code,
+        exit_signal=signal,
+        requeues=job.requeues,
+        past_runs=job.past_runs,
+    )
+
+
+def _moved(summary: JobSummary, offset: float) -> JobSummary:
+    """Return an unfinished job's summary in Unix time. An ended job is stored in it."""
+    return replace(
+        summary,
+        submitted_at=summary.submitted_at + offset,
+        started_at=summary.started_at and summary.started_at + offset,
+        begins_at=summary.begins_at and summary.begins_at + offset,
+        past_runs=tuple(
+            replace(run, started_at=run.started_at + offset, finished_at=run.finished_at + offset)
+            for run in summary.past_runs
+        ),
+    )

@@ -57,7 +57,7 @@ def fields(unit: str) -> list[Field]:
         return text.pairs(dict(sorted(text.tres(amount, nodes, unit).items())))
 
     def memory(row: JobRow) -> str:
-        return text.size(row.requested.memory, unit)
+        return text.size(row.amount.memory, unit)
 
     known = [
         _shared("Account", 10, lambda r: r.details.account),
@@ -99,10 +99,10 @@ def fields(unit: str) -> list[Field]:
         Field("Priority", 10, lambda r: r.status.priority),
         Field("QOS", 10, lambda r: r.details.qos or "normal"),
         Field("Reason", 22, lambda r: r.reason if r.state == "PENDING" else "None"),
-        Field("ReqCPUS", 8, lambda r: r.requested.cpus, lambda s: s.amount.cpus),
+        Field("ReqCPUS", 8, lambda r: r.amount.cpus, lambda s: s.amount.cpus),
         Field("ReqMem", 10, memory),
         Field("ReqNodes", 8, lambda r: r.node_count, lambda s: len(s.nodes)),
-        Field("ReqTRES", 10, lambda r: tres(r.requested, r.node_count)),
+        Field("ReqTRES", 10, lambda r: tres(r.amount, r.node_count)),
         Field("Reserved", 10, lambda r: duration(r.waited)),
         Field("Restarts", 8, lambda r: r.status.requeues),
         Field("Start", 19, _start, lambda s: moment(s.started_at)),

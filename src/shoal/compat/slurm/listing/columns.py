@@ -112,7 +112,7 @@ def sort_rows(rows: list[R], keys: str, fields: Sequence[Field[R]]) -> None:
         found = re.findall("([+-]?)([A-Za-z])", word)
         chosen += [(sign, known[letter]) for sign, letter in found if letter in known]
     for sign, field in reversed(chosen):
-        rows.sort(key=field.order or field.value, reverse=sign == "-")  # type: ignore[arg-type]
+        rows.sort(key=field.order or field.value, reverse=sign == "-")
 
 
 def print_table(rows: Sequence[R], columns: Sequence[Column[R]], options: Parsed) -> None:
@@ -121,7 +121,9 @@ def print_table(rows: Sequence[R], columns: Sequence[Column[R]], options: Parsed
         print(time.strftime("%a %b %d %H:%M:%S %Y"))
     cells = []
     for field, width, is_right, suffix in columns:
-        texts = [field.title] * has_header + [printable(str(field.value(row))) for row in rows]
+        texts = [field.title] * has_header + list(map(str, map(field.value, rows)))
+        if not _is_plain("".join(texts)):
+            texts = list(map(printable, texts))
         if width is None:
             width = max([_LEAST_FITTED_WIDTH, *map(len, texts)])
         form = f"%{'' if is_right else '-'}{width}.{width}s" if width else "%s"
@@ -136,4 +138,8 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def printable(text: str) -> str:
     """Return a value so that it stays on its line. Other users choose their jobs' names."""
-    return text if text.isascii() and text.isprintable() else escape_controls(text)
+    return text if _is_plain(text) else escape_controls(text)
+
+
+def _is_plain(text: str) -> bool:
+    return text.isascii() and text.isprintable()

@@ -18,7 +18,7 @@ from shoal.compat.slurm.listing import text
 from shoal.compat.slurm.listing.options import listed
 from shoal.compat.slurm.messages import UsageError, quoted
 from shoal.protocol.api import Amount, NodeStatus
-from shoal.protocol.search import Match, Search
+from shoal.protocol.search import JobSummary, Search
 from shoal.records.arrays import format_array, parse_array
 from shoal.records.batch import PUBLIC, Cause
 from shoal.records.dependencies import Dependency
@@ -34,6 +34,7 @@ _KINDS = {
 _IN_LINE = frozenset(["Resources", "Priority", "JobArrayTaskLimit"])
 # Rows hold no garbage, and looking for it would take a third of the time.
 _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+_PUBLIC_KEY = next(key for key in Details().to_annotations() if key.startswith(PUBLIC))
 
 
 class Listing:
@@ -46,7 +47,7 @@ class Listing:
 
     def rows(self, wanted: Search) -> list["JobRow"]:
         """Return the jobs that match, by id. Elements that do not exist yet share one row."""
-        rows = [JobRow(self, match) for match in search_jobs(self.connection, wanted)]
+        rows = [JobRow(self, job) for job in search_jobs(self.connection, wanted)]
         return sorted(rows, key=lambda row: row.order)
 
     @cached_property
@@ -73,18 +74,20 @@ class Listing:
 class JobRow:
     """A job, an element, or several elements that are alike and have not started."""
 
-    def __init__(self, listing: Listing, match: Match) -> None:
-        self.listing, self.match = listing, match
-        self.status = job = match.status
+    def __init__(self, listing: Listing, job: JobSummary) -> None:
+        self.listing, self.status = listing, job
         self.array = job.id.partition("_")[0]
         self.indices: tuple[int, ...] = () if job.index is None else (job.index,)
-        if match.indices:
-            self.indices = parse_array(match.indices).indices
+        if job.indices:
+            self.indices = parse_array(job.indices).indices
         self.is_folded = self.has_array_number = False
         self.estimated_start: float | None = None
         self.derived_exit_code = "0:0"  # the highest of its steps, if they have been read
+        self.partition = _partition(job.annotations.get(_PUBLIC_KEY, "")) or job.queue
+        # Those of its present or last run, with the script's first.
+        self.nodes = list(dict.fromkeys(each.node for each in job.workers)) if job.workers else []
         self.state = states.state_of(job)
-        self.reason = states.reason_of(job, match.waits)
+        self.reason = states.reason_of(job)
 
     @property
     def order(self) -> tuple[int, int]:
@@ -99,7 +102,7 @@ class JobRow:
     @property
     def task(self) -> str:
         """Its index in its array, or its indices and their limit."""
-        return format_array(self.indices, self.match.array_limit if self.is_folded else None)
+        return format_array(self.indices, self.status.array_limit if self.is_folded else None)
 
     @property
     def number(self) -> int:
@@ -109,27 +112,15 @@ class JobRow:
     def details(self) -> Details:
         return Details.of(self.status.annotations)
 
-    @cached_property
-    def partition(self) -> str:
-        public = [item for item in self.status.annotations.items() if item[0].startswith(PUBLIC)]
-        return _partition(*public) or self.status.queue
-
     @property
     def has_script(self) -> bool:
-        return self.match.has_script
+        return self.status.has_script
 
     @property
     def command(self) -> str:
         if self.status.is_batch or self.details.command:
             return self.details.command or text.NULL
         return " ".join(self.status.command or [text.NULL])
-
-    @cached_property
-    def nodes(self) -> list[str]:
-        """The nodes of its present or last run, with the script's first."""
-        if self.status.started_at is None:
-            return []
-        return list(dict.fromkeys(worker.node for worker in self.status.workers))
 
     @property
     def node_list(self) -> str:
@@ -148,18 +139,10 @@ class JobRow:
         return sum(self.details.tasks) or self.workers
 
     @property
-    def requested(self) -> Amount:
+    def amount(self) -> Amount:
+        """What it holds, held or asks for, over all of its nodes."""
         each, count = self.status.per_worker, self.workers
         return Amount(math.ceil(each.cpus * count), each.memory * count, each.gpus * count)
-
-    @property
-    def amount(self) -> Amount:
-        """What it holds or held in all, or else what it asks for."""
-        if self.match.whole_nodes and self.nodes and self.listing.nodes.keys() >= set(self.nodes):
-            sizes = [self.listing.nodes[node].capacity for node in self.nodes]
-            cpus, gpus = sum(int(each.cpus) for each in sizes), sum(each.gpus for each in sizes)
-            return Amount(cpus, self.requested.memory, gpus)
-        return self.requested
 
     @property
     def cpus(self) -> int:
@@ -205,8 +188,6 @@ class JobRow:
         if job.cause is Cause.MEMORY:
             return "0:125"
         code, signal = job.exit_code, job.exit_signal
-        if code is None and signal is None and job.failure is not None:
-            code, signal = job.failure.exit_code, job.failure.signal
         if not (code or signal) and self.state in ("FAILED", "NODE_FAIL"):
             code = 1
         return f"{code or 0}:{signal or 0}"
@@ -216,7 +197,7 @@ class JobRow:
         job = self.status
         words = [f"{_dependency(each)}(unfulfilled)" for each in job.waits_for]
         words += [f"{_dependency(each)}(failed)" for each in job.unmet]
-        return ("?" if self.match.needs_one_dependency else ",").join(
+        return ("?" if self.status.needs_one_dependency else ",").join(
             dict.fromkeys(words)
         ) or text.NULL
 
@@ -235,9 +216,9 @@ class JobRow:
 
 
 @cache
-def _partition(*annotations: tuple[str, str]) -> str:
+def _partition(public: str) -> str:
     """Return a job's partition. Most jobs have the same public annotations as many others."""
-    return Details.of(dict(annotations)).partition
+    return Details.of({_PUBLIC_KEY: public}).partition
 
 
 def _dependency(each: Dependency) -> str:
@@ -253,7 +234,7 @@ def unfolded(rows: Iterable[JobRow]) -> list[JobRow]:
         if not row.indices[1:]:
             found.append(row)
             continue
-        shared = vars(row) | {"details": row.details, "partition": row.partition, "nodes": []}
+        shared = vars(row) | {"details": row.details}
         for index in row.indices:
             found.append(one := JobRow.__new__(JobRow))
             one.__dict__ = shared | {"indices": (index,)}

@@ -18,8 +18,8 @@ def of_job(row: JobRow, *, is_detailed: bool) -> list[str]:
     job, details, hosts = row.status, row.details, row.listing.node_list
     uid, group, gid = text.account(job.user)
     array = f" ArrayJobId={row.array} ArrayTaskId={row.task}" if row.indices else ""
-    if row.match.array_limit:
-        array += f" ArrayTaskThrottle={row.match.array_limit}"
+    if row.status.array_limit:
+        array += f" ArrayTaskThrottle={row.status.array_limit}"
     lines = [
         f"JobId={row.number}{array} JobName={job.name}",
         f"UserId={job.user}({uid}) GroupId={group}({gid}) MCS_label=N/A",
@@ -33,8 +33,8 @@ def of_job(row: JobRow, *, is_detailed: bool) -> list[str]:
         f"StartTime={moment(job.started_at or job.finished_at or job.begins_at)} "
         f"EndTime={moment(row.ends_at)} Deadline=N/A",
         f"Partition={row.partition}",
-        f"ReqNodeList={hosts(row.match.required_nodes) or NULL} "
-        f"ExcNodeList={hosts(row.match.excluded_nodes) or NULL}",
+        f"ReqNodeList={hosts(row.status.required_nodes) or NULL} "
+        f"ExcNodeList={hosts(row.status.excluded_nodes) or NULL}",
         f"NodeList={row.node_list or NULL}",
         f"BatchHost={hosts(row.nodes[:1])}" if row.nodes else "",
         f"NumNodes={row.node_count} NumCPUs={row.cpus} NumTasks={row.tasks} "
@@ -44,7 +44,7 @@ def of_job(row: JobRow, *, is_detailed: bool) -> list[str]:
         f"MinCPUsNode={row.per_node.cpus} MinMemoryNode={text.size(row.per_node.memory)} "
         "MinTmpDiskNode=0",
         f"Features={job.node_label or NULL}",
-        f"OverSubscribe={'NO' if row.match.whole_nodes else 'OK'} Contiguous=0",
+        f"OverSubscribe={'NO' if row.status.whole_nodes else 'OK'} Contiguous=0",
         f"Command={row.command}",
         f"WorkDir={job.directory or NULL}",
         f"Comment={details.comment}" if details.comment else "",
