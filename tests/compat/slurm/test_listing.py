@@ -4,8 +4,8 @@ import os
 import re
 
 import pytest
-from support.slurm import Slurm
 from support.cli import wait_until
+from support.slurm import Slurm
 
 from shoal.compat.slurm.ids import numeric_id
 
