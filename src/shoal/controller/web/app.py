@@ -17,6 +17,7 @@ from shoal.controller.web import (
     monitoring,
     openapi,
     search_routes,
+    step_routes,
 )
 from shoal.controller.web.dashboard import authentication, routes
 from shoal.controller.web.dependencies import json_response
@@ -38,6 +39,7 @@ def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
         app.include_router(router, prefix=PREFIX)
     app.include_router(search_routes.router, prefix=PREFIX)
     app.include_router(file_routes.router, prefix=PREFIX)
+    app.include_router(step_routes.router, prefix=PREFIX)
     app.include_router(exec_routes.router, prefix=PREFIX)
     app.router.add_websocket_route("/{path:path}", exec_routes.refuse)
     app.include_router(control_routes.router, prefix=PREFIX)
