@@ -119,7 +119,7 @@ def test_a_step_that_could_never_run_is_refused(line, cause):
         ("--exact", 1, 2),
         ("--exclusive --gres=gpu:1", 1, 1),
         ("-c2 --gres=none", 2, 0),
-        ("-c2 --whole", 4, 2),
+        ("SLURM_EXACT=1 --whole", 4, 2),
         ("SLURM_CPUS_PER_TASK=2", 4, 2),
         ("SLURM_CPUS_PER_TASK=2 SLURM_GPUS_PER_TASK=1 --exact", 2, 1),
         ("-G1 --cpus-per-gpu=3", 3, 1),

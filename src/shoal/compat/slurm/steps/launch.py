@@ -36,6 +36,11 @@ def run_tasks(
     tasks = tasks_of(step, settings, allocation)
     directory, appends = directory_of(settings), bool(settings.appends)
     umask, has_terminal = current_umask(), settings.is_on("pty")
+
+    def is_job_stopping() -> bool:
+        # The signal of a stop may come before the word of it does.
+        return bool(running.stop_reason) or _is_stopping(connection, step.job)
+
     with ExitStack() as cleanup:
         streams = Streams(
             settings,
@@ -63,7 +68,7 @@ def run_tasks(
             for index, task in enumerate(tasks)
         ]
         label = f"StepId={numeric_id(step.job)}.{step.number}"
-        relay = Relay(running, label, tasks, settings, lambda: _is_stopping(connection, step.job))
+        relay = Relay(running, label, tasks, settings, is_job_stopping)
         ending = relay.run(requests, streams)
     running.close(ending, is_cancelled=relay.is_cancelled)
     return shell_status(ending)

@@ -22,7 +22,7 @@ from shoal.records.jobs import Exit
 from shoal.records.steps import shell_status, worst
 
 _DOUBLE_INTERRUPT = 1.0
-# How long tasks have from an abort's SIGINT, and from a time limit's SIGTERM, until SIGKILL.
+# How long tasks have from an abort's SIGINT, and from SIGTERM, until SIGKILL.
 _AFTER_INTERRUPT = 2.0
 _KILL_WAIT = 30.0
 # How long an `srun` that is told to end waits for the tasks that it has killed.
@@ -89,10 +89,9 @@ class Relay:
         if self.is_cancelled:
             return
         if shell_status(ending) and self._settings.is_on("kill-on-bad-exit"):
-            self._unless_job_stops(lambda: self._kill("Terminating"))
+            self._unless_job_stops(self._terminate)
         elif is_first and (seconds := self._settings.count("wait", 0)):
-            reason = f"First task exited {seconds}s ago\nTerminating"
-            self._later(seconds, lambda: self._kill(reason))
+            self._later(seconds, lambda: self._stop_waiting(seconds))
 
     def _report(self, task: Task, ending: Exit) -> None:
         if not shell_status(ending):
@@ -134,15 +133,20 @@ class Relay:
         self._later(_LEAVE_AFTER, lambda: os.kill(os.getpid(), signal.SIGALRM))
         messages.say("forcing job termination")
 
-    def _kill(self, reason: str) -> None:
-        if not self.is_cancelled:
-            self.is_cancelled = True
-            messages.say(f"{reason} {self._label}")
-            self._step.send_signal(signal.SIGKILL)
+    def _stop_waiting(self, seconds: int) -> None:
+        self.is_cancelled = True
+        messages.say(f"First task exited {seconds}s ago\nTerminating {self._label}")
+        self._step.send_signal(signal.SIGKILL)
 
     def _time_out(self) -> None:
-        self.is_cancelled = True
         messages.error(f"*** {self._label} CANCELLED DUE TO TIME LIMIT ***")
+        self._terminate()
+
+    def _terminate(self) -> None:
+        if self.is_cancelled:
+            return
+        self.is_cancelled = True
+        messages.say(f"Terminating {self._label}")
         self._step.send_signal(signal.SIGTERM)
         self._later(_KILL_WAIT, lambda: self._step.send_signal(signal.SIGKILL))
 

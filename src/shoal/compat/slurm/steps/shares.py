@@ -11,7 +11,7 @@ from shoal.resources import Resources
 from shoal.util.units import format_size
 
 # With one of these, a step takes only the CPUs of its tasks, and leaves the rest to other steps.
-_EXACT = ("exclusive", "cpus-per-task", "cpus-per-gpu")
+_EXACT = ("cpus-per-task", "cpus-per-gpu")
 
 
 def shares_of(settings: Settings, allocation: Allocation) -> tuple[Share, ...]:
@@ -19,8 +19,8 @@ def shares_of(settings: Settings, allocation: Allocation) -> tuple[Share, ...]:
     shape = _shape(settings, allocation)
     usable = usable_nodes(allocation.nodes, shape)
     tasks = _as_submitted(settings, allocation, shape) or lay_out(usable, shape)
-    is_exact = settings.is_on("exact") or settings.is_typed(*_EXACT)
-    is_exact = is_exact and not settings.is_on("whole")
+    is_exact = settings.is_on("exact") or settings.is_typed("exclusive")
+    is_exact = (is_exact and not settings.is_on("whole")) or settings.is_typed(*_EXACT)
     shares = []
     for (node, count), taken in zip(tasks.items(), gpus.gpus_of_step(settings, tasks), strict=True):
         cpus = (settings.count("cpus-per-gpu") or 0) * taken or count * shape.cpus_per_task
