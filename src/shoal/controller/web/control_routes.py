@@ -15,7 +15,8 @@ router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
 
 # The types of the routes' bodies, for the OpenAPI document.
 REQUEST_TYPES = {
-    **dict.fromkeys(["hold", "release", "requeue"], Named),
+    **dict.fromkeys(["hold", "release"], Named),
+    "requeue": Requeue,
     "update": Update,
     "cancel_many": Selection,
 }
