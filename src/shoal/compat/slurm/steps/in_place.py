@@ -22,6 +22,7 @@ from shoal.records.jobs import WorkerId
 from shoal.records.steps import Placement, Step
 
 _COUNTS = ("ntasks", "nodes", "ntasks-per-node")
+_OF_A_STEP = ("label", "time", "nodelist", "exclude", "gres", "gpus", "gpus-per-node")
 
 
 def become_task(settings: Settings, command: Sequence[str]) -> NoReturn:
@@ -29,6 +30,8 @@ def become_task(settings: Settings, command: Sequence[str]) -> NoReturn:
     for name in _COUNTS:
         if settings.is_typed(name) and settings.text(name) != "1":
             messages.warn(f"--{name} is ignored: each worker of an elastic job runs one task.")
+    for name in filter(settings.is_typed, _OF_A_STEP):
+        messages.warn(f"--{name} is ignored: in an elastic job, the task is the whole worker.")
     run = decode(Path(os.environ[environment.INFO]).read_bytes(), RunInfo)
     allocation, node = Allocation.of(run), run.nodes[0]
     placement = Placement(
