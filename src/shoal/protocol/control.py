@@ -18,13 +18,6 @@ class Named(Struct, frozen=True, forbid_unknown_fields=True):
     jobs: Ids
 
 
-class Requeue(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """The jobs to queue again, and whether each is then held until it is released."""
-
-    jobs: Ids
-    hold: bool = False
-
-
 class Selection(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The jobs to cancel: those that meet every condition that is given."""
 

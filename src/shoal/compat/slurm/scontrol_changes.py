@@ -11,7 +11,7 @@ from shoal.compat.slurm.listing.jobs import JobRow, Listing
 from shoal.compat.slurm.messages import UsageError
 from shoal.display.escaping import escape_controls
 from shoal.errors import Forbidden, InvalidArgument, JobRejected, NotFound
-from shoal.protocol.control import Named, Requeue
+from shoal.protocol.control import Named
 from shoal.protocol.search import Search
 from shoal.records.arrays import base_id, index_of
 from shoal.records.jobs import JobState
@@ -107,4 +107,4 @@ def _requeue(listing: Listing, job: str, rows: list[JobRow], hold: bool) -> None
         raise UsageError("Requested operation is presently disabled")
     if all(row.status.state is JobState.QUEUED for row in rows):
         raise UsageError("Job is pending execution")
-    listing.connection.call("POST", "/jobs/requeue", None, body=Requeue(jobs=[job], hold=hold))
+    listing.connection.call("POST", "/jobs/requeue", None, body=Named([job]), query={"hold": hold})

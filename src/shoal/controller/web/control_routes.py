@@ -9,14 +9,13 @@ from shoal.controller.web.dependencies import (
     decode_body,
     json_response,
 )
-from shoal.protocol.control import Cancelled, Named, Requeue, Selection, Update
+from shoal.protocol.control import Cancelled, Named, Selection, Update
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
 
 # The types of the routes' bodies, for the OpenAPI document.
 REQUEST_TYPES = {
-    **dict.fromkeys(["hold", "release"], Named),
-    "requeue": Requeue,
+    **dict.fromkeys(["hold", "release", "requeue"], Named),
     "update": Update,
     "cancel_many": Selection,
 }
@@ -38,13 +37,15 @@ async def release(service: ServiceDep, caller: CallerDep, request: Request) -> R
 
 
 @router.post("/requeue")
-async def requeue(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
+async def requeue(
+    service: ServiceDep, caller: CallerDep, request: Request, hold: bool = False
+) -> Response:
     """Stops running jobs with notice, and queues them again. This spends no restart.
 
-    A job with a stored script may also have ended, within the last five minutes.
+    A job with a stored script may also have ended, within the last five minutes. With `hold`,
+    each then waits until it is released.
     """
-    asked = await decode_body(request, Requeue)
-    await service.control.requeue(caller, asked.jobs, asked.hold)
+    await service.control.requeue(caller, (await decode_body(request, Named)).jobs, hold)
     return json_response(None)
 
 
