@@ -1,5 +1,6 @@
 """Batch jobs on a real cluster, submitted as specs: the launcher, the token and the signals."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from textwrap import dedent
 
 import pytest
 from support.cli import wait_until
+from support.cluster import is_alive
 from support.slurm import slurm_up
 
 import shoal
@@ -177,3 +179,41 @@ def test_a_job_reaches_a_controller_with_tls_and_is_not_given_its_key(tmp_path, 
         assert slurm.wait(job).state == "succeeded", output
     assert "BEGIN CERTIFICATE" in output
     assert "KEY" not in output
+
+
+def test_a_script_that_is_edited_while_its_job_waits_runs_as_it_was_submitted(slurm):
+    slurm.write("job.sh", "#!/bin/sh\necho first\n")
+    job = slurm.ok("sbatch", "--parsable", "--hold", "job.sh").strip()
+    slurm.write("job.sh", "#!/bin/sh\necho second\n")
+    slurm.client.release(job)
+    assert slurm.output(job) == "first\n"
+
+
+def test_the_scripts_end_ends_its_steps_on_every_node(slurm):
+    script = """
+        srun sh -c 'trap "" TERM; echo $$ >> pids; exec sleep 100' &
+        until [ "$(cat pids 2>/dev/null | wc -l)" = 2 ]; do sleep 0.1; done
+    """
+    assert slurm.wait(slurm.sbatch(script, "-N2")).state == "succeeded"
+    assert [is_alive(int(pid)) for pid in slurm.read("pids").split()] == [False, False]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("flag", "state"), [("--requeue", "succeeded"), ("--no-requeue", "failed")]
+)
+def test_a_lost_node_requeues_a_job_although_its_script_exits_0(tmp_path, flag, state):
+    script = """
+        echo run ${SLURM_RESTART_COUNT:-0}
+        [ -n "$SLURM_RESTART_COUNT" ] || srun sh -c 'echo >> up; exec sleep 100'
+        true
+    """
+    with slurm_up(tmp_path) as slurm:
+        job = slurm.sbatch(script, "-N2", "--open-mode=append", flag)
+        wait_until(lambda: slurm.read("up") == "\n\n")
+        second = slurm.client.status(job).workers[1].node
+        os.kill(next(n.pid for n in slurm.client.nodes() if n.name == second), signal.SIGKILL)
+        status = slurm.wait(job)
+        assert status.state == state
+        assert [status.cause, *(run.cause for run in status.past_runs)][-1] == "node_lost"
+        assert ("run 1" in slurm.output(job)) == (flag == "--requeue")
