@@ -69,10 +69,13 @@ def test_a_lone_srun_is_a_job_that_ends_as_its_tasks_do(slurm):
     assert (last_job(slurm).state, last_job(slurm).failure.exit_code) == ("failed", 1)
 
 
-@pytest.mark.parametrize("option", ["-K", pytest.param("--wait=1", marks=pytest.mark.long)])
-def test_one_tasks_failure_can_end_the_others(slurm, option):
+@pytest.mark.parametrize(
+    ("option", "code"), [("-K", 143), pytest.param("--wait=1", 137, marks=pytest.mark.long)]
+)
+def test_one_tasks_failure_can_end_the_others(slurm, option, code):
     task = "[ $SLURM_PROCID = 0 ] && exit 3; exec sleep 600"
-    assert "Terminating StepId=" in slurm.refused("srun", "-n2", option, "sh", "-c", task)
+    done = slurm.run("srun", "-n2", option, "sh", "-c", task)
+    assert (done.returncode, "Terminating StepId=" in done.stderr) == (code, True)
 
 
 def test_salloc_runs_its_command_here_with_steps_on_the_nodes(slurm):

@@ -66,8 +66,7 @@ class Relay:
                     continue
                 streams.end(event.task)
                 ending = _with_errno(event.exit)
-                if not (self.is_cancelled and ending.signal):
-                    self._report(self._tasks[event.task], ending)
+                self._report(self._tasks[event.task], ending)
                 exits.append(ending)
                 if len(exits) < len(self._tasks):
                     self._after_exit(ending, is_first=len(exits) == 1)

@@ -79,7 +79,7 @@ class Settings:
             return parse(given.value)
         except InvalidArgument as error:
             source = given.place or f"--{name}"
-            raise UsageError(f"Invalid {source} {quoted(given.value)}: {error}", 255) from None
+            raise UsageError(f"Invalid {source} {quoted(given.value)}: {error}") from None
 
     def hosts(self, name: str) -> list[str]:
         """Return the hosts of an option, which holds a host list or the path of a file of them."""

@@ -57,8 +57,6 @@ def _shape(settings: Settings, allocation: Allocation) -> Shape:
     ):
         nodes = None
     tasks, per_node = settings.count("ntasks"), settings.count("ntasks-per-node")
-    if settings.is_typed("ntasks-per-node") and not settings.is_typed("ntasks"):
-        tasks = None
     width = nodes[1] if nodes else len(required) or len(allocation.nodes)
     if settings.is_typed("ntasks-per-gpu") and not settings.is_typed("ntasks"):
         on_each = dict.fromkeys(allocation.nodes[:width], 0)
@@ -68,14 +66,14 @@ def _shape(settings: Settings, allocation: Allocation) -> Shape:
         tasks, per_node = sum(held) * (settings.count("ntasks-per-gpu") or 1), None
     if (tasks or width * (per_node or 1)) > MAX_TASKS:
         raise InvalidArgument(f"a step may have at most {MAX_TASKS} tasks.")
-    if tasks and nodes and tasks < nodes[0] and settings.is_typed("nodes"):
+    if tasks and nodes and tasks < nodes[0]:
         messages.say(
             f"Warning: can't run {tasks} processes on {nodes[0]} nodes, setting nnodes to {tasks}"
         )
     if tasks and per_node and tasks > per_node * width:
         messages.say(
             f"Warning: can't honor --ntasks-per-node set to {per_node} which doesn't match "
-            f"requested tasks {tasks} with the number of requested nodes {width}. "
+            f"the requested tasks {tasks} with the number of requested nodes {width}. "
             "Ignoring --ntasks-per-node."
         )
         per_node = None
