@@ -22,6 +22,9 @@ def test_scancel_passes_over_ended_and_unknown_jobs(slurm):
     done = slurm.run("scancel", first, "99999", second, "--clusters=all")
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     assert [state(slurm, job) for job in (first, second)] == ["cancelled"] * 2
+    for words in (["-s", "USR1", first], ["99999.0"]):
+        done = slurm.run("scancel", *words)
+        assert (done.returncode, "Invalid job id specified" in done.stderr) == (1, True)
 
 
 @pytest.mark.parametrize(

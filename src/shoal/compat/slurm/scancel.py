@@ -45,8 +45,6 @@ _VARIABLES = {
     "SCANCEL_WCKEY": "wckeys",
 }
 _FILTERS = ("account", "name", "partition", "qos", "reservation", "state", "user", "nodelist")
-# Slurm exits with the low byte of its error's number.
-_DENIED, _NOT_RUNNING, _UNKNOWN_JOB = 210, 228, 225
 
 
 def main(argv: list[str]) -> int:
@@ -128,7 +126,7 @@ class _Order:
                     row, target if job.is_batch or row.has_script else SignalTarget.MAIN
                 )
             elif job.id in whole:
-                self._fail(job.id, "Job is pending execution, so it has no process", _NOT_RUNNING)
+                self._fail(job.id, "Job is pending execution, so it has no process")
 
     def _signal_job(self, row: JobRow, target: SignalTarget) -> None:
         path = f"{api_path(row.status.id)}/signal"
@@ -152,27 +150,26 @@ class _Order:
         except Forbidden:
             # A filter that names no user means the jobs that the caller may cancel.
             if self._named or self._options.has("user"):
-                self._fail(name, "Access/permission denied", _DENIED)
+                self._fail(name, "Access/permission denied")
         except NotFound:
             self._is_gone(name)
         except InvalidArgument as error:
-            self._fail(name, str(error), _NOT_RUNNING)
+            self._fail(name, str(error))
 
     def _report_missing(self, found: list[JobRow]) -> None:
         known = {job for row in found for job in (row.array, *_ids_of(row))} if self._named else ()
-        for job in dict.fromkeys(each.job for each in self._named):
+        for job, step in dict.fromkeys(self._named):
             if job not in known and (job == base_id(job) or base_id(job) not in known):
-                self._is_gone(job)
+                self._is_gone(f"{job}.{step}" if step else job)
 
     def _is_gone(self, name: str) -> None:
-        """Note a job or step that has ended or never was, which a plain cancel passes over."""
-        is_cancel = self._signal in (None, signal.SIGKILL)
-        if self._options.has("verbose") or not is_cancel:
-            self._fail(name, "Invalid job id specified", 0 if is_cancel else _UNKNOWN_JOB)
+        """Note a job or step that has ended or never was, which a job's cancel passes over."""
+        is_cancel = self._signal in (None, signal.SIGKILL) and "." not in name
+        if self._options.has("verbose") or not (is_cancel or self._options.has("quiet")):
+            self._fail(name, "Invalid job id specified", 0 if is_cancel else 1)
 
-    def _fail(self, name: str, cause: str, exit_code: int) -> None:
-        if not self._options.has("quiet") or exit_code == _DENIED:
-            messages.error(f"Kill job error on job {'step ' * ('.' in name)}id {name}: {cause}")
+    def _fail(self, name: str, cause: str, exit_code: int = 1) -> None:
+        messages.error(f"Kill job error on job {'step ' * ('.' in name)}id {name}: {cause}")
         self._exit_code = max(self._exit_code, exit_code)
 
     def _confirm(self, row: JobRow) -> bool:
