@@ -23,4 +23,5 @@ def slurm(slurm):
     shutil.copytree(Path(__file__).with_name("programs"), slurm.directory, dirs_exist_ok=True)
     slurm.env["OMP_NUM_THREADS"] = "1"  # on a busy machine, torch's threads spin for each other
     slurm.env["XDG_CACHE_HOME"] = str(slurm.directory / "cache")
+    del slurm.env["PYTHONPATH"]  # it has the stand-in for NVML, which Dask would take for real
     return slurm
