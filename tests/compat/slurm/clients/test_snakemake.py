@@ -12,29 +12,27 @@ SNAKEMAKE = [
     *("snakemake", "--executor=slurm", "--jobs=2", "--scheduler=greedy"),
     *("--seconds-between-status-checks=1", "--slurm-init-seconds-before-status-checks=2"),
 ]
-PARTS = "part 1 on 2 CPUs\npart 2 on 2 CPUs\n"
 
 
 def test_a_workflow_runs_each_rule_as_a_job(slurm):
     before = {job.id for job in slurm.client.jobs()}
     slurm.ok(*SNAKEMAKE, "--slurm-efficiency-report", timeout=350)
-    assert slurm.read("total.txt") == PARTS + "1 GPU\n"
+    assert slurm.read("total.txt") == "part 1 on 2 CPUs\npart 2 on 2 CPUs\n1 GPU\n"
     assert [job.state for job in slurm.client.jobs() if job.id not in before] == ["succeeded"] * 3
     [report] = slurm.directory.rglob("efficiency_report_*.csv")
     assert "rule_total" in report.read_text()
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--slurm-status-command=squeue", "--slurm-pass-command-as-script"],
-        ["--slurm-array-jobs=part"],
-    ],
-    ids=["squeue and stdin", "an array"],
-)
-def test_its_other_ways_to_submit_and_poll(slurm, flags):
-    slurm.ok(*SNAKEMAKE, *flags, "part-1.txt", "part-2.txt", timeout=350)
-    assert slurm.read("part-1.txt") + slurm.read("part-2.txt") == PARTS
+def test_it_can_poll_squeue_and_send_its_script_on_stdin(slurm):
+    flags = ["--slurm-status-command=squeue", "--slurm-pass-command-as-script"]
+    slurm.ok(*SNAKEMAKE, *flags, "part-1.txt", timeout=350)
+    assert slurm.read("part-1.txt") == "part 1 on 2 CPUs\n"
+
+
+def test_it_can_submit_a_rule_as_an_array(slurm):
+    targets = ["element-a.txt", "element-b.txt"]
+    slurm.ok(*SNAKEMAKE, "--slurm-array-jobs=element", "--latency-wait=60", *targets, timeout=350)
+    assert sorted(map(slurm.read, targets)) == ["1\n", "2\n"]
 
 
 def test_a_failed_rule_is_reported_under_an_account(slurm):

@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 
 import pytest
 from support.cli import wait_until
@@ -71,8 +72,7 @@ def test_two_nodes_form_one_process_group(slurm, body):
 def assert_it_resumed(slurm, job, ranks):
     output = succeeded(slurm, job)
     starts = [int(step) for step in re.findall(rf"rank \d of {ranks} from step (\d+)", output)]
-    assert starts == [0] * ranks + [starts[-1]] * ranks, output
-    assert starts[-1] > 0
+    assert starts == [0] * ranks + [3] * ranks, output
     assert [path.name for path in slurm.directory.glob("*.ckpt")] == ["hpc_ckpt_1.ckpt"]
     assert slurm.ok("sacct", "-DXnP", "-o", "State", "-j", job).split() == ["REQUEUED", "COMPLETED"]
 
@@ -80,12 +80,18 @@ def assert_it_resumed(slurm, job, ranks):
 def test_lightning_requeues_itself_before_its_limit(slurm):
     script = """
         #SBATCH --ntasks-per-node=1
-        #SBATCH --time=2
-        #SBATCH --signal=SIGUSR1@60
+        #SBATCH --time=1:00:00
+        #SBATCH --signal=SIGUSR1@300
         #SBATCH --open-mode=append
         srun python -u with_lightning.py
     """
-    assert_it_resumed(slurm, slurm.sbatch(script), ranks=1)
+    job = slurm.sbatch(script)
+    # Lightning may take a minute to start, so the limit is near only while the first run trains.
+    wait_until((slurm.directory / "training-0").exists, timeout=150)
+    slurm.client.update(job, time_limit=time.time() - slurm.client.status(job).started_at + 301)
+    wait_until((slurm.directory / "hpc_ckpt_1.ckpt").exists)
+    slurm.client.update(job, time_limit="1h")
+    assert_it_resumed(slurm, job, ranks=1)
 
 
 def test_every_rank_of_lightning_gets_the_signal(slurm):

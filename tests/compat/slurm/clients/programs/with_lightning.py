@@ -1,4 +1,4 @@
-"""A Lightning script that trains without end in its first run, and briefly once it has resumed."""
+"""A Lightning script of six steps, which gets past the third only by resuming from a checkpoint."""
 
 import os
 import time
@@ -18,18 +18,17 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
     def on_train_start(self):
-        self.first_step = self.global_step
-        print(f"rank {self.global_rank} of {self.trainer.world_size} from step {self.first_step}")
+        print(f"rank {self.global_rank} of {self.trainer.world_size} from step {self.global_step}")
 
     def training_step(self, batch):
-        time.sleep(0.02)
         return self.layer(batch).square().mean()
 
     def on_train_batch_end(self, *_):
-        if self.global_step >= 3:
+        if self.global_step == 3:
+            # Lightning's handler saves collectively, and deadlocks if a rank is in another
+            # collective. So every rank waits here for the signal, and then to be killed.
             Path(f"training-{self.global_rank}").touch()
-        if self.first_step and self.global_step >= self.first_step + 3:
-            self.trainer.should_stop = True
+            time.sleep(600)
 
 
 if __name__ == "__main__":
@@ -38,10 +37,10 @@ if __name__ == "__main__":
         accelerator="cpu",
         num_nodes=nodes,
         strategy="ddp" if nodes > 1 else "auto",
-        max_epochs=-1,
+        max_steps=6,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
     )
     # The loader's process has no handler for SIGUSR1, so that signal must reach only the task.
-    trainer.fit(Model(), DataLoader(torch.ones(100_000, 4), batch_size=2, num_workers=1))
+    trainer.fit(Model(), DataLoader(torch.ones(100, 4), batch_size=2, num_workers=1))
