@@ -60,7 +60,7 @@ def test_a_request_is_laid_out(line, tasks, cpus, gib, gpus):
         ("-N 4 -n 2", "setting nnodes to 2"),
         ("-N 2-4", "fixed at submission, at 3"),
         ("-N 2 -G 3", "gets 4 GPUs"),
-        ("--mem-per-gpu 1G", "asks for no GPU"),
+        ("--cpus-per-gpu 1", "asks for no GPU"),
         ("--gres gpu:1,nvme:5", "--gres=nvme:5 is ignored"),
         ("--gres gpu:1 --gpus-per-node 2", "--gpus-per-node is ignored"),
         ("--exclusive=user", "--exclusive=user is ignored"),
@@ -83,12 +83,19 @@ def test_what_is_not_given_as_asked_has_a_notice(line, notice):
         ("-N 2 -G 1", "only 1 GPUs"),
         ("-N 2 -G 6 --gpus-per-node 2", "only one of the two"),
         ("-N 999999999", "at most 10000 nodes"),
+        ("--mem-per-gpu 1G", "for a job with GPUs"),
         ("-t 1h -t 5", "Invalid --time"),
     ],
 )
 def test_options_that_cannot_hold_are_refused(line, message):
     with pytest.raises(UsageError, match=message):
         count(request(line), ROOMS)
+
+
+def test_every_named_node_is_required():
+    assert count(request(""), ROOMS, named_nodes=2).nodes == 2
+    with pytest.raises(UsageError, match="invalid number of nodes"):
+        count(request("-N 1"), ROOMS, named_nodes=2)
 
 
 def test_flags_win_over_variables():

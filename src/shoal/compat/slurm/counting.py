@@ -45,9 +45,10 @@ def count(request: Request, rooms: Sequence[Room] = (), named_nodes: int = 0) ->
         notices.append(f"--nodes={request.text('nodes')} is fixed at submission, at {nodes}.")
     tasks, cpus_per_task, size = _shares(request, nodes)
     size = size._replace(memory=_memory(request, size, capacities))
-    for option in ("cpus-per-gpu", "mem-per-gpu"):
-        if request.has(option) and not size.gpus and not request.has("exclusive"):
-            notices.append(f"--{option} is ignored: the job asks for no GPU.")
+    if request.mem_per_gpu and not size.gpus:
+        raise UsageError("--mem-per-gpu is for a job with GPUs. Ask for some, or use --mem.")
+    if request.cpus_per_gpu and not size.gpus and not request.has("exclusive"):
+        notices.append("--cpus-per-gpu is ignored: the job asks for no GPU.")
     if request.gpus and size.gpus * nodes != request.gpus:
         notices.append(
             f"the job gets {size.gpus * nodes} GPUs for --gpus={request.gpus}, since each of its "
@@ -67,8 +68,12 @@ def _node_range(request: Request, named_nodes: int) -> tuple[int, int, list[str]
         notices.append(f"can't run {tasks} processes on {least} nodes, setting nnodes to {tasks}")
         least = request.ntasks
     most = most if request.nodes else max(most, named_nodes)
-    # If --nodelist names more nodes than the job can use, it takes some of them.
-    least = max(least, min(named_nodes, most, tasks or most, gpus or most))
+    if named_nodes > most:
+        raise UsageError(
+            f"invalid number of nodes: --nodelist names {named_nodes}, all of them required, "
+            f"and --nodes allows {most}. To choose among nodes, --exclude the others."
+        )
+    least = max(least, min(named_nodes, tasks or most, gpus or most))
     if tasks and request.ntasks_per_node:
         if (needed := _ceil(tasks, request.ntasks_per_node)) > most:
             raise UsageError(
