@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
+SLURM ?= build/slurm
 
-.PHONY: demo test test-long test-floors lint soak bench gpu-check clean
+.PHONY: demo test test-long test-floors test-slurm lint soak bench gpu-check clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -20,6 +21,13 @@ test test-floors:
 
 test-long: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m long -n 2 --dist loadfile
+
+test-slurm: $(VENV)/.has-test | $(SLURM)
+	$(BIN)/python benchmarks/support/loopback.py tests/compat/slurm/peer/with-slurm $(SLURM) \
+	    $(BIN)/python -m pytest tests/compat/slurm/peer/inside_slurm.py $(ARGS)
+
+$(SLURM):
+	tests/compat/slurm/peer/unpack-slurm $@
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
