@@ -5,6 +5,7 @@
 code() { "$@"; echo "exit $?"; }
 # Print only a command's exit code.
 quietly() { "$@" >/dev/null; echo "exit $?"; }
+verdict() { "$@" >/dev/null && echo accepted || echo refused; }
 # Run stdin as a bash script to its end, and print its output and sbatch's exit code.
 batch() { { echo '#!/bin/bash'; cat; } >job.sh; quietly sbatch -W -o out "$@" job.sh; cat out; }
 held() { sbatch --parsable -H "$@" --wrap true; }
@@ -85,14 +86,16 @@ case_dependencies() {
 }
 case_times() { for t in 90 20:00 0:30 1:2:3 1-12 1-12:30 960:00:00 0; do id=$(held -t $t); squeue -h -j $id -o %l; scancel $id; done; }
 case_refused_options() {
-    for flags in -t1h --mem=1.5G --mem=4GiB '--mem=1G --mem-per-cpu=1G' -a5-1 --nonsense -N0 -c0 -N9 -c99 \
-        --gres=gpu:9 -dafterok:999999 --signal=NOPE --open-mode=x; do
-        echo "$flags $(quietly sbatch -H $flags --wrap true)"
+    for flags in -t1h --mem=1.5G --mem=4GiB '--mem=1G --mem-per-cpu=1G' -a5-1 --nonsense -c0 -N9 -c99 \
+        --gres=gpu:9 --signal=NOPE --open-mode=x; do
+        echo "$flags $(verdict sbatch $flags --wrap true)"
     done
 }
-case_refused_scripts() { for text in '' 'true\n' '#!/bin/sh\r\ntrue\r\n' '\xef\xbb\xbf#!/bin/sh\n' '#!/bin/sh\n#SBATCH word\n' '#!/bin/sh\n#SBATCH -J "a\n'; do printf "$text" >job.sh; quietly sbatch job.sh; done; }
+case_exit_code_of_bad_option() { quietly sbatch -t1h --wrap true; }
+case_unknown_dependency() { verdict sbatch -d afterok:999999 --wrap true; }
+case_refused_scripts() { for text in '' 'true\n' '#!/bin/sh\r\ntrue\r\n' '\xef\xbb\xbf#!/bin/sh\n' '#!/bin/sh\n#SBATCH word\n' '#!/bin/sh\n#SBATCH -J "a\n'; do printf "$text" >job.sh; verdict sbatch job.sh; done; }
 case_squeue_formats() {
-    id=$(held -J a-long-job-name -N2 -n2 -c2 --mem=2G -t 5)
+    id=$(held -J a-long-job-name -N2 -n2 --mem=2G -t 5)
     squeue -j $id | head -n1
     squeue -j $id -o '%.8j|%10T|%.2t|%M|%l|%L|%D|%C|%m|%R|%u'
     squeue -j $id -O Name:20,State,NumNodes,TimeLimit

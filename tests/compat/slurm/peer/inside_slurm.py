@@ -17,6 +17,8 @@ NODE = 'cpus = 8\nmemory = "16GiB"\ngpus = 2\n'  # as in with-slurm
 DIFFERENCES = {
     "uneven_cpus": "each node of a job gives as much as the first",
     "name_from_stdin": "Slurm leaves SLURM_JOB_NAME unset, and shoal sets the name that both list",
+    "exit_code_of_bad_option": "Slurm exits with 255, and shoal with 1",
+    "unknown_dependency": "shoal refuses afterok on an unknown job, where 22.05 takes it as met",
 }
 
 
@@ -79,7 +81,7 @@ def test_a_header_asks_for_what_it_does_on_slurm(shoal, header):
     for field, option in ("nodes", "nodes"), ("tasks", "ntasks"), ("cpus_per_task",) * 2:
         if value := options.get(option.replace("_", "-")):
             assert ours[field] == int(value), field
-    if (memory := options.get("mem", "0")) != "0":
+    if not (memory := options.get("mem", "0")).startswith("0"):
         number, unit = re.fullmatch(r"(\d+)([MGT]?)", memory).groups()
         assert ours["memory_bytes_per_node"] == int(number) * 1024 ** (2 + "MGT".index(unit))
 
