@@ -29,7 +29,7 @@ def job_variables(run: RunInfo) -> dict[str, str]:
         "JOB_ACCOUNT": details.account,
         "JOB_QOS": details.qos,
         "CLUSTER_NAME": CLUSTER_NAME,
-        "TASKS_PER_NODE": with_repeats(details.tasks[: len(run.nodes)] or [1] * len(run.nodes)),
+        "TASKS_PER_NODE": with_repeats(_tasks_per_node(run, details)),
         "JOB_CPUS_PER_NODE": with_repeats(_cpus(run, i) for i in range(len(run.nodes))),
         "RESTART_COUNT": run.requeues or "",
     }
@@ -60,6 +60,14 @@ def with_repeats(counts: Iterable[int]) -> str:
     """Return counts for each node in Slurm's short form, as in `2(x3),1`."""
     runs = [(count, len(list(same))) for count, same in itertools.groupby(counts)]
     return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
+
+
+def _tasks_per_node(run: RunInfo, details: Details) -> Iterable[int]:
+    """Return the tasks asked for on each node, or else as many as fit, which `mpirun` starts."""
+    if details.tasks and "SLURM_NTASKS" in details.variables:
+        return details.tasks[: len(run.nodes)]
+    each = max(1, details.cpus_per_task)
+    return (max(1, _cpus(run, node) // each) for node in range(len(run.nodes)))
 
 
 def _cpus(run: RunInfo, node: int) -> int:
