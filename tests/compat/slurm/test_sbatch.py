@@ -81,6 +81,11 @@ def test_nothing_is_submitted_by_a_refusal_or_a_test(slurm):
     assert len(slurm.client.jobs()) == before
 
 
+@pytest.mark.parametrize(("flag", "code"), [("-t1h", 255), ("--nope", 255), ("-a5-1", 1)])
+def test_a_wrong_option_gives_slurms_exit_code(slurm, flag, code):
+    assert slurm.run("sbatch", flag, "--wrap=true").returncode == code
+
+
 def test_a_reload_brings_the_configs_partitions(slurm):
     slurm.cluster.configure(f"{TWO_NODES}\n[slurm]\npartitions = {{ short = {{}} }}\n")
     slurm.client.reload()

@@ -119,7 +119,10 @@ def _parsed(option: Given) -> Any:
         return _PARSERS[option.name](option.value or "")
     except InvalidArgument as error:
         cause = f"{error}{dash_hint(option.value or '')}"
-        raise UsageError(f"{_at(option)}Invalid --{option.name} specification: {cause}") from None
+        # Slurm exits with 255 while it parses, and with 1 for what it checks afterwards.
+        code = 1 if option.name in (*_READ_LAST, "cpus-per-task") else 255
+        message = f"{_at(option)}Invalid --{option.name} specification: {cause}"
+        raise UsageError(message, code) from None
 
 
 def _keep_one(last: dict[str, Given], group: Sequence[str]) -> None:

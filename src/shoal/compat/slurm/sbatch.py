@@ -19,7 +19,7 @@ _USAGE = "sbatch [OPTIONS...] [SCRIPT [ARGUMENTS...]]"
 
 
 def main(argv: list[str]) -> int:
-    flags = getopt.parse(argv, options.flags_of("sbatch"), permute=False)
+    flags = script.parse_options(argv)
     if flags.has("help") or flags.has("usage") or flags.has("version"):
         print(VERSION if flags.has("version") else options.help_of("sbatch", _USAGE))
         return 0

@@ -3,7 +3,7 @@
 import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress, count, islice
 from typing import IO, NamedTuple
 
@@ -88,6 +88,14 @@ def check(script: bytes) -> None:
         )
 
 
+def parse_options(words: Sequence[str], places: Sequence[str] = ()) -> getopt.Parsed:
+    """Parse `sbatch`'s command line, or the words of a header."""
+    try:
+        return getopt.parse(words, flags_of("sbatch"), permute=False, places=places)
+    except UsageError as error:
+        raise UsageError(str(error), 255) from None
+
+
 def read_header(script: bytes) -> Header:
     """Check a script, and return the options on its `#SBATCH` lines before the first command."""
     check(script)
@@ -110,9 +118,9 @@ def read_header(script: bytes) -> Header:
                 raise UsageError(
                     f"line {number}: a header may have {MAX_HEADER_WORDS} words at most."
                 )
-    parsed = getopt.parse(words, flags_of("sbatch"), permute=False, places=places)
+    parsed = parse_options(words, places)
     if parsed.words:
-        raise UsageError(f"{places[-len(parsed.words)]}: {_stray_word(parsed.words[0])}")
+        raise UsageError(f"{places[-len(parsed.words)]}: {_stray_word(parsed.words[0])}", 255)
     warnings = chain(
         _lost_directives(lines, end),
         _swallowed_options(parsed.given),
