@@ -123,3 +123,15 @@ case_show_job() {
 }
 case_host_lists() { for list in 'gpu[01-03,07],cpu5' 'r[1-2]n[1-2]' 'a[9-11]'; do scontrol show hostnames "$list"; done; scontrol show hostlist a1,a2,a3,b,c09,c10; }
 case_sinfo() { sinfo | head -n1; sinfo -N -h -o '%N %c %m %G'; }
+case_requeue() {
+    batch --open-mode=append <<'END' | grep -v '^slurmstepd\|CANCELLED\|^Terminated'
+show RESTART_COUNT
+[[ $SLURM_RESTART_COUNT ]] || { scontrol requeue $SLURM_JOB_ID; sleep 60; exit 9; }
+END
+}
+case_no_requeue() { batch --no-requeue <<<'code scontrol requeue $SLURM_JOB_ID 2>/dev/null'; }
+case_kill_on_bad_exit() { batch -N1 -n2 <<<'code srun -K sh -c "[ \$SLURM_PROCID = 0 ] && exit 3; exec sleep 60" 2>/dev/null'; }
+case_signal_to_steps() {
+    id=$(sbatch --parsable -o out --wrap "srun bash -c 'trap \"echo caught; exit\" USR1; touch up; while :; do sleep 0.1; done 2>/dev/null'; echo after")
+    await '[[ -e up ]]'; code scancel -s USR1 $id; ended $id; grep -x 'caught\|after' out
+}
