@@ -34,7 +34,7 @@ def convert_status(status: JobStatus) -> JobStatus:
             for w in status.workers
         ],
         workers_over_time=_moved_sizes(status.workers_over_time, offset),
-        past_runs=_moved_runs(status.past_runs, offset),
+        past_runs=moved_runs(status.past_runs, offset),
         begins_at=_moved(status.begins_at, offset),
         stall=stall and replace(stall, since=stall.since + offset),
     )
@@ -52,7 +52,7 @@ def convert_ended_job(job: Job, offset: float) -> Job:
     job.submitted_at += offset
     job.started_at = _moved(job.started_at, offset)
     job.finished_at = _moved(job.finished_at, offset)
-    job.past_runs = _moved_runs(job.past_runs, offset)
+    job.past_runs = moved_runs(job.past_runs, offset)
     stats = job.recovery_stats
     job.recovery_stats = replace(stats, sizes=_moved_sizes(stats.sizes, offset))
     return job
@@ -67,7 +67,7 @@ def _moved(moment: float | None, offset: float) -> float | None:
     return None if moment is None else moment + offset
 
 
-def _moved_runs(runs: tuple[PastRun, ...], offset: float) -> tuple[PastRun, ...]:
+def moved_runs(runs: tuple[PastRun, ...], offset: float) -> tuple[PastRun, ...]:
     return tuple(
         replace(run, started_at=run.started_at + offset, finished_at=run.finished_at + offset)
         for run in runs

@@ -11,6 +11,7 @@ from shoal.controller.api.access import Caller
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.api.why import why_not_eligible
 from shoal.controller.storage.committer import Committer
+from shoal.controller.unix_time import moved_runs
 from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of, unmade_element
 from shoal.protocol.api import PAGE_SIZE, Amount
@@ -238,8 +239,5 @@ def _moved(summary: JobSummary, offset: float) -> JobSummary:
         submitted_at=summary.submitted_at + offset,
         started_at=summary.started_at and summary.started_at + offset,
         begins_at=summary.begins_at and summary.begins_at + offset,
-        past_runs=tuple(
-            replace(run, started_at=run.started_at + offset, finished_at=run.finished_at + offset)
-            for run in summary.past_runs
-        ),
+        past_runs=moved_runs(summary.past_runs, offset),
     )
