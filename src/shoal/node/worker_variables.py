@@ -22,7 +22,9 @@ def worker_variables(
         environment.CONTACT_FILE: str(files.contact),
         environment.SCRATCH: str(files.scratch(launch.worker)),
     }
-    if variables.get(environment.MODE) == Mode.GANG and not launch.is_batch:
+    if launch.is_batch:
+        variables[environment.BATCH] = "1"
+    elif variables.get(environment.MODE) == Mode.GANG:
         variables["TORCHELASTIC_ERROR_FILE"] = str(files.error_file(launch.worker))
     if import_path is not None:
         variables[environment.IMPORT_PATH] = str(import_path)

@@ -28,5 +28,7 @@ IMPORT_PATH = "SHOAL_IMPORT_PATH"
 SCRIPT = "SHOAL_JOB_SCRIPT"  # the path of the job's stored script
 INFO = "SHOAL_JOB_INFO"  # the path of a `RunInfo`
 CERTIFICATE = "SHOAL_JOB_CERTIFICATE"  # the path of the controller's own certificate
+BATCH = "SHOAL_BATCH"  # 1 in a batch job
 STEP_TASKS = "SHOAL_STEP_TASKS"  # how many tasks its step has
+STEP_WORKERS = "SHOAL_STEP_WORKERS"  # in how many of the job's workers those run
 REPLACED = "SHOAL_REPLACED"

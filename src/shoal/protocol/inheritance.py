@@ -44,7 +44,9 @@ _OF_SHOAL = (
     environment.SCRIPT,
     environment.INFO,
     environment.CERTIFICATE,
+    environment.BATCH,
     environment.STEP_TASKS,
+    environment.STEP_WORKERS,
     environment.REPLACED,
     environment.VISIBLE_GPUS,
 )

@@ -14,6 +14,7 @@ from shoal.errors import InvalidArgument
 from shoal.protocol import environment
 from shoal.records.jobs import Mode, WorkerId
 from shoal.records.membership import Address
+from shoal.util.notices import warn
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ def may_share_memory() -> bool:
 
 
 def worker_environment() -> WorkerEnvironment | None:
-    """Return this worker's environment, or None under plain `python` or in an independent job."""
+    """Return this worker's environment, or None if this process works alone.
+
+    It does under plain `python`, in an independent job, and by itself in a batch job of many nodes.
+    """
     found = _read_environment()
     if found is not None and found.pid != os.getpid():
         raise _second_process_error()
@@ -108,6 +112,8 @@ def _read_environment() -> WorkerEnvironment | None:
     variables = os.environ
     if variables.get(environment.MODE, Mode.INDEPENDENT) == Mode.INDEPENDENT:
         return None
+    if environment.BATCH in variables and not _spans_batch_job():
+        return None
     slot, attempt = int(variables[environment.WORKER]), int(variables[environment.RESTARTS])
     scratch = Path(variables[environment.SCRATCH])
     scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -131,6 +137,29 @@ def _read_environment() -> WorkerEnvironment | None:
         scratch=scratch,
         pid=os.getpid(),
     )
+
+
+def _spans_batch_job() -> bool:
+    """Return whether each worker of a batch job runs this program, or False if only this one does.
+
+    The other workers only hold their nodes, so a gang would wait for them for ever.
+    """
+    workers, tasks, used = (
+        int(os.environ.get(name, 1))
+        for name in (environment.MAX_WORKERS, environment.STEP_TASKS, environment.STEP_WORKERS)
+    )
+    if workers == 1 or tasks == used == workers:
+        return True
+    if tasks > 1:
+        raise InvalidArgument(
+            f"shoal's training and collectives need one task on each of the job's {workers} nodes, "
+            f"and this step has {tasks} tasks on {used} of them. Run it with one on each."
+        )
+    warn(
+        f"this process works alone, and the job keeps no checkpoint of it. To use the job's "
+        f"{workers} nodes, run it as a step with one task on each."
+    )
+    return False
 
 
 def _second_process_error() -> InvalidArgument:
