@@ -13,6 +13,7 @@ from formats.released import HERE, losses
 
 from shoal.controller.storage.store import Store
 from shoal.lifecycle import Effects
+from shoal.protocol.codec import encode
 from shoal.protocol.home import Home
 
 KEYS = {
@@ -66,8 +67,8 @@ def copy(source, target):
 
 @pytest.mark.parametrize(
     "additions",
-    [[], ["notice-fields-2.sql"], ["control-fields-3.sql"]],
-    ids=["first", "notice", "control"],
+    [[], ["notice-fields-2.sql"], ["control-fields-3.sql"], ["batch-fields-3.sql"]],
+    ids=["first", "notice", "control", "batch"],
 )
 def test_every_stored_field_survives_being_read_and_written_back(tmp_path, additions):
     old, new = released_home(tmp_path / "old", additions), new_home(tmp_path / "new")
@@ -76,6 +77,18 @@ def test_every_stored_field_survives_being_read_and_written_back(tmp_path, addit
     with closing(Store(old, durable=False)) as source, closing(Store(new, durable=False)) as target:
         copy(source, target)
     assert losses(released, tables(tmp_path / "new")) == []
+
+
+def test_a_steps_fields_survive_being_read(tmp_path):
+    home = released_home(tmp_path / "old")
+    Store(home, durable=False).close()  # which adds the table
+    with closing(sqlite3.connect(home.database)) as db:
+        db.executescript((HERE / "steps-3.sql").read_text())
+        (stored,) = db.execute("SELECT record FROM steps").fetchone()
+    with closing(Store(home, durable=False)) as store:
+        ((key, step),) = store.running_steps()
+        assert (key, store.steps(["1"])) == ("key", [step])
+    assert losses(json.loads(stored), json.loads(encode(step))) == []
 
 
 def test_a_shells_job_is_read_as_interactive(tmp_path):
