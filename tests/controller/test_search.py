@@ -73,3 +73,23 @@ def test_a_login_that_is_no_user_means_the_caller(cluster):
     assert found("asmith") == [(hers, ("true",))]
     assert found(admin) == [(own, None)]
     alice.close()
+
+
+def test_another_user_finds_nothing_private_and_cannot_search_by_it(cluster, connection, tmp_path):
+    (directory := tmp_path / "hush").mkdir()
+    spec = JobSpec(
+        command=("./hush", "hush"),
+        directory=str(directory),
+        environment={"HUSH": "hush"},
+        script=b"hush",
+        annotations={"note": "hush", "public.note": "open"},
+    )
+    job = connection.call("POST", "/jobs", str, body=spec)
+    name = cluster.wait(job).name
+    other = ApiConnection(cluster.address, cluster.client.add_token("bo"))
+    (seen,) = search_jobs(other, Search(jobs=[job], ended_after=0))
+    assert seen.annotations == {"public.note": "open"}
+    assert "hush" not in repr(seen) + repr(other.call("GET", f"/jobs/{job}", JobStatus))
+    by_name = Search(names=[name], ended_after=0)
+    assert [len(search_jobs(each, by_name)) for each in (connection, other)] == [1, 0]
+    other.close()
