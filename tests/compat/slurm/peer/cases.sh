@@ -5,14 +5,13 @@
 code() { "$@"; echo "exit $?"; }
 # Print only a command's exit code.
 quietly() { "$@" >/dev/null; echo "exit $?"; }
-verdict() { "$@" >/dev/null && echo accepted || echo refused; }
 # Run stdin as a bash script to its end, and print its output and sbatch's exit code.
 batch() { { echo '#!/bin/bash'; cat; } >job.sh; quietly sbatch -W -o out "$@" job.sh; cat out; }
 held() { sbatch --parsable -H "$@" --wrap true; }
 await() { for _ in {1..100}; do eval "$1" && return; sleep 0.3; done; echo "never: $1"; }
 ended() { await "[[ -z \$(squeue -h -j $1) ]]"; }
-# Slurm's accounting lags behind its controller.
-accounted() { await "sacct -nXP -j $1 -o End | grep -q T"; }
+# Slurm's accounting lags, and may hear of an end first. It then names the job "allocation".
+accounted() { await "sacct -nXP -j $1 -o JobName,End | grep -v ^allocation | grep -q :"; }
 show() { for name; do name=SLURM_$name; echo "$name=${!name-unset}"; done; }
 counts() {
     show NTASKS NPROCS NNODES JOB_NUM_NODES NTASKS_PER_NODE TASKS_PER_NODE CPUS_PER_TASK \
@@ -88,12 +87,11 @@ case_times() { for t in 90 20:00 0:30 1:2:3 1-12 1-12:30 960:00:00 0; do id=$(he
 case_refused_options() {
     for flags in -t1h --mem=1.5G --mem=4GiB '--mem=1G --mem-per-cpu=1G' -a5-1 --nonsense -c0 -N9 -c99 \
         --gres=gpu:9 --signal=NOPE --open-mode=x; do
-        echo "$flags $(verdict sbatch $flags --wrap true)"
+        echo "$flags $(quietly sbatch $flags --wrap true)"
     done
 }
-case_exit_code_of_bad_option() { quietly sbatch -t1h --wrap true; }
-case_unknown_dependency() { verdict sbatch -d afterok:999999 --wrap true; }
-case_refused_scripts() { for text in '' 'true\n' '#!/bin/sh\r\ntrue\r\n' '\xef\xbb\xbf#!/bin/sh\n' '#!/bin/sh\n#SBATCH word\n' '#!/bin/sh\n#SBATCH -J "a\n'; do printf "$text" >job.sh; verdict sbatch job.sh; done; }
+case_unknown_dependency() { quietly sbatch -d afterok:999999 --wrap true; }
+case_refused_scripts() { for text in '' 'true\n' '#!/bin/sh\r\ntrue\r\n' '\xef\xbb\xbf#!/bin/sh\n' '#!/bin/sh\n#SBATCH word\n' '#!/bin/sh\n#SBATCH -J "a\n'; do printf "$text" >job.sh; quietly sbatch job.sh; done; }
 case_squeue_formats() {
     id=$(held -J a-long-job-name -N2 -n2 --mem=2G -t 5)
     squeue -j $id | head -n1

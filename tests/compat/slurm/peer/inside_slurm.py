@@ -17,7 +17,6 @@ NODE = 'cpus = 8\nmemory = "16GiB"\ngpus = 2\n'  # as in with-slurm
 DIFFERENCES = {
     "uneven_cpus": "each node of a job gives as much as the first",
     "name_from_stdin": "Slurm leaves SLURM_JOB_NAME unset, and shoal sets the name that both list",
-    "exit_code_of_bad_option": "Slurm exits with 255, and shoal with 1",
     "unknown_dependency": "shoal refuses afterok on an unknown job, where 22.05 takes it as met",
 }
 
