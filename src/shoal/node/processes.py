@@ -3,8 +3,9 @@
 import ctypes
 import fcntl
 import os
+import resource
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -68,10 +69,16 @@ def unwatch_signals(readable: int, *signals: signal.Signals) -> None:
     os.close(readable)
 
 
-def reap() -> Iterator[tuple[int, int]]:
-    """Yield the pid and exit code (negative for a signal) of each child that has ended."""
+def reap(
+    count: Callable[[resource.struct_rusage], None] = lambda _: None,
+) -> Iterator[tuple[int, int]]:
+    """Yield the pid and exit code (negative for a signal) of each child that has ended.
+
+    `count` is given what each has used.
+    """
     with suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        while (ended := os.wait4(-1, os.WNOHANG))[0]:
+            count(ended[2])
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 

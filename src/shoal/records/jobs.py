@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from shoal.errors import InvalidArgument
 from shoal.records.arrays import JOB_ID, parse_array
 from shoal.records.batch import LimitSignal, check_annotations, check_script
+from shoal.records.measured import Use
 from shoal.records.output_pattern import check_pattern
 from shoal.resources import Resources
 from shoal.util.units import format_duration, format_size
@@ -295,6 +296,7 @@ class Exit(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reason: str = field(name="reason", default="")
     output: str = field(name="output", default="")  # its last lines, if it failed
     out_of_memory: bool = field(name="out_of_memory", default=False)  # shoal killed it for that
+    use: Use | None = field(name="use", default=None)  # None if its supervisor did not see it end
 
     def __str__(self) -> str:
         if self.reason:
