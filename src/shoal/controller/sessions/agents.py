@@ -61,7 +61,8 @@ class AgentSessions:
                 self._handle_message(report, b"", reads)
             self._send_deletions([agent])
             for signal in self._late_signals.pop(name, ()):
-                agent.send(signal)
+                if node.takes_signals:
+                    agent.send(signal)
             while True:
                 message, payload = await agent.receive()
                 if node.agent is not agent:
@@ -193,9 +194,13 @@ class AgentSessions:
         self._late_signals.pop(node.spec.name, None)
         self._node_tracker.mark_lost(node, why)
 
-    def _lacks_output_files(self, node: TrackedNode, job_id: str) -> bool:
-        job = None if node.handles_files else self._cluster.jobs.get(job_id)
-        return job is not None and job.spec.output is not None
+    def _too_new_for(self, node: TrackedNode, job_id: str) -> str | None:
+        """Return what a job needs that the node's agent, of an earlier release, would ignore."""
+        if (job := self._cluster.jobs.get(job_id)) is None:
+            return None
+        if job.spec.has_token and not node.takes_tasks:
+            return "a batch job or a script"
+        return "--output" if job.spec.output is not None and not node.handles_files else None
 
     def _send_commands(self, effects: Effects) -> None:
         """Send a commit's commands to the agents.
@@ -210,8 +215,8 @@ class AgentSessions:
                     self._late_signals.setdefault(action.node, []).append(_signal(action))
                 continue
             match action:
-                case StartWorker(_, worker) if self._lacks_output_files(node, worker.job):
-                    reason = f"could not start: for --output, {_TOO_OLD.format(action.node)}"
+                case StartWorker(_, worker) if needed := self._too_new_for(node, worker.job):
+                    reason = f"could not start: for {needed}, {_TOO_OLD.format(action.node)}"
                     refusal = Exit(never_started=True, reason=reason)
                     self._handle_message(messages.WorkerReport(worker, exit=refusal), b"", {})
                 case StartWorker(_, worker) if found := self._cluster.find(worker):

@@ -152,6 +152,8 @@ class StartExec(Message, frozen=True, tag="StartExec"):
     worker: WorkerId
     key: str
     task: int | None = None
+    step_tasks: int = 1  # how many tasks the step has, and in how many workers
+    step_workers: int = 1
 
 
 class ReadLogs(Message, frozen=True, tag="ReadLogs"):
