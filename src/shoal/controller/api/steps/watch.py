@@ -28,7 +28,7 @@ class Watch:
         self._workers = [placement.worker for placement in relay.step.placements]
         self._gone_at: dict[WorkerId, float] = {}
         self._orders = Counter[int]()  # since each task was last connected
-        self._order_at = -math.inf
+        self._order_at: dict[int, float] = {}  # when each task's next order is due
         self._client_due = time.monotonic() + _FIRST_RETURN_TIMEOUT
         self._told: object = None  # the client that knows that the job is stopping
         self.stop_reason = ""  # why the step's workers are being stopped, once they are
@@ -67,22 +67,21 @@ class Watch:
 
     def _start_tasks(self, now: float) -> None:
         """Order the start of each task that is not connected. A node ignores a repeat."""
-        if now < self._order_at:
-            return
-        relay, self._order_at = self._relay, now + HEARTBEAT_INTERVAL
+        relay, size = self._relay, (len(self._relay.placements), len(self._workers))
         for task in sorted(relay.running):
             placement = relay.placements[task]
             node = self._nodes.nodes.get(placement.node)
             most = _LATER_ORDERS if task in relay.ever_connected else _FIRST_ORDERS
             if task in relay.nodes:
                 self._orders[task] = 0
+            elif node is None or node.agent is None or now < self._order_at.get(task, now):
+                continue
             elif self._orders[task] >= most:
                 relay.lose(task, _VANISHED)
-            elif node is None or node.agent is None:
-                self._order_at = now
             else:
                 self._orders[task] += 1
-                node.agent.send(messages.StartExec(placement.worker, self._key, task))
+                self._order_at[task] = now + HEARTBEAT_INTERVAL
+                node.agent.send(messages.StartExec(placement.worker, self._key, task, *size))
 
     def _cause(self) -> str:
         job = self._job
