@@ -6,6 +6,7 @@ import signal
 import stat
 
 import pytest
+from msgspec.structs import replace
 from support.cli import shoal_run, wait_until
 from support.cluster import cluster_up
 
@@ -222,7 +223,7 @@ def test_a_running_job_on_two_nodes_has_a_folder_on_each(up, tmp_path, caplog):
         read("only-1")
 
 
-def test_an_agent_of_an_earlier_release_is_not_asked_for_files(tmp_path):
+def test_an_agent_of_an_earlier_release_is_not_asked_for_files_or_batch_jobs(tmp_path):
     with embed([NodeSpec(name="n", resources=Resources.of(1))]) as jobs:
 
         def ended(**options):
@@ -233,5 +234,9 @@ def test_an_agent_of_an_earlier_release_is_not_asked_for_files(tmp_path):
         jobs._controller.node_tracker.nodes["n"].handles_files = False
         assert "is of an earlier release" in ended(output=tmp_path / "out").reason
         assert ended().state == "succeeded"
+        jobs._controller.node_tracker.nodes["n"].takes_tasks = False
+        batch = jobs.submit(replace(describe_job(["true"], mode="gang"), is_batch=True))
+        wait_until(lambda: jobs.status(batch).state.is_final)
+        assert "for a batch job or a script, " in jobs.status(batch).reason
         with pytest.raises(Unavailable, match="is of an earlier release"):
             asyncio.run(jobs._controller.agents.read_file("n", "1", FileRequest()))
