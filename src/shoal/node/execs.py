@@ -23,6 +23,8 @@ from shoal.protocol.handshake import Rejected
 from shoal.protocol.messages import ExecRequest, Launch, StartExec
 from shoal.records.jobs import Exit
 
+_OF_THE_API = (environment.ADDRESS, environment.TOKEN)
+
 Explain = Callable[[Exception, Launch], str]
 
 
@@ -68,9 +70,8 @@ def _serve(files: NodeFiles, worker: Launch, order: StartExec, explain: Explain)
             ending = Exit(signal=request.number, signalled=True)
         elif isinstance(request, messages.StepStopping):
             return
-    link.send(
-        messages.ExecEnded(ending or _run(link, _launch_of(worker, request), request, explain))
-    )
+    launch = _launch_of(worker, order, request)
+    link.send(messages.ExecEnded(ending or _run(link, launch, request, explain)))
     link.finish()
 
 
@@ -86,7 +87,7 @@ def _run(link: ExecLink, launch: Launch, request: ExecRequest, explain: Explain)
         command.hang_up()
 
 
-def _launch_of(worker: Launch, request: ExecRequest) -> Launch:
+def _launch_of(worker: Launch, order: StartExec, request: ExecRequest) -> Launch:
     """Return a worker's launch with the command, directory and variables that were asked for."""
     directory = os.path.join(worker.directory, request.directory or "").rstrip("/") or "/"
     variables = worker.environment | {"PWD": directory} | request.environment
@@ -98,6 +99,11 @@ def _launch_of(worker: Launch, request: ExecRequest) -> Launch:
             for name, value in source.items()
             if is_own == inheritance.is_set_by_shoal(name, in_gang=False)
         } | {"PWD": directory}
+        if environment.TOKEN in worker.environment:  # the client's own may be of no use here
+            variables |= {k: v for k, v in worker.environment.items() if k in _OF_THE_API}
+    if order.task is not None:
+        variables[environment.STEP_TASKS] = str(order.step_tasks)
+        variables[environment.STEP_WORKERS] = str(order.step_workers)
     if request.gpus is not None:
         visible = worker.environment.get(environment.VISIBLE_GPUS, "").split(",")
         ordinals = worker.environment.get(environment.GPUS, "").split(",")
