@@ -22,3 +22,9 @@ def test_the_ray_engine():
 @pytest.mark.skipif(not (shutil.which("ip") and shutil.which("nsenter")), reason="needs iproute2")
 def test_hosts_joined_by_a_bridge():
     run_inside(Path(__file__).with_name("inside_bridge.py"))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not (shutil.which("ip") and shutil.which("nsenter")), reason="needs iproute2")
+def test_a_batch_job_on_two_hosts():
+    run_inside(Path(__file__).with_name("inside_batch.py"))

@@ -9,7 +9,6 @@ from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.gpus import binding_of
 from shoal.compat.slurm.steps.layout import deal_ranks
 from shoal.compat.slurm.steps.settings import Settings
-from shoal.protocol import environment
 from shoal.records.steps import Step
 
 # The options that a task can read back from its variables.
@@ -56,7 +55,7 @@ def tasks_of(step: Step, settings: Settings, allocation: Allocation) -> list[Tas
         for local_rank, rank in enumerate(ranks[index]):
             own = of_step | of_node | {"PROCID": rank, "LOCALID": local_rank}
             variables = {f"SLURM_{name}": str(value) for name, value in own.items()}
-            variables |= {"SLURMD_NODENAME": node.host, environment.STEP_TASKS: str(step.tasks)}
+            variables["SLURMD_NODENAME"] = node.host
             gpus = tuple(bind(local_rank, placement.gpus))
             tasks.append(Task(rank, node.host, index, gpus, variables))
     return tasks
