@@ -165,7 +165,7 @@ def test_a_dashboard_cookie_opens_no_websocket(cluster, job):
     assert httpx.get(f"{cluster.address}/jobs", headers=cookie, trust_env=False).is_success
     for path in (f"/api/v1/jobs/{job}/exec", "/static/refresh.js"):
         with pytest.raises(Unavailable, match="answered 403"):
-            WebSocketLink(cluster.address + path, cookie, None)
+            WebSocketLink(cluster.address, path, cookie, None)
 
 
 def test_an_arrays_element_takes_a_command_and_the_array_does_not(cluster):

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from shoal.backoff import ExponentialBackoff
-from shoal.client.transport import CannotConnect, NoAnswer, Response, Transport, normal_url
+from shoal.client.transport import UNIX, CannotConnect, NoAnswer, Response, Transport, normal_url
 from shoal.errors import InvalidArgument, ShoalError, Unavailable
 from shoal.protocol import environment
 from shoal.protocol.api import LONGEST_WAIT, PREFIX, STATUS_CODES, WARNING_HEADER, Refusal
@@ -106,6 +106,8 @@ class ApiConnection:
         except ValueError as error:
             raise InvalidArgument(f"that cannot be sent to the controller: {error}") from None
         except CannotConnect as error:
+            if transport.url.startswith(UNIX):
+                raise _socket_error(transport.url, error) from None
             if "[SSL" in str(error):
                 raise Unavailable(
                     f"cannot speak TLS with {transport.url}: {error}. Check that it uses TLS, "
@@ -186,6 +188,15 @@ class ApiConnection:
         return context
 
 
+def _socket_error(address: str, error: CannotConnect) -> Unavailable:
+    cause = f"cannot reach the controller at {address}: {error}."
+    if isinstance(error.__cause__, PermissionError):
+        return Unavailable(f"{cause} Ask an admin to let your account enter its directory.")
+    return _Unreachable(
+        f"{cause} Check that `shoal up --socket` is running with that path, on this machine."
+    )
+
+
 def _hint() -> str:
     """Return what else to check if this process is a batch job's."""
     if environment.INFO not in os.environ:
@@ -195,8 +206,11 @@ def _hint() -> str:
 
 def _as_url(address: str) -> str:
     text = address.strip().rstrip("/")
-    with suppress(ValueError):
-        return normal_url(text if "://" in text else f"http://{text}")
+    if not text.startswith(UNIX):
+        with suppress(ValueError):
+            return normal_url(text if "://" in text else f"http://{text}")
+    elif (path := text.removeprefix(UNIX).removeprefix("//")) and path.isprintable():
+        return UNIX + os.path.join(os.getcwd() if path[0] != "/" else "", os.path.expanduser(path))
     raise InvalidArgument(
         f"{address!r} is not a controller's address. Set {environment.ADDRESS} to the one that "
         "`shoal up` printed, such as https://head:7420."

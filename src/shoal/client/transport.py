@@ -6,6 +6,7 @@ It ignores the proxy variables: a proxy that is meant for the internet must not 
 
 import os
 import select
+import socket
 import ssl
 import time
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from shoal.protocol.execs import Link
 
 CONNECT_TIMEOUT = 10.0
+UNIX = "unix:"  # begins an address that is the path of a Unix socket
 
 # A connection that has been idle for longer is not reused, since a proxy may be about to close it.
 _LONGEST_IDLE = 5.0
@@ -60,6 +62,18 @@ def normal_url(text: str) -> str:
     return f"{url.scheme}://{host}{port}{quote(url.path, safe='/%:@!$&()*+,;=').rstrip('/')}"
 
 
+def connect_unix(address: str) -> socket.socket:
+    """Return a connection to the socket at an address that begins with `UNIX`."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(CONNECT_TIMEOUT)
+        connection.connect(address.removeprefix(UNIX))
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
 class Transport:
     """A pool of connections to the server at `url`, with TLS if a context is given.
 
@@ -70,8 +84,9 @@ class Transport:
         self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None, timeout: float
     ) -> None:
         self.url = url
-        self._parts = urlsplit(url)
-        self.netloc = self._parts.netloc
+        self._is_unix = url.startswith(UNIX)
+        self._parts = urlsplit("http://localhost" if self._is_unix else url)
+        self.netloc = url if self._is_unix else self._parts.netloc
         self._headers, self._tls, self._timeout = headers, tls, timeout
         # Each with the time of its last use. Threads need no lock to pop and append.
         self._idle: list[tuple[HTTPConnection, float]] = []
@@ -81,7 +96,7 @@ class Transport:
         """Open a WebSocket to a path on this server, with the same headers and TLS."""
         from shoal.client.websocket import WebSocketLink  # slow to load
 
-        return WebSocketLink(self.url + path, self._headers, self._tls)
+        return WebSocketLink(self.url, path, self._headers, self._tls)
 
     def close(self) -> None:
         """Close the idle connections now, and each of the others when its request ends."""
@@ -155,7 +170,7 @@ class Transport:
     def _connect(self) -> HTTPConnection:
         try:
             if self._tls is None:
-                connection = HTTPConnection(self.netloc, timeout=CONNECT_TIMEOUT)
+                connection = HTTPConnection(self._parts.netloc, timeout=CONNECT_TIMEOUT)
             else:
                 connection = HTTPSConnection(
                     self.netloc, timeout=CONNECT_TIMEOUT, context=self._tls
@@ -164,7 +179,10 @@ class Transport:
             raise ValueError(str(error)) from None
         connection.blocksize = _UPLOAD_BLOCK
         try:
-            connection.connect()
+            if self._is_unix:
+                connection.sock = connect_unix(self.url)
+            else:
+                connection.connect()
         except OSError as error:
             connection.close()
             raise CannotConnect(str(error)) from error

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
-from shoal.client.transport import CONNECT_TIMEOUT
+from shoal.client.transport import CONNECT_TIMEOUT, UNIX, connect_unix
 from shoal.errors import Unavailable
 from shoal.protocol import framing
 from shoal.protocol.execs import SILENCE_TIMEOUT
@@ -17,20 +17,27 @@ from shoal.protocol.messages import Message
 
 
 class WebSocketLink:
-    """A `Link` to the route at the HTTP or HTTPS address `url`."""
+    """A `Link` to the route `path` of the server at `url`: HTTP, HTTPS or a Unix socket."""
 
-    def __init__(self, url: str, headers: Mapping[str, str], tls: ssl.SSLContext | None) -> None:
-        parts = urlsplit(url)
+    def __init__(
+        self, url: str, path: str, headers: Mapping[str, str], tls: ssl.SSLContext | None
+    ) -> None:
+        is_unix = url.startswith(UNIX)
+        parts = urlsplit("http://localhost" if is_unix else url)
+        server = url if is_unix else parts.netloc
         self._cleanup = ExitStack()
         try:
             # With a socket of ours, the token follows no proxy variable and no redirect.
-            address = (parts.hostname, parts.port or (443 if tls else 80))
-            connection = socket.create_connection(address, CONNECT_TIMEOUT)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if is_unix:
+                connection = connect_unix(url)
+            else:
+                address = (parts.hostname, parts.port or (443 if tls else 80))
+                connection = socket.create_connection(address, CONNECT_TIMEOUT)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.settimeout(None)
             self._socket = self._cleanup.enter_context(
                 connect(
-                    "ws" + url.removeprefix("http"),
+                    "ws" + parts.geturl().removeprefix("http") + path,
                     sock=connection,
                     ssl=tls,
                     additional_headers=headers,
@@ -42,12 +49,12 @@ class WebSocketLink:
             )
         except InvalidStatus as error:
             raise Unavailable(
-                f"{parts.netloc} answered {error.response.status_code} to a WebSocket. A proxy "
+                f"{server} answered {error.response.status_code} to a WebSocket. A proxy "
                 "must pass the Upgrade and Connection headers, and the controller must be of a "
                 "release that has `shoal exec`."
             ) from None
         except (OSError, ValueError, WebSocketException) as error:
-            raise Unavailable(f"cannot open a WebSocket to {parts.netloc}: {error}.") from None
+            raise Unavailable(f"cannot open a WebSocket to {server}: {error}.") from None
 
     def send(self, message: Message, payload: bytes = b"") -> None:
         try:

@@ -22,7 +22,7 @@ class Listener(socket.socket):
     """
 
     callers = "clients"
-    spare_files = 0
+    spare_files = 48
     _warned_at = -math.inf
 
     def accept(self) -> tuple[socket.socket, Any]:
@@ -49,6 +49,11 @@ class Listener(socket.socket):
         raise ConnectionAbortedError
 
 
+def for_clients(plain: socket.socket) -> Listener:
+    """Turn a socket into a `Listener` for the API's clients."""
+    return Listener(fileno=plain.detach())
+
+
 def listen(host: str, port: int, *, for_nodes: bool = False) -> Listener:
     """Open a listening socket for the API's clients, or with `for_nodes` for agents and workers.
 
@@ -56,10 +61,9 @@ def listen(host: str, port: int, *, for_nodes: bool = False) -> Listener:
     """
     family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
     bound = socket.create_server((host, port), family=family, backlog=BACKLOG)
-    listener = Listener(fileno=bound.detach())
-    listener.callers, listener.spare_files = (
-        ("agents and workers", 16) if for_nodes else ("clients", 48)
-    )
+    listener = for_clients(bound)
+    if for_nodes:
+        listener.callers, listener.spare_files = "agents and workers", 16
     # Connections inherit this. Without it, a response's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -20,6 +20,7 @@ from shoal.controller.core import run_controller
 from shoal.controller.service import Service
 from shoal.controller.web.app import make_app
 from shoal.controller.web.listening import ListenOptions
+from shoal.controller.web.unix_socket import PeerProtocol, listen_at
 from shoal.engines import Engine
 from shoal.engines.local import LocalEngine
 from shoal.errors import Unavailable
@@ -68,6 +69,8 @@ async def serve(
     async with AsyncExitStack() as cleanup:
         cleanup.enter_context(home.locked())
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
+        path = listening.unix_socket
+        local = path and cleanup.enter_context(listen_at(path))
         engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)
         home.publish(endpoint)
@@ -85,13 +88,17 @@ async def serve(
         )
         controller = await cleanup.enter_async_context(running)
         service = Service(home, controller, config_file, config, engine.set_nodes, notifier)
+        service.tokens.knows_accounts = local is not None
         cleanup.callback(asyncio.create_task(notifier.run(service.whole_status)).cancel)
         cleanup.callback(asyncio.create_task(service.retention.enforce()).cancel)
         # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.node_tracker.settled(), 10)
-        app = make_app(service, listening.public)
-        await _serve_http(service, app, listener, tls, lambda: announce(endpoint.url))
+        app = make_app(service, listening.public, listening.public_url or endpoint.url)
+        servers = {listener: _web_server(app, tls)}
+        if local is not None:
+            servers[local] = _web_server(app, None, PeerProtocol)
+        await _serve_http(service, servers, lambda: announce(endpoint.url))
         if cluster.jobs:
             logger.info(
                 "%s left unfinished. Running workers go on, and the next `shoal up` adopts them.",
@@ -112,15 +119,10 @@ async def _engine(home: Home, config: Config, ray: str | None) -> Engine:
     return engine
 
 
-async def _serve_http(
-    service: Service,
-    app: FastAPI,
-    listener: socket.socket,
-    tls: ssl.SSLContext | None,
-    ready: Callable[[], None],
-) -> None:
+def _web_server(app: FastAPI, tls: ssl.SSLContext | None, protocol: Any = "auto") -> _WebServer:
     settings = uvicorn.Config(
         app,
+        http=protocol,
         lifespan="off",
         ws=_websocket_protocol,  # type: ignore[arg-type]
         ws_per_message_deflate=False,
@@ -134,15 +136,20 @@ async def _serve_http(
     )
     settings.load()
     settings.ssl = tls
-    server = _WebServer(settings)
+    return _WebServer(settings)
 
+
+async def _serve_http(
+    service: Service, servers: dict[socket.socket, _WebServer], ready: Callable[[], None]
+) -> None:
     def stop(*_: object) -> None:
-        server.should_exit = True
+        for server in servers.values():
+            server.should_exit = True
         service.jobs.close()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
     service.committer.failure.add_done_callback(stop)
     ready()
-    await server.serve([listener])
+    await asyncio.gather(*(server.serve([listener]) for listener, server in servers.items()))
     service.committer.check()

@@ -12,6 +12,7 @@ from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.notifier import Notifier
 from shoal.controller.api.retention import Retention
 from shoal.controller.api.site import site_info
+from shoal.controller.api.unix_accounts import forget_accounts
 from shoal.controller.core import Controller
 from shoal.controller.observed_preemptions import ObservedPreemptionLog
 from shoal.controller.storage import usage
@@ -96,6 +97,7 @@ class Service:
             cluster.configure(self._config.policy)
             raise
         self._apply_config(config)
+        forget_accounts()
         self.committer.changed()
         logger.info("reloaded %s", self._config_file)
         return config

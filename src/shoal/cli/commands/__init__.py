@@ -34,6 +34,8 @@ SECTIONS = {
     "The cluster": {
         "up": "up",
         "reload": "up",
+        "backup": "up",
+        "dashboard": "up",
         "queues": "cluster",
         "usage": "history",
         "export": "history",

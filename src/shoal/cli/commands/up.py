@@ -1,11 +1,11 @@
-"""`shoal up` and `shoal reload`: starting a controller, and applying its changed config."""
+"""`shoal up`, `reload`, `backup` and `dashboard`: running a controller, and reaching its pages."""
 
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 from shoal.cli.common import connect
-from shoal.cli.parsing import PATH, PORT, command, flag, switch
+from shoal.cli.parsing import PATH, PORT, argument, command, flag, switch
 from shoal.cli.terminal import say
 from shoal.errors import InvalidArgument
 from shoal.util.units import counted
@@ -23,6 +23,7 @@ DEFAULT_PORT = 7420
     default="127.0.0.1",
     show_default=True,
 )
+@flag("--socket", "PATH", "Also listen here, where local users need no token.", type=PATH)
 @flag("--ray", "ADDRESS", "Use this Ray cluster's nodes: HOST:PORT or auto.")
 @switch("--autoscaling", "Ray adds nodes: queue jobs that fit no current node.")
 @flag("--cert", "FILE", "A PEM certificate, for TLS.", type=PATH)
@@ -33,6 +34,7 @@ def up(
     config: Path | None,
     port: int,
     host: str,
+    socket: Path | None,
     ray: str | None,
     autoscaling: bool,
     cert: Path | None,
@@ -57,11 +59,20 @@ def up(
     logging.getLogger("shoal").setLevel(logging.INFO)
     home = Home.default()
     listening = ListenOptions(
-        host=host, port=port, cert=cert, key=key, insecure=insecure, public=public
+        host=host,
+        port=port,
+        cert=cert,
+        key=key,
+        insecure=insecure,
+        public=public,
+        public_url=public_url,
+        unix_socket=socket and socket.absolute(),
     )
 
     def announce(url: str) -> None:
         say(f"its state is in {home.root}. Sign in to the dashboard with the token in {home.token}")
+        if socket:
+            say(f"on this machine, SHOAL_ADDRESS=unix:{listening.unix_socket} needs no token")
         if public_url:
             say(f"its public address is {public_url}")
         print(f"shoal is up at {url}", flush=True)
@@ -75,6 +86,28 @@ def reload() -> None:
     """Apply the changed config file, without stopping jobs."""
     warn_of_ignored_keys(connect().reload())
     say("the config is reloaded")
+
+
+@command()
+@argument("directory", "DIR", "A new directory, which can then serve as SHOAL_HOME.", type=PATH)
+def backup(directory: Path) -> None:
+    """Copy the controller's state, whether or not it is running."""
+    from shoal.controller.storage.backup import back_up
+    from shoal.protocol.home import Home
+
+    home = Home.default()
+    back_up(home, directory.absolute())
+    say(f"{home.root} is backed up in {directory}")
+
+
+@command()
+def dashboard() -> None:
+    """Print a code that signs a user of --socket in to the dashboard."""
+    from shoal.client.connection import ApiConnection
+
+    answer = ApiConnection().call("POST", "/sign-in-codes", dict[str, str])
+    say(f"open {answer['url']}, and give this as your token. It works once, within 10 minutes.")
+    print(answer["code"])
 
 
 def warn_of_ignored_keys(keys: Sequence[str]) -> None:

@@ -1,14 +1,17 @@
-"""Authentication by token. `visibility.py` decides what a caller may read of a job."""
+"""Authentication by token or Unix account. `visibility.py` decides what a caller may read."""
 
 import getpass
 import hashlib
 import hmac
+import os
 import re
 import secrets
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shoal.controller import job_tokens
+from shoal.controller.api.unix_accounts import find_account
 from shoal.controller.storage.store import Store
 from shoal.errors import Forbidden, InvalidArgument, NotFound, Unauthenticated
 from shoal.lifecycle import Job
@@ -18,6 +21,8 @@ from shoal.protocol.home import Home
 from shoal.util import clock
 
 TICKET_LIFETIME = 30 * 86400
+_CODE_LIFETIME = 600
+_ACCOUNT = "account:"  # begins a ticket that names a Unix account in place of a token
 _USER_NAME = re.compile(r"\w[\w.@+-]{0,63}")
 
 
@@ -47,11 +52,15 @@ class Tokens:
 
     The database stores only hashes of tokens. The local admin's token is not there, but in a file
     in the controller's home directory. Those of the unfinished `jobs` are derived.
+
+    With `knows_accounts`, each Unix account of this machine is a user too, with its Unix groups.
     """
 
     def __init__(self, home: Home, store: Store, jobs: Mapping[str, Job]) -> None:
         self.groups: Mapping[str, tuple[str, ...]] = {}
         self.admins: frozenset[str] = frozenset()
+        self.knows_accounts = False
+        self._codes: dict[int, tuple[str, float]] = {}  # by uid: a digest, and when it expires
         self._store, self._jobs = store, jobs
         self._secret = store.secret().encode()
         self._token_file = home.token
@@ -60,8 +69,13 @@ class Tokens:
         self._local = _digest(home.token.read_text(errors="replace").strip())
         self._load()
 
-    def identify(self, token: str | None) -> Caller:
-        """Return the user that a token belongs to, or raise Unauthenticated."""
+    def identify(self, token: str | None, uid: int | None = None) -> Caller:
+        """Return the user that a token belongs to, or raise Unauthenticated.
+
+        Without a token it is the account with `uid`, which the kernel gave for the connection.
+        """
+        if not token and uid is not None:
+            return self._account(uid)
         if not token:
             raise Unauthenticated(
                 "a token is needed. Set SHOAL_TOKEN to the one that an admin made for you with "
@@ -71,27 +85,48 @@ class Tokens:
             return self._owner_of_job(token)
         return self._caller_for(_digest(token))
 
+    def groups_of(self, user: str) -> tuple[str, ...]:
+        """Return a user's groups: those in the config, and then those of their Unix account."""
+        configured = self.groups.get(user, ())
+        if self.knows_accounts and (account := find_account(user)):
+            return tuple(dict.fromkeys(configured + account.groups))
+        return configured
+
+    def sign_in_code(self, uid: int) -> str:
+        """Return a code that `ticket` takes once in place of a token. It replaces the last one."""
+        code = secrets.token_hex(16)
+        self._codes[uid] = _digest(code), time.monotonic() + _CODE_LIFETIME
+        return code
+
     def ticket(self, token: str) -> str:
         """Return a signed, expiring cookie value that a browser keeps in place of the token.
 
         A ticket gives access to the dashboard only, and not to the API.
         """
-        self.identify(token)
+        subject = _digest(token)
+        if (uid := self._redeem(subject)) is not None:
+            subject = self._subject_of(uid)
+        else:
+            self.identify(token)
         if token.startswith(job_tokens.PREFIX):
             raise Unauthenticated("a job's token cannot sign in. Use your own.")
-        payload = f"{_digest(token)}.{int(clock.now()) + TICKET_LIFETIME}"
+        payload = f"{subject}.{int(clock.now()) + TICKET_LIFETIME}"
         return f"{payload}.{self.sign(f'ticket {payload}')}"
 
     def identify_ticket(self, ticket: str) -> Caller:
         """Return the user that a dashboard cookie belongs to, or raise Unauthenticated."""
         payload, _, signature = ticket.rpartition(".")
-        digest, _, expiry = payload.partition(".")
+        subject, _, expiry = payload.partition(".")
         is_authentic = hmac.compare_digest(
             signature.encode(), self.sign(f"ticket {payload}").encode()
         )
         if not is_authentic or int(expiry) < clock.now():
             raise Unauthenticated("the sign-in has expired. Sign in again.")
-        return self._caller_for(digest)
+        if self.knows_accounts and subject.startswith(_ACCOUNT):
+            uid = int(subject.split(":")[1])
+            if subject == self._subject_of(uid):
+                return self._account(uid)
+        return self._caller_for(subject)
 
     def sign(self, text: str) -> str:
         """Return the HMAC of `text` under the cluster's secret, for cookies and forms."""
@@ -116,6 +151,11 @@ class Tokens:
                     f"{user} has only the controller's own token. To replace that, delete "
                     f"{self._token_file} and restart the controller."
                 )
+            if self.knows_accounts and find_account(user):
+                raise NotFound(
+                    f"{user!r} has no token, and needs none on the controller's socket. To keep "
+                    "them out, use the queues' `users`, or the mode of the socket's directory."
+                )
             raise NotFound(f"{user!r} has no token. `shoal tokens list` shows who has.")
         self._store.revoke_tokens(user)
         self._load()
@@ -133,7 +173,28 @@ class Tokens:
                 "another."
             )
         name, is_admin = known
-        return Caller(name, self.groups.get(name, ()), is_admin or name in self.admins)
+        return Caller(name, self.groups_of(name), is_admin or name in self.admins)
+
+    def _account(self, uid: int) -> Caller:
+        """Return a Unix account as a caller. The controller's own and root are admins."""
+        if uid == os.geteuid():
+            return self._caller_for(self._local)
+        if (account := find_account(uid)) is None:
+            raise Unauthenticated(
+                f"your uid, {uid}, has no account on the controller's machine. Ask an admin for "
+                "one, or for a token to set as SHOAL_TOKEN."
+            )
+        name = account.name
+        return Caller(name, self.groups_of(name), uid == 0 or name in self.admins)
+
+    def _subject_of(self, uid: int) -> str:
+        # With the name, a ticket is of no use once its uid has gone to someone else.
+        return f"{_ACCOUNT}{uid}:{_digest(self._account(uid).name)}"
+
+    def _redeem(self, digest: str) -> int | None:
+        """Use up the sign-in code with this digest, and return its uid if it was still good."""
+        uid = next((uid for uid, (known, _) in self._codes.items() if known == digest), None)
+        return uid if uid is not None and self._codes.pop(uid)[1] > time.monotonic() else None
 
     def _owner_of_job(self, token: str) -> Caller:
         """Return the owner of the running job whose token this is, never as an admin."""
@@ -145,9 +206,10 @@ class Tokens:
                 "SHOAL_TOKEN is the token of a job's run that is over. Set it to your own."
             )
         # Otherwise a job could keep a revoked user's access alive by submitting the next.
-        if (owner := job.request.user) not in self._users:
+        owner = job.request.user
+        if owner not in self._users and not (self.knows_accounts and find_account(owner)):
             raise Unauthenticated(f"{owner}'s tokens have been revoked. Ask an admin for another.")
-        return Caller(owner, self.groups.get(owner, ()))
+        return Caller(owner, self.groups_of(owner))
 
     def _load(self) -> None:
         self._known = {digest: (name, bool(admin)) for digest, name, admin in self._store.tokens()}

@@ -54,7 +54,7 @@ class JobControl:
         if plain or not named:
             self._unfinished(caller, plain, "requeue")
         for job in ended.values():
-            revival.check(now, job, self._tokens.groups.get(job.request.user, ()))
+            revival.check(now, job, self._tokens.groups_of(job.request.user))
         for job in ended.values():
             revival.revive(now, job, f"requeued by {caller.name}")
         for job in named:
@@ -74,7 +74,7 @@ class JobControl:
             self._cluster.scheduler.may_administer(caller.name, caller.groups, queue)
             for queue in (job.request.queue, changes.queue or job.request.queue)
         )
-        groups = self._tokens.groups.get(job.request.user, ())
+        groups = self._tokens.groups_of(job.request.user)
         awaited = []
         if changes.dependencies is not None:
             awaited = awaited_jobs(

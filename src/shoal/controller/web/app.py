@@ -17,6 +17,7 @@ from shoal.controller.web import (
     monitoring,
     openapi,
     search_routes,
+    sign_in_routes,
     step_routes,
 )
 from shoal.controller.web.dashboard import authentication, routes
@@ -29,15 +30,18 @@ from shoal.protocol.api import PREFIX, STATUS_CODES, Refusal
 _API_PATHS = ("/api/", "/health", "/metrics")
 
 
-def make_app(service: Service, public: PublicUrl | None = None) -> FastAPI:
+def make_app(service: Service, public: PublicUrl | None = None, url: str = "") -> FastAPI:
+    """Return the application. `url` is the address at which people find the dashboard."""
     app = FastAPI(openapi_url=None, generate_unique_id_function=lambda route: route.name)
     app.router.redirect_slashes = False
     app.state.service, app.state.public = service, public or PublicUrl()
+    app.state.url = url
     app.add_middleware(monitoring.WarnWhileUnwritable)
     app.add_middleware(StripPrefix, prefix=app.state.public.prefix)
     for router in (job_routes.router, job_routes.uploads, cluster_routes.router):
         app.include_router(router, prefix=PREFIX)
     app.include_router(search_routes.router, prefix=PREFIX)
+    app.include_router(sign_in_routes.router, prefix=PREFIX)
     app.include_router(file_routes.router, prefix=PREFIX)
     app.include_router(step_routes.router, prefix=PREFIX)
     app.include_router(exec_routes.router, prefix=PREFIX)

@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from shoal.controller.api.access import Caller
 from shoal.controller.service import Service
+from shoal.controller.web.unix_socket import peer_uid
 from shoal.errors import InvalidArgument
 from shoal.protocol.codec import decode, encode
 from shoal.util.units import format_size
@@ -30,11 +31,12 @@ async def _service(request: Request) -> Service:
 
 
 class _Authentication(HTTPBearer):
-    """The dependency that checks a request's token, and makes its caller `request.user`."""
+    """The dependency that identifies a request's caller, and makes that `request.user`."""
 
     async def __call__(self, request: Request) -> Caller:  # type: ignore[override]
         given = await super().__call__(request)
-        caller = service_of(request).tokens.identify(given.credentials if given else None)
+        token = given.credentials if given else None
+        caller = service_of(request).tokens.identify(token, peer_uid(request))
         request.scope["user"] = caller
         return caller
 

@@ -8,6 +8,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from shoal.controller.api.access import Caller
 from shoal.controller.service import Service
+from shoal.controller.web.unix_socket import peer_uid
 from shoal.errors import Unauthenticated
 from shoal.protocol import framing
 from shoal.protocol.messages import Message
@@ -44,7 +45,7 @@ class _Client:
         self._sending = asyncio.Lock()
 
     async def accept(self) -> Caller | None:
-        """Complete the opening handshake, if the client has a token, and return who it is."""
+        """Complete the opening handshake, if the client is known, and return who it is."""
         try:
             caller = self.identify()
         except Unauthenticated:
@@ -54,9 +55,10 @@ class _Client:
         return caller
 
     def identify(self) -> Caller:
-        """Return the token's user. A cookie never counts, as any site's page could send it."""
+        """Return the caller. A cookie never counts, as any site's page could send it."""
         scheme, _, token = self._socket.headers.get("Authorization", "").partition(" ")
-        return self.service.tokens.identify(token if scheme.lower() == "bearer" else None)
+        given = token if scheme.lower() == "bearer" else None
+        return self.service.tokens.identify(given, peer_uid(self._socket))
 
     def send(self, message: Message, payload: bytes = b"") -> None:
         self._unsent.append(framing.pack(message, payload))

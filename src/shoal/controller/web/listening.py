@@ -32,6 +32,8 @@ class ListenOptions:
     key: Path | None = None
     insecure: bool = False
     public: PublicUrl | None = None
+    public_url: str | None = None  # `public` as it was typed
+    unix_socket: Path | None = None
 
     def tls(self) -> ssl.SSLContext | None:
         """Return the server's TLS context, or None if no certificate was given."""
