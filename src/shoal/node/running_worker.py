@@ -39,6 +39,7 @@ class RunningWorker:
         self._timer: freezes.FreezeTimer | None = None
         self._term_at = self._kill_at = math.inf
         self._notice_signal: int | None = None
+        self._why = ""
         self._start_within = math.inf
         self._overdue_for = 0.0
         self._is_abandoned = self._was_woken = False
@@ -93,6 +94,7 @@ class RunningWorker:
         self._term_at = min(self._term_at, now + stop.term_in)
         self._kill_at = min(self._kill_at, now + stop.kill_in)
         self._notice_signal = self._notice_signal or stop.notice_signal
+        self._why = stop.why or self._why
         self._send_stop()
 
     def pass_on(self, order: Signal | StartExec) -> None:
@@ -130,7 +132,8 @@ class RunningWorker:
         if self._supervisor is not None and self._kill_at < math.inf and not self._is_abandoned:
             now = time.monotonic()
             term_in, kill_in = self._term_at - now, self._kill_at - now
-            self._supervisor.send(Stop(self.report.worker, term_in, kill_in, self._notice_signal))
+            stop = Stop(self.report.worker, term_in, kill_in, self._notice_signal, self._why)
+            self._supervisor.send(stop)
 
     async def _kill_supervisor(self, pid: int) -> Exit:
         """Kill a stuck supervisor after all of its worker's processes, and return the exit."""

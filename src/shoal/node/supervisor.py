@@ -16,7 +16,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from shoal.errors import PeerLost, ShoalError
-from shoal.node import bundles, execs, freezes, limits, memory, processes, signalling
+from shoal.node import bundles, execs, freezes, limits, memory, processes, signalling, stop_notes
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
 from shoal.node.output_file import OutputFile
@@ -26,7 +26,7 @@ from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
 from shoal.protocol.handshake import write_private
 from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
-from shoal.records.batch import SignalTarget
+from shoal.records.batch import Cause, SignalTarget
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
 
@@ -129,6 +129,7 @@ class _Supervisor:
         self._termination: signalling.Termination | None = None
         self._orphan_code: int | None = None  # of the last main process to outlive its wrapper
         self._reason = ""
+        self._why: str | None = ""  # which stop note is due, or None once it is written
         self._kills = 0
         self._watchdog = freezes.AgentWatchdog(agent.socket, _AGENT_CHECK_INTERVAL)
 
@@ -210,6 +211,8 @@ class _Supervisor:
 
     def _stop(self, stop: Stop) -> None:
         now = time.monotonic()
+        if self._why is not None:
+            self._why = stop.why
         self._kill_at = min(self._kill_at, now + stop.kill_in)
         if self._termination is None:
             self._term_at = min(self._term_at, now + stop.term_in)
@@ -266,7 +269,11 @@ class _Supervisor:
                     f"was killed for using {format_size(used)} of memory, over its limit of "
                     f"{format_size(limit)} (raise --memory)"
                 )
-                self._kill_at, self._measure_at = now, math.inf
+                self._kill_at, self._measure_at, self._why = now, math.inf, Cause.MEMORY
+        if self._why and now >= min(self._term_at, self._kill_at):
+            if self._launch.is_batch and self.process.returncode is None:
+                stop_notes.write(self._files.scratch(self._launch.worker), self._why)
+            self._why = None
         if now >= self._kill_at:
             # Again and again, since a process can fork between being listed and being killed.
             self._kill_at, self._term_at = now + _KILL_INTERVAL, math.inf
@@ -320,9 +327,11 @@ def _explain(error: Exception, launch: Launch) -> str:
     if limits.is_out_of_processes(error):
         return f"could not start on its node: {limits.too_few_processes(limits.job_size(launch))}"
     if not os.path.isdir(launch.directory):
+        # A batch job cannot ship its directory.
+        is_shippable = not launch.is_batch
         return (
             f"could not start: the directory {launch.directory!r} does not exist on its node. "
-            "Send it there with --ship"
+            + ("Send it there with --ship" if is_shippable else "Choose one that every node has")
         )
     if isinstance(error, FileNotFoundError) and " " in program:
         remedy = "no such command. Commands run without a shell; for one, write: sh -c 'LINE'"

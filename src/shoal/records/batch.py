@@ -3,6 +3,7 @@
 import math
 import signal
 from enum import StrEnum
+from typing import ClassVar
 
 from msgspec import Struct, field
 
@@ -36,6 +37,10 @@ class Cause(StrEnum):
     MEMORY = "memory"
     NODE_LOST = "node_lost"
     PREEMPTED = "preempted"  # or evicted from a draining node
+
+
+# Why a run that has no `Cause` is stopped.
+CANCELLED, REQUEUED = "cancelled", "requeued"
 
 
 # Field names are spelt out so that renaming an attribute cannot change what is stored or sent.
@@ -86,6 +91,19 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     started_at: float = 0.0
     time_limit: float | None = None
     annotations: dict[str, str] = {}
+
+
+class StopNotes(Struct, frozen=True):
+    """Lines of which a batch job's command wants one appended to `path` if the job is stopped.
+
+    It saves them as `FILE` in its scratch directory. Their keys are a `Cause`, `CANCELLED` or
+    `REQUEUED`, and `{time}` in them stands for the local time.
+    """
+
+    FILE: ClassVar[str] = "stop-notes.json"
+
+    path: str
+    lines: dict[str, str]
 
 
 def check_script(script: bytes) -> None:

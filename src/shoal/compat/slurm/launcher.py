@@ -7,16 +7,18 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 from shoal.compat.slurm import file_names
 from shoal.compat.slurm.details import Details
 from shoal.compat.slurm.hosts import host_of
+from shoal.compat.slurm.ids import numeric_id
 from shoal.compat.slurm.job_variables import script_variables
 from shoal.protocol import environment
-from shoal.protocol.codec import decode
-from shoal.records.batch import NODE_PYTHON, RunInfo
+from shoal.protocol.codec import decode, encode
+from shoal.records.batch import CANCELLED, NODE_PYTHON, REQUEUED, Cause, RunInfo, StopNotes
 
 COMMAND = (NODE_PYTHON, "shoal.compat.slurm.launcher")
 
@@ -83,6 +85,30 @@ def _redirect(run: RunInfo) -> None:
     print(f"[shoal: the script writes to {os.path.abspath(stdout)!r}]", flush=True)
     os.dup2(outputs[0], 1)
     os.dup2(outputs[1], 2)
+    _leave_stop_notes(run, os.path.realpath(stderr))
+
+
+def _leave_stop_notes(run: RunInfo, path: str) -> None:
+    """Have the node say in Slurm's words why it stops the job. People and tools search for them."""
+    job, host = numeric_id(run.job), host_of(run.nodes[0])
+    endings = {
+        CANCELLED: "",
+        REQUEUED: " DUE TO JOB REQUEUE",
+        Cause.TIME_LIMIT: " DUE TO TIME LIMIT",
+        Cause.PREEMPTED: " DUE TO PREEMPTION",
+        Cause.NODE_LOST: " DUE TO NODE FAILURE",
+    }
+    lines = {
+        why: f"slurmstepd: error: *** JOB {job} ON {host} CANCELLED AT {{time}}{ending} ***"
+        for why, ending in endings.items()
+    }
+    lines[Cause.MEMORY] = (
+        f"slurmstepd: error: Detected 1 oom-kill event(s) in StepId={job}.batch. "
+        "The job ran out of memory: raise its --mem."
+    )
+    with suppress(OSError):
+        notes = StopNotes(path, {str(why): line for why, line in lines.items()})
+        Path(os.environ[environment.SCRATCH], notes.FILE).write_bytes(encode(notes))
 
 
 def _fail(message: str, code: int) -> NoReturn:

@@ -8,11 +8,12 @@ from shoal.controller.sessions.launch import ApiForJobs, launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
-from shoal.lifecycle import AdoptWorker, Effects, SignalWorker, StartWorker, StopWorker
+from shoal.lifecycle import AdoptWorker, Effects, Job, SignalWorker, StartWorker, StopWorker
 from shoal.protocol import handshake, messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
 from shoal.protocol.streams import MessageStream
+from shoal.records.batch import CANCELLED, REQUEUED
 from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit
 from shoal.util import clock
@@ -226,9 +227,18 @@ class AgentSessions:
                 case AdoptWorker(_, worker):
                     node.agent.send(messages.Adopt(worker))
                 case StopWorker(_, worker, term_at, kill_at, notice):
-                    node.agent.send(messages.Stop(worker, term_at - now, kill_at - now, notice))
+                    found = self._cluster.find(worker)
+                    why = _why_stopped(found[0]) if found else ""
+                    stop = messages.Stop(worker, term_at - now, kill_at - now, notice, why)
+                    node.agent.send(stop)
                 case SignalWorker() if node.takes_signals:
                     node.agent.send(_signal(action))
+
+
+def _why_stopped(job: Job) -> str:
+    if not job.spec.is_batch or job.teardown is None:
+        return ""
+    return job.cause or (CANCELLED if job.is_ending else REQUEUED)
 
 
 def _signal(action: SignalWorker) -> messages.Signal:

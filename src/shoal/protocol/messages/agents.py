@@ -133,6 +133,7 @@ class Stop(Message, frozen=True, tag="Stop"):
     term_in: float
     kill_in: float
     notice_signal: int | None = None
+    why: str = ""  # for a batch job, which of its `StopNotes` applies
 
 
 class Signal(Message, frozen=True, tag="Signal"):
