@@ -1,6 +1,7 @@
 """Batch jobs on a real cluster, submitted as specs: the launcher, the token and the signals."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -137,11 +138,31 @@ def test_the_shell_alone_is_signalled_before_the_limit_ends_the_job(slurm):
     job = submit(slurm, TRAPS, time_limit=4, limit_signal=warning)
     assert slurm.output(job).splitlines()[:3] == ["ready", "warned", "child lives"]
     assert slurm.wait(job).cause == "time_limit"
+    assert slurm.output(job).count(" DUE TO TIME LIMIT ***\n") == 1
+
+
+def test_a_requeue_and_a_cancel_are_each_noted_once_in_the_error_file(slurm):
+    details = Details(stderr="err", appends=True)
+    job = submit(slurm, "#!/bin/sh\necho up; exec sleep 100", details=details, nodes=2)
+    for runs, stop in enumerate([slurm.client.requeue, slurm.client.cancel], 1):
+        wait_until(lambda runs=runs: slurm.read(f"slurm-{job}.out") == "up\n" * runs)
+        stop(job)
+    slurm.wait(job)
+    line = rf"slurmstepd: error: \*\*\* JOB {job} ON \S+ CANCELLED AT [-\d]+T[:\d]+(.*) \*\*\*\n"
+    assert re.fullmatch(line * 2, slurm.read("err")).groups() == (" DUE TO JOB REQUEUE", "")
+
+
+def test_a_missing_directory_is_warned_of_and_fails_the_job(slurm):
+    done = slurm.run("sbatch", "--parsable", "--chdir=missing", "--wrap=true")
+    assert f"no directory {slurm.directory}/missing" in done.stderr
+    assert "Choose one that every node has" in slurm.wait(done.stdout.strip()).reason
 
 
 def test_a_job_over_its_memory_has_that_as_its_cause(slurm):
     script = f"#!{sys.executable}\nimport time\nheld = b'x' * (200 << 20)\ntime.sleep(100)"
-    assert slurm.wait(submit(slurm, script, resources=Resources.of(1, 100 << 20))).cause == "memory"
+    job = submit(slurm, script, resources=Resources.of(1, 100 << 20))
+    assert slurm.wait(job).cause == "memory"
+    assert "oom-kill" in slurm.output(job)
 
 
 @pytest.mark.long

@@ -70,7 +70,6 @@ def test_nothing_is_submitted_by_a_refusal_or_a_test(slurm):
     assert "2 processors" in slurm.run("sbatch", "--test-only", "-n2", "--wrap=true").stderr
     for flags, message in [
         (["--test-only", "-c9", "--wrap=true"], "Batch job submission failed: the job needs"),
-        (["-d", "afterok:9999", "--wrap=true"], "unknown job"),
         (["--wrap=true", "x"], "Script arguments not permitted"),
         (["gone.sh"], "Unable to open file gone.sh"),
         (["/dev/zero"], "at most 4 MiB"),
@@ -110,3 +109,25 @@ def test_the_commands_run_from_any_path_and_ignore_a_jobs_modules(slurm, tmp_pat
     slurm.write("shoal.py", "raise SystemExit(9)")
     for sbatch in ("sbatch", tmp_path / "bin" / "sbatch"):
         assert slurm.ok(sbatch, "--version", env={"PYTHONPATH": tmp_path}).startswith("slurm ")
+
+
+def test_a_dependency_on_an_unknown_job_counts_as_met_with_a_warning(slurm):
+    done = slurm.run("sbatch", "--parsable", "-d", "afterok:9998,afternotok:9999", "--wrap=true")
+    assert "job 9998 counts as met" in done.stderr
+    assert "job 9999 counts as met" in done.stderr
+    assert slurm.wait(done.stdout.strip()).state == "succeeded"
+
+
+def test_a_script_from_stdin_is_listed_as_sbatch_and_has_no_name_in_its_variables(slurm):
+    job = slurm.sbatch("echo ${SLURM_JOB_NAME-unset}")
+    assert (slurm.output(job), slurm.wait(job).name) == ("unset\n", "sbatch")
+
+
+def test_the_listings_follow_a_begin_time_and_a_drained_node(slurm):
+    job = slurm.sbatch("true", "--begin=2099-01-02T03:04:05")
+    assert "2099-01-02T03:04:05" in slurm.ok("squeue", "--start", "-j", job)
+    slurm.ok("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=disk")
+    try:
+        assert set(slurm.ok("sinfo", "-hN", "-o%t").split()) == {"drain", "idle"}
+    finally:
+        slurm.ok("scontrol", "update", "NodeName=n2", "State=RESUME")

@@ -121,9 +121,9 @@ def test_a_wrong_dependency(text):
         parse_dependency(text)
 
 
-def test_a_forgotten_job_has_started_and_ended():
+def test_a_dependency_on_a_forgotten_job_is_met():
     def left(text):
         return asked(without_forgotten(parse_dependency(text), lambda job: job == "1"))
 
-    assert left("afterany:1:2,after:3+1,afterok:4") == {"after_any": ("1",), "after": ("4",)}
+    assert left("afterany:1:2,after:3+1,afterok:4") == {"after_any": ("1",)}
     assert left("afterany:2?afterok:1") == {}

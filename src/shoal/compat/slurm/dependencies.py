@@ -44,10 +44,10 @@ def parse_dependency(text: str) -> dict[str, Any]:
 
 
 def without_forgotten(fields: dict[str, Any], exists: Callable[[str], bool]) -> dict[str, Any]:
-    """Return the fields without `after` and `afterany` on unknown jobs, which count as met."""
+    """Return the fields without the dependencies on unknown jobs, which count as met."""
     kept = {
         field: tuple(each for each in fields[field] if exists(each.partition("+")[0]))
-        for field in ("after_start", "after_any")
+        for field in _FIELDS.values()
     }
     if fields["needs_one_dependency"] and fields | kept != fields:
         return parse_dependency("")

@@ -32,6 +32,7 @@ class Details(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stdout: str = ""
     stderr: str = ""
     appends: bool = False
+    is_unnamed: bool = False  # the script came from stdin, and no --job-name was given
     # The variables that the submission decides, such as SLURM_SUBMIT_DIR and SLURM_NTASKS.
     variables: dict[str, str] = {}
 

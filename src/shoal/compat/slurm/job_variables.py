@@ -53,7 +53,10 @@ def script_variables(run: RunInfo) -> dict[str, str]:
         "GPUS_ON_NODE": first.resources.gpus or "",
         "JOB_GPUS": ",".join(first.gpus),
     }
-    return job_variables(run) | _prefixed(values) | {"SLURMD_NODENAME": host_of(first)}
+    variables = job_variables(run) | _prefixed(values) | {"SLURMD_NODENAME": host_of(first)}
+    if Details.of(run.annotations).is_unnamed:
+        variables.pop("SLURM_JOB_NAME", None)
+    return variables
 
 
 def with_repeats(counts: Iterable[int]) -> str:

@@ -63,7 +63,7 @@ def _script(flags: getopt.Parsed) -> tuple[bytes, str, str]:
         text = f"#!/bin/sh\n# This script was created by sbatch --wrap.\n\n{wrapped}\n"
         return os.fsencode(text), "wrap", ""
     if not flags.words:
-        return script.read_stream(sys.stdin.buffer), "sbatch", ""
+        return script.read_stream(sys.stdin.buffer), "", ""
     path = flags.words[0]
     if path == ":":
         raise UsageError(script.NO_HETEROGENEOUS_JOBS)

@@ -37,7 +37,8 @@ def describe_job(
 ) -> JobSpec:
     """Return the batch job for a request, and print its notices.
 
-    `name` is used unless --job-name is given, and `path` is where the script was read from.
+    `name` is used unless --job-name is given, and `path` is where the script was read from. Both
+    are empty for a script from stdin.
     """
     placement = site.place(request)
     nodes = site.nodes_of(Destination(placement.queue, placement.label)) or site.nodes
@@ -48,16 +49,23 @@ def describe_job(
         layout = count(request, [rooms[name] for name in named if name in rooms], len(named))
     for notice in (*request.notices, *placement.notices, *layout.notices):
         messages.warn(notice)
+    directory = os.path.normpath(os.path.join(_working_directory(), request.text("chdir")))
+    if not os.path.isdir(directory):
+        messages.warn(
+            f"there is no directory {directory} here. The job fails if its node has none."
+        )
     export = request.export
     if file := request.text("export-file"):
         export = exports.read_export_file(file)
     queue = site.queue_of(placement.queue)
+    is_unnamed = not (name or request.text("job-name"))
+    details = _details(request, placement, layout, path, is_unnamed=is_unnamed)
     return JobSpec(
         command=tuple(command),
         script=script,
         is_batch=True,
-        name=(request.text("job-name") or name)[:MAX_NAME_LENGTH],
-        directory=os.path.normpath(os.path.join(_working_directory(), request.text("chdir"))),
+        name=(request.text("job-name") or name or "sbatch")[:MAX_NAME_LENGTH],
+        directory=directory,
         environment=exports.exported(export, os.environ),
         explicit_variables=tuple(exports.named_variables(export, os.environ)),
         umask=inheritance.current_umask(),
@@ -78,7 +86,7 @@ def describe_job(
         hold=request.has("hold"),
         begin=request.begin,
         waits_if_unmet=request.kill_on_invalid_dep != "yes",
-        annotations=_details(request, placement, layout, path).to_annotations(),
+        annotations=details.to_annotations(),
         **request.dependency or {},
     )
 
@@ -122,7 +130,9 @@ def _limit_signal(request: Request) -> LimitSignal | None:
     return LimitSignal(asked.number, asked.seconds, target)
 
 
-def _details(request: Request, placement: Placement, layout: Layout, path: str) -> Details:
+def _details(
+    request: Request, placement: Placement, layout: Layout, path: str, *, is_unnamed: bool
+) -> Details:
     memory = request.mem or request.mem_per_cpu or request.mem_per_gpu
     return Details(
         partition=placement.partition,
@@ -138,6 +148,7 @@ def _details(request: Request, placement: Placement, layout: Layout, path: str) 
         stdout=request.text("output"),
         stderr=request.text("error"),
         appends=request.open_mode == "append",
+        is_unnamed=is_unnamed,
         variables=_variables(request, layout),
     )
 

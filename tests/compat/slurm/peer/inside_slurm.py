@@ -16,8 +16,6 @@ HEADERS = sorted((Path(__file__).parents[5] / "shared" / "cases" / "sbatch").glo
 NODE = 'cpus = 8\nmemory = "16GiB"\ngpus = 2\n'  # as in with-slurm
 DIFFERENCES = {
     "uneven_cpus": "each node of a job gives as much as the first",
-    "name_from_stdin": "Slurm leaves SLURM_JOB_NAME unset, and shoal sets the name that both list",
-    "unknown_dependency": "shoal refuses afterok on an unknown job, where 22.05 takes it as met",
 }
 
 
