@@ -31,7 +31,7 @@ def test_steps_are_listed_under_their_own_run(slurm):
     assert last[0] == ["steps", f"CANCELLED by {os.getuid()}", "0:0", "2"]
     assert last[2] == ["small", "FAILED", "2:0", "1"]
     assert last[3][1] == "CANCELLED"
-    assert rows("-j", f"{job}.1") == [last[0], last[2]]
+    assert rows("-j", f"{job}.1") == [last[2]]
     assert rows("-Dj", job) == [
         ["steps", "REQUEUED", "0:0", "2"],
         ["batch", "CANCELLED", "0:0", "1"],

@@ -131,3 +131,13 @@ def test_the_listings_follow_a_begin_time_and_a_drained_node(slurm):
         assert set(slurm.ok("sinfo", "-hN", "-o%t").split()) == {"drain", "idle"}
     finally:
         slurm.ok("scontrol", "update", "NodeName=n2", "State=RESUME")
+
+
+def test_sacct_shows_only_the_step_that_is_named(slurm):
+    slurm.wait(job := slurm.sbatch("true"))
+    assert slurm.ok("sacct", "-nPoJobID", "-j", f"{job}.batch") == f"{job}.batch\n"
+    assert slurm.ok("sacct", "-nPoJobID", "-j", f"{job}.3") == ""
+
+
+def test_tasks_that_no_number_of_nodes_holds_are_refused_with_the_rule(slurm):
+    assert "no number of nodes from 1 to 2" in slurm.refused("sbatch", "-n9", "--wrap=true")

@@ -43,6 +43,11 @@ def count(request: Request, rooms: Sequence[Room] = (), named_nodes: int = 0) ->
         if not request.ntasks:
             nodes = next((n for n in reversed(choices) if _fits(request, n, free)), nodes)
         notices.append(f"--nodes={request.text('nodes')} is fixed at submission, at {nodes}.")
+    if len(choices) > 1 and not _fits(request, nodes, capacities):
+        notices.append(
+            f"the job fits on no number of nodes from {least} to {choices[-1]}, since each of its "
+            "nodes must give the same share."
+        )
     tasks, cpus_per_task, size = _shares(request, nodes)
     size = size._replace(memory=_memory(request, size, capacities))
     if request.mem_per_gpu and not size.gpus:

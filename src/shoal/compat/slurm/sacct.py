@@ -70,7 +70,8 @@ def main(argv: list[str]) -> int:
         own = steps.of(row)
         codes = [step.exit_code for step in own if step.number != "batch"]
         row.derived_exit_code = max(codes, key=lambda code: (len(code), code), default="0:0")
-        lines.append(row)
+        if options.has("allocations") or is_named(row, None, named_steps):
+            lines.append(row)
         if not options.has("allocations"):
             lines += [step for step in own if is_named(row, step.number, named_steps)]
     _print(lines, chosen, options)

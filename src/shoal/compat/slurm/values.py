@@ -43,7 +43,7 @@ def parse_nodes(text: str) -> tuple[int, int]:
     low, dash, high = text.partition("-")
     if not low or (dash and not high):
         raise UsageError(f"{quoted(text)} is not a number of nodes. Write it as 2 or 2-4.")
-    least, most = parse_count(low), parse_count(high or low)
+    least, most = max(1, parse_count(low, least=0)), parse_count(high or low)
     if most < least:
         raise UsageError(f"the range {text} falls. Write it as {most}-{least}.")
     return least, most
