@@ -25,6 +25,9 @@ PASSWD = "root:x:0:0::/root:/bin/sh\n" + "".join(
 CONFIG = """
 admins = ["cy"]
 
+[groups]
+vision = []
+
 [queues.default]
 capacity = 50
 
@@ -166,9 +169,12 @@ def test_an_exec_goes_through_the_socket(cluster):
 def test_the_batch_job_of_a_user_without_tokens_runs_its_steps(cluster):
     with shoal.Client(cluster.address, cluster.client.add_token("bo")) as bo:
         env = {"SHOAL_ADDRESS": cluster.unix, "SHOAL_TOKEN": cluster.client.add_token("bo")}
-        script = f"{sys.executable} -m shoal slurm srun echo step"
+        commands = cluster.directory / "bin"
+        cluster.ok("slurm", "install", commands)
+        script = f"{commands}/srun echo step"
         flags = ["--parsable", "--hold", "-o", "batch.out", "--wrap", script]
-        job = cluster.ok("slurm", "sbatch", *flags, env=env).strip()
+        sbatch = [commands / "sbatch", *flags]
+        job = int(subprocess.check_output(sbatch, cwd=cluster.directory, env=cluster.env | env))
         assert bo.status(job).user == "bo"
     cluster.client.revoke_tokens("bo")
     cluster.as_account(BO, f"client.release({job})")
