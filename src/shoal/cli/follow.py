@@ -115,13 +115,17 @@ def _awaits_output(event: Event, offsets: dict[WorkerId, int]) -> bool:
 
 
 def _notice(event: Event, failed: list[int | None]) -> str:
-    """Return a message for a restart, a failure, a preemption or a requeue, and otherwise ""."""
+    """Return a message for a restart, failure, preemption, requeue or idleness, or else ""."""
     if event.type == "worker_started" and event.attempt:
         # Only a worker's own failure spends a restart.
         spent = f" (restart {len(failed)})" if event.attempt - 1 in failed else ""
         return f"worker {event.worker} starts again{spent}"
     if event.type in ("worker_failed", "worker_lost", "worker_preempted") and event.pid:
         return f"worker {event.worker} {event.reason}"
+    if event.type == "job_idle":
+        return f"job {event.job} is idle: {event.reason}"
+    if event.type == "job_active":
+        return f"job {event.job} is no longer idle"
     if event.type == "job_requeued":
         return f"job {event.job} is queued again: {event.reason}"
     return ""

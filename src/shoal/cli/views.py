@@ -22,6 +22,8 @@ from shoal.records.jobs import Event, JobState
 from shoal.records.scheduling import Why
 from shoal.util.units import format_size
 
+_NODES_NAMED = 5
+
 
 def print_jobs(jobs: Sequence[JobStatus]) -> None:
     print_table(
@@ -80,10 +82,40 @@ def print_nodes(nodes: Sequence[NodeStatus]) -> None:
             f"{node.held.cpus:g}/{node.capacity.cpus:g}",
             f"{format_size(node.held.memory)}/{format_size(node.capacity.memory)}",
             f"{node.held.gpus}/{node.capacity.gpus}",
+            node.limits.method,
         )
         for node in nodes
     ]
-    print_table(["node", "state", "label", "cpus", "memory", "gpus"], rows)
+    print_table(["node", "state", "label", "cpus", "memory", "gpus", "limits"], rows)
+    by_reason: dict[str, list[str]] = {}
+    for node in nodes:
+        if node.limits.reason:
+            by_reason.setdefault(node.limits.reason, []).append(node.name)
+    for reason, names in by_reason.items():
+        rest = f" and {len(names) - _NODES_NAMED} more" if len(names) > _NODES_NAMED else ""
+        print(escape_controls(f"{', '.join(names[:_NODES_NAMED])}{rest}: {reason}"))
+    _print_gpus(nodes)
+
+
+def _print_gpus(nodes: Sequence[NodeStatus]) -> None:
+    """Print the GPUs that NVML has measured, if there are any."""
+    rows = [
+        (
+            node.name,
+            gpu.name,
+            gpu.job,
+            None if gpu.busy is None else percent(gpu.busy),
+            f"{format_size(gpu.memory_bytes or 0)}/{format_size(gpu.total_memory_bytes)}"
+            if gpu.total_memory_bytes
+            else None,
+        )
+        for node in nodes
+        if any(gpu.busy is not None or gpu.total_memory_bytes for gpu in node.gpus)
+        for gpu in node.gpus
+    ]
+    if rows:
+        print()
+        print_table(["node", "gpu", "job", "busy", "memory"], rows)
 
 
 def print_queues(queues: Sequence[QueueShare], *, with_usage: bool) -> None:

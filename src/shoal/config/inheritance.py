@@ -24,6 +24,7 @@ _INHERITED = (
     "default_time_limit",
     "max_time_limit",
     "max_grace",
+    "idle_timeout",
     "protected",
     "protected_within",
 )

@@ -4,6 +4,7 @@ import shlex
 import signal
 import time
 
+from shoal.display.usage import usage_details
 from shoal.protocol.api import JobStatus, WorkerStatus
 from shoal.records.jobs import OnTimeLimit, WorkerState
 from shoal.records.stalls import Stall
@@ -51,6 +52,9 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "label": job.node_label,
         "command": job.command and shlex.join(job.command),
         "workers": f"{worker_counts(job, ' of ', ' to ')}, {job.mode}, each with {job.per_worker}",
+        **usage_details(job),
+        "idle": job.idle_cancel_at
+        and f"it is cancelled in {until(job.idle_cancel_at)} unless it uses its CPUs or GPUs",
         "nodes": job.nodes and f"{job.nodes}, with the workers spread evenly",
         "time limit": job.time_limit and format_duration(job.time_limit) + renewal,
         "grace": job.grace is not None and format_duration(job.grace),

@@ -100,6 +100,7 @@ class Arrays:
         if not state.ended[element.state]:
             del state.ended[element.state]
         array.worker_seconds -= element.worker_seconds
+        array.use -= element.use
         if state.first_failed == element.id:
             state.first_failed = array.failure = None
         if state.is_dropped:  # or the array could now succeed without them
@@ -210,6 +211,8 @@ class Arrays:
         state = array.state
         state.ended[element.state] = state.ended.get(element.state, 0) + 1
         array.job.worker_seconds += element.worker_seconds
+        array.job.use += element.use
+        array.job.peak_memory = max(array.job.peak_memory, element.peak_memory)
         if element.state is JobState.FAILED and state.first_failed is None:
             state.first_failed, array.job.failure = element.id, element.failure
 

@@ -19,6 +19,7 @@ from shoal.lifecycle.effects import (
     Transition,
 )
 from shoal.lifecycle.job_table import JobTable
+from shoal.lifecycle.measured import Measurements
 from shoal.lifecycle.revival import Revival
 from shoal.lifecycle.state import AfterTeardown, ArrayState, Job
 from shoal.lifecycle.worker_messages import WorkerMessages
@@ -46,6 +47,7 @@ class Cluster:
         self.jobs, self.find = self._table.jobs, self._table.find
         self.arrays = Arrays(self._table, self._transition)
         self.from_workers = WorkerMessages(self._table)
+        self.measurements = Measurements(self._table)
         self.meters = self._transition.meters  # restore its readings before the jobs
         self.meters.configure(scheduler.policy)
         self._timers: list[tuple[float, str]] = []
@@ -169,6 +171,7 @@ class Cluster:
     def record_exec(self, now: float, worker_id: WorkerId) -> None:
         """Note that a command is run in a worker. The command is not kept: it may hold secrets."""
         if found := self.find(worker_id):
+            found[0].activity.clear()  # someone is at work in it, so it is not idle
             self._table.at(now).record(found[0], "exec_started", worker=found[1])
 
     def shell_exited(self, now: float, worker: WorkerId, ending: Exit, grace: float) -> None:

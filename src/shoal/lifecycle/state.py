@@ -1,6 +1,7 @@
 """The state of a job and its workers. The controller stores these records in its database."""
 
 import heapq
+import math
 import re
 from enum import StrEnum
 from operator import attrgetter
@@ -20,6 +21,7 @@ from shoal.records.jobs import (
     WorkerId,
     WorkerState,
 )
+from shoal.records.measured import NO_USE, Use, UsePoint, WorkerReading
 from shoal.records.membership import Commit, Member, Presence
 from shoal.records.stalls import Stall
 from shoal.scheduler import Allocation, Request, Turn
@@ -86,6 +88,7 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     stop_at_call: int | None = field(name="stop_at_call", default=None)
     # It has had True from `should_stop()`, or called `requeue()`, so an exit 0 is no success.
     is_unfinished: bool = field(name="is_unfinished", default=False)
+    use: Use = field(name="use", default=NO_USE)  # of its running attempt
 
     @property
     def attempt(self) -> int:
@@ -110,6 +113,14 @@ class Worker(Struct, kw_only=True, omit_defaults=True):
     @property
     def is_staying(self) -> bool:
         return self.stopping is None and self.state in _LIVE
+
+
+class Activity(Struct):
+    """How long a running worker has been idle. Later readings are compared with `mark`."""
+
+    mark: WorkerReading
+    active_at: float  # its age when it last did something
+    idle_for: float = 0.0
 
 
 class MembershipState(Struct, kw_only=True, omit_defaults=True):
@@ -261,6 +272,10 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     cause: Cause | None = field(name="cause", default=None)
     exit: Exit | None = field(name="exit", default=None)  # of a batch job's command
     had_limit_signal: bool = field(name="had_limit_signal", default=False)
+    use: Use = field(name="use", default=NO_USE)  # of the attempts or elements that have ended
+    peak_memory: int = field(name="peak_memory", default=0)  # of all its workers at once
+    history: list[UsePoint] = field(name="history", default_factory=list)
+    history_halvings: int = field(name="history_halvings", default=0)
 
     def __post_init__(self) -> None:
         self.id: str = self.request.job
@@ -268,6 +283,12 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
             self.spec = self.changes.applied_to(self.spec)
         self.stall: Stall | None = None  # not stored: the workers report it again
         self.is_throttled: bool = False  # not stored: its array runs as many as it may
+        # Not stored either: the nodes measure the running workers again. These are by slot.
+        self.readings: dict[int, WorkerReading] = {}
+        self.activity: dict[int, Activity] = {}
+        self.reviewed_at: float = -math.inf
+        # Once it is warned: the idle seconds at which it is cancelled, and when that should be.
+        self.idle_warning: tuple[float, float] | None = None
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())
@@ -352,6 +373,15 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     def id_of(self, worker: Worker) -> WorkerId:
         return WorkerId(self.id, worker.slot, worker.attempt)
+
+    def end_use(self, worker: Worker, final: Use | None) -> None:
+        """Add an attempt that has ended to the job's totals. `final` is its last measurement."""
+        self.use += worker.use if final is None else worker.use.merged(final)
+        worker.use = NO_USE
+        self.readings.pop(worker.slot, None)
+        self.activity.pop(worker.slot, None)
+        if not self.readings:
+            self.idle_warning = None
 
     def vacate(self, worker: Worker) -> None:
         worker.allocation = worker.external_gpus = None

@@ -228,6 +228,7 @@ def ended(transition: Transition, job: Job, worker: Worker, ending: Exit) -> Non
         worker.state, reason = WorkerState.LOST if ending.lost else WorkerState.FAILED, str(ending)
     transition.record(job, f"worker_{worker.state}", reason, worker, ending)
     generations.depart(job, worker)
+    job.end_use(worker, ending.use)
     worker.stopping, worker.presence = None, Presence()
     worker.heeds_notice, worker.stop_at_call, worker.is_unfinished = False, None, False
 
@@ -265,7 +266,7 @@ def _is_cut_short(transition: Transition, job: Job, worker: Worker, order: Stopp
 def _after_batch_command(transition: Transition, job: Job, worker: Worker, ending: Exit) -> None:
     """Note how a batch job's command ended, and stop the workers that hold its other nodes."""
     if not job.spec.is_interactive:
-        job.exit = replace(ending, output="")
+        job.exit = replace(ending, output="", use=None)
     reason = "the job's command ended"
     # Steps keep the grace of a stop that is under way.
     order = StopOrder(WorkerState.STOPPED, reason, grace=None if job.teardown else _LEFTOVER_GRACE)

@@ -37,6 +37,7 @@ from shoal.records.jobs import (
     WorkerId,
     WorkerState,
 )
+from shoal.records.limits import NodeLimits
 from shoal.records.scheduling import QueueStatus, Reservation, Why
 from shoal.records.stalls import Stall
 from shoal.resources import Resources
@@ -91,6 +92,46 @@ class Leaving(Struct, frozen=True):
     for_job: str | None
     kill_at: float
     has_notice: bool = False
+
+
+class GpuUsage(Struct, frozen=True):
+    """A GPU's present use as NVML gives it, or None where it does not, and who holds the GPU.
+
+    `busy` is the fraction of the time in which it runs a kernel.
+    """
+
+    name: str
+    busy: float | None = None
+    memory_bytes: int | None = None
+    total_memory_bytes: int | None = None
+    job: str | None = None
+    worker: int | None = None
+
+
+class JobUsage(Struct, frozen=True, kw_only=True):
+    """What a job has really used, over all of its workers and attempts.
+
+    The figures for GPUs are None unless NVML has measured some.
+    """
+
+    cpu_seconds: float = 0.0
+    peak_memory_bytes: int = 0  # of its workers together
+    peak_worker_memory_bytes: int = 0
+    memory_bytes: int = 0  # at present
+    gpu_busy_seconds: float | None = None
+    gpu_busy: float | None = None  # the mean fraction of the time
+    peak_gpu_memory_bytes: int | None = None  # of one GPU
+    gpus: tuple[GpuUsage, ...] = ()  # those that it holds at present
+
+
+class UsagePoint(Struct, frozen=True, kw_only=True):
+    """A job's use in the period that ends at `time`: its mean busy CPUs and GPUs, and its peaks."""
+
+    time: float
+    cpus: float
+    gpus: float
+    memory_bytes: int
+    gpu_memory_bytes: int
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -182,6 +223,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     # How a batch job's command ended in its present run.
     exit_code: int | None = None
     exit_signal: int | None = None
+    usage: JobUsage = JobUsage()
+    idle_cancel_at: float | None = None  # it has been warned, and is cancelled then if still idle
 
 
 class Rerun(Struct, frozen=True, kw_only=True):
@@ -224,6 +267,8 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     capacity: Amount
     held: Amount
     held_by_others: Amount  # by other programs on the same Ray
+    limits: NodeLimits = NodeLimits()
+    gpus: tuple[GpuUsage, ...] = ()
 
 
 class QueueShare(Struct, frozen=True, kw_only=True):

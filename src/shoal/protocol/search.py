@@ -89,6 +89,8 @@ class JobSummary(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False
     exit_signal: int | None = None
     requeues: int = 0
     past_runs: tuple[PastRun, ...] = ()
+    cpu_seconds: float = 0.0
+    peak_worker_memory_bytes: int = 0
 
 
 class Matches(Struct, frozen=True):

@@ -27,6 +27,14 @@ class Use(Struct, frozen=True, kw_only=True, omit_defaults=True):
             peak_gpu_memory=max(self.peak_gpu_memory, other.peak_gpu_memory),
         )
 
+    def __sub__(self, other: "Use") -> "Use":
+        """Take back times that were added. The peaks stay."""
+        return self + Use(
+            cpu_seconds=-other.cpu_seconds,
+            gpu_seconds=-other.gpu_seconds,
+            gpu_busy_seconds=-other.gpu_busy_seconds,
+        )
+
     def merged(self, other: "Use") -> "Use":
         """Combine two measurements of the same attempt. Neither is ever too high."""
         return Use(**{n: max(getattr(self, n), getattr(other, n)) for n in self.__struct_fields__})
@@ -50,11 +58,14 @@ class GpuReading(Struct, frozen=True):
 class WorkerReading(Struct, frozen=True, omit_defaults=True):
     """One measurement of a running worker, `age` seconds after it started.
 
+    `cpu_activity` is CPU seconds that rise with all work, and may count some twice. The total in
+    `use` can stand still when a process that nobody waits for has taken its time with it.
     `gpus` is empty on a node where NVML finds none.
     """
 
     age: float = field(name="age")
     use: Use = field(name="use")
+    cpu_activity: float = field(name="cpu_activity")
     memory: int = field(name="memory")
     gpus: tuple[GpuReading, ...] = field(name="gpus", default=())
 

@@ -219,6 +219,10 @@ class Scheduler:
         """Return a job's seconds from notice to SIGKILL, where others get `default`."""
         return self._state.grace_of(request, default)
 
+    def idle_timeout_of(self, request: Request) -> float | None:
+        """Return for how long an unfinished job may use nothing, or None for ever."""
+        return self._state.queues[request.queue].queue.idle_timeout
+
     # Workers
 
     def restore(self, allocation: Allocation) -> None:

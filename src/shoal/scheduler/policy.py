@@ -70,6 +70,7 @@ class Queue(Struct, frozen=True, kw_only=True):
     default_time_limit: float | None = None
     max_time_limit: float | None = None
     max_grace: float | None = None  # None for the cluster's grace
+    idle_timeout: float | None = None
 
     protected: bool = False  # from preemption by other queues
     protected_within: bool = False  # from preemption by its own jobs of higher priority

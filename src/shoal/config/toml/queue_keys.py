@@ -77,6 +77,7 @@ QUEUE_KEYS: dict[str, values.Reader[Any]] = {
     "default_time_limit": _or_none(values.duration(0.01)),
     "max_time_limit": _or_none(values.duration(0.01)),
     "max_grace": _or_none(values.duration()),
+    "idle_timeout": _or_none(values.duration(1)),
     "protected": values.flag,
     "protected_within": values.flag,
 }

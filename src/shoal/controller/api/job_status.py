@@ -1,9 +1,10 @@
 """Conversion of a job's internal state into the `JobStatus` that clients receive."""
 
 from shoal.controller.api import arrays
+from shoal.controller.api.job_usage import usage_of
 from shoal.controller.api.visibility import Visibility
 from shoal.controller.unix_time import convert_status
-from shoal.lifecycle import Cluster, Worker
+from shoal.lifecycle import Cluster, Job, Worker
 from shoal.protocol.api import Amount, ArrayStatus, JobStatus, Leaving, WorkerStatus
 from shoal.records.arrays import index_of
 from shoal.util import clock
@@ -65,10 +66,16 @@ def status_of(
         failure=visible.failure(),
         progress=job.progress,
         stall=job.stall,
+        usage=usage_of(job, cluster),
+        idle_cancel_at=_idle_cancel_at(job),
         rounds_repeated=job.recovery_stats.repeated,
         workers_over_time=list(job.recovery_stats.sizes),
     )
     return convert_status(status)
+
+
+def _idle_cancel_at(job: Job) -> float | None:
+    return job.idle_warning[1] + clock.offset() if job.idle_warning and not job.teardown else None
 
 
 def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:

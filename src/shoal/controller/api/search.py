@@ -14,6 +14,7 @@ from shoal.controller.storage.committer import Committer
 from shoal.controller.unix_time import moved_runs
 from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of, unmade_element
+from shoal.lifecycle.measured import total_use
 from shoal.protocol.api import PAGE_SIZE, Amount
 from shoal.protocol.search import JobSummary, Matches, Place, Search
 from shoal.records.arrays import JOB_ID, base_id, format_array, index_of
@@ -217,8 +218,11 @@ def _with_runs(summary: JobSummary, visible: Visibility) -> JobSummary:
     elif failure := visible.failure():
         code, signal = failure.exit_code, failure.signal
     workers = [] if job.started_at is None else sorted(job.workers.items())
+    use = total_use(job)
     return replace(
         summary,
+        cpu_seconds=use.cpu_seconds,
+        peak_worker_memory_bytes=use.peak_memory,
         started_at=job.started_at,
         finished_at=job.finished_at,
         workers=tuple(Place(w.node, tuple(map(str, w.gpus))) for _, w in workers),

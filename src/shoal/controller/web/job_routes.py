@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from shoal.controller.api.job_usage import history_of
 from shoal.controller.web.dependencies import (
     NEEDS_TOKEN,
     CallerDep,
@@ -81,6 +82,12 @@ async def elements(
 async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Explains the job's current state, such as why it is still queued."""
     return json_response(service.jobs.why(caller, job))
+
+
+@router.get("/{job}/usage")
+async def usage(service: ServiceDep, caller: CallerDep, job: str) -> Response:
+    """Returns the job's use over time, in at most 100 periods."""
+    return json_response(history_of(service.jobs.visible(caller, job).job))
 
 
 @router.get("/{job}/events")

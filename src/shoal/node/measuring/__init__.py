@@ -1,0 +1,1 @@
+"""Measuring the CPU time, memory and GPUs that a node's workers really use."""
