@@ -19,6 +19,7 @@ from shoal.errors import PeerLost, ShoalError
 from shoal.node import bundles, execs, freezes, limits, memory, processes, signalling, stop_notes
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter, last_lines
+from shoal.node.measuring.reaped import ReapedUse
 from shoal.node.output_file import OutputFile
 from shoal.node.worker_variables import final_variables
 from shoal.protocol.blocking import Channel
@@ -131,6 +132,7 @@ class _Supervisor:
         self._reason = ""
         self._why: str | None = ""  # which stop note is due, or None once it is written
         self._kills = 0
+        self._reaped = ReapedUse()
         self._watchdog = freezes.AgentWatchdog(agent.socket, _AGENT_CHECK_INTERVAL)
 
     def watch(self) -> Exit:
@@ -152,7 +154,7 @@ class _Supervisor:
         if self._output_file is not None:
             self._output_file.close()
         self._log.restore()
-        return self._ending(self.process.returncode)
+        return replace(self._ending(self.process.returncode), use=self._reaped.total)
 
     def close(self) -> bool:
         """Undo what was set up for the worker. False if it was stopped, or is not wholly gone."""
@@ -233,7 +235,7 @@ class _Supervisor:
         return bool(data)
 
     def _reap(self) -> None:
-        for pid, code in processes.reap():
+        for pid, code in processes.reap(self._reaped.add):
             self._execs.discard(pid)
             self._tasks.discard(pid)
             if pid == self.process.pid and self.process.returncode is None:

@@ -69,6 +69,8 @@ class AgentSessions:
                 if node.agent is not agent:
                     return
                 node.missed_heartbeats = 0
+                if isinstance(message, messages.Heartbeat) and (message.workers or message.gpus):
+                    self._record_use(node, message)
                 self._handle_message(message, payload, reads)
         finally:
             if node.agent is agent:
@@ -188,6 +190,11 @@ class AgentSessions:
                 answer = reads.pop(request, None)
                 if answer is not None and not answer.done():
                     answer.set_result((message, payload))
+
+    def _record_use(self, node: TrackedNode, measured: messages.Heartbeat) -> None:
+        node.measured = measured
+        if self._cluster.measurements.record(clock.now(), measured.workers):
+            self._committer.changed(is_urgent=False)
 
     def _mark_lost(self, node: TrackedNode, why: str) -> None:
         if node.agent is not None:

@@ -8,6 +8,7 @@ from shoal.protocol.messages.base import Message
 from shoal.records.batch import RunInfo, SignalTarget
 from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit, WorkerId
+from shoal.records.measured import GpuReading, WorkerReading
 
 HEARTBEAT_INTERVAL = 1.0
 # A tail is for reading, so it stops here even in the middle of one huge line.
@@ -30,7 +31,13 @@ class Inventory(Message, frozen=True, tag="Inventory"):
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
-    """An agent's periodic message to show the controller that its node is alive."""
+    """An agent's periodic message to show the controller that its node is alive.
+
+    Some carry measurements, which a controller of an earlier release passes over.
+    """
+
+    workers: tuple[tuple[WorkerId, WorkerReading], ...] = ()
+    gpus: tuple[GpuReading, ...] = ()
 
 
 # Field names are spelt out because a node also keeps this message in a file.
