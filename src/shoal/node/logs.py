@@ -17,22 +17,29 @@ from shoal.records.jobs import WorkerId
 
 _OFFSET = struct.Struct("<Q")
 _BLOCK_BYTES = 1 << 16
+_LAST_LINES, _LAST_BYTES = 20, 4096
 
 
 class LogWriter:
     """Appends a worker's stdout and stderr to its log, and notes where the stream changes.
 
     It holds both files open, so that it can put them back if a cleaner of temporary files deletes
-    them.
+    them. With `opens_all`, it opens at once all that it may need, for a process that is about to
+    lose the right to.
     """
 
-    def __init__(self, files: NodeFiles, worker: WorkerId) -> None:
+    def __init__(self, files: NodeFiles, worker: WorkerId, *, opens_all: bool = False) -> None:
         self._log_path, self._switches_path = files.log(worker), files.switches(worker)
         self._gaps_path = files.gaps(worker)
         self._log = _open_for_appending(self._log_path)
         self._switches: FileIO | None = None
+        self._gaps: FileIO | None = None
         self._in_stderr = self._has_gaps = False
         self.dropped = 0
+        if opens_all:
+            self._switches = _open_for_appending(self._switches_path)
+            self._gaps = _open_for_appending(self._gaps_path)
+            self._gaps.truncate(1)
 
     def write(self, data: bytes, is_stderr: bool) -> None:
         """Append `data` to the log. On a full disk it is dropped and counted, with no error."""
@@ -51,14 +58,21 @@ class LogWriter:
             self._has_gaps = True
         self.restore()
 
+    def last_lines(self) -> str:
+        return _last_lines(self._log.fileno(), _LAST_LINES, _LAST_BYTES)
+
     def close(self) -> None:
-        for file in filter(None, (self._log, self._switches)):
+        for file in filter(None, (self._log, self._switches, self._gaps)):
             with suppress(OSError):
                 file.close()
 
     def restore(self) -> None:
         """Create those of the log's files that are missing."""
         with suppress(OSError):
+            if self._gaps is not None:  # the paths are out of reach
+                if self._has_gaps:
+                    self._gaps.truncate(0)
+                return
             if self._switches is not None and not self._switches_path.exists():
                 self._switches = _copy_back(self._switches, self._switches_path)
             if not self._log_path.exists():
@@ -107,15 +121,25 @@ def read_extent(
         at = position.offset
         return LogExtent(worker, at, 0, [], at, closed, has_gaps=closed), b""
     switches = _switches_within(files.switches(worker), offset, len(data)) if data else []
-    has_gaps = closed and files.gaps(worker).exists()
+    has_gaps = closed and _is_empty_file(files.gaps(worker))
     return LogExtent(worker, offset, len(data), switches, size, closed, has_gaps), data
 
 
-def last_lines(path: Path, lines: int = 20, limit: int = 4096) -> str:
+def last_lines(path: Path, lines: int = _LAST_LINES, limit: int = _LAST_BYTES) -> str:
     with path.open("rb") as log:
-        size = os.fstat(log.fileno()).st_size
-        offset = _start_of_tail(log.fileno(), size, lines, limit)
-        return os.pread(log.fileno(), size - offset, offset).decode(errors="replace")
+        return _last_lines(log.fileno(), lines, limit)
+
+
+def _last_lines(descriptor: int, lines: int, limit: int) -> str:
+    size = os.fstat(descriptor).st_size
+    offset = _start_of_tail(descriptor, size, lines, limit)
+    return os.pread(descriptor, size - offset, offset).decode(errors="replace")
+
+
+def _is_empty_file(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size == 0
+    return False
 
 
 def _start_of_tail(descriptor: int, size: int, lines: int, limit: int) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from shoal.errors import InvalidArgument
+from shoal.node.accounts.privileges import as_owner_of
 from shoal.protocol.framing import FILE_CHUNK_BYTES
 from shoal.records.job_files import FileInfo, FileRequest, parts_of
 
@@ -20,9 +21,14 @@ def read_shipped(folder: Path, request: FileRequest) -> tuple[FileInfo, bytes]:
     """Return what `request` asks for in a job's folder, with the bytes if it is a file."""
     try:
         with ExitStack() as cleanup:
+            owner = cleanup.enter_context(as_owner_of(folder.parent))
             root = folder.parent.resolve() / folder.name
             path = root.joinpath(*parts_of(request.path))
-            info, data = _read(_open_inside(root, path, cleanup), request)
+            descriptor = _open_inside(root, path, cleanup)
+            # The agent still has root's groups, which could open a hard link to another's file.
+            if owner not in (None, os.fstat(descriptor).st_uid):
+                raise InvalidArgument("it does not belong to the job's owner")
+            info, data = _read(descriptor, request)
             return replace(info, is_link=path.is_symlink()), data
     except (FileNotFoundError, NotADirectoryError):
         return FileInfo(kind="missing"), b""

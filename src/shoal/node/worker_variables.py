@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from pwd import struct_passwd
 
 from shoal.node.files import NodeFiles
 from shoal.node.gpus import MachineGpus
@@ -17,6 +18,7 @@ def worker_variables(
 
     `port` is the MASTER_PORT, or 0.
     """
+    files = files.for_job(launch.worker.job)
     variables = launch.environment | {
         environment.VISIBLE_GPUS: ",".join(map(str, launch.gpus)),
         environment.CONTACT_FILE: str(files.contact),
@@ -33,12 +35,19 @@ def worker_variables(
     return variables
 
 
+def owner_variables(launch: Launch, account: struct_passwd) -> dict[str, str]:
+    """Return a worker's environment with the variables that name the account it runs under."""
+    own = {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
+    changes = {name: value for name, value in own.items() if name not in launch.fixed_variables}
+    return inheritance.overridden(launch.environment, changes)
+
+
 def final_variables(launch: Launch, files: NodeFiles) -> dict[str, str]:
     """Return a worker's whole environment, with the node's own variables and its GPUs' names.
 
     The supervisor calls this and not the agent, since a dead mount or GPU can block it.
     """
-    variables = inheritance.on_node(launch.environment, launch.fixed_variables, files.root / "home")
+    variables = inheritance.on_node(launch.environment, launch.fixed_variables, files.spare_home)
     if import_path := variables.pop(environment.IMPORT_PATH, None):
         paths = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), import_path]))
         variables = inheritance.overridden(variables, {"PYTHONPATH": paths})

@@ -1,0 +1,1 @@
+"""Running a job under its owner's Unix account. All that changes privileges is in `privileges`."""
