@@ -23,11 +23,13 @@ from benchmarks.controller import RunningCluster, shoal_up
 from benchmarks.support.figures import print_figure, print_ratio
 from shoal.client.connection import ApiConnection
 from shoal.client.remote import RemoteJobs
-from shoal.compat.slurm import getopt, launcher, options
+from shoal.compat.slurm.batch import launcher
 from shoal.compat.slurm.install import install
-from shoal.compat.slurm.request import read_request
-from shoal.compat.slurm.site import Site
-from shoal.compat.slurm.submission import describe_job
+from shoal.compat.slurm.submit import options
+from shoal.compat.slurm.submit.request import read_request
+from shoal.compat.slurm.submit.site import Site
+from shoal.compat.slurm.submit.submission import describe_job
+from shoal.compat.slurm.syntax import getopt
 
 TARGET = 1.0
 CONFIG = '[nodes.n1]\ncpus = 1\nmemory = "4GiB"\n'

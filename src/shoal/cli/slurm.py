@@ -21,7 +21,7 @@ def main(name: str) -> None:
     messages.set_program(name)
     logging.basicConfig(format=f"{name}: %(message)s")
     try:
-        status = import_module(f"shoal.compat.slurm.{name}").main(sys.argv[1:])
+        status = import_module(f"shoal.compat.slurm.commands.{name}").main(sys.argv[1:])
         sys.stdout.flush()
     except (Exception, KeyboardInterrupt) as error:
         status = 1

@@ -4,8 +4,9 @@ import re
 
 from support.manual import ROOT
 
-from shoal.compat.slurm import COMMANDS, directives
-from shoal.compat.slurm.options import OPTIONS, Treatment
+from shoal.compat.slurm import COMMANDS
+from shoal.compat.slurm.submit import directives
+from shoal.compat.slurm.submit.options import OPTIONS, Treatment
 from shoal.config import load_config
 from shoal.records.destinations import Destination
 

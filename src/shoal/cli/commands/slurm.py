@@ -38,8 +38,8 @@ def install(directory: Path) -> None:
 @JSON
 def explain(path: str, as_json: bool) -> None:
     """Show what a batch script asks for. It needs no cluster."""
-    from shoal.compat.slurm import script
-    from shoal.compat.slurm.explain import as_lines, explain
+    from shoal.compat.slurm.submit import script
+    from shoal.compat.slurm.submit.explain import as_lines, explain
 
     try:
         text = script.read_stream(sys.stdin.buffer) if path == "-" else script.read_file(path)

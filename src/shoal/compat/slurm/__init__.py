@@ -1,7 +1,7 @@
 """Slurm's commands, as a translation: each parses its options, calls the client, and prints.
 
-A command is the module of its name, with `main(argv) -> int`. It reports a failure by raising a
-ShoalError, which `cli/slurm.py` prints as `sbatch: error: ...` before it exits with 1.
+A command, in `commands/`, reports a failure by raising a ShoalError, which `cli/slurm.py` prints as
+`sbatch: error: ...` before it exits with 1.
 """
 
 COMMANDS = ("sbatch", "srun", "salloc", "squeue", "sacct", "scancel", "scontrol", "sinfo")

@@ -5,14 +5,15 @@ import shlex
 
 import pytest
 
-from shoal.compat.slurm import getopt, options
-from shoal.compat.slurm.details import Details
+from shoal.compat.slurm.batch.details import Details
 from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.launch import environment_of
 from shoal.compat.slurm.steps.settings import Settings
 from shoal.compat.slurm.steps.shares import shares_of
 from shoal.compat.slurm.steps.streams import Lines
 from shoal.compat.slurm.steps.tasks import tasks_of
+from shoal.compat.slurm.submit import options
+from shoal.compat.slurm.syntax import getopt
 from shoal.errors import InvalidArgument
 from shoal.records.batch import HeldNode, RunInfo
 from shoal.records.jobs import WorkerId

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shoal.compat.slurm.job_variables import CLUSTER_NAME
+from shoal.compat.slurm.batch.job_variables import CLUSTER_NAME
 from shoal.compat.slurm.listing import text
 from shoal.compat.slurm.listing.jobs import JobRow
 from shoal.compat.slurm.listing.steps import StepRow

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from shoal.compat.slurm import messages
-from shoal.compat.slurm.getopt import Parsed
 from shoal.compat.slurm.messages import UsageError, quoted
+from shoal.compat.slurm.syntax.getopt import Parsed
 from shoal.display.escaping import escape_controls
 
 R = TypeVar("R")

@@ -11,12 +11,13 @@ from functools import cache, cached_property
 
 from shoal.client.connection import ApiConnection
 from shoal.client.search import search_jobs
-from shoal.compat.slurm import hostlists, hosts, ids, states
-from shoal.compat.slurm.details import Details
-from shoal.compat.slurm.getopt import Parsed
-from shoal.compat.slurm.listing import text
+from shoal.compat.slurm.batch import hosts
+from shoal.compat.slurm.batch.details import Details
+from shoal.compat.slurm.listing import states, text
 from shoal.compat.slurm.listing.options import listed
 from shoal.compat.slurm.messages import UsageError, quoted
+from shoal.compat.slurm.syntax import hostlists, ids
+from shoal.compat.slurm.syntax.getopt import Parsed
 from shoal.protocol.api import Amount, NodeStatus
 from shoal.protocol.search import JobSummary, Search
 from shoal.records.arrays import format_array, parse_array
@@ -203,7 +204,7 @@ class JobRow:
 
     def path(self, stream: int) -> str:
         """Return the file of its script's stdin, stdout or stderr; for other users nothing."""
-        from shoal.compat.slurm import file_names
+        from shoal.compat.slurm.batch import file_names
 
         job = self.status
         if job.directory is None or not self.has_script:

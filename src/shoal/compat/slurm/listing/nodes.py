@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shoal.compat.slurm import hostlists
-from shoal.compat.slurm.hosts import host_of
-from shoal.compat.slurm.job_variables import CLUSTER_NAME
+from shoal.compat.slurm.batch.hosts import host_of
+from shoal.compat.slurm.batch.job_variables import CLUSTER_NAME
 from shoal.compat.slurm.listing.columns import Field, constant
 from shoal.compat.slurm.listing.text import MIB, NULL, short_duration
-from shoal.compat.slurm.site import Site
+from shoal.compat.slurm.submit.site import Site
+from shoal.compat.slurm.syntax import hostlists
 from shoal.protocol.api import NodeStatus
 from shoal.protocol.site import LeafQueue
 

@@ -5,8 +5,9 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 
-from shoal.compat.slurm import VERSION, getopt
+from shoal.compat.slurm import VERSION
 from shoal.compat.slurm.messages import UsageError, quoted
+from shoal.compat.slurm.syntax import getopt
 
 _COMMON = "V,version help usage v,verbose M,clusters|cluster= local federation json yaml"
 

@@ -2,9 +2,8 @@
 
 import math
 
-from shoal.compat.slurm import states
-from shoal.compat.slurm.job_variables import CLUSTER_NAME
-from shoal.compat.slurm.listing import text
+from shoal.compat.slurm.batch.job_variables import CLUSTER_NAME
+from shoal.compat.slurm.listing import states, text
 from shoal.compat.slurm.listing.columns import Field, constant
 from shoal.compat.slurm.listing.jobs import JobRow
 from shoal.compat.slurm.listing.steps import StepRow

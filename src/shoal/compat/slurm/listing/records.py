@@ -1,9 +1,9 @@
 """The records that `scontrol show` prints: lines of `Key=Value` words."""
 
-from shoal.compat.slurm import VERSION, states
-from shoal.compat.slurm.hosts import host_of
-from shoal.compat.slurm.job_variables import CLUSTER_NAME
-from shoal.compat.slurm.listing import nodes, text
+from shoal.compat.slurm import VERSION
+from shoal.compat.slurm.batch.hosts import host_of
+from shoal.compat.slurm.batch.job_variables import CLUSTER_NAME
+from shoal.compat.slurm.listing import nodes, states, text
 from shoal.compat.slurm.listing.jobs import JobRow
 from shoal.compat.slurm.listing.nodes import Partition
 from shoal.compat.slurm.listing.steps import StepRow

@@ -3,16 +3,16 @@
 import time
 
 from shoal.client.connection import ApiConnection
-from shoal.compat.slurm import hostlists, ids, states
-from shoal.compat.slurm.getopt import Parsed
-from shoal.compat.slurm.hosts import node_of
-from shoal.compat.slurm.listing import jobs, records
+from shoal.compat.slurm.batch.hosts import node_of
+from shoal.compat.slurm.listing import jobs, records, states
 from shoal.compat.slurm.listing.columns import print_lines, printable
 from shoal.compat.slurm.listing.jobs import JobRow, Listing
 from shoal.compat.slurm.listing.nodes import partitions_of
 from shoal.compat.slurm.listing.steps import Steps, is_named
 from shoal.compat.slurm.messages import UsageError, quoted
-from shoal.compat.slurm.site import Site
+from shoal.compat.slurm.submit.site import Site
+from shoal.compat.slurm.syntax import hostlists, ids
+from shoal.compat.slurm.syntax.getopt import Parsed
 from shoal.protocol.search import Search
 
 

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shoal.compat.slurm import ids, states
+from shoal.compat.slurm.listing import states
 from shoal.compat.slurm.listing.jobs import JobRow, Listing
+from shoal.compat.slurm.syntax import ids
 from shoal.protocol.api import Amount
 from shoal.records.arrays import base_id
 from shoal.records.jobs import Exit

@@ -4,11 +4,11 @@ from typing import NamedTuple, Self
 
 from shoal.client.connection import ApiConnection
 from shoal.client.remote import RemoteJobs
-from shoal.compat.slurm.details import Details
-from shoal.compat.slurm.hosts import host_of, node_of
-from shoal.compat.slurm.ids import numeric_id
-from shoal.compat.slurm.job_variables import job_variables
+from shoal.compat.slurm.batch.details import Details
+from shoal.compat.slurm.batch.hosts import host_of, node_of
+from shoal.compat.slurm.batch.job_variables import job_variables
 from shoal.compat.slurm.steps.layout import Node
+from shoal.compat.slurm.syntax.ids import numeric_id
 from shoal.errors import InvalidArgument, NotFound
 from shoal.protocol.api import JobStatus, NodeStatus, WorkerStatus
 from shoal.records.batch import HeldNode, RunInfo

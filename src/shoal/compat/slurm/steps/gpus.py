@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from shoal.compat.slurm import values
 from shoal.compat.slurm.steps.layout import Node, spread
 from shoal.compat.slurm.steps.settings import Settings
+from shoal.compat.slurm.syntax import values
 from shoal.errors import InvalidArgument
 
 # Returns the GPUs of a task, from its local rank and those of the step on its node.

@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from shoal.compat.slurm import file_names, messages
+from shoal.compat.slurm import messages
+from shoal.compat.slurm.batch import file_names
 from shoal.compat.slurm.messages import UsageError
 from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.launch import directory_of, environment_of

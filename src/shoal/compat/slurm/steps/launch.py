@@ -8,13 +8,13 @@ from shoal.client.connection import ApiConnection
 from shoal.client.remote import RemoteJobs
 from shoal.client.steps import RunningStep
 from shoal.client.streams import terminal_size
-from shoal.compat.slurm import exports
-from shoal.compat.slurm.ids import numeric_id
 from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.relay import Relay
 from shoal.compat.slurm.steps.settings import Settings
 from shoal.compat.slurm.steps.streams import Streams
 from shoal.compat.slurm.steps.tasks import Task, tasks_of
+from shoal.compat.slurm.submit import exports
+from shoal.compat.slurm.syntax.ids import numeric_id
 from shoal.errors import ShoalError
 from shoal.protocol.inheritance import current_umask
 from shoal.protocol.messages import ExecRequest

@@ -11,10 +11,11 @@ from shoal.client.connection import ApiConnection
 from shoal.client.remote import RemoteJobs
 from shoal.client.steps import RunningStep
 from shoal.client.terminal import PLACEHOLDER
-from shoal.compat.slurm import exports, messages, submission
+from shoal.compat.slurm import messages
 from shoal.compat.slurm.messages import UsageError
-from shoal.compat.slurm.request import Request
-from shoal.compat.slurm.site import Site
+from shoal.compat.slurm.submit import exports, submission
+from shoal.compat.slurm.submit.request import Request
+from shoal.compat.slurm.submit.site import Site
 from shoal.errors import Forbidden, JobRejected, ShoalError
 from shoal.records.jobs import JobSpec, JobState
 from shoal.records.steps import Step, StepSpec

@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from shoal.client.steps import Output, RunningStep
 from shoal.client.streams import handling, leave, raw_terminal, stdin_reader
-from shoal.compat.slurm import messages, values
+from shoal.compat.slurm import messages
 from shoal.compat.slurm.steps.settings import Settings
 from shoal.compat.slurm.steps.streams import Streams
 from shoal.compat.slurm.steps.tasks import Task
+from shoal.compat.slurm.syntax import values
 from shoal.protocol.messages import ExecRequest
 from shoal.records.jobs import Exit
 from shoal.records.steps import shell_status, worst

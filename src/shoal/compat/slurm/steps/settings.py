@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from shoal.compat.slurm import hostlists, values
-from shoal.compat.slurm.getopt import Given
 from shoal.compat.slurm.messages import UsageError, quoted
+from shoal.compat.slurm.syntax import hostlists, values
+from shoal.compat.slurm.syntax.getopt import Given
 from shoal.errors import InvalidArgument
 
 T = TypeVar("T")

@@ -1,10 +1,11 @@
 """The shares of a job that a step asks for, from its settings."""
 
-from shoal.compat.slurm import messages, values
+from shoal.compat.slurm import messages
 from shoal.compat.slurm.steps import gpus
 from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.layout import Node, Shape, lay_out, usable_nodes
 from shoal.compat.slurm.steps.settings import Settings
+from shoal.compat.slurm.syntax import values
 from shoal.errors import InvalidArgument
 from shoal.records.steps import MAX_TASKS, Share
 from shoal.resources import Resources

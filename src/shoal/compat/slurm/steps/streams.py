@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from shoal.client.streams import write_all
-from shoal.compat.slurm import file_names
+from shoal.compat.slurm.batch import file_names
 from shoal.compat.slurm.steps.settings import Settings
 from shoal.compat.slurm.steps.tasks import Task
 from shoal.errors import InvalidArgument

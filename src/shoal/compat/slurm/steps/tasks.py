@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.compat.slurm import hostlists
-from shoal.compat.slurm.job_variables import with_repeats
+from shoal.compat.slurm.batch.job_variables import with_repeats
 from shoal.compat.slurm.steps.allocation import Allocation
 from shoal.compat.slurm.steps.gpus import binding_of
 from shoal.compat.slurm.steps.layout import deal_ranks
 from shoal.compat.slurm.steps.settings import Settings
+from shoal.compat.slurm.syntax import hostlists
 from shoal.records.steps import Step
 
 # The options that a task can read back from its variables.

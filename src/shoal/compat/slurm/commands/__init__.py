@@ -1,0 +1,1 @@
+"""The commands. Each is the module of its name, with `main(argv) -> int`."""

@@ -1,0 +1,1 @@
+"""Slurm's notations, which all commands share: command lines, values, host lists and job ids."""
