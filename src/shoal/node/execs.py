@@ -8,7 +8,6 @@ A step's task is an exec that outlasts that connection, and has the worker's gra
 import os
 import signal
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -18,6 +17,7 @@ from shoal.node import processes
 from shoal.node.exec_command import Command
 from shoal.node.exec_links import ExecLink, TaskLink
 from shoal.node.files import NodeFiles
+from shoal.node.start_errors import explain
 from shoal.protocol import environment, inheritance, messages
 from shoal.protocol.handshake import Rejected
 from shoal.protocol.messages import ExecRequest, Launch, StartExec
@@ -25,13 +25,11 @@ from shoal.records.jobs import Exit
 
 _OF_THE_API = (environment.ADDRESS, environment.TOKEN)
 
-Explain = Callable[[Exception, Launch], str]
 
-
-def start(files: NodeFiles, worker: Launch, order: StartExec, explain: Explain) -> int:
+def start(files: NodeFiles, worker: Launch, order: StartExec) -> int:
     """Fork the process that serves an exec, and return its pid.
 
-    `worker` has the worker's final environment. `explain` words a command's failure to start.
+    `worker` has the worker's final environment.
     """
     supervisor = os.getpid()
     # A SIGTERM that says that the worker is stopping must wait until there is a command.
@@ -53,14 +51,14 @@ def start(files: NodeFiles, worker: Launch, order: StartExec, explain: Explain) 
         processes.die_with(supervisor)
         processes.adopt_orphans()
         with suppress(OSError, Rejected):
-            _serve(files, worker, order, explain)
+            _serve(files, worker, order)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
 
 
-def _serve(files: NodeFiles, worker: Launch, order: StartExec, explain: Explain) -> None:
+def _serve(files: NodeFiles, worker: Launch, order: StartExec) -> None:
     link = (ExecLink if order.task is None else TaskLink)(files, worker, order)
     # Nothing runs unless the client is still there to say what.
     ending, request = None, None
@@ -71,11 +69,11 @@ def _serve(files: NodeFiles, worker: Launch, order: StartExec, explain: Explain)
         elif isinstance(request, messages.StepStopping):
             return
     launch = _launch_of(worker, order, request)
-    link.send(messages.ExecEnded(ending or _run(link, launch, request, explain)))
+    link.send(messages.ExecEnded(ending or _run(link, launch, request)))
     link.finish()
 
 
-def _run(link: ExecLink, launch: Launch, request: ExecRequest, explain: Explain) -> Exit:
+def _run(link: ExecLink, launch: Launch, request: ExecRequest) -> Exit:
     try:
         command = Command(link, launch, request)
     except (OSError, ValueError, ShoalError) as error:

@@ -1,13 +1,13 @@
 """The supervisor: the process that runs one worker at a time, like Slurm's slurmstepd.
 
 It makes sure that nothing the worker started outlives the worker. After that it may be given
-another, since forking a supervisor costs more than a short command does.
+another, since forking a supervisor costs more than a short command does. One that has taken on
+the account of a job's owner is given no other.
 """
 
 import math
 import os
 import select
-import shutil
 import signal
 import subprocess
 import time
@@ -15,17 +15,27 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from shoal.errors import PeerLost, ShoalError
-from shoal.node import bundles, execs, freezes, limits, memory, processes, signalling, stop_notes
+from shoal.errors import PeerLost, ShoalError, Unavailable
+from shoal.node import (
+    batch_files,
+    bundles,
+    execs,
+    freezes,
+    memory,
+    processes,
+    signalling,
+    stop_notes,
+)
+from shoal.node.accounts import privileges
 from shoal.node.files import NodeFiles
-from shoal.node.logs import LogWriter, last_lines
+from shoal.node.logs import LogWriter
 from shoal.node.measuring.reaped import ReapedUse
 from shoal.node.output_file import OutputFile
-from shoal.node.worker_variables import final_variables
+from shoal.node.start_errors import explain
+from shoal.node.worker_files import WorkerFiles
+from shoal.node.worker_variables import final_variables, owner_variables
 from shoal.protocol.blocking import Channel
-from shoal.protocol.codec import encode
 from shoal.protocol.framing import expect
-from shoal.protocol.handshake import write_private
 from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
 from shoal.records.batch import Cause, SignalTarget
 from shoal.records.jobs import Exit
@@ -66,37 +76,54 @@ def _run(files: NodeFiles, agent: Channel, launch: Launch) -> bool:
     """Run a worker to its end, and report on it. False if this process must not run another."""
     is_ready = False
     port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
+    stored = WorkerFiles(files, launch)
     try:
+        files = files.for_job(launch.worker.job)
+        log = stored.open_log()
+        if launch.user:
+            launch = _as_owner(files, launch)
+        launch = batch_files.prepared(launch, files.scratch(launch.worker))
         if launch.is_shipped:
             launch = bundles.in_bundle(files, agent, launch)
-        supervisor = _Supervisor(files, agent, launch)
+        supervisor = _Supervisor(files, agent, launch, log)
     except PeerLost as error:
         report = WorkerReport(launch.worker, exit=Exit(lost=True, reason=str(error)))
     except (OSError, ValueError, ShoalError) as error:
-        ending = Exit(code=127, never_started=True, reason=_explain(error, launch))
+        ending = Exit(code=127, never_started=True, reason=explain(error, launch))
         report = WorkerReport(launch.worker, exit=ending)
     else:
         with suppress(OSError):
             agent.send(WorkerReport(launch.worker, supervisor.process.pid, port))
         report = WorkerReport(launch.worker, supervisor.process.pid, port, supervisor.watch())
         # A download or the GPUs' driver may have left something in this process.
-        is_ready = supervisor.close() and not (launch.is_shipped or launch.gpus)
-    shutil.rmtree(files.scratch(launch.worker), ignore_errors=True)
+        is_ready = supervisor.close() and not (launch.is_shipped or launch.gpus or launch.user)
+    files.remove_scratch(files.scratch(launch.worker))
     # On disk, the report reaches the controller even if the agent is gone before it returns.
     with suppress(OSError):
-        write_private(files.report(launch.worker), encode(report))
+        stored.store(report)
     with suppress(OSError):
         agent.send(report, READY if is_ready else b"")
     return is_ready
 
 
+def _as_owner(files: NodeFiles, launch: Launch) -> Launch:
+    """Change to the account of a job's owner, and return `launch` with that account's variables."""
+    job = launch.worker.job
+    if (workspace := files.workspace(job)) == files.job(job):
+        raise Unavailable("its folder was deleted from its node's temporary files")
+    if launch.gpus and not launch.gpus_are_named:
+        import pynvml  # noqa: F401  (the owner may not be able to read it)
+    account = privileges.become(launch.user, workspace)
+    return replace(launch, environment=owner_variables(launch, account))
+
+
 class _Supervisor:
     """Starts a worker's command, logs its output, and enforces stop orders and its memory limit."""
 
-    def __init__(self, files: NodeFiles, agent: Channel, launch: Launch) -> None:
+    def __init__(self, files: NodeFiles, agent: Channel, launch: Launch, log: LogWriter) -> None:
         self._agent, self._launch, self._files = agent, launch, files
         self._signals = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
-        self._log = LogWriter(files, launch.worker)
+        self._log = log
         self._output_file = OutputFile(launch, self._log) if launch.output else None
         # Pipes, because a script's `> /dev/stderr` would truncate a file.
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
@@ -206,7 +233,7 @@ class _Supervisor:
             return
         worker = replace(self._launch, environment=self._variables)
         with suppress(OSError):  # the controller asks again, or gives up on it
-            self._execs.add(server := execs.start(self._files, worker, order, _explain))
+            self._execs.add(server := execs.start(self._files, worker, order))
             self._started.add((order.key, order.task))
             if order.task is not None:
                 self._tasks.add(server)
@@ -310,7 +337,7 @@ class _Supervisor:
         output = ""
         if code != 0:
             with suppress(OSError):
-                output = last_lines(self._files.log(self._launch.worker))
+                output = self._log.last_lines()
         return Exit(
             code=code if code >= 0 else None,
             signal=-code if code < 0 else None,
@@ -319,30 +346,3 @@ class _Supervisor:
             out_of_memory=bool(self._reason) and code != 0,
             output=output,
         )
-
-
-def _explain(error: Exception, launch: Launch) -> str:
-    """Return a message that says why a worker's command could not start, with the remedy."""
-    program = launch.command[0]
-    if isinstance(error, ShoalError):
-        return f"could not start: {error}"
-    if limits.is_out_of_processes(error):
-        return f"could not start on its node: {limits.too_few_processes(limits.job_size(launch))}"
-    if not os.path.isdir(launch.directory):
-        # A batch job cannot ship its directory.
-        is_shippable = not launch.is_batch
-        return (
-            f"could not start: the directory {launch.directory!r} does not exist on its node. "
-            + ("Send it there with --ship" if is_shippable else "Choose one that every node has")
-        )
-    if isinstance(error, FileNotFoundError) and " " in program:
-        remedy = "no such command. Commands run without a shell; for one, write: sh -c 'LINE'"
-    elif os.path.isfile(os.path.join(launch.directory, program)) and "/" not in program:
-        remedy = f"no such command. Write ./{program}, or name its interpreter first"
-    elif isinstance(error, FileNotFoundError):
-        remedy = "command not found. Check its spelling, its #! line and your PATH"
-    elif isinstance(error, OSError):
-        remedy = f"{error.strerror}. Check that it is executable, or name its interpreter first"
-    else:
-        remedy = str(error)
-    return f"could not start {program!r}: {remedy}"

@@ -79,6 +79,7 @@ def launch_message(
     output, is_output_shared = (
         _output_file(job, worker) if spec.output and runs_command else ("", False)
     )
+    size = worker.allocation.size_for(job.request) if worker.allocation else spec.resources
     return Launch(
         worker=job.id_of(worker),
         command=spec.command if runs_command else _HOLD,
@@ -92,6 +93,7 @@ def launch_message(
         output=output,
         is_output_shared=is_output_shared,
         memory_limit=spec.resources.memory,
+        cpu_limit=size.cpus,
         pick_port=is_gang and worker.slot == 0,
         is_batch=spec.is_batch,
         script=spec.script if runs_command else b"",

@@ -8,6 +8,7 @@ from shoal.protocol.messages.base import Message
 from shoal.records.batch import RunInfo, SignalTarget
 from shoal.records.job_files import FileInfo, FileRequest
 from shoal.records.jobs import Exit, WorkerId
+from shoal.records.limits import NodeLimits
 from shoal.records.measured import GpuReading, WorkerReading
 
 HEARTBEAT_INTERVAL = 1.0
@@ -28,6 +29,8 @@ class Inventory(Message, frozen=True, tag="Inventory"):
     takes_execs: bool = False  # and on a `StartExec`
     handles_files: bool = False  # it knows `ReadFile`, and `output` in a `Launch`
     takes_tasks: bool = False  # it knows `task` in a `StartExec`
+    changes_user: bool = False  # it knows `user` in a `Launch`
+    limits: NodeLimits = NodeLimits()
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
@@ -114,6 +117,7 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     output: str = ""  # the file that also gets its output, relative to its directory
     is_output_shared: bool = False  # other workers write that file too
     memory_limit: int = 0
+    cpu_limit: float = 0.0
     pick_port: bool = False
     umask: int | None = None  # None leaves the node's own
     fixed_variables: tuple[str, ...] = ()  # those of `environment` that the node must not change
@@ -122,6 +126,7 @@ class Launch(Message, frozen=True, kw_only=True, tag="Launch"):
     info: RunInfo | None = None
     certificate: str = ""  # the controller's own, for a job that has a token
     is_batch: bool = False
+    user: str = ""  # the Unix account that it runs under, if not the agent's
 
 
 class Adopt(Message, frozen=True, tag="Adopt"):
