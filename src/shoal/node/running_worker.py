@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -78,7 +77,7 @@ class RunningWorker:
                     on_start(report)
             except OSError:
                 ending = await self._kill_supervisor(pid) if self._is_stuck else self._clean_up()
-                shutil.rmtree(self._files.scratch(launch.worker), ignore_errors=True)
+                self._files.remove_scratch(self._files.scratch(launch.worker))
                 return self._files.read_report(launch.worker) or self._ended(ending)
             if payload == READY and not self._is_abandoned:
                 hang_up.pop_all()
