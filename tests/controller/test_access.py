@@ -1,6 +1,7 @@
 """Tests of access control: tokens, job owners, admins, malformed requests and TLS."""
 
 import re
+from collections import defaultdict
 
 import httpx
 import pytest
@@ -44,7 +45,8 @@ def test_no_route_answers_without_a_valid_token(cluster, header):
     assert len(api_routes()) > 10
     with httpx.Client(headers={"Authorization": header} if header else {}, trust_env=False) as http:
         for method, path in api_routes():
-            answer = http.request(method, cluster.address + path.format(job=job, node="n"))
+            filled = path.format_map(defaultdict(lambda: "0", job=job))
+            answer = http.request(method, cluster.address + filled)
             assert answer.status_code == 401, (method, path)
             assert "SHOAL_TOKEN" in answer.json()["error"]
 

@@ -11,9 +11,12 @@ from shoal.errors import InvalidArgument, Unavailable
 from shoal.protocol import environment
 from shoal.protocol.home import Home
 
+# What the machines that have joined with `shoal join` need of the controller.
+_JOINING = ("ray/token", "ray/invitations.json", "ray/machine")
+
 
 def back_up(home: Home, destination: Path) -> None:
-    """Make `destination` a new SHOAL_HOME with the database, token and checkpoints of `home`.
+    """Make `destination` a new SHOAL_HOME with the database, tokens and checkpoints of `home`.
 
     It appears whole or not at all, and only its owner can read it.
     """
@@ -36,6 +39,8 @@ def back_up(home: Home, destination: Path) -> None:
                     saved = Path(folder, name)
                     _copy_file(saved, copy.root / saved.relative_to(home.root))
             _copy_file(home.token, copy.token)
+            for name in _JOINING:
+                _copy_file(home.root / name, copy.root / name)
             copy.root.rename(destination)
     except (OSError, sqlite3.Error) as error:
         cause = error.strerror if isinstance(error, OSError) else error
@@ -54,8 +59,10 @@ def _copy_database(source: Path, target: Path) -> None:
 
 
 def _copy_file(source: Path, target: Path) -> None:
+    if not source.exists():
+        return
     target.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileNotFoundError):  # its job has ended since the listing
+    with suppress(FileNotFoundError):  # its job has ended meanwhile
         shutil.copy(source, target)
         with target.open("rb") as file:
             os.fsync(file.fileno())
