@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from shoal.backoff import ExponentialBackoff
@@ -86,6 +87,8 @@ class NodeAgent:
 
     async def _serve_connection(self, controller: MessageStream) -> None:
         self._controller, self._idle_timeout = controller, _IDLE_TIMEOUT
+        with suppress(OSError):  # a full disk must not cost the node
+            self._files.share_contact()
         running, last_job = self._workers.running, self._files.last_job()
         self._send(
             messages.Inventory(
@@ -96,6 +99,7 @@ class NodeAgent:
                 takes_execs=True,
                 takes_tasks=True,
                 handles_files=True,
+                changes_user=True,
             )
         )
         heartbeats = asyncio.create_task(self._send_heartbeats())

@@ -129,3 +129,4 @@ class Policy(Struct, frozen=True, kw_only=True):
     mappings: tuple[QueueMapping, ...] = ()
     mappings_override: bool = False
     preemption: Preemption = Preemption()
+    run_as_user: bool = False  # each job runs under its owner's Unix account

@@ -4,6 +4,9 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from shoal.controller.sessions import owners
 from shoal.controller.sessions.launch import ApiForJobs, launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
@@ -34,6 +37,7 @@ class AgentSessions:
     def __init__(self, committer: Committer, node_tracker: NodeTracker, secret: str) -> None:
         self.last_job_seen = 0
         self.api: ApiForJobs | None = None
+        self.nodes_are_local = False
         self._committer = committer
         self._cluster = committer.cluster
         self._node_tracker = node_tracker
@@ -125,6 +129,11 @@ class AgentSessions:
                 return reply
         raise Unavailable(f"node {name} is lost, and its {what} with it until it returns")
 
+    async def require_account(self, user: str) -> None:
+        """Raise JobRejected if jobs run under their owners' accounts, and none of `user` could."""
+        if self._runs_as_user:
+            await owners.require_account(user, nodes_are_local=self.nodes_are_local)
+
     def require_signals(self, name: str) -> None:
         """Raise Unavailable unless the agent of node `name` can be sent a signal for a worker."""
         node = self._node_tracker.nodes.get(name)
@@ -149,6 +158,10 @@ class AgentSessions:
                 node.agent = None
                 agent.send(messages.ExitWhenIdle())
                 agent.close()
+
+    @property
+    def _runs_as_user(self) -> bool:
+        return self._cluster.scheduler.policy.run_as_user
 
     async def _ask_after_given_up(
         self, name: str, agent: MessageStream
@@ -206,6 +219,8 @@ class AgentSessions:
         """Return what a job needs that the node's agent, of an earlier release, would ignore."""
         if (job := self._cluster.jobs.get(job_id)) is None:
             return None
+        if self._runs_as_user and not node.changes_user:
+            return "run_as_user"
         if job.spec.has_token and not node.takes_tasks:
             return "a batch job or a script"
         return "--output" if job.spec.output is not None and not node.handles_files else None
@@ -228,9 +243,10 @@ class AgentSessions:
                     refusal = Exit(never_started=True, reason=reason)
                     self._handle_message(messages.WorkerReport(worker, exit=refusal), b"", {})
                 case StartWorker(_, worker) if found := self._cluster.find(worker):
-                    node.agent.send(
-                        launch_message(*found, self._node_tracker.specs, self._secret, self.api)
-                    )
+                    specs = self._node_tracker.specs
+                    launch = launch_message(*found, specs, self._secret, self.api)
+                    user = found[0].request.user if self._runs_as_user else ""
+                    node.agent.send(replace(launch, user=user))
                 case AdoptWorker(_, worker):
                     node.agent.send(messages.Adopt(worker))
                 case StopWorker(_, worker, term_at, kill_at, notice):
