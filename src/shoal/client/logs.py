@@ -53,7 +53,8 @@ def read_logs(
         slots = ", ".join(map(str, sorted({lost.slot for lost in reader.unreadable})))
         raise Unavailable(
             f"some output of worker {slots} is missing, since it is kept on a node that is lost. "
-            "Try again when `shoal nodes` shows the node as up."
+            "Try again when `shoal nodes` shows the node as up. One that has left the cluster "
+            "took its logs along."
         )
 
 
