@@ -50,6 +50,12 @@ class NodeActor:
         self._agent = self._agent or asyncio.create_task(self._live())
         await asyncio.shield(self._agent)
 
+    async def leave(self) -> None:
+        """Stop the agent before the actor is killed. Its files stay for the node's next agent."""
+        if self._agent is not None:
+            self._agent.cancel()
+            await asyncio.wait([self._agent])
+
     async def _live(self) -> None:
         shipped = Path(shoal.__file__).parents[1]
         try:

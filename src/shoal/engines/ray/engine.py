@@ -24,6 +24,7 @@ from shoal.records.nodes import NodeSpec
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 1.0
+_LEAVE_TIMEOUT = 10.0
 
 
 class RayEngine:
@@ -37,6 +38,7 @@ class RayEngine:
         self.allocator = PlacementGroups()
         self._restart_delay = restart_delay
         self._monitors: dict[str, asyncio.Task[None]] = {}
+        self._actors: dict[str, Any] = {}
         self._watcher: asyncio.Task[None] | None = None
 
     @classmethod
@@ -61,6 +63,29 @@ class RayEngine:
         with suppress(TimeoutError):
             await asyncio.wait_for(self.allocator.close(), 5)
 
+    async def stop_agent(self, node: str) -> None:
+        """End a node's actor. Ray counts a node with any actor as busy, even one without CPUs."""
+        if (node_id := self._id_of(node)) is None:
+            return
+        self._monitors[node_id].cancel()
+        if (actor := self._actors.pop(node_id, None)) is None:
+            return
+        with suppress(Exception):  # it may be frozen or dead, or of a release without `leave`
+            await asyncio.wait_for(await in_thread(actor.leave.remote), _LEAVE_TIMEOUT)
+        with suppress(Exception):  # this ends with the error that the actor has died
+            await in_thread(lambda: ray.kill(actor))
+            async with asyncio.timeout(_LEAVE_TIMEOUT):
+                while True:
+                    await (await in_thread(actor.__ray_ready__.remote))
+
+    def start_agent(self, node: str) -> None:
+        if (node_id := self._id_of(node)) is not None:
+            self._monitors[node_id].cancel()
+            self._monitors[node_id] = asyncio.create_task(self._monitor_agent(node_id, node))
+
+    def _id_of(self, node: str) -> str | None:
+        return next((id_ for id_, spec in self.allocator.nodes.items() if spec.name == node), None)
+
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(_POLL_INTERVAL)
@@ -75,6 +100,7 @@ class RayEngine:
         self.allocator.nodes = nodes
         for node_id in self._monitors.keys() - nodes.keys():
             self._monitors.pop(node_id).cancel()
+            self._actors.pop(node_id, None)
         for node_id in nodes.keys() - self._monitors.keys():
             monitor = self._monitor_agent(node_id, nodes[node_id].name)
             self._monitors[node_id] = asyncio.create_task(monitor)
@@ -95,6 +121,7 @@ class RayEngine:
     async def _run_agent(self, node_id: str, name: str) -> None:
         """Start or find a node's agent, and wait until it dies. A frozen one is killed."""
         actor, call = await in_thread(lambda: self._serve(node_id, name))
+        self._actors[node_id] = actor
         watchdog = asyncio.create_task(kill_if_frozen(actor))
         try:
             await call
