@@ -34,6 +34,8 @@ from shoal.util.signals import parse_signal
 if TYPE_CHECKING:
     from subprocess import CompletedProcess
 
+    from shoal.protocol.joining import Invitation, NewInvitation
+
 
 class Client(ControlMethods):
     """A client of a controller: by default the one at SHOAL_ADDRESS, or else that in SHOAL_HOME.
@@ -274,6 +276,26 @@ class Client(ControlMethods):
     def resume(self, node: str) -> None:
         """Let a drained node run workers again."""
         self._call("POST", f"{api_path(node, 'node')}/resume", None)
+
+    def invite(self, seconds: float = 86400) -> "NewInvitation":
+        """Create an invitation with which machines can `shoal join`, for this long."""
+        from shoal.protocol.joining import NewInvitation
+
+        made: NewInvitation = self._call(
+            "POST", "/invitations", NewInvitation, query={"seconds": seconds}
+        )
+        return made
+
+    def invitations(self) -> "list[Invitation]":
+        from shoal.protocol.joining import Invitation
+
+        return list(self._call("GET", "/invitations", list[Invitation]))
+
+    def revoke_invitation(self, invitation: str) -> None:
+        """Stop later joins with the invitation that has this id or token."""
+        from shoal.protocol.joining import invitation_id
+
+        self._call("DELETE", f"/invitations/{invitation_id(invitation)}", None)
 
     def reload(self) -> list[str]:
         """Make the controller reread its config file, and return the keys that have no effect."""

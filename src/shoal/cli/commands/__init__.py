@@ -41,6 +41,7 @@ SECTIONS = {
         "export": "history",
         "simulate": "simulate",
         "nodes": "cluster",
+        "join": "join",
         "tokens": "cluster",
     },
 }

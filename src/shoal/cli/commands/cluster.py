@@ -1,5 +1,7 @@
 """`shoal nodes`, `shoal queues` and `shoal tokens`: inspecting and managing a cluster."""
 
+import shlex
+from datetime import datetime
 from pathlib import Path
 
 import click
@@ -11,6 +13,7 @@ from shoal.cli.parsing import PATH, argument, command, flag, group, switch
 from shoal.cli.tables import print_table
 from shoal.cli.terminal import say
 from shoal.protocol.api import QueueShare
+from shoal.util.units import format_duration, parse_duration
 
 _NODE = argument("node", "NODE")
 _USER = argument("user", "USER")
@@ -46,6 +49,53 @@ def drain(node: str, force: bool) -> None:
 def resume(node: str) -> None:
     """Let a drained node run workers again."""
     connect().resume(node)
+
+
+@nodes.command()
+@flag("--expires", "DURATION", "How long new machines can use it.", default="1d", show_default=True)
+@JSON
+def invite(expires: str, as_json: bool) -> None:
+    """Print the `shoal join` line to paste on other machines."""
+    seconds = parse_duration(expires)
+    made = connect().invite(seconds)
+    if as_json:
+        print_json(made)
+        return
+    print(shlex.join(["shoal", "join", made.address, "--token", made.token]), flush=True)
+    say(
+        f"invitation {made.id} lasts for {format_duration(seconds)}. Keep it as secret as a password."
+    )
+    if made.is_local:
+        say("it works on this machine only. For others, give `shoal up` a --host that they reach.")
+
+
+@nodes.command()
+@JSON
+def invitations(as_json: bool) -> None:
+    """List the invitations, and the nodes that joined with each."""
+    found = connect().invitations()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (
+            each.id,
+            each.state,
+            each.created_by,
+            f"{datetime.fromtimestamp(each.expires):%Y-%m-%d %H:%M}",
+            " ".join(each.nodes),
+        )
+        for each in found
+    ]
+    print_table(["id", "state", "by", "expires", "nodes"], rows)
+
+
+@nodes.command()
+@argument("invitation", "INVITATION", "Its id, or its token.")
+def revoke(invitation: str) -> None:
+    """Let no machine join with an invitation. Nodes that are in the cluster stay."""
+    connect().revoke_invitation(invitation)
+    say("the invitation is revoked")
 
 
 @command()

@@ -15,13 +15,15 @@ from urllib.parse import urlsplit
 import ray
 
 import shoal
+from shoal.engines.ray.managed import IMPORT_PATH
 from shoal.errors import InvalidArgument, Unavailable
 
 T = TypeVar("T")
 
 NAMESPACE = "shoal"
+_PACKAGE = Path(shoal.__file__).parent
 _JOIN_TIMEOUT = 30.0
-_WHICH_ADDRESS = "Give the HOST:PORT that `ray start --head` printed, or auto."
+_WHICH_ADDRESS = "Give the HOST:PORT that `ray start --head` printed, auto, or new."
 
 
 async def join(address: str) -> None:
@@ -81,10 +83,12 @@ def _without_stderr() -> Iterator[None]:
 
 
 def _init(address: str) -> None:
+    # The machines of a head of shoal's own all have this release, so it need not be shipped.
+    shipped = None if IMPORT_PATH in os.environ else {"py_modules": [str(_PACKAGE)]}
     ray.init(
         address,
         namespace=NAMESPACE,
-        runtime_env={"py_modules": [str(Path(shoal.__file__).parent)]},
+        runtime_env=shipped,
         logging_level=logging.CRITICAL,
         log_to_driver=False,
     )
