@@ -11,6 +11,7 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from shoal.node import freezes, processes
+from shoal.node.cgroups.worker_cgroup import WorkerCgroup
 from shoal.node.files import NodeFiles
 from shoal.node.fork_client import ForkClient
 from shoal.node.supervisor import KILL_TIMEOUT, READY, UNKILLABLE
@@ -33,6 +34,7 @@ class RunningWorker:
     def __init__(self, files: NodeFiles, worker: WorkerId) -> None:
         self.report = WorkerReport(worker)
         self.kill_reason = ""  # why the agent killed its processes, if it did
+        self.cgroup: WorkerCgroup | None = None
         self._files = files
         self._supervisor: MessageStream | None = None
         self._timer: freezes.FreezeTimer | None = None
@@ -63,6 +65,8 @@ class RunningWorker:
                 return self._ended(Exit(lost=True, reason="ended with its node's agent"))
             if self._term_at <= time.monotonic() or self._notice_signal is not None:
                 return self._ended(Exit(never_started=True, reason="was stopped before it began"))
+            if self.cgroup is not None:
+                self.cgroup.add_supervisor(pid)
             self._supervisor, self._timer = supervisor, acquired.timer
             # A download may wait for the controller, and a stop order interrupts it.
             self._start_within = math.inf if launch.is_shipped else _START_TIMEOUT
@@ -79,7 +83,7 @@ class RunningWorker:
                 ending = await self._kill_supervisor(pid) if self._is_stuck else self._clean_up()
                 self._files.remove_scratch(self._files.scratch(launch.worker))
                 return self._files.read_report(launch.worker) or self._ended(ending)
-            if payload == READY and not self._is_abandoned:
+            if payload == READY and not self._is_abandoned and self.cgroup is None:
                 hang_up.pop_all()
                 forks.release(acquired)
         if self.kill_reason and report.exit.code != 0:

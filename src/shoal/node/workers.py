@@ -6,12 +6,14 @@ import os
 import resource
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from shoal.errors import Unavailable
 from shoal.node import batch_files, freezes, limits, memory, processes
+from shoal.node.cgroups.node_cgroups import FILES_PER_WORKER, open_cgroups
 from shoal.node.files import NodeFiles
 from shoal.node.fork_client import MAX_REQUESTS, ForkClient
 from shoal.node.ports import ReservedPort
@@ -45,6 +47,7 @@ class Workers:
         self._running: dict[WorkerId, RunningWorker] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._unwritten: dict[WorkerId, WorkerReport] = {}  # exit reports that are not on disk
+        self._cgroups, self.limits = open_cgroups(files.root)
         self._forks = ForkClient(files, open_files=raise_open_files_limit())
         # Descriptors that workers may not use up, or the agent could not even read a log.
         self._reserved_files = len(os.listdir("/proc/self/fd")) + MAX_REQUESTS + 4
@@ -92,6 +95,8 @@ class Workers:
             running.abandon()
         await asyncio.gather(*self._tasks)
         self._forks.close()
+        if self._cgroups is not None:
+            self._cgroups.close()
 
     async def monitor(self) -> None:
         """Kill the fork servers and supervisors that are frozen, until cancelled."""
@@ -107,6 +112,8 @@ class Workers:
         Start it before any launch. Processes that are not frozen end by themselves.
         """
         leftovers = self._files.all_scratch()
+        if self._cgroups is not None:
+            await self._cgroups.remove_leftovers()
         await asyncio.sleep(freezes.CHECK_INTERVAL)
         earlier = set(processes.running_module("shoal.node.fork_server", self._files.root))
         earlier -= set(processes.descendants(os.getpid()))
@@ -149,7 +156,7 @@ class Workers:
     async def _run(self, running: RunningWorker, launch: Launch, has_room: bool) -> None:
         worker = launch.worker
         try:
-            with ExitStack() as cleanup:
+            async with AsyncExitStack() as cleanup:
                 self._files.job(worker.job).mkdir(parents=True, exist_ok=True)
                 self._files.log(worker).touch()
                 if not has_room:
@@ -157,11 +164,19 @@ class Workers:
                 port = (
                     cleanup.enter_context(closing(ReservedPort())).port if launch.pick_port else 0
                 )
+                if self._cgroups is not None:
+                    confined = self._cgroups.confine(launch)
+                    launch, running.cgroup = await cleanup.enter_async_context(confined)
                 variables = worker_variables(launch, self._files, self._import_path, port)
                 launch = replace(launch, environment=variables)
                 launch = batch_files.prepared(launch, self._files.scratch(worker))
                 report = await running.run(launch, self._forks, self._send_report)
-        except OSError as error:
+                if running.cgroup is not None and report.exit is not None:
+                    ending = running.cgroup.explain(report.exit)
+                    if ending != report.exit:
+                        running.kill_reason = ending.reason
+                        report = replace(report, exit=ending)
+        except (OSError, Unavailable) as error:
             reason = f"could not start on its node: {self._explain(error, launch)}"
             report = WorkerReport(worker, exit=Exit(never_started=True, reason=reason))
         if report.exit and report.exit.never_started:  # it may have had no supervisor to do this
@@ -173,10 +188,11 @@ class Workers:
         self._send_report(report)
 
     def _files_in_use(self) -> int:
-        return self._reserved_files + self._ports + len(self._running)
+        each = 1 if self._cgroups is None else 1 + FILES_PER_WORKER
+        return self._reserved_files + self._ports + each * len(self._running)
 
-    def _explain(self, error: OSError, launch: Launch) -> str:
-        if error.errno == errno.EMFILE:
+    def _explain(self, error: Exception, launch: Launch) -> str:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
             started = sum(worker.job == launch.worker.job for worker in self._running)
             to_come = limits.job_size(launch) - started
             return limits.too_few_open_files(self._files_in_use() + to_come)

@@ -16,6 +16,8 @@ GPUS = "SHOAL_GPUS"  # the worker's own, as ordinals among those that it sees
 TRANSPORT = "SHOAL_TRANSPORT"
 GRADIENTS = "SHOAL_GRADIENTS"  # what carries gradients between workers
 NODE_VARIABLES = "SHOAL_NODE_VARIABLES"  # the names of an agent's variables that its workers get
+CGROUP = "SHOAL_CGROUP"  # where an agent makes its workers' cgroups
+MAX_PROCESSES = "SHOAL_MAX_PROCESSES"  # for each worker in a cgroup
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 MODE = "SHOAL_JOB_MODE"

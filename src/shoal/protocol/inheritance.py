@@ -101,7 +101,7 @@ def inheritable(submitter: Variables) -> dict[str, str]:
     )
     if "TORCHELASTIC_RUN_ID" in variables and not is_own_gang:
         variables = {k: v for k, v in variables.items() if _TORCHRUN_DEFAULTS.get(k) != v}
-    patterns = [*_OF_A_PROCESS, environment.NODE_VARIABLES]
+    patterns = [*_OF_A_PROCESS, environment.NODE_VARIABLES, environment.CGROUP]
     # shoal's own LOCAL_RANK is no sign of accelerate.
     signs = "\n".join(variables.keys() - ({"LOCAL_RANK"} if is_own_gang else set()))
     for sign, pattern in _UNDER_A_LAUNCHER.items():

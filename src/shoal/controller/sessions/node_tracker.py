@@ -15,6 +15,7 @@ from shoal.lifecycle import Effects
 from shoal.protocol import messages
 from shoal.protocol.api import Amount, NodeStatus
 from shoal.protocol.streams import MessageStream
+from shoal.records.limits import NodeLimits
 from shoal.records.nodes import NodeSpec, check_label
 from shoal.resources import Resources
 from shoal.util import clock
@@ -38,6 +39,7 @@ class TrackedNode:
     handles_files: bool = False
     takes_execs: bool = False
     takes_tasks: bool = False
+    limits: NodeLimits = field(default_factory=NodeLimits)
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     lost: bool = False
     missed_heartbeats: int = 0
@@ -117,6 +119,7 @@ class NodeTracker:
         node.handles_files = inventory.handles_files
         node.takes_execs = inventory.takes_execs
         node.takes_tasks = inventory.takes_tasks
+        node.limits = inventory.limits
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 
@@ -143,6 +146,7 @@ class NodeTracker:
                 capacity=Amount.of(node.spec.resources),
                 held=Amount.of(self._cluster.scheduler.held_on(name)),
                 held_by_others=Amount.of(node.taken),
+                limits=node.limits,
             )
             for name, node in self.nodes.items()
         ]
