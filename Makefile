@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FLOORS ?= .venv-floors
 SLURM ?= build/slurm
+QEMU ?= build/qemu
 
-.PHONY: demo test test-long test-floors test-slurm lint soak bench gpu-check clean
+.PHONY: demo test test-long test-floors test-slurm test-cgroups lint soak bench gpu-check clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -27,7 +28,18 @@ test-slurm: $(VENV)/.has-test | $(SLURM)
 	    $(BIN)/python -m pytest tests/compat/slurm/peer/inside_slurm.py $(ARGS)
 
 $(SLURM):
-	tests/compat/slurm/peer/unpack-slurm $@
+	tests/support/unpack-debian $@ slurmctld slurmd slurmdbd slurm-client munge \
+	    mariadb-server-core mariadb-client-core
+
+test-cgroups: $(VENV)/.has-test | $(QEMU)
+	tests/node/cgroups/guest/in-guest $(QEMU) env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	    $(BIN)/python -m pytest -v -W ignore::pytest.PytestConfigWarning \
+	    tests/node/cgroups/inside_guest.py $(ARGS)
+
+# linux-image-amd64 only names the current kernel, which this machine may have installed.
+$(QEMU):
+	tests/support/unpack-debian $@ qemu-system-x86 qemu-system-common qemu-system-data seabios \
+	    busybox-static $$(apt-cache depends linux-image-amd64 | awk '/Depends/ {print $$2}')
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
