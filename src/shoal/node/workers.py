@@ -60,6 +60,11 @@ class Workers:
     def is_running(self, worker: WorkerId) -> bool:
         return worker in self._running
 
+    def supervisor_of(self, worker: WorkerId) -> int | None:
+        """Return the pid of the process under which all of a running worker's processes are."""
+        running = self._running.get(worker)
+        return running.supervisor_pid if running else None
+
     def launch(self, launch: Launch) -> None:
         worker = launch.worker
         if worker in self._running or worker in self._unwritten or self._files.log(worker).exists():

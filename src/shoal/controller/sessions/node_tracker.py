@@ -41,6 +41,7 @@ class TrackedNode:
     takes_tasks: bool = False
     limits: NodeLimits = field(default_factory=NodeLimits)
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
+    measured: messages.Heartbeat = field(default_factory=messages.Heartbeat)  # the latest
     lost: bool = False
     missed_heartbeats: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # set once connected or lost
