@@ -43,6 +43,9 @@ class TrackedNode:
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     measured: messages.Heartbeat = field(default_factory=messages.Heartbeat)  # the latest
     lost: bool = False
+    is_idle: bool = False  # up, but `IdleAgents` has stopped its agent
+    is_dismissing: bool = False  # that agent may still run, and must not connect again
+    was_read: bool = False  # its files were asked for since `IdleAgents` last looked
     missed_heartbeats: int = 0
     settled: asyncio.Event = field(default_factory=asyncio.Event)  # set once connected or lost
 
@@ -130,6 +133,14 @@ class NodeTracker:
         self._settle(node)
         self._cluster.node_lost(clock.now(), node.spec.name, why)
 
+    def dismiss(self, node: TrackedNode) -> None:
+        """Disconnect the agent of an empty node, which stays up and may be given workers."""
+        agent, node.agent = node.agent, None
+        node.is_idle = node.is_dismissing = True
+        node.settled.clear()
+        if agent is not None:
+            agent.close()
+
     async def settled(self) -> None:
         """Wait until every node has either connected or been marked as lost."""
         for node in list(self.nodes.values()):
@@ -139,7 +150,7 @@ class NodeTracker:
         return [
             NodeStatus(
                 name=name,
-                state="up" if node.agent else "lost",
+                state="up" if node.agent or node.is_idle else "lost",
                 draining=node.is_draining,
                 label=node.spec.label,
                 pid=node.pid if node.agent else None,
@@ -181,6 +192,7 @@ class NodeTracker:
 
     def _settle(self, node: TrackedNode) -> None:
         """Stop waiting for a node's agent, because it has connected or is lost."""
+        node.is_idle = False
         node.settled.set()
         self._awaited.discard(node.spec.name)
         self._publish(node)
@@ -189,7 +201,7 @@ class NodeTracker:
     def _publish(self, node: TrackedNode) -> None:
         """Pass a node's current size, label and availability on to the scheduler."""
         self.specs[node.spec.name] = node.spec
-        usable = node.agent is not None and not node.is_draining
+        usable = (node.agent is not None or node.is_idle) and not node.is_draining
         self._cluster.set_node(node.spec, usable, node.taken)
         # Delay preemption: a pending job may fit on a node that is about to connect.
         self._cluster.may_preempt = not self._awaited
