@@ -4,15 +4,14 @@ import asyncio
 import errno
 import os
 import resource
-import shutil
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from shoal.errors import Unavailable
-from shoal.node import batch_files, freezes, limits, memory, processes
+from shoal.errors import ShoalError
+from shoal.node import freezes, limits, memory, processes
 from shoal.node.cgroups.node_cgroups import FILES_PER_WORKER, open_cgroups
 from shoal.node.files import NodeFiles
 from shoal.node.fork_client import MAX_REQUESTS, ForkClient
@@ -129,7 +128,7 @@ class Workers:
                     processes.kill_tree(timer.pid)
             await asyncio.sleep(freezes.CHECK_INTERVAL)
         for directory in leftovers:
-            await asyncio.to_thread(shutil.rmtree, directory, ignore_errors=True)
+            await asyncio.to_thread(self._files.remove_scratch, directory)
 
     async def guard_memory(self, threshold: float) -> None:
         """Kill the largest worker whenever the node's memory nears the fraction `threshold`."""
@@ -172,23 +171,22 @@ class Workers:
                 if self._cgroups is not None:
                     confined = self._cgroups.confine(launch)
                     launch, running.cgroup = await cleanup.enter_async_context(confined)
+                if launch.user:
+                    self._files.make_workspace(worker.job)
                 variables = worker_variables(launch, self._files, self._import_path, port)
                 launch = replace(launch, environment=variables)
-                launch = batch_files.prepared(launch, self._files.scratch(worker))
                 report = await running.run(launch, self._forks, self._send_report)
                 if running.cgroup is not None and report.exit is not None:
                     ending = running.cgroup.explain(report.exit)
                     if ending != report.exit:
                         running.kill_reason = ending.reason
                         report = replace(report, exit=ending)
-        except (OSError, Unavailable) as error:
+        except (OSError, ShoalError) as error:
             reason = f"could not start on its node: {self._explain(error, launch)}"
             report = WorkerReport(worker, exit=Exit(never_started=True, reason=reason))
-        if report.exit and report.exit.never_started:  # it may have had no supervisor to do this
-            shutil.rmtree(self._files.scratch(worker), ignore_errors=True)
         del self._running[worker]
         self._ports -= launch.pick_port
-        if running.kill_reason or not self._files.report(worker).exists():
+        if running.kill_reason or not self._files.has_report(worker):
             self._unwritten[worker] = report
         self._send_report(report)
 

@@ -40,6 +40,7 @@ class TrackedNode:
     takes_execs: bool = False
     takes_tasks: bool = False
     limits: NodeLimits = field(default_factory=NodeLimits)
+    changes_user: bool = False
     taken: Resources = field(default_factory=Resources)  # used by programs outside shoal
     measured: messages.Heartbeat = field(default_factory=messages.Heartbeat)  # the latest
     lost: bool = False
@@ -124,6 +125,7 @@ class NodeTracker:
         node.takes_execs = inventory.takes_execs
         node.takes_tasks = inventory.takes_tasks
         node.limits = inventory.limits
+        node.changes_user = inventory.changes_user
         self._settle(node)
         self._cluster.node_connected(clock.now(), node.spec.name, inventory.running)
 
