@@ -18,6 +18,7 @@ from shoal.config import Config
 from shoal.controller.api.notifier import Notifier
 from shoal.controller.core import run_controller
 from shoal.controller.service import Service
+from shoal.controller.sessions.idle_agents import IdleAgents, StopsAgents
 from shoal.controller.web.app import make_app
 from shoal.controller.web.listening import ListenOptions
 from shoal.controller.web.unix_socket import PeerProtocol, listen_at
@@ -70,7 +71,7 @@ async def serve(
         cleanup.enter_context(home.locked())
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
         path = listening.unix_socket
-        local = path and cleanup.enter_context(listen_at(path))
+        local = None if path is None else cleanup.enter_context(listen_at(path))
         engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)
         home.publish(endpoint)
@@ -94,6 +95,9 @@ async def serve(
         # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.node_tracker.settled(), 10)
+        if autoscaling and isinstance(engine, StopsAgents):
+            idle_agents = IdleAgents(controller.committer, controller.node_tracker, engine)
+            cleanup.callback(asyncio.create_task(idle_agents.run()).cancel)
         app = make_app(service, listening.public, listening.public_url or endpoint.url)
         servers = {listener: _web_server(app, tls)}
         if local is not None:
