@@ -72,6 +72,12 @@ async def serve(
         listener = cleanup.enter_context(listening.bind(home.endpoint()))
         path = listening.unix_socket
         local = None if path is None else cleanup.enter_context(listen_at(path))
+        own = None
+        if ray == "new":
+            from shoal.controller.own_ray import own_ray
+
+            own = cleanup.enter_context(own_ray(home, listening, listener))
+            ray = own.head.address
         engine = await _engine(home, config, ray)
         endpoint = listening.endpoint(listener)
         home.publish(endpoint)

@@ -24,7 +24,7 @@ DEFAULT_PORT = 7420
     show_default=True,
 )
 @flag("--socket", "PATH", "Also listen here, where local users need no token.", type=PATH)
-@flag("--ray", "ADDRESS", "Use this Ray cluster's nodes: HOST:PORT or auto.")
+@flag("--ray", "ADDRESS", "Ray's nodes: new, auto or a head's HOST:PORT.")
 @switch("--autoscaling", "Ray adds nodes: queue jobs that fit no current node.")
 @flag("--cert", "FILE", "A PEM certificate, for TLS.", type=PATH)
 @flag("--key", "FILE", "The certificate's key.", type=PATH)

@@ -14,6 +14,7 @@ from shoal.controller.web import (
     exec_routes,
     file_routes,
     job_routes,
+    join_routes,
     monitoring,
     openapi,
     search_routes,
@@ -42,6 +43,7 @@ def make_app(service: Service, public: PublicUrl | None = None, url: str = "") -
         app.include_router(router, prefix=PREFIX)
     app.include_router(search_routes.router, prefix=PREFIX)
     app.include_router(sign_in_routes.router, prefix=PREFIX)
+    app.include_router(join_routes.router, prefix=PREFIX)
     app.include_router(file_routes.router, prefix=PREFIX)
     app.include_router(step_routes.router, prefix=PREFIX)
     app.include_router(exec_routes.router, prefix=PREFIX)

@@ -11,6 +11,7 @@ from pathlib import Path
 import ray
 
 import shoal
+from shoal.engines.ray.managed import IMPORT_PATH
 from shoal.engines.ray.placement_groups import remove_groups
 from shoal.errors import Unavailable
 from shoal.node.agent import NodeAgent
@@ -57,7 +58,7 @@ class NodeActor:
             await asyncio.wait([self._agent])
 
     async def _live(self) -> None:
-        shipped = Path(shoal.__file__).parents[1]
+        shipped = Path(os.environ.get(IMPORT_PATH) or Path(shoal.__file__).parents[1])
         try:
             await NodeAgent(self._files, self._settings, shipped, _memory_threshold()).run()
             # No controller may come back to do this.

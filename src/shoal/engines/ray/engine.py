@@ -16,6 +16,7 @@ from shoal.engines import Declare
 from shoal.engines.ray.actor import ENVIRONMENT, NodeActor
 from shoal.engines.ray.allocator import LABEL, PlacementGroups
 from shoal.engines.ray.connection import in_thread, join
+from shoal.engines.ray.managed import NAME_LABEL
 from shoal.engines.ray.placement_groups import resources_of
 from shoal.engines.ray.watchdog import kill_if_frozen
 from shoal.protocol.handshake import Contact
@@ -144,19 +145,23 @@ class RayEngine:
 
 def _live_nodes() -> dict[str, NodeSpec]:
     """Return Ray's live nodes that have CPUs, keyed by Ray's id, since host names can repeat."""
+    live = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    # After a crash, a machine can be back under its name before Ray has declared it dead.
+    by_name = {_name_of(node): node for node in sorted(live, key=lambda node: node["NodeID"])}
     return {
         node["NodeID"]: NodeSpec(
-            name=_name_of(node),
+            name=name,
             resources=resources_of(node["Resources"]),
             label=node["Labels"].get(LABEL, ""),
             address=node["NodeManagerAddress"],
         )
-        for node in ray.nodes()
-        if node["Alive"] and node["Resources"].get("CPU")
+        for name, node in by_name.items()
     }
 
 
 def _name_of(node: dict[str, Any]) -> str:
+    if re.fullmatch(r"[A-Za-z0-9-]{1,63}", name := node["Labels"].get(NAME_LABEL, "")):
+        return str(name)
     host = re.sub(r"[^A-Za-z0-9-]", "-", node["NodeManagerHostname"].partition(".")[0])
     return f"{host[:48]}-{node['NodeID'][:8]}"
 
