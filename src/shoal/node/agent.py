@@ -5,11 +5,13 @@ import logging
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from shoal.backoff import ExponentialBackoff
 from shoal.node.files import AgentSettings, NodeFiles
 from shoal.node.logs import read_extent
+from shoal.node.measuring.node_meter import NodeMeter
 from shoal.node.shipped_files import read_shipped
 from shoal.node.workers import Workers
 from shoal.protocol import messages
@@ -44,7 +46,8 @@ class NodeAgent:
         self._files = files
         self._settings = settings
         self._controller: MessageStream | None = None
-        self._workers = Workers(files, self._send, import_path)
+        self._meter = NodeMeter()
+        self._workers = Workers(files, self._send_report, import_path)
         self._memory_threshold = memory_threshold
         self._idle_timeout = _IDLE_TIMEOUT
 
@@ -61,6 +64,7 @@ class NodeAgent:
         ]
         if self._memory_threshold is not None:
             monitors.append(asyncio.create_task(self._workers.guard_memory(self._memory_threshold)))
+        self._meter.start(partial(self._publish, asyncio.get_running_loop()))
         try:
             while self._files.root.exists():
                 try:
@@ -81,6 +85,7 @@ class NodeAgent:
         except Rejected as rejection:
             logger.error("the controller refused this node: %s", rejection)
         finally:
+            self._meter.stop()
             await self._workers.close()
             for monitor in monitors:
                 monitor.cancel()
@@ -100,6 +105,7 @@ class NodeAgent:
                 takes_tasks=True,
                 handles_files=True,
                 changes_user=True,
+                limits=self._workers.limits,
             )
         )
         heartbeats = asyncio.create_task(self._send_heartbeats())
@@ -121,6 +127,7 @@ class NodeAgent:
     def _handle(self, message: messages.Message) -> None:
         match message:
             case messages.Launch():
+                self._meter.expect(message)
                 self._workers.launch(message)
             case messages.Adopt(worker):
                 self._workers.report(worker)
@@ -159,6 +166,14 @@ class NodeAgent:
         # In a thread, since listing a huge folder would hold up the heartbeats.
         loop, folder = asyncio.get_running_loop(), self._files.shipped(request.job)
         loop.run_in_executor(None, read_shipped, folder, request.asked).add_done_callback(reply)
+
+    def _publish(self, loop: asyncio.AbstractEventLoop, measured: messages.Heartbeat) -> None:
+        """Send measurements, from the meter's thread."""
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(self._send, measured)
+
+    def _send_report(self, report: messages.WorkerReport) -> None:
+        self._send(self._meter.follow(report, self._workers.supervisor_of(report.worker)))
 
     def _send(self, message: messages.Message, payload: bytes = b"") -> None:
         # Nothing is queued for an absent controller: it asks again for all that it missed.

@@ -85,7 +85,7 @@ async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
 
 
 @router.get("/{job}/usage")
-async def usage(service: ServiceDep, caller: CallerDep, job: str) -> Response:
+async def usage_history(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Returns the job's use over time, in at most 100 periods."""
     return json_response(history_of(service.jobs.visible(caller, job).job))
 

@@ -50,6 +50,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "rerun": api.Resubmitted,
     "search": Matches,
     "why": Why,
+    "usage_history": list[api.UsagePoint],
     "events": list[Event],
     "nodes": list[api.NodeStatus],
     "queues": list[api.QueueShare],

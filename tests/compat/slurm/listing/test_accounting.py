@@ -1,6 +1,8 @@
 """What `sacct` and `squeue -s` show of steps, requeues and cancels."""
 
 import os
+import re
+import sys
 
 from support.cli import wait_until
 
@@ -44,3 +46,14 @@ def test_a_name_cannot_break_a_line_or_steer_the_terminal(slurm):
     job = slurm.sbatch("true", "-H", "-J", "a\nb\x1b[2J")
     assert slurm.ok("squeue", "-hj", job, "-o%j") == "a\\x0ab\\x1b[2J\n"
     assert slurm.ok("sacct", "-nPj", job, "-oJobName") == "a\\x0ab\\x1b[2J\n"
+
+
+def test_the_memory_and_cpu_time_of_a_steps_task_are_on_the_scripts_line(slurm):
+    work = "import time\nx = b'x' * (100 << 20)\nwhile time.process_time() < 0.5: pass"
+    (slurm.directory / "work.py").write_text(work)
+    slurm.wait(job := slurm.sbatch(f"srun {sys.executable} work.py", "--mem=300M"))
+    printed = slurm.ok("sacct", "-nPj", job, "-oMaxRSS,TotalCPU").splitlines()
+    whole, script, step = (line.split("|") for line in printed)
+    assert (whole, step) == (["", script[1]], ["", "00:00:00"])
+    assert 100 << 10 < int(script[0].removesuffix("K")) < 300 << 10
+    assert 0.5 < float(re.fullmatch(r"00:(\d\d\.\d{3})", script[1])[1]) < 10

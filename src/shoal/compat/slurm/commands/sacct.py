@@ -137,6 +137,7 @@ def _past_runs(row: JobRow) -> list[JobRow]:
         status = replace(job, started_at=run.started_at, finished_at=run.finished_at)
         status = replace(status, state=JobState.CANCELLED, requeues=count)
         status = replace(status, cause=None, cancelled_by=None, exit_code=None, exit_signal=None)
+        status = replace(status, cpu_seconds=0.0, peak_worker_memory_bytes=0)  # the last has all
         found.append(past := JobRow(row.listing, status))
         past.state = states.BY_CAUSE[run.cause] if run.cause else "REQUEUED"
         past.nodes = list(dict.fromkeys(run.nodes))

@@ -46,6 +46,19 @@ def _minutes(row: JobRow) -> object:
     return "UNLIMITED" if limit is None else -int(-limit // 60)
 
 
+def _total_cpu(row: JobRow) -> str:
+    """Return a job's CPU time, which Slurm gives to the millisecond while it is under an hour."""
+    minutes, rest = divmod(round(row.status.cpu_seconds * 1000), 60_000)
+    if minutes >= 60 or not (minutes or rest):
+        return duration(row.status.cpu_seconds)
+    return f"{minutes:02}:{rest / 1000:06.3f}"
+
+
+def _of_script(value: Callable[[JobRow], str], otherwise: str) -> Callable[[StepRow], str]:
+    """Steps are not measured apart, so the script's line has the whole job's figure."""
+    return lambda step: value(step.job) if step.number == "batch" else otherwise
+
+
 def _shared(name: str, width: int, value: Callable[[JobRow], object]) -> Field:
     return Field(name, width, value, lambda step: value(step.job))
 
@@ -58,6 +71,10 @@ def fields(unit: str) -> list[Field]:
 
     def memory(row: JobRow) -> str:
         return text.size(row.amount.memory, unit)
+
+    def max_rss(row: JobRow) -> str:
+        peak = row.status.peak_worker_memory_bytes
+        return text.size(peak // 1024 * 1024, unit or "K") if peak else ""
 
     known = [
         _shared("Account", 10, lambda r: r.details.account),
@@ -90,6 +107,8 @@ def fields(unit: str) -> list[Field]:
         Field("JobID", -12, lambda r: r.id, lambda s: s.id),
         Field("JobIDRaw", -12, lambda r: r.number, lambda s: f"{s.job.number}.{s.number}"),
         Field("JobName", 10, lambda r: r.status.name, lambda s: s.name),
+        # As in Slurm, it is on the line of the script and not of the job, if there is a script.
+        Field("MaxRSS", 10, lambda r: "" if r.has_script else max_rss(r), _of_script(max_rss, "")),
         Field("NCPUS", 10, lambda r: r.cpus, lambda s: s.amount.cpus),
         Field("NNodes", 8, lambda r: r.node_count, lambda s: len(s.nodes)),
         Field("NodeList", 15, lambda r: r.node_list or "None assigned", lambda s: s.node_list),
@@ -115,23 +134,24 @@ def fields(unit: str) -> list[Field]:
         ),
         Field("Timelimit", 10, lambda r: duration(r.status.time_limit)),
         Field("TimelimitRaw", 12, _minutes),
+        Field("TotalCPU", 10, _total_cpu, _of_script(_total_cpu, "00:00:00")),
         Field("UID", 6, lambda r: text.account(r.status.user)[0]),
         Field("User", 9, lambda r: r.status.user),
         Field("WCKey", 10, lambda r: r.details.wckey),
         Field("WorkDir", 20, lambda r: r.status.directory or ""),
     ]
-    # shoal does not measure use, so these are as on a Slurm that gathers none.
+    # shoal does not measure these, so they are as on a Slurm that gathers none.
     known += [_shared(name, 10, lambda _: "00:00:00") for name in _TIMES.split()]
     known += [Field(name, max(10, len(name))) for name in _EMPTY.split()]
     return sorted(known, key=lambda field: field.name.lower())
 
 
-_TIMES = "Suspended SystemCPU TotalCPU UserCPU"
+_TIMES = "Suspended SystemCPU UserCPU"
 _EMPTY = """
 AdminComment AssocID AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize BlockID
 ConsumedEnergy ConsumedEnergyRaw Container DBIndex Extra FailedNode Flags Layout Licenses
 MaxDiskRead MaxDiskReadNode MaxDiskReadTask MaxDiskWrite MaxDiskWriteNode MaxDiskWriteTask MaxPages
-MaxPagesNode MaxPagesTask MaxRSS MaxRSSNode MaxRSSTask MaxVMSize MaxVMSizeNode MaxVMSizeTask
+MaxPagesNode MaxPagesTask MaxRSSNode MaxRSSTask MaxVMSize MaxVMSizeNode MaxVMSizeTask
 McsLabel MinCPU MinCPUNode MinCPUTask QOSRAW ReqCPUFreq ReqCPUFreqGov ReqCPUFreqMax ReqCPUFreqMin
 Reservation ReservationId SubmitLine SystemComment TRESUsageInAve TRESUsageInMax TRESUsageInMaxNode
 TRESUsageInMaxTask TRESUsageInMin TRESUsageInMinNode TRESUsageInMinTask TRESUsageInTot
