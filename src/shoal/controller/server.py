@@ -105,6 +105,9 @@ async def serve(
             idle_agents = IdleAgents(controller.committer, controller.node_tracker, engine)
             cleanup.callback(asyncio.create_task(idle_agents.run()).cancel)
         app = make_app(service, listening.public, listening.public_url or endpoint.url)
+        if own is not None:
+            app.state.own_ray = own
+            cleanup.callback(own.note_use, service)
         servers = {listener: _web_server(app, tls)}
         if local is not None:
             servers[local] = _web_server(app, None, PeerProtocol)
