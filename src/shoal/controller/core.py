@@ -127,6 +127,7 @@ async def run_controller(
         controller = Controller(home, cluster, store, durable=durable)
         controller.committer.listeners += listeners
         controller.agents.api = api
+        controller.agents.nodes_are_local = engine.allocator is None
         if durable:
             store.erase_old_environments()
         cleanup.callback(asyncio.create_task(_maintain(home, controller.committer)).cancel)

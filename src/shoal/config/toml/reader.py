@@ -48,7 +48,7 @@ _TOP_KEYS: dict[str, values.Reader[Any]] = {
     "yarn": _file_names,
     "mappings_override": values.flag,
     **dict.fromkeys(["queues", "nodes", "labels", "groups", "mappings"], unchanged),
-    **dict.fromkeys(["preemption", "retention", "notify", "slurm"], unchanged),
+    **dict.fromkeys(["preemption", "retention", "notify", "security", "slurm"], unchanged),
 }
 _PREEMPTION_KEYS: dict[str, values.Reader[Any]] = {
     "enabled": values.flag,
@@ -85,8 +85,10 @@ def read_toml(document: dict[str, Any], directory: Path) -> Config:
     policy = base.policy
     preemption = read_table("preemption", top.get("preemption", {}), _PREEMPTION_KEYS)
     exclusive = _read_labels(top.get("labels", {}))
+    security = read_table("security", top.get("security", {}), {"run_as_user": values.flag})
     policy = replace(
         policy,
+        run_as_user=security.get("run_as_user", False),
         preemption=replace(policy.preemption, **preemption),
         non_exclusive_labels=frozenset(label for label in exclusive if not exclusive[label]),
         mappings=_read_mappings(top.get("mappings", []), policy.root, members) + policy.mappings,

@@ -55,6 +55,7 @@ class JobService:
 
     async def submit(self, caller: Caller, spec: JobSpec) -> str:
         """Queue a job, and return its id once the job is committed to the database."""
+        await self._agents.require_account(caller.name)
         if not self._committer.is_writable:
             await self._committer.require_writable()
         if len(self._cluster.jobs) >= MAX_UNFINISHED_JOBS:
