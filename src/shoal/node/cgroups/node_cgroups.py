@@ -96,7 +96,7 @@ class NodeCgroups:
         """
         minors = None
         if "gpus" in self.limits.enforced:
-            launch, minors = await _with_devices(launch)
+            launch, minors = await with_devices(launch)
         worker = launch.worker
         cgroup = self._node.child(f"{worker.job}.{worker.slot}.{worker.attempt}")
         try:
@@ -134,7 +134,7 @@ def _max_processes() -> tuple[int | None, list[str]]:
     return None, [f"{MAX_PROCESSES}={text} is ignored: give a number from {low} to {high}"]
 
 
-async def _with_devices(launch: Launch) -> tuple[Launch, list[int] | None]:
+async def with_devices(launch: Launch) -> tuple[Launch, list[int] | None]:
     """Return a launch that names its GPUs, and their minor numbers, or None to allow all."""
 
     def look_up() -> tuple[Launch, list[int] | None]:
