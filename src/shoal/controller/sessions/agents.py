@@ -56,6 +56,8 @@ class AgentSessions:
         if (node := self._node_tracker.nodes.get(name)) is None:
             agent.send(messages.Refused(f"the cluster has no node named {name!r}"))
             return
+        if node.is_dismissing:
+            return
         if node.agent is not None:
             node.agent.abort()
         self.last_job_seen = max(self.last_job_seen, inventory.last_job)
@@ -90,7 +92,7 @@ class AgentSessions:
             await asyncio.sleep(messages.HEARTBEAT_INTERVAL)
             for node in self._node_tracker.nodes.values():
                 node.missed_heartbeats += 1
-                if node.missed_heartbeats > MISSED_HEARTBEATS and not node.lost:
+                if node.missed_heartbeats > MISSED_HEARTBEATS and not (node.lost or node.is_idle):
                     silence = MISSED_HEARTBEATS * messages.HEARTBEAT_INTERVAL
                     self._mark_lost(node, f"nothing was heard from it for {silence:g}s")
 
@@ -118,6 +120,7 @@ class AgentSessions:
         Waits if the node's agent has yet to connect. Raises Unavailable if the node is lost.
         """
         while (node := self._node_tracker.nodes.get(name)) and not node.lost:
+            node.was_read = True
             await node.settled.wait()
             if node.agent is None:
                 break
