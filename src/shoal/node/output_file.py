@@ -26,7 +26,8 @@ class OutputFile:
     """
 
     def __init__(self, launch: Launch, log: LogWriter) -> None:
-        os.stat(launch.directory)  # a missing one is a fault of its own, and must not be made here
+        # A missing or closed directory is a fault of its own, and must not be made here.
+        os.stat(os.path.join(launch.directory, "."))
         self._path = Path(launch.directory, launch.output)
         self._is_shared = self._should_lock = launch.is_output_shared
         self._log = log
@@ -41,7 +42,7 @@ class OutputFile:
         except OSError as error:
             raise Unavailable(
                 f"its --output file {str(self._path)!r} cannot be opened: {error.strerror}. "
-                "Name a file that its node can write"
+                f"Name a file that {launch.user or 'its node'} can write"
             ) from None
         finally:
             if own_umask is not None:
