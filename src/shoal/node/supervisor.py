@@ -36,7 +36,7 @@ from shoal.node.worker_files import WorkerFiles
 from shoal.node.worker_variables import final_variables, owner_variables
 from shoal.protocol.blocking import Channel
 from shoal.protocol.framing import expect
-from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Note, Signal, StartExec, Stop, WorkerReport
 from shoal.records.batch import Cause, SignalTarget
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
@@ -210,6 +210,8 @@ class _Supervisor:
             else:
                 if isinstance(order, Signal):
                     self._signal(order)
+                elif isinstance(order, Note):
+                    self._note(f"[shoal: {order.text}]")
                 elif isinstance(order, StartExec):
                     self._start_exec(order)
                 else:
@@ -227,6 +229,13 @@ class _Supervisor:
             signalling.signal_tasks(number, self._tasks)
         if target is SignalTarget.ALL:
             processes.signal_descendants(number, self._execs)
+
+    def _note(self, line: str) -> None:
+        self._log.write(f"{line}\n".encode(), True)
+        if self._output_file is not None:
+            self._output_file.write(f"{line}\n".encode())
+        if self._launch.is_batch:
+            stop_notes.write(self._files.scratch(self._launch.worker), "", line)
 
     def _start_exec(self, order: StartExec) -> None:
         if (order.key, order.task) in self._started:

@@ -13,6 +13,7 @@ from shoal.protocol.messages.agents import (
     LogData,
     LogExtent,
     LogPosition,
+    Note,
     ReadFile,
     ReadLogs,
     Signal,
@@ -71,7 +72,7 @@ __all__ = [
     "ExecConsumed", "ExecEnded", "ExecInput", "ExecOutput", "ExecRefused", "ExecRequest",
     "ExecResize", "ExecSignal", "ExecStarted", "ExecWaiting", "ExitWhenIdle", "Failed", "Fatal",
     "FileChunk", "FileData", "GetBundle", "GetCheckpoint", "Heartbeat", "Hello", "Hung",
-    "Inventory", "Launch", "LogData", "LogExtent", "LogPosition", "Message", "NoticeUpdate",
+    "Inventory", "Launch", "LogData", "LogExtent", "LogPosition", "Message", "Note", "NoticeUpdate",
     "PresenceReport", "ProgressReport", "PutCheckpoint", "ReadFile", "ReadLogs", "Refused",
     "Signal", "StartExec", "StepEnded", "StepRequest", "StepStarted", "StepStopping", "Stop",
     "Subscribe", "TaskConnected", "TaskLost", "TaskMessage", "TaskReceipt", "TerminalSize",
@@ -87,6 +88,7 @@ AnyMessage = (
     | ReadFile | FileData
     | CallerReport | NoticeUpdate
     | ViewUpdate | Download | Accepted | Failed
+    | Note
     | StartExec | AttachExec | ExecRequest | ExecWaiting | ExecStarted | ExecEnded | ExecRefused
     | ExecInput | ExecOutput | ExecConsumed | ExecResize | ExecSignal
     | StepRequest | StepStarted | StepStopping | EndStep | StepEnded

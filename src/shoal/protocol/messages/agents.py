@@ -156,6 +156,16 @@ class Signal(Message, frozen=True, tag="Signal"):
     target: SignalTarget = SignalTarget.MAIN
 
 
+class Note(Message, frozen=True, tag="Note"):
+    """An order to add a line of shoal's own to a worker's output.
+
+    It is only for workers that were measured, since earlier agents know neither.
+    """
+
+    worker: WorkerId
+    text: str
+
+
 class StartExec(Message, frozen=True, tag="StartExec"):
     """An order to start a process in a worker, which connects and sends `AttachExec(key)`.
 
