@@ -1,5 +1,6 @@
 """A supervisor's hold on the files that it writes for a worker: the log and the exit report."""
 
+import os
 from io import FileIO
 
 from shoal.node.files import NodeFiles
@@ -23,6 +24,7 @@ class WorkerFiles:
         log = LogWriter(self._files, self._launch.worker, opens_all=bool(self._launch.user))
         if self._launch.user:
             self._report = self._files.report(self._launch.worker).open("wb", buffering=0)
+            os.fchmod(self._report.fileno(), 0o600)  # a job could name it as /proc/self/fd/N
         return log
 
     def store(self, report: WorkerReport) -> None:

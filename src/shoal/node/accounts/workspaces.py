@@ -29,7 +29,8 @@ def find(link: Path) -> Path | None:
 def create(link: Path) -> Path:
     """Make a folder of workspaces that users can enter but not list, and point `link` at it."""
     candidates = (Path(name).resolve() for name in (os.environ.get("TMPDIR"), *_FOLDERS) if name)
-    for parent in filter(_is_fit, candidates):
+    # A stored script could not run from a file system that is mounted noexec.
+    for parent in sorted(filter(_is_fit, candidates), key=_is_noexec):
         with suppress(OSError):
             folder = Path(tempfile.mkdtemp(prefix="shoal-jobs-", dir=parent))
             folder.chmod(0o711)
@@ -55,6 +56,10 @@ def remove(workspace: Path, path: Path) -> None:
                     if not folder.is_symlink():
                         folder.chmod(0o700)
         shutil.rmtree(path, ignore_errors=True)
+
+
+def _is_noexec(parent: Path) -> bool:
+    return bool(os.statvfs(parent).f_flag & os.ST_NOEXEC)
 
 
 def _is_fit(parent: Path) -> bool:
