@@ -22,7 +22,8 @@ class OwnRay:
 
     def __init__(self, home: Home, listening: ListenOptions, listener: socket.socket) -> None:
         public = listening.public
-        proxy = public.url if public and (public.is_https or listening.insecure) else ""
+        is_safe = public is not None and (public.is_https or listening.insecure)
+        proxy = (listening.public_url or "").rstrip("/") if is_safe else ""
         host = str(listener.getsockname()[0])
         if host in ("0.0.0.0", "::") or (proxy and is_loopback(host)):
             host = network_address()

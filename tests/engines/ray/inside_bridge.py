@@ -16,31 +16,9 @@ from support import trainer, training
 from support.cli import wait_until
 from support.cluster import cluster_up, is_alive
 from support.engine_contract import up_nodes
+from support.hosts import HEAD, add_bridge, add_host, sh
 
 from benchmarks.support import loopback
-
-HEAD = "10.99.0.1"
-
-
-def sh(line):
-    subprocess.run(line, shell=True, check=True)
-
-
-def add_host(number):
-    """Create a network namespace on the bridge, and return the prefix that runs a command in it.
-
-    It is destroyed with the test's own namespace.
-    """
-    holder = subprocess.Popen(["unshare", "--net", "--mount", "sleep", "infinity"]).pid
-    wait_until(lambda: Path(f"/proc/{holder}/comm").read_text() == "sleep\n")
-    there = f"nsenter --target {holder} --net --mount --wd"
-    # Ray keeps its node's address in this directory, so each host needs its own.
-    sh(f"{there} mount -t tmpfs tmpfs {os.environ['RAY_TMPDIR']}/ray")
-    sh(f"ip link add cable{number} type veth peer name eth0 netns {holder}")
-    sh(f"ip link set cable{number} master bridge0 up")
-    sh(f"{there} ip address add 10.99.0.{number}/24 dev eth0")
-    sh(f"{there} ip link set eth0 up && {there} ip link set lo up")
-    return there.split()
 
 
 def start_ray(address, *flags, there=()):
@@ -53,11 +31,12 @@ def test_training_is_bitwise_identical_when_a_host_is_cut_off_and_returns(tmp_pa
     loopback.require_confinement()
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # it would keep Ray to loopback
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    sh("ip link add bridge0 type bridge && ip link set bridge0 up")
-    sh(f"ip address add {HEAD}/24 dev bridge0")
+    add_bridge()
     start_ray(HEAD, "--head", "--include-dashboard=false")
     for number in 2, 3:
-        start_ray(f"10.99.0.{number}", f"--address={HEAD}:6379", there=add_host(number))
+        # Ray keeps its node's address in this directory, so each host needs its own.
+        there = add_host(number, f"{os.environ['RAY_TMPDIR']}/ray")
+        start_ray(f"10.99.0.{number}", f"--address={HEAD}:6379", there=there)
 
     with cluster_up(tmp_path, flags=["--ray", f"{HEAD}:6379"]) as cluster:
         wait_until(lambda: len(up_nodes(cluster)) == 3)

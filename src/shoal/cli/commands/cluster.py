@@ -62,9 +62,7 @@ def invite(expires: str, as_json: bool) -> None:
         print_json(made)
         return
     print(shlex.join(["shoal", "join", made.address, "--token", made.token]), flush=True)
-    say(
-        f"invitation {made.id} lasts for {format_duration(seconds)}. Keep it as secret as a password."
-    )
+    say(f"invitation {made.id} lasts for {format_duration(seconds)}. Keep it secret.")
     if made.is_local:
         say("it works on this machine only. For others, give `shoal up` a --host that they reach.")
 
@@ -90,9 +88,9 @@ def invitations(as_json: bool) -> None:
     print_table(["id", "state", "by", "expires", "nodes"], rows)
 
 
-@nodes.command()
+@nodes.command("revoke")
 @argument("invitation", "INVITATION", "Its id, or its token.")
-def revoke(invitation: str) -> None:
+def revoke_invitation(invitation: str) -> None:
     """Let no machine join with an invitation. Nodes that are in the cluster stay."""
     connect().revoke_invitation(invitation)
     say("the invitation is revoked")

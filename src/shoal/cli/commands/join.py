@@ -1,8 +1,11 @@
 """`shoal join`: making this machine a node of a cluster."""
 
 import os
+import sys
 
 from shoal.cli.parsing import argument, command, flag
+
+_TOKEN_VARIABLE = "SHOAL_JOIN_TOKEN"
 
 
 @command()
@@ -11,7 +14,7 @@ from shoal.cli.parsing import argument, command, flag
     "--token",
     "T",
     "The invitation, or else SHOAL_JOIN_TOKEN.",
-    envvar="SHOAL_JOIN_TOKEN",
+    envvar=_TOKEN_VARIABLE,
     required=True,
 )
 @flag("--label", "LABEL", "The node's label.", default="")
@@ -24,8 +27,17 @@ def join(address: str, token: str, label: str) -> None:
     from shoal.protocol.joining import JoinToken
     from shoal.records.nodes import check_label
 
-    os.environ.pop("SHOAL_JOIN_TOKEN", None)  # the node's processes have no use for it
     client = JoinClient(address, JoinToken.parse(token), os.environ.get(environment.CA_FILE))
     check_label(label)
+    _take_off_command_line(token)
+    os.environ.pop(_TOKEN_VARIABLE, None)  # the node's processes have no use for it
     with node_directory(Home.default()) as directory:
         JoinedNode(client, directory, label).run()
+
+
+def _take_off_command_line(token: str) -> None:
+    """Start again with the token in the environment, since all accounts can read a command line."""
+    words = sys.orig_argv[1:]
+    kept = [word for word in words if word not in ("--token", token, f"--token={token}")]
+    if kept != words:
+        os.execve(sys.executable, [sys.executable, *kept], os.environ | {_TOKEN_VARIABLE: token})

@@ -1,7 +1,7 @@
 """The address at which people reach the controller through a reverse proxy."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -21,7 +21,6 @@ class PublicUrl:
 
     prefix: str = ""
     is_https: bool = False
-    url: str = field(default="", compare=False)
 
     @classmethod
     def parse(cls, url: str) -> Self:
@@ -35,7 +34,7 @@ class PublicUrl:
                 f"--public-url cannot have the path {match[2]}, which shoal uses itself. Choose "
                 "another, such as /shoal."
             )
-        return cls(match[2], match[1].lower() == "https", url.rstrip("/"))
+        return cls(match[2], match[1].lower() == "https")
 
 
 class StripPrefix:

@@ -4,6 +4,7 @@ It is the subreaper of the node's processes, and ends those and no others. `ray 
 every Ray process on the machine.
 """
 
+import fcntl
 import os
 import select
 import shutil
@@ -37,6 +38,9 @@ _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least: shoal stores nothing there
 
 def main(directory: NodeDirectory) -> None:
     settings = decode(directory.settings.read_bytes(), NodeSettings)
+    # systemd-tmpfiles removes old files from /tmp, except under a directory that is locked.
+    with suppress(OSError):
+        fcntl.flock(os.open(directory.root, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
     adopt_orphans()
     raise_open_files_limit()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("it was stopped"))
@@ -109,7 +113,7 @@ def _need(settings: NodeSettings, directory: NodeDirectory) -> Callable[[], bool
 
     def head_is_needed() -> bool:
         nonlocal needed_at
-        if not Head.record_file(home).exists():
+        if not Head.is_recorded(home, os.getpid()):
             return False  # no controller could find it again
         if home.is_locked():
             needed_at = time.monotonic()

@@ -68,6 +68,12 @@ class Head:
         return home.root / "ray" / "head.json"
 
     @classmethod
+    def is_recorded(cls, home: Home, pid: int) -> bool:
+        """Return whether a controller in `home` would find the head whose daemon has this id."""
+        found = _find(cls.record_file(home))
+        return found is not None and found[0].pid == pid
+
+    @classmethod
     def find_or_start(cls, home: Home, address: str, *, has_tls: bool) -> Self:
         """Return the head that an earlier controller left, or else a new one at an IP address."""
         setup, file = _Setup(address, has_tls, Versions.installed()), cls.record_file(home)
