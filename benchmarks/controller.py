@@ -23,6 +23,7 @@ class RunningCluster:
     client: shoal.Client
     pid: int
     home: Path
+    address: str
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def shoal_up(
             try:
                 address = process.stdout.readline().split()[-1]
                 with shoal.Client(address, (home / "token").read_text()) as client:
-                    yield RunningCluster(client, process.pid, home)
+                    yield RunningCluster(client, process.pid, home, address)
                     for job in client.jobs(history=0):
                         client.cancel(job.id)
                         client.wait(job.id)

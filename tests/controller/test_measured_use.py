@@ -6,6 +6,7 @@ import httpx
 import pytest
 from support.cli import TIMEOUT, wait_until
 from support.cluster import cluster_up
+from support.shells import SHELL, await_prompt, exit_code, on_terminal
 from support.stand_in_gpus import UUIDS, set_load, with_gpus
 
 MIB = 1 << 20
@@ -102,6 +103,7 @@ def test_a_job_is_idle_only_if_its_gpu_is_too(cluster):
     ended = cluster.client_of("ben").wait(idle, TIMEOUT)
     assert (ended.state, ended.usage.gpu_busy) == ("cancelled", 0)
     assert ended.reason.endswith("for 2s (its queue's idle_timeout)")
+    assert "It is cancelled in 2s unless it uses them]" in cluster.client.logs(idle)
     assert not cluster.events(busy, "job_idle") + cluster.events(unknown, "job_idle")
 
     assert f"{UUIDS[0]}  {busy}" in cluster.ok("nodes")
@@ -137,3 +139,17 @@ while True:
         assert "was cancelled for being idle" in done.stderr
     assert not cluster.events(working, "job_idle")
     end(cluster, working)
+
+
+@pytest.mark.long
+def test_an_idle_shell_is_warned_on_its_terminal_and_a_key_saves_it(cluster):
+    arguments = "shell", "--queue", "strict", "--", *SHELL
+    with on_terminal(cluster.directory, cluster.env, *arguments) as shell:
+        await_prompt(shell)
+        shell.expect(r"job (\d+) has used neither")
+        job = shell.match[1]
+        shell.send(" ")
+        shell.expect("has used neither")
+        assert len(cluster.events(job, "job_active")) == 1
+        shell.expect("cancelled for being idle")
+        assert exit_code(shell) != 0

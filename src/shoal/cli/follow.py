@@ -122,8 +122,6 @@ def _notice(event: Event, failed: list[int | None]) -> str:
         return f"worker {event.worker} starts again{spent}"
     if event.type in ("worker_failed", "worker_lost", "worker_preempted") and event.pid:
         return f"worker {event.worker} {event.reason}"
-    if event.type == "job_idle":
-        return f"job {event.job} is idle: {event.reason}"
     if event.type == "job_active":
         return f"job {event.job} is no longer idle"
     if event.type == "job_requeued":

@@ -14,6 +14,7 @@ from shoal.lifecycle.effects import (
     SignalWorker,
     StartWorker,
     StopWorker,
+    WarnWorker,
 )
 from shoal.lifecycle.state import Job, Worker
 from shoal.lifecycle.usage import Charge, Reading
@@ -30,5 +31,6 @@ __all__ = [
     "SignalWorker",
     "StartWorker",
     "StopWorker",
+    "WarnWorker",
     "Worker",
 ]

@@ -56,7 +56,15 @@ class SignalWorker(Struct, frozen=True):
     target: SignalTarget = SignalTarget.MAIN
 
 
-Action = StartWorker | AdoptWorker | StopWorker | SignalWorker
+class WarnWorker(Struct, frozen=True):
+    """An order to a node's agent to add a line to a worker's output."""
+
+    node: str
+    worker: WorkerId
+    text: str
+
+
+Action = StartWorker | AdoptWorker | StopWorker | SignalWorker | WarnWorker
 
 
 @dataclass

@@ -5,8 +5,8 @@ and the count begins anew when the controller restarts.
 """
 
 from shoal.lifecycle import workers
-from shoal.lifecycle.effects import Transition
-from shoal.lifecycle.state import Activity, AfterTeardown, Job, Worker
+from shoal.lifecycle.effects import Transition, WarnWorker
+from shoal.lifecycle.state import Activity, AfterTeardown, IdleWarning, Job, Worker
 from shoal.records.jobs import WorkerState
 from shoal.records.measured import WorkerReading
 from shoal.util.units import format_duration
@@ -64,10 +64,13 @@ def enforce(transition: Transition, job: Job) -> None:
     )
     period = warning_period(timeout)
     if job.idle_warning is None:
-        job.idle_warning = idle + period, transition.now + period
         remedy = f"It is cancelled in {format_duration(period)} unless it uses them"
+        text = f"job {job.id} has {fault}. {remedy}"
+        job.idle_warning = IdleWarning(idle + period, transition.now + period, text)
         transition.record(job, "job_idle", f"it has {fault}. {remedy}")
-    elif idle >= job.idle_warning[0]:
+        first = job.holding[min(job.activity)]
+        transition.effects.actions.append(WarnWorker(first.node, job.id_of(first), text))
+    elif idle >= job.idle_warning.limit:
         reason, job.idle_warning = f"cancelled for being idle: it {fault}", None
         order = workers.StopOrder(
             WorkerState.STOPPED, reason, gently=True, interrupts_training=True

@@ -123,6 +123,14 @@ class Activity(Struct):
     idle_for: float = 0.0
 
 
+class IdleWarning(Struct, frozen=True):
+    """The warning that a job is cancelled once it has been idle for `limit` seconds."""
+
+    limit: float
+    cancel_at: float  # when that is expected
+    text: str
+
+
 class MembershipState(Struct, kw_only=True, omit_defaults=True):
     """The controller's record of which workers train together in a job.
 
@@ -287,8 +295,7 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
         self.readings: dict[int, WorkerReading] = {}
         self.activity: dict[int, Activity] = {}
         self.reviewed_at: float = -math.inf
-        # Once it is warned: the idle seconds at which it is cancelled, and when that should be.
-        self.idle_warning: tuple[float, float] | None = None
+        self.idle_warning: IdleWarning | None = None
         # Indexes, so that one worker's change costs the same in a job of any size.
         self.holding: dict[int, Worker] = {s: w for s, w in self.workers.items() if w.allocation}
         self.succeeded: int = sum(w.state is WorkerState.SUCCEEDED for w in self.workers.values())

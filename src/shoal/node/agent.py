@@ -133,7 +133,7 @@ class NodeAgent:
                 self._workers.report(worker)
             case messages.Stop():
                 self._workers.stop(message)
-            case messages.Signal() | messages.StartExec():
+            case messages.Signal() | messages.StartExec() | messages.Note():
                 self._workers.pass_on(message)
             case messages.ReadLogs():
                 self._read_logs(message)

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from shoal.controller.api.access import Caller
@@ -68,7 +68,7 @@ class ExecService:
                     request = expect((await client.receive())[0], ExecRequest)
                 node = asyncio.Future[MessageStream]()
                 await until_one_ends(
-                    _forward_input(client, node),
+                    _forward_input(client, node, lambda: self._note_input(job_id)),
                     send_heartbeats(client),
                     answer(client, self._run(caller, job_id, request, client, node)),
                 )
@@ -103,7 +103,9 @@ class ExecService:
             stream = await cleanup.enter_async_context(self._connected(worker_id, worker.node))
             stream.send(request)
             node.set_result(stream)
-            ending = await until_one_ends(_forward_output(stream, client), self._gone(worker_id))
+            ending = await until_one_ends(
+                _forward_output(stream, client), self._watch(job, worker_id, client, request)
+            )
             if ending is None:
                 reason = f"cancelled, since its shell {_KILLED}"
                 return messages.ExecEnded(await self._ending_with(job, worker_id))
@@ -169,9 +171,22 @@ class ExecService:
             )
         return node.agent
 
-    async def _gone(self, worker: WorkerId) -> None:
-        """Return a while after a worker has ended. A lost node closes no connection."""
+    def _note_input(self, job_id: str) -> None:
+        if job := self._cluster.jobs.get(job_id):
+            job.activity.clear()  # someone is at work in it, so it is not idle
+
+    async def _watch(
+        self, job: Job, worker: WorkerId, client: ClientLink, request: ExecRequest
+    ) -> None:
+        """Return a while after a worker has ended, since a lost node closes no connection.
+
+        Meanwhile, a terminal is shown the warning that the job is idle.
+        """
+        shown = job.idle_warning
         while self._cluster.find(worker):
+            if request.terminal and job.idle_warning and job.idle_warning is not shown:
+                shown = job.idle_warning
+                client.send(messages.ExecOutput(False), f"\r\n[shoal: {shown.text}]\r\n".encode())
             await self._entrance.change_of(worker.job)
         await asyncio.sleep(HEARTBEAT_INTERVAL)
 
@@ -189,12 +204,16 @@ class ExecService:
         return Exit(signal=_KILLED.signal, reason=_KILLED.reason + (cause and f": {cause}"))
 
 
-async def _forward_input(client: ClientLink, node: asyncio.Future[MessageStream]) -> None:
+async def _forward_input(
+    client: ClientLink, node: asyncio.Future[MessageStream], on_input: Callable[[], None]
+) -> None:
     """Pass a client's messages to the node. Raises OSError when the client is gone or silent."""
     while True:
         async with asyncio.timeout(SILENCE_TIMEOUT):
             message, payload = await client.receive()
         if isinstance(message, _FROM_CLIENT) and node.done():
+            if isinstance(message, messages.ExecInput):
+                on_input()
             node.result().send(message, payload)
             with suppress(OSError):  # `_forward_output` reports the loss of the node
                 await node.result().drain()

@@ -75,7 +75,8 @@ def status_of(
 
 
 def _idle_cancel_at(job: Job) -> float | None:
-    return job.idle_warning[1] + clock.offset() if job.idle_warning and not job.teardown else None
+    warning = None if job.teardown else job.idle_warning
+    return None if warning is None else warning.cancel_at + clock.offset()
 
 
 def _worker_status(visible: Visibility, worker: Worker) -> WorkerStatus:

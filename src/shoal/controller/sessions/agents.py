@@ -11,7 +11,15 @@ from shoal.controller.sessions.launch import ApiForJobs, launch_message
 from shoal.controller.sessions.node_tracker import NodeTracker, TrackedNode
 from shoal.controller.storage.committer import Committer
 from shoal.errors import Unavailable
-from shoal.lifecycle import AdoptWorker, Effects, Job, SignalWorker, StartWorker, StopWorker
+from shoal.lifecycle import (
+    AdoptWorker,
+    Effects,
+    Job,
+    SignalWorker,
+    StartWorker,
+    StopWorker,
+    WarnWorker,
+)
 from shoal.protocol import handshake, messages
 from shoal.protocol.api import Output, split_output
 from shoal.protocol.framing import expect
@@ -257,6 +265,8 @@ class AgentSessions:
                     why = _why_stopped(found[0]) if found else ""
                     stop = messages.Stop(worker, term_at - now, kill_at - now, notice, why)
                     node.agent.send(stop)
+                case WarnWorker(_, worker, text):
+                    node.agent.send(messages.Note(worker, text))
                 case SignalWorker() if node.takes_signals:
                     node.agent.send(_signal(action))
 
