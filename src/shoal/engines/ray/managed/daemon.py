@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -46,6 +47,7 @@ def main(directory: NodeDirectory) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("it was stopped"))
     if settings.head:
         threading.Thread(target=_stop_with_parent, daemon=True).start()
+    reaper = _start_reaper(directory)
     try:
         node = _start(settings, directory)
         write_private(directory.port, node.gcs_address.rpartition(":")[2].encode())
@@ -61,7 +63,17 @@ def main(directory: NodeDirectory) -> None:
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         _end_descendants()
+        reaper.wait()
         shutil.rmtree(directory.root, ignore_errors=True)
+
+
+def _start_reaper(directory: NodeDirectory) -> "subprocess.Popen[bytes]":
+    """Start the process that cleans up if this one is killed, which Ray's agents would outlive."""
+    return subprocess.Popen(
+        ["/bin/sh", "-c", 'read -r _; rm -rf "$DIRECTORY"; kill -s KILL -- "-$GROUP"'],
+        env={"PATH": os.defpath, "DIRECTORY": str(directory.root), "GROUP": str(os.getpid())},
+        stdin=subprocess.PIPE,
+    )
 
 
 def _start(settings: NodeSettings, directory: NodeDirectory) -> Any:
@@ -75,7 +87,7 @@ def _start(settings: NodeSettings, directory: NodeDirectory) -> Any:
 
     from shoal.engines.ray.allocator import LABEL
 
-    class NodeWithoutApiServer(Node):
+    class NodeWithoutApiServer(Node):  # type: ignore[misc]
         def start_api_server(self, *_: Any, **__: Any) -> None:
             pass
 
