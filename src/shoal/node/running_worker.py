@@ -17,7 +17,7 @@ from shoal.node.fork_client import ForkClient
 from shoal.node.supervisor import KILL_TIMEOUT, READY, UNKILLABLE
 from shoal.protocol import environment
 from shoal.protocol.framing import expect
-from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Note, Signal, StartExec, Stop, WorkerReport
 from shoal.protocol.streams import MessageStream
 from shoal.records.jobs import Exit, WorkerId
 
@@ -100,7 +100,7 @@ class RunningWorker:
         self._why = stop.why or self._why
         self._send_stop()
 
-    def pass_on(self, order: Signal | StartExec) -> None:
+    def pass_on(self, order: Signal | StartExec | Note) -> None:
         """Give the supervisor an order that only a worker which has started can take."""
         if self._supervisor is not None and self.report.pid is not None and not self._is_abandoned:
             self._supervisor.send(order)

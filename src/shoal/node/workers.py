@@ -18,7 +18,7 @@ from shoal.node.fork_client import MAX_REQUESTS, ForkClient
 from shoal.node.ports import ReservedPort
 from shoal.node.running_worker import RunningWorker
 from shoal.node.worker_variables import worker_variables
-from shoal.protocol.messages import Launch, Signal, StartExec, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Note, Signal, StartExec, Stop, WorkerReport
 from shoal.records.jobs import Exit, WorkerId
 from shoal.util.open_files import raise_open_files_limit
 from shoal.util.units import format_size
@@ -89,7 +89,7 @@ class Workers:
         if running := self._running.get(stop.worker):
             running.stop(stop)
 
-    def pass_on(self, order: Signal | StartExec) -> None:
+    def pass_on(self, order: Signal | StartExec | Note) -> None:
         if running := self._running.get(order.worker):
             running.pass_on(order)
 
