@@ -54,7 +54,7 @@ async def _require_visitor(request: Request) -> SignedInUser:
     if (visitor := visitor_of(request)) is None:
         raise Unauthenticated("sign in first")
     if request.method == "POST":
-        given = (await _form(request)).get("proof", "")
+        given = (await read_form(request)).get("proof", "")
         if not hmac.compare_digest(given.encode(), visitor.proof.encode()):
             raise Forbidden("that form is out of date. Go back, reload the page, and try again.")
     return visitor
@@ -96,7 +96,7 @@ async def sign_in_page(request: Request, next: str = "/") -> Response:
 
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
-    form = await _form(request)
+    form = await read_form(request)
     # Exactly one leading slash keeps the redirect on this site. Browsers read \ as /.
     target = "/" + form.get("next", "").lstrip("/\\")
     try:
@@ -138,5 +138,9 @@ def _cookie_options(request: Request) -> dict[str, Any]:
     return {"path": public.prefix or "/", "httponly": True, "secure": is_secure}
 
 
-async def _form(request: Request) -> dict[str, str]:
-    return dict(parse_qsl((await read_body(request, _MAX_FORM_BYTES)).decode(errors="replace")))
+async def read_form(request: Request) -> dict[str, str]:
+    """Return the fields of a posted form. The body can be read only once, so they are kept."""
+    if not hasattr(request.state, "form"):
+        body = await read_body(request, _MAX_FORM_BYTES)
+        request.state.form = dict(parse_qsl(body.decode(errors="replace")))
+    return dict(request.state.form)

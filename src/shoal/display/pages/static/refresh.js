@@ -1,55 +1,103 @@
-// Fetches the page again, and replaces those parts marked data-live that have changed.
-const INTERVAL_MS = 2000;
-const TIMEOUT_MS = 15000;
+// Keeps a page current. It fetches the page again, and morphs each part marked data-live into its
+// new form, so that elements keep their identity, focus and scroll position. An element marked
+// data-keep belongs to another script, which hears of each refresh by the event shoal:refreshed.
+import { Idiomorph } from "./vendor/idiomorph/idiomorph.esm.js"; // version 0.8.0, unmodified
 
-function isBeingSelected(part) {
+const INTERVAL_MS = 2000;
+const TIMEOUT_MS = 8000;
+const AFTER_PRESS_MS = 300; // a tap's click comes a little after the finger has left
+const LONGEST_PRESS_MS = 5000; // a menu or a drag may swallow the release
+
+// A click is lost if its target moves between the press and the release, so nothing changes then.
+let quietUntil = 0;
+addEventListener("pointerdown", () => (quietUntil = performance.now() + LONGEST_PRESS_MS), true);
+for (const type of ["pointerup", "pointercancel"]) {
+  addEventListener(type, () => (quietUntil = performance.now() + AFTER_PRESS_MS), true);
+}
+
+async function untilReleased() {
+  while (performance.now() < quietUntil) await new Promise((done) => setTimeout(done, 50));
+}
+
+function hasSelection(part) {
   const selection = getSelection();
   return !selection.isCollapsed && selection.containsNode(part, true);
 }
 
-// Replaces a part of the page, keeping its scroll positions, open details and focus.
-function replace(part, fresh) {
-  const all = (root, selector) => [...root.querySelectorAll(selector)];
-  const scrolls = all(part, ".scroll").map((box) => ({
-    left: box.scrollLeft,
-    top: box.scrollTop + box.clientHeight >= box.scrollHeight - 4 ? Infinity : box.scrollTop,
-  }));
-  const opened = all(part, "details").map((details) => details.open);
-  const focused = all(part, "a, button, summary").indexOf(document.activeElement);
-  part.replaceWith(fresh);
-  all(fresh, "details").forEach((details, at) => (details.open = opened[at] ?? false));
-  all(fresh, ".scroll").forEach((box, at) => {
-    const { left, top } = scrolls[at] ?? { left: 0, top: Infinity };
-    box.scrollTo(left, Math.min(top, box.scrollHeight));
-  });
-  all(fresh, "a, button, summary")[focused]?.focus({ preventScroll: true });
+// What the user has opened, typed or chosen is theirs.
+function isSetByUser(attribute, element) {
+  if (element.matches("details")) return attribute === "open";
+  const isField = element.matches("input:not([type=hidden]), textarea, option");
+  return isField && ["value", "checked", "selected"].includes(attribute);
 }
 
-const shown = new Map();
+function morph(part, fresh) {
+  const isAtEnd = (box) => box.scrollTop + box.clientHeight >= box.scrollHeight - 4;
+  const scrolledBack = [...part.querySelectorAll("pre.scroll")].filter((box) => !isAtEnd(box));
+  const isKept = (node) => node.matches?.("[data-keep]") || node.closest?.("[data-keep]");
+  Idiomorph.morph(part, fresh.cloneNode(true), {
+    callbacks: {
+      beforeNodeMorphed: (old, next) => !(isKept(old) && isKept(next)),
+      beforeAttributeUpdated: (attribute, element) => !isSetByUser(attribute, element),
+    },
+  });
+  for (const box of part.querySelectorAll("pre.scroll:not([data-keep], [data-keep] *)")) {
+    if (!scrolledBack.includes(box)) box.scrollTop = box.scrollHeight;
+  }
+}
 
-async function refresh() {
-  const answer = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (answer.status >= 500) throw new Error(answer.statusText);
-  if (!answer.ok || answer.redirected) return location.reload(); // signed out, or the job is gone
-  const page = new DOMParser().parseFromString(await answer.text(), "text/html");
-  for (const part of document.querySelectorAll("[data-live]")) {
-    const fresh = page.getElementById(part.id);
-    if (fresh && fresh.outerHTML !== shown.get(part.id) && !isBeingSelected(part)) {
+const liveParts = () => [...document.querySelectorAll("[data-live]")];
+const shown = new Map(liveParts().map((part) => [part.id, part.outerHTML]));
+let latest = null; // the page as it was last fetched
+
+// Shows the latest page. A part with selected text is left alone, and a notice says so.
+function show() {
+  let isPaused = false;
+  for (const part of liveParts()) {
+    const fresh = latest.getElementById(part.id);
+    if (!fresh || fresh.outerHTML === shown.get(part.id)) continue;
+    if (part.id !== "warning" && hasSelection(part)) {
+      isPaused = true;
+    } else {
       shown.set(part.id, fresh.outerHTML);
-      replace(part, fresh);
+      morph(part, fresh);
     }
   }
+  document.getElementById("paused").hidden = !isPaused;
 }
 
-async function refreshLoop() {
-  if (!document.hidden) {
-    const isUnreachable = await refresh().then(() => false, () => true);
-    document.getElementById("away").hidden = !isUnreachable;
-  }
-  setTimeout(refreshLoop, INTERVAL_MS);
+async function fetchPage() {
+  const answer = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (answer.status >= 500) throw new Error(answer.statusText);
+  if (!answer.ok || answer.redirected) location.reload(); // signed out, or the job is gone
+  return new DOMParser().parseFromString(await answer.text(), "text/html");
 }
 
-for (const part of document.querySelectorAll("[data-live]")) shown.set(part.id, part.outerHTML);
+let timer = null;
+let requests = 0;
+
+async function refresh() {
+  clearTimeout(timer);
+  if (document.hidden) return;
+  const request = ++requests;
+  const page = await fetchPage().catch(() => null);
+  await untilReleased();
+  if (request !== requests) return;
+  timer = setTimeout(refresh, INTERVAL_MS);
+  document.getElementById("away").hidden = page !== null;
+  if (page === null) return;
+  latest = page;
+  show();
+  document.dispatchEvent(new CustomEvent("shoal:refreshed", { detail: { page } }));
+}
+
 for (const log of document.querySelectorAll("pre.scroll")) log.scrollTop = log.scrollHeight;
 // Every page has the warning. One with no other live part, such as an error, is not fetched again.
-if (shown.size > 1) setTimeout(refreshLoop, INTERVAL_MS);
+if (shown.size > 1) {
+  timer = setTimeout(refresh, INTERVAL_MS);
+  document.addEventListener("visibilitychange", refresh);
+  document.getElementById("unpause").addEventListener("click", () => {
+    getSelection().removeAllRanges();
+    show();
+  });
+}
