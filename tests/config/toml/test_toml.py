@@ -58,6 +58,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         default_time_limit = "1h"
         max_time_limit = "1d"
         max_grace = "10m"
+        idle_timeout = "2h"
         protected = true
         protected_within = true
     """)["a"]
@@ -86,6 +87,7 @@ def test_every_setting_of_a_queue_has_a_key(queues):
         max_running_jobs=10,
         default_time_limit=3600,
         max_grace=600,
+        idle_timeout=7200,
         max_priority=10,
         max_time_limit=86400,
         protected=True,
