@@ -16,6 +16,7 @@ from shoal.display.descriptions import (
     worker_counts,
     worker_note,
 )
+from shoal.display.nodes import node_states
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
 from shoal.records.arrays import format_array
 from shoal.records.jobs import Event, JobState
@@ -77,7 +78,7 @@ def print_nodes(nodes: Sequence[NodeStatus]) -> None:
     rows = [
         (
             node.name,
-            f"{node.state},draining" if node.draining else node.state,
+            ",".join(node_states(node)),
             node.label,
             f"{node.held.cpus:g}/{node.capacity.cpus:g}",
             f"{format_size(node.held.memory)}/{format_size(node.capacity.memory)}",

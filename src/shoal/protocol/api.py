@@ -269,6 +269,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     held_by_others: Amount  # by other programs on the same Ray
     limits: NodeLimits = NodeLimits()
     gpus: tuple[GpuUsage, ...] = ()
+    drained: bool = False  # it is `draining`, and no worker is left on it
 
 
 class QueueShare(Struct, frozen=True, kw_only=True):

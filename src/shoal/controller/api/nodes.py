@@ -20,6 +20,7 @@ def node_statuses(node_tracker: NodeTracker, committer: Committer) -> list[NodeS
         replace(
             node,
             held=Amount.of(cluster.scheduler.held_on(node.name)),
+            drained=node.draining and not cluster.scheduler.held_on(node.name).cpus,
             gpus=_gpus(node_tracker.nodes[node.name], holders.get(node.name, {})),
         )
         for node in nodes
