@@ -73,8 +73,9 @@ def copy(source, target):
         ["control-fields-3.sql"],
         ["batch-fields-3.sql"],
         ["use-fields-3.sql"],
+        ["runs-fields-3.sql"],
     ],
-    ids=["first", "notice", "control", "batch", "use"],
+    ids=["first", "notice", "control", "batch", "use", "runs"],
 )
 def test_every_stored_field_survives_being_read_and_written_back(tmp_path, additions):
     old, new = released_home(tmp_path / "old", additions), new_home(tmp_path / "new")

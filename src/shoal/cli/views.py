@@ -8,6 +8,7 @@ from shoal.display.descriptions import (
     clock,
     elapsed,
     element_counts,
+    failure_note,
     hours,
     job_details,
     percent,
@@ -17,6 +18,7 @@ from shoal.display.descriptions import (
     worker_note,
 )
 from shoal.display.nodes import node_states
+from shoal.display.terminal_text import as_on_terminal
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
 from shoal.records.arrays import format_array
 from shoal.records.jobs import Event, JobState
@@ -34,7 +36,8 @@ def print_jobs(jobs: Sequence[JobStatus]) -> None:
 
 
 def _name(job: JobStatus) -> str:
-    return f"{job.name} [{element_counts(job)}]" if job.array else job.name
+    note = element_counts(job) or failure_note(job)
+    return f"{job.name} [{note}]" if note else job.name
 
 
 def print_status(job: JobStatus, why: Why | None) -> None:
@@ -42,9 +45,14 @@ def print_status(job: JobStatus, why: Why | None) -> None:
         "job": f"{job.id} ({job.name})",
         "state": f"{job.state}: {job.reason}" if job.reason else job.state,
         "waiting": why and why.message.rstrip(".") != job.reason and why.message,
+        "failure": failure_note(job),
         **job_details(job),
     }
     print_table([], [fact for fact in facts.items() if fact[1]])
+    if job.failure and job.failure.output and not job.state.is_final:
+        print(f"\nThe last output of the {'element' if job.array else 'worker'} that failed:")
+        for line in as_on_terminal(job.failure.output).splitlines():
+            print(f"  {escape_controls(line)}")
     if job.elements:
         print()
         by_state = {s: [e.index for e in job.elements if e.state is s] for s in JobState}

@@ -29,6 +29,7 @@ def convert_status(status: JobStatus) -> JobStatus:
         status,
         submitted_at=status.submitted_at + offset,
         started_at=_moved(status.started_at, offset),
+        first_started_at=_moved(status.first_started_at, offset),
         workers=[
             replace(w, leaving=w.leaving and replace(w.leaving, kill_at=w.leaving.kill_at + offset))
             for w in status.workers
@@ -51,6 +52,7 @@ def convert_ended_job(job: Job, offset: float) -> Job:
     job = copy(job)
     job.submitted_at += offset
     job.started_at = _moved(job.started_at, offset)
+    job.first_started_at = _moved(job.first_started_at, offset)
     job.finished_at = _moved(job.finished_at, offset)
     job.past_runs = moved_runs(job.past_runs, offset)
     stats = job.recovery_stats

@@ -1,18 +1,23 @@
 """Formatting of jobs, times and amounts as text, shared by the command line and the dashboard."""
 
+import re
 import shlex
 import signal
 import time
 
+from shoal.display.terminal_text import as_on_terminal
 from shoal.display.usage import usage_details
 from shoal.protocol.api import JobStatus, WorkerStatus
-from shoal.records.jobs import OnTimeLimit, WorkerState
+from shoal.records.jobs import Exit, JobState, OnTimeLimit, WorkerState
 from shoal.records.stalls import Stall
 from shoal.util.units import counted, format_duration
 
 _SIZES_SHOWN = 10
 _WORKERS_NAMED = 10
 _INDICES_SHOWN = 200  # characters
+_JOB_MENTION = re.compile(
+    r"(?:(?<=\b[Jj]ob )|(?<=\b[Aa]rray )|(?=[0-9]+_[0-9]))\b([0-9]+(?:_[0-9]+)?)\b"
+)
 
 
 def clock(moment: float) -> str:
@@ -33,6 +38,11 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def job_mentions(text: str) -> list[str]:
+    """Split a sentence at the ids of the jobs that it names. Every second part is an id."""
+    return _JOB_MENTION.split(text)
+
+
 def until(moment: float) -> str:
     """Format the time that remains until the Unix time `moment`."""
     return format_duration(max(0, round(moment - time.time())))
@@ -42,6 +52,7 @@ def job_details(job: JobStatus) -> dict[str, str]:
     """Return a job's details as labelled text, without its name, its state or any empty value."""
     kept = ", ".join(f"{counted(r.workers, 'worker')} on {r.node}" for r in job.reservations)
     renewal = ", then queued again" if job.on_time_limit is OnTimeLimit.REQUEUE else ""
+    first_start = job.first_started_at or job.started_at
     facts = {
         "reserved": kept and f"resources for {kept}",
         "array": job.array and _shortened(job.array.indices),
@@ -63,8 +74,10 @@ def job_details(job: JobStatus) -> dict[str, str]:
         "held": job.held and "until it is released",
         "waits for": ", ".join(map(str, job.waits_for)),
         "submitted": clock(job.submitted_at),
-        "started": job.started_at and clock(job.started_at),
+        "started": first_start and clock(first_start),
+        "restarted": job.started_at != first_start and job.started_at and clock(job.started_at),
         "ended": job.finished_at and clock(job.finished_at),
+        "time": first_start and _running_time(job),
         "iterations": _iterations(job),
         "held up": job.stall and stall_note(job.stall, job.as_of),
         "at work": _workers_over_time(job),
@@ -98,10 +111,38 @@ def worker_counts(job: JobStatus, of: str = "/", to: str = ":") -> str:
 
 
 def elapsed(job: JobStatus) -> str:
-    """Format how long a job has run or, if it has not started, how long it has waited."""
+    """Format how long a job has run in all or, if it has never started, how long it has waited."""
+    if job.first_started_at is not None:
+        return format_duration(round(job.running_seconds))
     start = job.started_at or job.submitted_at
     end = job.finished_at or job.as_of or time.time()
     return format_duration(max(0, round(end - start)))
+
+
+def _running_time(job: JobStatus) -> str:
+    """Format a job's running time, as in "7s in all, over 2 runs"."""
+    runs = job.requeues + (job.started_at is not None)
+    return f"{elapsed(job)} in all, over {counted(runs, 'run')}" if job.requeues else elapsed(job)
+
+
+def failure_note(job: JobStatus) -> str:
+    """Say which worker or element has failed for good in a job that goes on, or return ""."""
+    failure = job.failure
+    if failure is None or job.state.is_final:
+        return ""
+    if job.array:
+        who, failed = f"element {job.array.first_failed}", job.array.counts[JobState.FAILED]
+    else:
+        who = f"worker {failure.worker}"
+        failed = sum(worker.state is WorkerState.FAILED for worker in job.workers)
+    ending = Exit(code=failure.exit_code, signal=failure.signal)
+    how = f"failed: it {ending}" if ending.code or ending.signal else "failed"
+    return f"{who} {how}" + (f"; {failed - 1} more failed" if failed > 1 else "")
+
+
+def last_line(output: str) -> str:
+    """Return the last line of some output that is not blank."""
+    return as_on_terminal(output).strip().rpartition("\n")[2]
 
 
 def worker_note(worker: WorkerStatus) -> str:

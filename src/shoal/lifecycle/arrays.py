@@ -241,6 +241,7 @@ class Arrays:
             job.state, job.reason = JobState.CANCELLED, f"cancelled in {cancelled} of its {size}"
         else:
             job.state, job.reason = JobState.SUCCEEDED, ""
+        job.end_run(self._transition.now)
         job.teardown, job.finished_at = None, self._transition.now
         del self._arrays[job.id]
         self._transition.scheduler.remove_job(job.id)

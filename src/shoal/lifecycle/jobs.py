@@ -232,6 +232,7 @@ def _run_again(transition: Transition, job: Job, then: AfterTeardown, reason: st
             workers.make_pending(transition, job, worker, late=False)
         job.exit = None
         return
+    job.end_run(transition.now)
     note_requeue(job, transition.now)
     if job.spec.is_batch:  # a requeue may have overruled its last failure
         for worker in held:
@@ -252,6 +253,7 @@ def _finish(transition: Transition, job: Job, state: JobState, reason: str) -> N
         nodes = " and ".join(f"node {node} is lost" for node in job.lost_nodes)
         warning = f"{nodes}, so its processes there may still be running"
         reason = f"{reason}; {warning}" if reason else warning
+    job.end_run(transition.now)
     job.state, job.finished_at, job.reason = state, transition.now, reason
     if state is JobState.SUCCEEDED:
         job.reason, job.cause = "", None

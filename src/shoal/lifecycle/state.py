@@ -241,6 +241,9 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
     started_at: float | None = field(name="started_at", default=None)
     # The start of the run after which it was last requeued.
     last_started_at: float | None = field(name="last_started_at", default=None)
+    # Of the runs that have ended: when the first began, and how long they took together.
+    first_started_at: float | None = field(name="first_started_at", default=None)
+    run_seconds: float = field(name="run_seconds", default=0.0)
     finished_at: float | None = field(name="finished_at", default=None)
     # Nodes that were lost with its processes, and have not come back.
     lost_nodes: list[str] = field(name="lost_nodes", default_factory=list)
@@ -380,6 +383,22 @@ class Job(Struct, kw_only=True, omit_defaults=True, dict=True):
 
     def id_of(self, worker: Worker) -> WorkerId:
         return WorkerId(self.id, worker.slot, worker.attempt)
+
+    def running_seconds(self, now: float) -> float:
+        """Return how long the job has run in all, without its waits in the queue."""
+        if self.started_at is None:
+            return self.run_seconds
+        if self.finished_at is None:
+            return self.run_seconds + max(0.0, now - self.started_at)
+        # A job that an earlier release stored has no total.
+        return self.run_seconds or self.finished_at - self.started_at
+
+    def end_run(self, now: float) -> None:
+        """Add the present run, if there is one, to the job's totals."""
+        if self.started_at is not None:
+            self.run_seconds += max(0.0, now - self.started_at)
+            if self.first_started_at is None:
+                self.first_started_at = self.started_at
 
     def end_use(self, worker: Worker, final: Use | None) -> None:
         """Add an attempt that has ended to the job's totals. `final` is its last measurement."""

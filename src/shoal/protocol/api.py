@@ -156,6 +156,7 @@ class ArrayStatus(Struct, frozen=True, kw_only=True):
     size: int
     limit: int | None  # the most that run at once
     counts: dict[JobState, int]
+    first_failed: str | None = None  # the id of the element that the array's `failure` is of
 
 
 class Element(Struct, frozen=True):
@@ -188,7 +189,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     priority: int
     time_limit: float | None
     submitted_at: float
-    started_at: float | None
+    started_at: float | None  # of its present run, or its last if it has ended
     finished_at: float | None
     workers: list[WorkerStatus]
     worker_seconds: float  # how long its workers have held resources, over all attempts
@@ -225,6 +226,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     exit_signal: int | None = None
     usage: JobUsage = JobUsage()
     idle_cancel_at: float | None = None  # it has been warned, and is cancelled then if still idle
+    first_started_at: float | None = None  # it stays when the job is queued again
+    running_seconds: float = 0.0  # of all its runs, without the waits between them
 
 
 class Rerun(Struct, frozen=True, kw_only=True):

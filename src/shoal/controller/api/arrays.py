@@ -28,6 +28,7 @@ def summary(array: Job, cluster: Cluster) -> ArrayStatus:
         size=len(indices),
         limit=limit,
         counts={state: counts[state] for state in JobState},
+        first_failed=array.array.first_failed,
     )
 
 

@@ -59,6 +59,8 @@ def status_of(
         exit_signal=job.exit.signal if job.exit else None,
         submitted_at=job.submitted_at,
         started_at=job.started_at,
+        first_started_at=job.started_at if job.first_started_at is None else job.first_started_at,
+        running_seconds=job.running_seconds(clock.now()),
         finished_at=job.finished_at,
         workers=[_worker_status(visible, worker) for _, worker in sorted(job.workers.items())],
         worker_seconds=job.worker_seconds + sum(max(0.0, clock.now() - at) for at in held_since),

@@ -5,6 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from shoal.display import descriptions
+from shoal.display.terminal_text import as_on_terminal
 from shoal.util.units import counted, format_duration, format_size
 
 STATIC = Path(__file__).with_name("static")
@@ -24,6 +25,10 @@ _environment.filters.update(
     elapsed=descriptions.elapsed,
     element_counts=descriptions.element_counts,
     facts=descriptions.job_details,
+    failure_note=descriptions.failure_note,
+    last_line=descriptions.last_line,
+    on_terminal=as_on_terminal,
+    job_mentions=descriptions.job_mentions,
     hours=descriptions.hours,
     note=descriptions.worker_note,
     percent=descriptions.percent,
