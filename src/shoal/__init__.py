@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from shoal.training.context import current
     from shoal.training.gang import world
     from shoal.training.iterate import Done, Result, iterate
+    from shoal.training.metrics.recording import log
     from shoal.training.notice.stopping import requeue, should_stop
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ShoalError",
     "current",
     "iterate",
+    "log",
     "requeue",
     "should_stop",
     "world",
@@ -33,6 +35,7 @@ _MODULES = {
     "Result": "shoal.training.iterate",
     "current": "shoal.training.context",
     "iterate": "shoal.training.iterate",
+    "log": "shoal.training.metrics.recording",
     "requeue": "shoal.training.notice.stopping",
     "should_stop": "shoal.training.notice.stopping",
     "world": "shoal.training.gang",

@@ -135,7 +135,7 @@ class Transport:
             for name, value in query.items()
             if value is not None
         }
-        target = self._parts.path + path + (f"?{urlencode(given)}" if given else "")
+        target = self._parts.path + path + (f"?{urlencode(given, doseq=True)}" if given else "")
         if len(target) > _LONGEST_TARGET:
             raise ValueError("URL too long")
         return target

@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from shoal.errors import CheckpointError, ShoalError
 from shoal.lightning import saves
+from shoal.lightning.metrics import forward_logs
 from shoal.lightning.resumption import Resumption
 from shoal.training.notice.listener import Listener
 from shoal.training.notice.stopping import requeue
@@ -28,7 +29,7 @@ class PreemptionCallback(Callback):
     """A callback that, on notice, saves into `folder` between two optimizer steps, and requeues.
 
     It also makes a resumption go on inside its epoch. Outside a job the notice is SIGTERM, and the
-    process exits with 143.
+    process exits with 143. In a job, Lightning's logs become its metrics.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -36,6 +37,7 @@ class PreemptionCallback(Callback):
         self._fit: _Fit | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        forward_logs(trainer)
         if stage != "fit":
             return
         if any(kind.__name__ == "ElasticStrategy" for kind in type(trainer.strategy).__mro__):

@@ -20,6 +20,7 @@ from shoal.lightning import loggers, refusals
 from shoal.lightning.data import UnreadLoader
 from shoal.lightning.fit import ElasticFit
 from shoal.lightning.leadership import Leadership
+from shoal.lightning.metrics import forward_logs
 from shoal.torch import Run
 from shoal.torch.adapters import overriding, warn_of_untested_releases
 from shoal.training.worker_environment import worker_environment
@@ -109,6 +110,7 @@ class ElasticStrategy(SingleDeviceStrategy):
 
     def _launch(self, function: Callable[[], Any], trainer: Trainer) -> Any:
         self._trainer, leadership = trainer, self._leadership
+        forward_logs(trainer)
         leadership.histories = loggers.histories_of(trainer)
         # Only a fit's first step tells whether it resumes a history.
         leadership.take(leadership.is_leader, may_write=trainer.state.fn != TrainerFn.FITTING)

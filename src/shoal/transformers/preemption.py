@@ -12,6 +12,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints, sort_checkpoints
 
 from shoal.errors import ShoalError
+from shoal.training.metrics.recording import log_numbers
 from shoal.training.notice.listener import Listener
 from shoal.training.notice.stopping import requeue
 from shoal.util.notices import warn
@@ -38,7 +39,8 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
 class PreemptionCallback(TrainerCallback):
     """A callback that, on notice, has all ranks save at the end of a step, and requeues the job.
 
-    Outside a job the notice is SIGTERM, and the process exits with 143.
+    Outside a job the notice is SIGTERM, and the process exits with 143. In a job, the Trainer's
+    logs become its metrics.
     """
 
     def __init__(self) -> None:
@@ -72,6 +74,10 @@ class PreemptionCallback(TrainerCallback):
         # A second save of one step would write over the only whole checkpoint.
         if state.global_step != self._saved_step:
             self._save_on_notice(args, state, control)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **parts: Any) -> None:
+        if state.is_world_process_zero:
+            log_numbers(logs, state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self._saved_step = state.global_step

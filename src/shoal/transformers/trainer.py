@@ -15,6 +15,7 @@ from shoal.torch.loop.loop import Loop
 from shoal.torch.loop.replica import TorchReplica
 from shoal.torch.loop.run import Run
 from shoal.torch.state.run_state import RunState
+from shoal.training.metrics.recording import log_numbers
 from shoal.training.worker_environment import worker_environment
 from shoal.transformers import process, support
 from shoal.transformers.evaluation import Evaluation, Share, alone
@@ -86,6 +87,11 @@ class Trainer(transformers.Trainer):
                 return super().evaluation_loop(
                     evaluation, description, metric_key_prefix=metric_key_prefix, **options
                 )
+
+    def log(self, logs: dict[str, float], *others: Any, **options: Any) -> None:
+        """Log as the stock method does, and add the numbers to the job's metrics."""
+        super().log(logs, *others, **options)
+        log_numbers(logs, self.state.global_step)
 
     def hyperparameter_search(self, *_: Any, **__: Any) -> Any:
         """Refuse: the workers could not agree on the trials."""

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from shoal.controller.sessions.liveness_monitor import LivenessMonitor
+from shoal.controller.sessions.metrics import MetricSessions
 from shoal.controller.sessions.notices import NoticeSessions
 from shoal.controller.storage.bundles import BundleStore
 from shoal.controller.storage.checkpoints import CheckpointStore, send_file
@@ -32,7 +33,7 @@ class _Subscriber:
 
 
 class WorkerSessions:
-    """Serves workers' requests: membership, notice, checkpoints, shipped code and fatal errors."""
+    """Serves workers' requests: membership, notice, metrics, checkpoints, code and fatal errors."""
 
     def __init__(
         self,
@@ -51,12 +52,16 @@ class WorkerSessions:
         self._subscribers: dict[str, dict[WorkerId, _Subscriber]] = {}
         self._newly_subscribed: set[str] = set()
         self._notices = NoticeSessions(committer, self._refuse)
+        self._metrics = MetricSessions(committer)
         committer.listeners.append(self._send_views)
 
     async def serve(self, worker: WorkerId, stream: MessageStream) -> None:
         """Serve one connection from a worker. Its first message says what the worker wants."""
         async with asyncio.timeout(_REQUEST_TIMEOUT):
             message, _ = await stream.receive()
+        if isinstance(message, messages.MetricsReport):  # it may come after its worker's end
+            await self._metrics.serve(worker, message, stream)
+            return
         if not self._cluster.find(worker):
             self._refuse(worker, stream)
             return

@@ -63,7 +63,8 @@ _MIGRATIONS = [
     ) WITHOUT ROWID
     """,
     # An array is a row of `jobs`, whose spec its elements share. Their workers and events are
-    # stored under their ids, as text. A step's `base` is the number of its job or array.
+    # stored under their ids, as text. The `base` of a step or a series is the number of its job
+    # or array.
     """
     CREATE TABLE steps (
         base INTEGER,
@@ -82,7 +83,23 @@ _MIGRATIONS = [
         record BLOB NOT NULL,
         UNIQUE (array, number)
     );
-    CREATE INDEX unfinished_elements ON elements (array, number) WHERE finished_at IS NULL
+    CREATE INDEX unfinished_elements ON elements (array, number) WHERE finished_at IS NULL;
+    CREATE TABLE series (
+        id INTEGER PRIMARY KEY,
+        base INTEGER NOT NULL,
+        job TEXT NOT NULL,
+        name TEXT NOT NULL,
+        latest REAL,
+        slot INTEGER,
+        rank INTEGER,
+        process TEXT,
+        logged_at REAL,
+        first_step INTEGER,
+        UNIQUE (base, job, name)
+    );
+    CREATE TABLE points (
+        series INTEGER, step INTEGER, value REAL, time REAL NOT NULL, PRIMARY KEY (series, step)
+    ) WITHOUT ROWID
     """,
 ]
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal.controller.storage.database import (
     damaged,
 )
-from shoal.controller.storage.steps import StepStore
+from shoal.controller.storage.metrics import MetricStore
 from shoal.controller.storage.usage import Entry, by_hour
 from shoal.controller.unix_time import convert_charge, convert_ended_job
 from shoal.lifecycle import Effects, Job, Reading
@@ -45,7 +45,7 @@ class _JobEnd(Struct):
     finished_at: float = field(name="finished_at")
 
 
-class Store(StepStore):
+class Store(MetricStore):
     """The job database's queries. Each write is one transaction, and failures raise Unavailable."""
 
     def secret(self) -> str:
@@ -216,6 +216,7 @@ class Store(StepStore):
                 self._db.execute("INSERT OR REPLACE INTO settings VALUES ('deleted', ?)", [last])
                 self._db.executemany("DELETE FROM jobs WHERE id = ?", rows)
                 self._db.executemany("DELETE FROM steps WHERE base = ?", rows)
+                self._delete_metrics(rows)
                 for table in ("specs", "workers", "events"):
                     self._db.executemany(f"DELETE FROM {table} WHERE job = ?", rows)
                 for table in ("workers", "events"):

@@ -17,6 +17,7 @@ from shoal.controller.web.dependencies import (
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Rerun, Watch
 from shoal.records.batch import SignalTarget
 from shoal.records.jobs import JobSpec, JobState
+from shoal.records.metrics import MAX_POINTS, MIN_POINTS
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
 uploads = APIRouter(tags=["jobs"], dependencies=NEEDS_TOKEN)
@@ -88,6 +89,21 @@ async def why(service: ServiceDep, caller: CallerDep, job: str) -> Response:
 async def usage_history(service: ServiceDep, caller: CallerDep, job: str) -> Response:
     """Returns the job's use over time, in at most 100 periods."""
     return json_response(history_of(service.jobs.visible(caller, job).job))
+
+
+@router.get("/{job}/metrics")
+async def logged_metrics(
+    service: ServiceDep,
+    caller: CallerDep,
+    job: str,
+    name: Annotated[list[str] | None, Query()] = None,
+    points: Annotated[int, Query(ge=MIN_POINTS, le=MAX_POINTS)] = MAX_POINTS,
+) -> Response:
+    """Returns the series that the job has logged, or those with a `name`, which may be repeated.
+
+    Each is thinned to at most `points`, among which are its lowest and highest values.
+    """
+    return json_response(service.jobs.metrics(caller, job, name or (), points))
 
 
 @router.get("/{job}/events")

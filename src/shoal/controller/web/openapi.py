@@ -20,6 +20,7 @@ from shoal.protocol.search import Matches, Search
 from shoal.protocol.site import SiteInfo
 from shoal.records.job_files import FileRequest
 from shoal.records.jobs import Event, JobSpec
+from shoal.records.metrics import Series
 from shoal.records.scheduling import Why
 
 _INTRODUCTION = (
@@ -51,6 +52,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
     "search": Matches,
     "why": Why,
     "usage_history": list[api.UsagePoint],
+    "logged_metrics": list[Series],
     "events": list[Event],
     "nodes": list[api.NodeStatus],
     "queues": list[api.QueueShare],

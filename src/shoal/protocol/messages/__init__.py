@@ -57,6 +57,7 @@ from shoal.protocol.messages.workers import (
     GetBundle,
     GetCheckpoint,
     Hung,
+    MetricsReport,
     NoticeUpdate,
     PresenceReport,
     ProgressReport,
@@ -72,7 +73,8 @@ __all__ = [
     "ExecConsumed", "ExecEnded", "ExecInput", "ExecOutput", "ExecRefused", "ExecRequest",
     "ExecResize", "ExecSignal", "ExecStarted", "ExecWaiting", "ExitWhenIdle", "Failed", "Fatal",
     "FileChunk", "FileData", "GetBundle", "GetCheckpoint", "Heartbeat", "Hello", "Hung",
-    "Inventory", "Launch", "LogData", "LogExtent", "LogPosition", "Message", "Note", "NoticeUpdate",
+    "Inventory", "Launch", "LogData", "LogExtent", "LogPosition", "Message", "MetricsReport",
+    "Note", "NoticeUpdate",
     "PresenceReport", "ProgressReport", "PutCheckpoint", "ReadFile", "ReadLogs", "Refused",
     "Signal", "StartExec", "StepEnded", "StepRequest", "StepStarted", "StepStopping", "Stop",
     "Subscribe", "TaskConnected", "TaskLost", "TaskMessage", "TaskReceipt", "TerminalSize",
@@ -86,7 +88,7 @@ AnyMessage = (
     | Subscribe | PresenceReport | ProgressReport | WorkerHeartbeat | Hung | Fatal
     | PutCheckpoint | GetCheckpoint | GetBundle | FileChunk
     | ReadFile | FileData
-    | CallerReport | NoticeUpdate
+    | CallerReport | NoticeUpdate | MetricsReport
     | ViewUpdate | Download | Accepted | Failed
     | Note
     | StartExec | AttachExec | ExecRequest | ExecWaiting | ExecStarted | ExecEnded | ExecRefused

@@ -1,8 +1,13 @@
 """The messages between a worker and the controller."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from shoal.protocol.messages.base import Message
 from shoal.records.jobs import Progress
 from shoal.records.membership import Commit, Presence, View
+from shoal.records.metrics import MAX_NAMES, Logged
 from shoal.records.notice import Caller, Notice
 
 # Worker to controller
@@ -23,6 +28,17 @@ class CallerReport(Message, frozen=True, tag="CallerReport"):
     """The state of a process that calls `should_stop()`. `NoticeUpdate`s come in return."""
 
     caller: Caller
+
+
+class MetricsReport(Message, frozen=True, tag="MetricsReport"):
+    """What a process has logged. The reply is `Accepted`, or `Failed` if a name was left out.
+
+    `process` is a random id, and `rank` orders the processes of one worker.
+    """
+
+    process: Annotated[str, Meta(pattern="^[0-9a-f]{1,32}$")]
+    rank: Annotated[int, Meta(ge=0, le=2**31)]
+    logged: Annotated[list[Logged], Meta(max_length=2 * MAX_NAMES)]
 
 
 class ProgressReport(Message, frozen=True, tag="Advanced"):
@@ -118,6 +134,6 @@ class Accepted(Message, frozen=True, tag="Accepted"):
 
 
 class Failed(Message, frozen=True, tag="Failed"):
-    """The controller's reply that it could not store a worker's checkpoint, and why."""
+    """The controller's reply that it could not store a worker's checkpoint or metric, and why."""
 
     reason: str

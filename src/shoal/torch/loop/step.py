@@ -12,6 +12,7 @@ from shoal.torch.data.batches import Batches, Span
 from shoal.torch.loop.exchanges import owners_for
 from shoal.torch.loop.loop import Loop, Outcome
 from shoal.torch.loop.misuse import watching_backward
+from shoal.training.metrics.recording import log_numbers
 from shoal.training.worker_group import WorkerGroup
 
 _WATCH_EVERY = 64  # steps between looks for parameters that the state does not list
@@ -56,6 +57,7 @@ class Step:
         epoch: Counts from 0.
         ends_epoch: Whether this is its epoch's last step.
         metrics: After the inner loop, the mean of each logged number over the step's batches.
+            They are also logged as the job's metrics.
     """
 
     def __init__(self, loop: Loop, batches: StepBatches, span: Span, *, is_first: bool) -> None:
@@ -86,12 +88,16 @@ class Step:
         self._logged = None
         outcome.value.gradients.set_grads(divisor=size)
         self._average(outcome.value.values)
+        # Every worker reports them, so that none is lost with a worker that dies.
+        log_numbers(self.metrics, self.number)
 
     def log(self, **values: Any) -> None:
         """Record numbers for the current batch. Outside the inner loop they are the step's own."""
         logged = self.metrics if self._logged is None else self._logged
         for name, value in values.items():
             logged[name] = _number(name, value)
+        if logged is self.metrics:
+            log_numbers({name: logged[name] for name in values}, self.number)
 
     def _batch(self, partition: int) -> Any:
         return self._batches.get(self._span, partition)

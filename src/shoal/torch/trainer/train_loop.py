@@ -18,6 +18,7 @@ from shoal.torch.state.state_dict import from_plain
 from shoal.torch.trainer.callbacks import Report, wants_stop
 from shoal.torch.trainer.train_replica import TrainReplica
 from shoal.training.context import TaskContext, call_user
+from shoal.training.metrics.recording import log_numbers
 from shoal.util.notices import warn
 
 _REMEDY = "Change parameters in optimizer.register_step_post_hook instead."
@@ -148,6 +149,7 @@ class TrainLoop:
         self._call("the optimizer", "optimizer", step, None, self._step_optimizer, loss)
         replica.state.drop_gradients()
         replica.last.update(loss=loss, grad_norm=norm, memory=memory)
+        log_numbers({"loss": loss, "grad_norm": norm} if is_needed else {"loss": loss}, step)
 
     def _step_optimizer(self, loss: float) -> None:
         self._replica.optimizer.step()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from shoal.protocol import environment
+from shoal.training.metrics import recording
 from shoal.training.notice.caller import NoticeClient
 from shoal.training.notice.processes import is_loader_process, ranks_in_step, ranks_in_worker
 from shoal.training.notice.sigterm import SigtermFlag
@@ -54,6 +55,7 @@ def should_stop() -> bool:
 
 def requeue() -> NoReturn:
     """Exit with 143, and have the job queued again without spending a restart."""
+    recording.flush()  # first, since a launcher ends all of its processes once one has left
     if environment.SECRET in os.environ and isinstance(source := _open(), NoticeClient):
         source.requeue()
     if threading.current_thread() is not threading.main_thread():

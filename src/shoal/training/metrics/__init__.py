@@ -1,0 +1,1 @@
+"""`shoal.log()`, which imports neither NumPy nor torch."""
