@@ -47,11 +47,9 @@ def test_no_route_answers_without_a_valid_token(cluster, header):
         for method, path in api_routes():
             filled = path.format_map(defaultdict(lambda: "0", job=job))
             answer = http.request(method, cluster.address + filled)
-            if path.startswith("/api/v1/join"):  # these take invitations, of which there are none
-                assert answer.status_code == 409, (method, path)
-                continue
             assert answer.status_code == 401, (method, path)
-            assert "SHOAL_TOKEN" in answer.json()["error"]
+            remedy = "shoal nodes invite" if path.startswith("/api/v1/join") else "SHOAL_TOKEN"
+            assert remedy in answer.json()["error"]
 
 
 def test_a_token_names_its_user_and_is_kept_nowhere_and_can_be_revoked(cluster):

@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from shoal.errors import InvalidArgument, Unavailable
 
-_TOKEN = re.compile(r"(shoal_join_[\w-]{43})(?:\.([\w-]{43}))?", re.ASCII)
+SECRET_PREFIX = "shoal_join_"
+_TOKEN = re.compile(rf"({SECRET_PREFIX}[\w-]{{43}})(?:\.([\w-]{{43}}))?", re.ASCII)
 
 
 class JoinToken(NamedTuple):

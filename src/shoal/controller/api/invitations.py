@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from shoal.errors import Forbidden, InvalidArgument, NotFound, Unauthenticated, Unavailable
 from shoal.protocol.codec import decode, encode
 from shoal.protocol.handshake import write_private
-from shoal.protocol.joining import Invitation, Machine, Versions, digest
+from shoal.protocol.joining import SECRET_PREFIX, Invitation, Machine, Versions, digest
 from shoal.util.durability import sync
 
 LONGEST_LIFETIME = 365 * 86400.0
@@ -52,7 +52,7 @@ class Invitations:
         """Make an invitation, and return its secret too."""
         if not 0 < lifetime <= LONGEST_LIFETIME:
             raise InvalidArgument("an invitation must last for more than 0s, and at most 365d.")
-        secret = f"shoal_join_{secrets.token_urlsafe(32)}"
+        secret = SECRET_PREFIX + secrets.token_urlsafe(32)
         record = _Record(digest(secret), user, now + lifetime)
         self._store(record, now)
         return secret, _shown(record, now)
@@ -66,6 +66,9 @@ class Invitations:
             if record.id == name:
                 return self._store(replace(record, is_revoked=True), now)
         raise NotFound(f"there is no invitation {name[:80]!r}. See `shoal nodes invitations`.")
+
+    def require_known(self, secret: str) -> None:
+        self._find(secret)
 
     def check(self, secret: str, machine: Machine, now: float) -> None:
         """Raise Unauthenticated unless this machine may join with this secret."""

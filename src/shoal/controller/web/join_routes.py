@@ -9,9 +9,10 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from shoal.controller.api.invitations import check_versions
 from shoal.controller.web.dependencies import CallerDep, ServiceDep, json_response, read_body
 from shoal.engines.ray.managed.addresses import check_addresses
-from shoal.errors import ConfigError, InvalidArgument
+from shoal.errors import ConfigError, InvalidArgument, Unauthenticated
 from shoal.protocol.codec import decode
 from shoal.protocol.joining import (
+    SECRET_PREFIX,
     Admission,
     Invitation,
     JoinRequest,
@@ -76,7 +77,7 @@ async def revoke_invitation(request: Request, caller: CallerDep, invitation: str
 @router.post("/join")
 async def join(request: Request, bearer: _Bearer) -> Response:
     """Trades an invitation, sent in place of a user's token, for the credentials of Ray."""
-    own, secret = _own_ray(request), bearer.credentials if bearer else ""
+    own, secret = _invited(request, bearer)
     asked = await _body(request, JoinRequest)
     own.invitations.check(secret, asked.machine, clock.now())
     check_versions(own.head.versions, asked.versions)
@@ -91,7 +92,7 @@ async def presence(
     request: Request, service: ServiceDep, bearer: _Bearer, leave: bool = False
 ) -> Response:
     """Tells a machine that has joined of its node. With `leave`, its workers are evicted first."""
-    own, secret = _own_ray(request), bearer.credentials if bearer else ""
+    own, secret = _invited(request, bearer)
     name = own.invitations.node_of(secret, await _body(request, Machine))
     if (node := service.node_tracker.nodes.get(name)) is None:
         return json_response(Presence(is_up=False, has_workers=False))
@@ -99,7 +100,16 @@ async def presence(
         service.node_tracker.drain(name, force=True)
         await service.committer.committed()
     has_workers = service.scheduler.held_on(name) != Resources()
-    return json_response(Presence(node.agent is not None, has_workers))
+    return json_response(Presence(node.agent is not None or node.is_idle, has_workers))
+
+
+def _invited(request: Request, bearer: _Bearer) -> tuple["OwnRay", str]:
+    """Return the head and the caller's secret, or raise Unauthenticated if it is no invitation."""
+    if bearer is None or not bearer.credentials.startswith(SECRET_PREFIX):
+        raise Unauthenticated("an invitation's token is needed, from `shoal nodes invite`.")
+    own = _own_ray(request)
+    own.invitations.require_known(bearer.credentials)
+    return own, bearer.credentials
 
 
 def _own_ray(request: Request) -> "OwnRay":
@@ -112,7 +122,7 @@ def _own_ray(request: Request) -> "OwnRay":
 
 
 async def _body(request: Request, kind: type[T]) -> T:
-    """Decode a body that comes before its sender is known, and so must be small."""
+    """Decode a machine's request, which is small, and may be that of another release."""
     data = await read_body(request, _MAX_BODY_BYTES)
     try:
         return decode(data, kind)
