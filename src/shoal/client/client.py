@@ -25,6 +25,7 @@ from shoal.protocol.api import (
     all_elements,
 )
 from shoal.records.jobs import Event
+from shoal.records.metrics import Series
 from shoal.records.scheduling import Why
 from shoal.submit.options import JOB_OPTIONS
 from shoal.submit.submission import describe_job, submit_job, upload_directory
@@ -183,6 +184,12 @@ class Client(ControlMethods):
         while len(page := self._call("GET", path, list[Event], query={"after": len(events)})):
             events += page
         return events
+
+    def metrics(self, job: str | int, *names: str) -> dict[str, Series]:
+        """Return what a job has logged under these names, or under all, by name."""
+        path = f"{api_path(str(job))}/metrics"
+        found = self._call("GET", path, list[Series], query={"name": list(names)})
+        return {series.name: series for series in found}
 
     def logs(self, job: str | int, worker: int | None = None, *, tail: int | None = None) -> str:
         """Return a job's output so far, as text.
