@@ -1,5 +1,6 @@
 """The operations that clients can call on jobs: submit, cancel, list, query and watch."""
 
+from collections.abc import Iterable
 from itertools import islice
 
 from msgspec.structs import replace
@@ -148,6 +149,10 @@ class JobService:
         if job.array is None:
             return status
         return replace(status, elements=arrays.elements_in_brief(job, self._committer.store))
+
+    def statuses(self, caller: Caller, job_ids: Iterable[str]) -> list[JobStatus]:
+        """Return the statuses of jobs for a list, in which an array has only counts of elements."""
+        return [self._status(caller, self._job(job_id)) for job_id in job_ids]
 
     def elements(self, caller: Caller, job_id: str, skip: int, limit: int) -> list[JobStatus]:
         """Return up to `limit` of an array's elements, after the first `skip`."""
