@@ -1,9 +1,11 @@
 """Tests that no route, page or command shows another user text that came from a job."""
 
 import sys
+from collections import defaultdict
 
 import httpx
 import pytest
+from fastapi.openapi.utils import get_openapi
 from support.cli import TIMEOUT, wait_until
 from support.cluster import cluster_up
 
@@ -65,10 +67,12 @@ class Jobs:
         """Every path that can be read: those of the API's document, and the dashboard's pages."""
         described = self.request("eve", "GET", "/openapi.json").json()["paths"]
         api = [path for path, methods in described.items() if "get" in methods]
-        pages = [route.path for route in routes.router.routes if "GET" in route.methods]
+        dashboard = get_openapi(title="-", version="-", routes=routes.router.routes)["paths"]
+        pages = [path for path, methods in dashboard.items() if "get" in methods]
         assert len(api) >= 10
         assert len(pages) >= 5
-        return sorted({path.format(job=job) for path in api + pages for job in self.ids.values()})
+        values = [defaultdict(lambda: "0", job=job, name="n") for job in self.ids.values()]
+        return sorted({path.format_map(each) for path in api + pages for each in values})
 
 
 @pytest.fixture(scope="module")

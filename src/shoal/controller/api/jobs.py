@@ -1,6 +1,5 @@
 """The operations that clients can call on jobs: submit, cancel, list, query and watch."""
 
-from collections.abc import Iterable
 from itertools import islice
 
 from msgspec.structs import replace
@@ -150,7 +149,7 @@ class JobService:
             return status
         return replace(status, elements=arrays.elements_in_brief(job, self._committer.store))
 
-    def statuses(self, caller: Caller, job_ids: Iterable[str]) -> list[JobStatus]:
+    def statuses(self, caller: Caller, job_ids: list[str]) -> list[JobStatus]:
         """Return the statuses of jobs for a list, in which an array has only counts of elements."""
         return [self._status(caller, self._job(job_id)) for job_id in job_ids]
 
