@@ -1,5 +1,6 @@
 """The operations that clients can call on jobs: submit, cancel, list, query and watch."""
 
+from collections.abc import Collection
 from itertools import islice
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from shoal.protocol.api import PAGE_SIZE, JobFilter, JobStatus, News, Rerun, Res
 from shoal.protocol.messages import LogPosition
 from shoal.records.batch import SignalTarget
 from shoal.records.jobs import Event, Exit, JobSpec
+from shoal.records.metrics import MAX_POINTS, Series
 from shoal.records.scheduling import Why
 from shoal.util import clock
 from shoal.util.signals import parse_signal
@@ -202,6 +204,13 @@ class JobService:
 
     def latest_events(self, caller: Caller, job_id: str) -> list[Event]:
         return self.events(caller, job_id, max(0, self._job(job_id).events - PAGE_SIZE))
+
+    def metrics(
+        self, caller: Caller, job_id: str, names: Collection[str] = (), points: int = MAX_POINTS
+    ) -> list[Series]:
+        """Return a job's logged series with these names, or all, each with at most `points`."""
+        self.visible(caller, job_id).require_full("read its metrics")
+        return self._committer.store.metrics(job_id, names, points)
 
     async def watch(
         self, caller: Caller, job_id: str, after: int, logs: list[LogPosition], wait: float
