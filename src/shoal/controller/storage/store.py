@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from shoal.controller.storage.database import (
     damaged,
 )
+from shoal.controller.storage.listing import MATCHES_FILTER, PAST_ALL_JOBS, ListingStore
 from shoal.controller.storage.metrics import MetricStore
 from shoal.controller.storage.usage import Entry, by_hour
 from shoal.controller.unix_time import convert_charge, convert_ended_job
@@ -45,7 +46,7 @@ class _JobEnd(Struct):
     finished_at: float = field(name="finished_at")
 
 
-class Store(MetricStore):
+class Store(ListingStore, MetricStore):
     """The job database's queries. Each write is one transaction, and failures raise Unavailable."""
 
     def secret(self) -> str:
@@ -167,16 +168,11 @@ class Store(MetricStore):
     def finished_jobs(
         self, wanted: JobFilter, before: int | None, limit: int, *, with_workers: bool
     ) -> list[Job]:
-        """Return up to `limit` ended jobs that match, with ids below `before`, newest first.
-
-        The SQL condition must select the same jobs as `JobFilter.matches` does in Python.
-        """
+        """Return up to `limit` ended jobs that match, with ids below `before`, newest first."""
         # The unary plus stops SQLite from using the index on finished_at, which would need a sort.
         return self._jobs(
-            "id < ?1 AND +finished_at IS NOT NULL AND user = ifnull(?2, user) AND "
-            "state = ifnull(?3, state) AND (?4 IS NULL OR instr(queue || '.', ?4 || '.') = 1) "
-            "ORDER BY id DESC LIMIT ?5",
-            *(before or (1 << 63) - 1, wanted.user, wanted.state, wanted.queue, limit),
+            f"id < ?1 AND +finished_at IS NOT NULL AND {MATCHES_FILTER} ORDER BY id DESC LIMIT ?5",
+            *(before or PAST_ALL_JOBS, wanted.user, wanted.state, wanted.queue, limit),
             with_workers=with_workers,
         )
 
