@@ -1,6 +1,7 @@
 """The open connection to the controller's database: its transactions, its errors and its upkeep."""
 
 import secrets
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,8 @@ from shoal.protocol.codec import decode, encode
 from shoal.protocol.home import Home
 from shoal.util import clock
 from shoal.util.limits import is_at_size_limit
+
+_DISK_FULL_BELOW = 64 << 10
 
 
 class Connection:
@@ -104,6 +107,14 @@ class Connection:
             mark = read_mark(self._db)
         self._mark, self.clock_anchor = mark, anchor
         record_mark(self._home, mark)
+
+    def is_disk_full(self) -> bool:
+        """Return whether the database's disk has no room, though no write may have failed yet."""
+        try:
+            disk = shutil.disk_usage(self._home.database)
+        except OSError:
+            return False
+        return disk.total > 0 and disk.free < _DISK_FULL_BELOW  # some file systems give no size
 
     def is_at_size_limit(self) -> bool:
         """Return whether `ulimit -f` stops the database, which SQLite reports as an I/O error."""
