@@ -44,9 +44,17 @@ class Logged(Struct, frozen=True):
     steps, and they are the process's own count.
     """
 
-    name: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+    name: str
     points: Annotated[list[tuple[Step, float, Age]], Meta(min_length=1, max_length=MAX_POINTS + 1)]
     is_counted: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_name(self.name):
+            raise ValueError(f"{self.name[:40]!r} cannot be a metric's name")
+
+
+def is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()
 
 
 def to_json(value: float) -> Value:

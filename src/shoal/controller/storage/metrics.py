@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 from shoal.controller.storage.steps import StepStore
 from shoal.records.arrays import base_id
-from shoal.records.metrics import MAX_NAMES, MAX_POINTS, Logged, Series, Value, thinned, to_json
+from shoal.records.metrics import (
+    MAX_NAMES,
+    MAX_POINTS,
+    MAX_STEP,
+    Logged,
+    Series,
+    Value,
+    thinned,
+    to_json,
+)
 
 # A series goes over to a higher rank once its writer has not logged it for this many seconds.
 _WRITER_TIMEOUT = 5.0
@@ -90,13 +99,12 @@ class MetricStore(StepStore):
         if writer is None and logged.is_counted:
             return True  # its count need not be in step with the writer's
         first = writer.first_step if writer and logged.is_counted else 0
-        self._db.executemany(
-            f"INSERT OR {'REPLACE' if writer else 'IGNORE'} INTO points VALUES (?, ?, ?, ?)",
-            [
-                (series, first + s, value, round(report.time - a, 3))
-                for s, value, a in logged.points
-            ],
-        )
+        rows = [
+            (series, min(first + step, MAX_STEP), value, round(report.time - age, 3))
+            for step, value, age in logged.points
+        ]
+        on_conflict = "REPLACE" if writer else "IGNORE"
+        self._db.executemany(f"INSERT OR {on_conflict} INTO points VALUES (?, ?, ?, ?)", rows)
         if writer is not None:
             self._db.execute(
                 "UPDATE series SET (slot, rank, process, logged_at, first_step, latest) = "
@@ -131,13 +139,13 @@ class MetricStore(StepStore):
 
 def _next_writer(old: _Writer, new: _Writer, logged: Logged, last_step: int) -> _Writer | None:
     """Return `new` as the writer of a series that `old` has had, or None if `old` keeps it."""
-    is_recent = abs(new.logged_at - old.logged_at) < _WRITER_TIMEOUT
+    is_recent = new.logged_at - old.logged_at < _WRITER_TIMEOUT
     old_rank, new_rank = (old.slot, old.rank), (new.slot, new.rank)
     if new.process == old.process or (is_recent and new_rank < old_rank):
         return new._replace(first_step=old.first_step)
     if is_recent and new_rank > old_rank:
         return None
-    return new._replace(first_step=last_step + 1 - logged.points[0][0])
+    return new._replace(first_step=last_step + 1 - logged.points[0][0] * logged.is_counted)
 
 
 def _number(stored: float | None) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shoal.protocol import environment
-from shoal.records.metrics import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP
+from shoal.records.metrics import MAX_NAME_LENGTH, MAX_NAMES, MAX_STEP, is_name
 from shoal.util.notices import warn
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def _record(values: Mapping[str, Any], step: Any) -> list[str]:
     numbers, others = {}, []
     for key, value in values.items():
         name = str(key)
-        if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable()):
+        if not is_name(name):
             rule = f"a metric's name has 1 to {MAX_NAME_LENGTH} printable characters"
             _warn_once("name", f"{rule}, so {name[:40]!r} is left out.")
         elif (number := _number(value)) is None:
