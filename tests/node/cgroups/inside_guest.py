@@ -88,7 +88,8 @@ def machine():
 
 class TestNamedSubtree:
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         directory = open_directory()
         env = stand_in_gpus.with_gpus(directory)
         with (directory / "nvml/pynvml.py").open("a") as module:
@@ -191,7 +192,8 @@ class TestNamedSubtree:
 
 class TestAccountsInAScope:
     @pytest.fixture(scope="class")
-    def cluster(self):
+    @classmethod
+    def cluster(cls):
         config = NODE + "[security]\nrun_as_user = true\n"
         with cluster_up(open_directory(), config, env={"SHOAL_CGROUP": "systemd"}) as cluster:
             cluster.ana = cluster.client_of("ana")
