@@ -101,6 +101,8 @@ async def serve(
         # Early callers wait in the socket's backlog, and so never see nodes that have yet to join.
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.node_tracker.settled(), 10)
+        cleanup.callback(service.queue_history.save)
+        cleanup.callback(asyncio.create_task(service.queue_history.record()).cancel)
         if autoscaling and isinstance(engine, StopsAgents):
             idle_agents = IdleAgents(controller.committer, controller.node_tracker, engine)
             cleanup.callback(asyncio.create_task(idle_agents.run()).cancel)

@@ -10,6 +10,7 @@ from shoal.controller.api.control import JobControl
 from shoal.controller.api.metrics import Metrics
 from shoal.controller.api.nodes import node_statuses
 from shoal.controller.api.notifier import Notifier
+from shoal.controller.api.queue_history import QueueHistory
 from shoal.controller.api.retention import Retention
 from shoal.controller.api.site import site_info
 from shoal.controller.api.unix_accounts import forget_accounts
@@ -54,6 +55,7 @@ class Service:
         self.retention = Retention(
             self.committer.store, controller.agents, self.jobs.bundles, self.jobs.checkpoints
         )
+        self.queue_history = QueueHistory(self.committer, home.queue_history)
         self._observed_preemptions = ObservedPreemptionLog(self.committer)
         self.agents = controller.agents
         self._notifier = notifier

@@ -38,6 +38,7 @@ class Home:
         self.checkpoints = root / "saves"
         self.uploads = root / "uploads"
         self.nodes = root / "nodes"
+        self.queue_history = root / "queue-history.json"
         self._lock = root / "controller.lock"
         self._endpoint = root / "api.json"
         self._published: ApiAddress | None = None

@@ -1,0 +1,1 @@
+"""The data of the dashboard's plots, which `static/plots.js` draws."""
