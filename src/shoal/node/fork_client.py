@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from shoal.node import freezes, processes
 from shoal.node.files import NodeFiles
-from shoal.node.fork_server import FORK_AND_REPLY, REPLY
+from shoal.node.fork_server import FORK_AND_REPLY, FORK_SPARE, REPLY
 from shoal.protocol.streams import MessageStream
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,8 @@ _MAX_TRIES = 5
 _REPLY_TIMEOUT = 120.0
 # For how long a supervisor whose worker has ended waits for another.
 _IDLE_TIMEOUT = 0.5
+# And one that was forked ahead of need.
+_SPARE_TIMEOUT = 600.0
 
 
 @dataclass(eq=False)
@@ -44,37 +46,27 @@ class ForkClient:
         self._open_files = open_files
         self._requests = asyncio.Semaphore(MAX_REQUESTS)
         self._idle: dict[Supervisor, asyncio.TimerHandle] = {}
+        self._spare: asyncio.Task[None] | None = None  # the request for one
         self._unanswered = 0
         self._silent_for = 0.0
         self._start()
 
-    async def acquire(self) -> Supervisor:
+    async def acquire(self, *, leave_spare: bool = False) -> Supervisor:
         """Return a supervisor that waits for a `Launch`: an idle one, or else a new one.
 
+        `leave_spare` is for one that cannot be reused: another is forked for the next worker.
         Raises OSError if none can be forked.
         """
-        while self._idle:
-            idle = next(reversed(self._idle))
-            # Only the server that forked a supervisor adopts its orphans.
-            has_server = idle.server is self._server and self._server.poll() is None
-            if has_server and idle.stream.is_open and idle.timer.is_awake():
-                self._idle.pop(idle).cancel()
-                return idle
-            self._dismiss(idle)
-        async with self._requests:
-            for _ in range(_MAX_TRIES):
-                with suppress(ConnectionError):
-                    return await self._request()
-                self._replace_if_hung_up()
-        raise OSError(f"its fork server keeps dying. See {self._files.agent_log}")
+        if self._spare is not None and not self._spare.done() and not self._idle:
+            await asyncio.wait([self._spare])
+        supervisor = self._take_idle() or await self._fork(FORK_AND_REPLY)
+        if leave_spare and not self._idle and (self._spare is None or self._spare.done()):
+            self._spare = asyncio.create_task(self._add_spare())
+        return supervisor
 
     def release(self, supervisor: Supervisor) -> None:
         """Keep a supervisor whose worker has ended for a moment, in case another follows."""
-        loop = asyncio.get_running_loop()
-        self._idle[supervisor] = loop.call_later(_IDLE_TIMEOUT, self._dismiss, supervisor)
-        # Requests are made only when none is idle, so the two share their open files.
-        if len(self._idle) + self._unanswered > MAX_REQUESTS:
-            self._dismiss(supervisor)
+        self._keep(supervisor, _IDLE_TIMEOUT)
 
     def check(self) -> None:
         """Kill the server if it is frozen or does not answer. Call it once per interval."""
@@ -86,8 +78,11 @@ class ForkClient:
             with suppress(OSError):
                 self._restart()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """End the server, once no worker is left."""
+        if self._spare is not None:
+            self._spare.cancel()
+            await asyncio.wait([self._spare])
         for idle in list(self._idle):
             self._dismiss(idle)
         self._socket.close()
@@ -95,6 +90,36 @@ class ForkClient:
             self._server.wait(freezes.SHORT_TIMEOUT)
         except subprocess.TimeoutExpired:
             processes.kill_tree(self._server.pid)
+
+    def _take_idle(self) -> Supervisor | None:
+        while self._idle:
+            idle = next(reversed(self._idle))
+            # Only the server that forked a supervisor adopts its orphans.
+            has_server = idle.server is self._server and self._server.poll() is None
+            if has_server and idle.stream.is_open and idle.timer.is_awake():
+                self._idle.pop(idle).cancel()
+                return idle
+            self._dismiss(idle)
+        return None
+
+    def _keep(self, supervisor: Supervisor, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._idle[supervisor] = loop.call_later(seconds, self._dismiss, supervisor)
+        # Requests are made only when none is idle, so the two share their open files.
+        if len(self._idle) + self._unanswered > MAX_REQUESTS:
+            self._dismiss(supervisor)
+
+    async def _add_spare(self) -> None:
+        with suppress(OSError):  # the next worker's own request gives the reason
+            self._keep(await self._fork(FORK_SPARE), _SPARE_TIMEOUT)
+
+    async def _fork(self, request: bytes) -> Supervisor:
+        async with self._requests:
+            for _ in range(_MAX_TRIES):
+                with suppress(ConnectionError):
+                    return await self._request(request)
+                self._replace_if_hung_up()
+        raise OSError(f"its fork server keeps dying. See {self._files.agent_log}")
 
     def _dismiss(self, idle: Supervisor) -> None:
         self._idle.pop(idle).cancel()
@@ -104,7 +129,7 @@ class ForkClient:
                 idle.stream.write_eof()  # `close` waits for the event loop's next turn
         idle.stream.close()
 
-    async def _request(self) -> Supervisor:
+    async def _request(self, request: bytes) -> Supervisor:
         if self._server.poll() is not None:
             self._restart()
         server = self._server
@@ -112,7 +137,7 @@ class ForkClient:
         with ExitStack() as on_error:
             on_error.enter_context(ours)
             with theirs:
-                socket.send_fds(self._socket, [FORK_AND_REPLY], [theirs.fileno()])
+                socket.send_fds(self._socket, [request], [theirs.fileno()])
             ours.setblocking(False)
             self._unanswered += 1
             try:

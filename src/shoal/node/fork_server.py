@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from shoal.node import freezes, processes, supervisor
+from shoal.node import freezes, processes, supervisor_loop
+from shoal.node.accounts import privileges
 from shoal.node.files import NodeFiles
 from shoal.protocol.blocking import Channel
 from shoal.protocol.codec import encode
@@ -24,6 +25,8 @@ from shoal.protocol.messages import Heartbeat
 # An agent's request is one byte with a socket. With this byte, the server first writes on that
 # socket the supervisor's pid, or minus the errno of a failed fork. Agents of 0.1.0 send another.
 FORK_AND_REPLY = b"p"
+# The same, for a supervisor that is to wait for a job that runs under its owner's account.
+FORK_SPARE = b"s"
 REPLY = struct.Struct("i")
 _KILL_INTERVAL = 0.02
 
@@ -78,16 +81,18 @@ def _fork(files: NodeFiles, agent: socket.socket, descriptor: int, request: byte
             pid = -(error.errno or errno.EAGAIN)
         if pid == 0:
             agent.close()
-            _become_supervisor(files, connection)
-        if request == FORK_AND_REPLY:
+            _become_supervisor(files, connection, is_spare=request == FORK_SPARE)
+        if request in (FORK_AND_REPLY, FORK_SPARE):
             with suppress(OSError):
                 connection.send(REPLY.pack(pid))
     return pid
 
 
-def _become_supervisor(files: NodeFiles, connection: socket.socket) -> NoReturn:
+def _become_supervisor(files: NodeFiles, connection: socket.socket, *, is_spare: bool) -> NoReturn:
     try:
-        supervisor.supervise(files, Channel(connection))
+        if is_spare:
+            privileges.warm_up()
+        supervisor_loop.supervise(files, Channel(connection))
     except BaseException:
         traceback.print_exc()
         os._exit(1)

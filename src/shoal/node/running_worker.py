@@ -57,7 +57,7 @@ class RunningWorker:
 
         Raises OSError if it cannot have a supervisor.
         """
-        acquired = await forks.acquire()
+        acquired = await forks.acquire(leave_spare=bool(launch.user))
         pid, supervisor = acquired.timer.pid, acquired.stream
         with ExitStack() as hang_up:
             hang_up.callback(supervisor.close)

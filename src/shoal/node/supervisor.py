@@ -1,8 +1,6 @@
-"""The supervisor: the process that runs one worker at a time, like Slurm's slurmstepd.
+"""The supervisor of one worker, like Slurm's slurmstepd.
 
-It makes sure that nothing the worker started outlives the worker. After that it may be given
-another, since forking a supervisor costs more than a short command does. One that has taken on
-the account of a job's owner is given no other.
+It makes sure that nothing the worker started outlives the worker.
 """
 
 import math
@@ -15,10 +13,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from shoal.errors import PeerLost, ShoalError, Unavailable
 from shoal.node import (
-    batch_files,
-    bundles,
     execs,
     freezes,
     memory,
@@ -26,17 +21,14 @@ from shoal.node import (
     signalling,
     stop_notes,
 )
-from shoal.node.accounts import privileges
 from shoal.node.files import NodeFiles
 from shoal.node.logs import LogWriter
 from shoal.node.measuring.reaped import ReapedUse
-from shoal.node.output_file import OutputFile
-from shoal.node.start_errors import explain
-from shoal.node.worker_files import WorkerFiles
-from shoal.node.worker_variables import final_variables, owner_variables
+from shoal.node.worker_output import WorkerOutput
+from shoal.node.worker_variables import final_variables
 from shoal.protocol.blocking import Channel
 from shoal.protocol.framing import expect
-from shoal.protocol.messages import Launch, Note, Signal, StartExec, Stop, WorkerReport
+from shoal.protocol.messages import Launch, Note, Signal, StartExec, Stop
 from shoal.records.batch import Cause, SignalTarget
 from shoal.records.jobs import Exit
 from shoal.util.units import format_size
@@ -46,9 +38,6 @@ _KILL_INTERVAL = 0.02
 # After a clean exit, helpers such as a `tee` get this long to write what they still hold.
 _LINGER = 0.5
 _ENDED_BY_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
-_READ_BYTES = 1 << 16
-# Enough to empty any pipe. A process that could not be killed may go on filling it.
-_LAST_READS = 1024
 # The fork server watches the agent too, but may be frozen with it.
 _AGENT_CHECK_INTERVAL = 5.0
 # A process that is stuck in a driver or a file system, or is another user's, outlives SIGKILL.
@@ -58,77 +47,14 @@ UNKILLABLE = Exit(lost=True, reason="could not be killed, and may still be runni
 READY = b"r"
 
 
-def supervise(files: NodeFiles, agent: Channel) -> None:
-    """Run the workers that `agent` asks for, one after another, until it hangs up."""
-    os.setsid()
-    processes.adopt_orphans()
-    while True:
-        try:
-            order = agent.receive()[0]
-        except ConnectionError:
-            return
-        # Any other order is for a worker that ended while the order was on its way.
-        if isinstance(order, Launch) and not _run(files, agent, order):
-            return
-
-
-def _run(files: NodeFiles, agent: Channel, launch: Launch) -> bool:
-    """Run a worker to its end, and report on it. False if this process must not run another."""
-    is_ready = False
-    port = int(launch.environment["MASTER_PORT"]) if launch.pick_port else None
-    stored = WorkerFiles(files, launch)
-    try:
-        files = files.for_job(launch.worker.job)
-        log = stored.open_log()
-        if launch.user:
-            launch = _as_owner(files, launch)
-        launch = batch_files.prepared(launch, files.scratch(launch.worker))
-        if launch.is_shipped:
-            launch = bundles.in_bundle(files, agent, launch)
-        supervisor = _Supervisor(files, agent, launch, log)
-    except PeerLost as error:
-        report = WorkerReport(launch.worker, exit=Exit(lost=True, reason=str(error)))
-    except (OSError, ValueError, ShoalError) as error:
-        ending = Exit(code=127, never_started=True, reason=explain(error, launch))
-        report = WorkerReport(launch.worker, exit=ending)
-    else:
-        with suppress(OSError):
-            agent.send(WorkerReport(launch.worker, supervisor.process.pid, port))
-        report = WorkerReport(launch.worker, supervisor.process.pid, port, supervisor.watch())
-        # A download or the GPUs' driver may have left something in this process.
-        is_ready = supervisor.close() and not (launch.is_shipped or launch.gpus or launch.user)
-    files.remove_scratch(files.scratch(launch.worker))
-    # On disk, the report reaches the controller even if the agent is gone before it returns.
-    with suppress(OSError):
-        stored.store(report)
-    with suppress(OSError):
-        agent.send(report, READY if is_ready else b"")
-    return is_ready
-
-
-def _as_owner(files: NodeFiles, launch: Launch) -> Launch:
-    """Change to the account of a job's owner, and return `launch` with that account's variables."""
-    job = launch.worker.job
-    if (workspace := files.workspace(job)) == files.job(job):
-        raise Unavailable("its folder was deleted from its node's temporary files")
-    if launch.gpus and not launch.gpus_are_named:
-        import pynvml  # noqa: F401  (the owner may not be able to read it)
-    account = privileges.become(launch.user, workspace)
-    return replace(launch, environment=owner_variables(launch, account))
-
-
-class _Supervisor:
+class Supervisor:
     """Starts a worker's command, logs its output, and enforces stop orders and its memory limit."""
 
     def __init__(self, files: NodeFiles, agent: Channel, launch: Launch, log: LogWriter) -> None:
         self._agent, self._launch, self._files = agent, launch, files
         self._signals = processes.watch_signals(signal.SIGCHLD, signal.SIGTERM)
-        self._log = log
-        self._output_file = OutputFile(launch, self._log) if launch.output else None
-        # Pipes, because a script's `> /dev/stderr` would truncate a file.
-        (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
-        self._pipes = [stdout, stderr]
-        self._is_stderr = {stdout: False, stderr: True}
+        self._output = WorkerOutput(launch, log)
+        stdout_end, stderr_end = self._output.ends
         self._switch = processes.DeadMansSwitch()  # for when nobody is left to kill the worker
         self._variables = final_variables(launch, files)
         self._execs: set[int] = set()  # the children that each serve an exec
@@ -148,7 +74,7 @@ class _Supervisor:
         os.close(stdout_end)
         os.close(stderr_end)
         self._poll = select.poll()
-        for descriptor in (self._signals, agent.socket.fileno(), stdout, stderr):
+        for descriptor in (self._signals, agent.socket.fileno(), *self._output.pipes):
             self._poll.register(descriptor, select.POLLIN)
         self._term_at = self._kill_at = self._measure_at = math.inf
         if launch.memory_limit:
@@ -166,21 +92,14 @@ class _Supervisor:
         """Wait until the command and all its descendants have ended, and return how it exited."""
         while self.process.returncode is None or processes.has_children():
             if self._kills * _KILL_INTERVAL > KILL_TIMEOUT:
-                self._log.write(b"[shoal: a process of this worker could not be killed]\n", True)
+                note = b"[shoal: a process of this worker could not be killed]\n"
+                self._output.log.write(note, True)
                 break
             due = min(self._term_at, self._kill_at, self._measure_at, self._watchdog.due)
             for descriptor, _ in self._poll.poll(max(due - time.monotonic(), 0) * 1000):
                 self._handle(descriptor)
             self._act_on_deadlines()
-        for descriptor in list(self._is_stderr):
-            os.set_blocking(descriptor, False)
-            with suppress(BlockingIOError):
-                for _ in range(_LAST_READS):
-                    if not self._copy_output(descriptor):
-                        break
-        if self._output_file is not None:
-            self._output_file.close()
-        self._log.restore()
+        self._output.finish()
         return replace(self._ending(self.process.returncode), use=self._reaped.total)
 
     def close(self) -> bool:
@@ -189,14 +108,13 @@ class _Supervisor:
             return False
         processes.unwatch_signals(self._signals, signal.SIGCHLD, signal.SIGTERM)
         self._switch.close()
-        self._log.close()
-        for descriptor in self._pipes:
-            os.close(descriptor)
+        self._output.close()
         return True
 
     def _handle(self, descriptor: int) -> None:
-        if descriptor in self._is_stderr:
-            self._copy_output(descriptor)
+        if descriptor in self._output.pipes:
+            if not self._output.copy(descriptor):
+                self._poll.unregister(descriptor)
         elif descriptor == self._signals:
             if signal.SIGTERM in os.read(descriptor, 4096):
                 self._abandon()
@@ -231,9 +149,7 @@ class _Supervisor:
             processes.signal_descendants(number, self._execs)
 
     def _note(self, line: str) -> None:
-        self._log.write(f"{line}\n".encode(), True)
-        if self._output_file is not None:
-            self._output_file.write(f"{line}\n".encode())
+        self._output.write(f"{line}\n".encode(), is_stderr=True)
         if self._launch.is_batch:
             stop_notes.write(self._files.scratch(self._launch.worker), "", line)
 
@@ -258,17 +174,6 @@ class _Supervisor:
             self._had_notice = True
             self._note_signal()
             self._signal(Signal(stop.worker, stop.notice_signal))
-
-    def _copy_output(self, descriptor: int) -> bool:
-        data = os.read(descriptor, _READ_BYTES)
-        if data:
-            self._log.write(data, self._is_stderr[descriptor])
-            if self._output_file is not None:
-                self._output_file.write(data)
-        else:
-            self._poll.unregister(descriptor)
-            del self._is_stderr[descriptor]
-        return bool(data)
 
     def _reap(self) -> None:
         for pid, code in processes.reap(self._reaped.add):
@@ -346,7 +251,7 @@ class _Supervisor:
         output = ""
         if code != 0:
             with suppress(OSError):
-                output = self._log.last_lines()
+                output = self._output.log.last_lines()
         return Exit(
             code=code if code >= 0 else None,
             signal=-code if code < 0 else None,

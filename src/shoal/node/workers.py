@@ -98,7 +98,7 @@ class Workers:
         for running in self._running.values():
             running.abandon()
         await asyncio.gather(*self._tasks)
-        self._forks.close()
+        await self._forks.close()
         if self._cgroups is not None:
             self._cgroups.close()
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -64,6 +65,22 @@ def test_jobs_that_follow_each_other_closely_never_share_an_account(ana, bo):
     for user, job in jobs:
         assert user.wait(job).state == "succeeded"
         assert user.client.logs(job).strip() == user.name
+
+
+def test_a_supervisor_is_forked_ahead_and_one_that_has_died_costs_no_job(cluster, ana, bo):
+    def spares():
+        servers = [server for agent in cluster.agents() for server in agent.children()]
+        with suppress(psutil.NoSuchProcess):
+            return [p for server in servers for p in server.children() if p.uids().real == 0]
+
+    ana.output("true", workers=2, cpus=3)  # on both nodes
+    waiting = wait_until(lambda: len(found := spares() or []) == 2 and found)
+    supervisor, user = bo.output("echo $PPID; id -un").split()
+    assert (int(supervisor) in [process.pid for process in waiting], user) == (True, "bo")
+    for process in wait_until(lambda: len(found := spares() or []) == 2 and found):
+        process.kill()
+        process.wait(TIMEOUT)
+    assert ana.output("id -un") == "ana\n"
 
 
 def test_gangs_and_arrays_write_their_output_as_their_owner(ana):

@@ -9,6 +9,8 @@ from pathlib import Path
 from shoal.errors import JobRejected
 
 _LOGIN_DEFS = Path("/etc/login.defs")
+# Compiled here, or each supervisor would do it again.
+_UID_MIN = re.compile(rb"\n[ \t]*UID_MIN[ \t]+(\d+)")
 _DEFAULT_UID_MIN = 1000
 # `nobody`, and the ids that mean "none" in 16 and 32 bits.
 _NOT_PEOPLE = (65534, 65535, 2**32 - 2, 2**32 - 1)
@@ -51,6 +53,6 @@ def require_root() -> None:
 def _first_uid() -> int:
     """Return the lowest uid that this machine gives to a person."""
     with suppress(OSError):
-        if found := re.findall(rb"^\s*UID_MIN\s+(\d+)", _LOGIN_DEFS.read_bytes(), re.MULTILINE):
+        if found := _UID_MIN.findall(b"\n" + _LOGIN_DEFS.read_bytes()):
             return int(found[-1])
     return _DEFAULT_UID_MIN

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from pwd import struct_passwd
+from pwd import getpwuid, struct_passwd
 
 from shoal.errors import Unavailable
 from shoal.node.accounts import lookup, ulimits
@@ -57,6 +57,13 @@ def become(user: str, workspace: Path) -> struct_passwd:
         raise Unavailable("its node's agent keeps root's rights in any account. Unset SecureBits")
     os.environ["HOME"] = account.pw_dir
     return account
+
+
+def warm_up() -> None:
+    """Load the libraries with which `become` looks up an account. No answer is kept."""
+    with suppress(KeyError, OSError):
+        root = getpwuid(0)
+        os.getgrouplist(root.pw_name, root.pw_gid)
 
 
 @contextmanager

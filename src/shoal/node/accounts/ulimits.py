@@ -48,7 +48,12 @@ def limits_of(
 
 
 def _lines(directory: Path) -> Iterator[tuple[str, str, str, str]]:
-    for path in [directory / "limits.conf", *sorted(directory.glob("limits.d/*.conf"))]:
+    paths = [directory / "limits.conf"]
+    with suppress(OSError):  # `glob` would compile its pattern in each supervisor
+        paths += sorted(
+            each for each in (directory / "limits.d").iterdir() if each.suffix == ".conf"
+        )
+    for path in paths:
         with suppress(OSError):
             for line in path.read_text("utf-8", "replace").splitlines():
                 if len(words := line.partition("#")[0].split()) >= 4:
