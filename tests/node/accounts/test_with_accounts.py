@@ -22,3 +22,9 @@ def test_faults_and_refusals():
 def test_on_ray(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     run_with_accounts(Path(__file__).with_name("inside_accounts_on_ray.py"))
+
+
+@pytest.mark.long
+@pytest.mark.ray
+def test_with_a_head_of_shoals_own_and_the_socket():
+    run_with_accounts(Path(__file__).with_name("inside_accounts_joined.py"))

@@ -7,7 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -30,7 +30,9 @@ async def join(address: str) -> None:
     if address != "auto":
         _probe(address)
     try:
-        with _without_stderr():
+        # Ray puts its driver's directory on every agent's import path, where a user who can write
+        # there could leave a module for root.
+        with _without_stderr(), chdir("/"):
             await asyncio.wait_for(in_thread(lambda: _init(address)), _JOIN_TIMEOUT)
     except TimeoutError:
         raise Unavailable(

@@ -127,7 +127,9 @@ class RayNode:
     def find(cls, root: str, pid: int) -> Self | None:
         """Return the daemon that an earlier process started, if it still runs."""
         with suppress(psutil.Error):
-            if (process := psutil.Process(pid)).cmdline()[-2:] == [DAEMON, root]:
+            process = psutil.Process(pid)
+            # Any account can give a process that command line, and make that directory.
+            if process.cmdline()[-2:] == [DAEMON, root] and process.uids().real == os.getuid():
                 return cls(NodeDirectory(Path(root)), process)
         return None
 
