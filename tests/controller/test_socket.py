@@ -130,6 +130,10 @@ def test_only_the_controllers_account_and_the_configs_admins_are_admins(cluster)
         assert "dee" in [user.name for user in own.users()]
 
 
+def test_the_admin_is_warned_that_without_run_as_user_callers_share_one_account(cluster):
+    assert "every account that can reach the socket can run jobs as" in cluster.log
+
+
 def test_a_uid_without_an_account_is_told_so(cluster):
     assert f"your uid, {NAMELESS}, has no account" in cluster.as_account(NAMELESS, "client.nodes()")
 

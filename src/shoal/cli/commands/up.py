@@ -73,6 +73,12 @@ def up(
         say(f"its state is in {home.root}. Sign in to the dashboard with the token in {home.token}")
         if socket:
             say(f"on this machine, SHOAL_ADDRESS=unix:{listening.unix_socket} needs no token")
+        if socket and not settings.policy.run_as_user:
+            say(
+                "warning: every account that can reach the socket can run jobs as the agents' "
+                "account, and so read the admin's token. Set run_as_user = true under [security], "
+                "or close the socket's directory to others."
+            )
         if public_url:
             say(f"its public address is {public_url}")
         print(f"shoal is up at {url}", flush=True)

@@ -12,7 +12,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from msgspec.json import schema_components
 
-from shoal.controller.web import control_routes, join_routes, step_routes
+from shoal.controller.web import control_routes, join_routes, sign_in_routes, step_routes
 from shoal.controller.web.dashboard.authentication import page
 from shoal.controller.web.dependencies import json_response
 from shoal.protocol import api
@@ -65,7 +65,7 @@ _RESPONSE_TYPES: dict[str, Any] = {
 _REQUEST_TYPES |= control_routes.REQUEST_TYPES
 _RESPONSE_TYPES |= control_routes.RESPONSE_TYPES
 _REQUEST_TYPES |= join_routes.REQUEST_TYPES
-_RESPONSE_TYPES |= join_routes.RESPONSE_TYPES
+_RESPONSE_TYPES |= join_routes.RESPONSE_TYPES | sign_in_routes.RESPONSE_TYPES
 _REQUEST_TYPES |= step_routes.REQUEST_TYPES
 _RESPONSE_TYPES |= step_routes.RESPONSE_TYPES
 
