@@ -18,6 +18,7 @@ from shoal.controller.api.access import Caller
 from shoal.errors import Forbidden
 from shoal.lifecycle import Job
 from shoal.records.batch import PUBLIC
+from shoal.records.dependencies import Dependency, dependencies_of
 from shoal.records.job_names import default_name, programs_of
 from shoal.records.jobs import Event, Failure
 from shoal.records.steps import Step
@@ -150,6 +151,10 @@ class Visibility:
     def annotations(self) -> dict[str, str]:
         every = self.job.spec.annotations
         return every if self.is_full else {k: v for k, v in every.items() if k.startswith(PUBLIC)}
+
+    def dependencies(self) -> tuple[Dependency, ...]:
+        """Return what the job asked to wait for, met or not. These hold only jobs' ids."""
+        return dependencies_of(self.job.spec)
 
     def failure(self) -> Failure | None:
         failure = self.job.failure

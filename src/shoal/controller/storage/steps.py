@@ -21,6 +21,16 @@ class StepStore(Connection):
         query = "SELECT ifnull(max(number), -1) + 1 FROM steps WHERE base = ? AND job = ?"
         return int(self._read(query, int(base_id(job_id)), job_id)[0][0])
 
+    def latest_steps(self, job_id: str, skip: int, limit: int) -> list[Step]:
+        """Return up to `limit` of one job's steps, newest first, after the newest `skip`."""
+        query = (
+            "SELECT record FROM steps WHERE base = ? AND job = ? AND number >= 0 "
+            "ORDER BY number DESC LIMIT ? OFFSET ?"
+        )
+        rows = self._read(query, int(base_id(job_id)), job_id, limit, skip)
+        with self._translate_errors():
+            return [decode(record, Step) for (record,) in rows]
+
     def running_steps(self) -> list[tuple[str, Step]]:
         rows = self._read("SELECT key, record FROM steps WHERE key IS NOT NULL")
         with self._translate_errors():

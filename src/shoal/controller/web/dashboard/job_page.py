@@ -1,19 +1,24 @@
 """The dashboard's page of a job or an array."""
 
-from typing import Annotated
+from typing import Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
-from shoal.controller.web.dashboard.authentication import VisitorDep, page, redirect
-from shoal.controller.web.dashboard.log_tails import log_tails
-from shoal.controller.web.dashboard.timeline import timeline_of
+from shoal.controller.web.dashboard.authentication import VisitorDep, page
+from shoal.controller.web.dashboard.job import actions, logs, tables
+from shoal.controller.web.dashboard.job.log_parts import log_tails
+from shoal.controller.web.dashboard.job.related import dependencies, dependents
+from shoal.controller.web.dashboard.job.timeline import timeline_of
 from shoal.controller.web.dependencies import ServiceDep
-from shoal.protocol.api import MAX_COUNT
+from shoal.records.jobs import JobState
 from shoal.util import clock
 
-_PAGE_ROWS = 100
+_STEPS_SHOWN = 20
 
 router = APIRouter()
+router.include_router(actions.router)
+router.include_router(logs.router)
+router.include_router(tables.router)
 
 
 @router.get("/jobs/{job}")
@@ -23,34 +28,29 @@ async def job_page(
     visitor: VisitorDep,
     job: str,
     worker: int | None = None,
-    skip: Annotated[int, Query(ge=0, le=MAX_COUNT)] = 0,
+    state: JobState | Literal[""] = "",
+    skip: tables.Skip = 0,
 ) -> Response:
-    job_service, caller = service.jobs, visitor.caller
-    status = await job_service.status(caller, job)
-    why, events, is_own = (
-        job_service.why(caller, job),
-        job_service.latest_events(caller, job),
-        status.command is not None,
-    )
+    """`worker` chooses whose logs are shown, and `state` and `skip` which elements."""
+    jobs, caller = service.jobs, visitor.caller
+    status = await jobs.status(caller, job)
+    visible, events = jobs.visible(caller, job), jobs.latest_events(caller, job)
     return page(
         request,
         "job.html",
         job=status,
-        is_own=is_own,
-        why=why,
+        is_own=visible.is_full,
+        actions=actions.offered(service, caller, status),
+        rerun_path=actions.RERUN_PATH,
+        why=jobs.why(caller, job),
+        dependencies=dependencies(visible, status),
+        dependents=dependents(service.committer.shown, job),
         timeline=timeline_of(status, events, clock.unix_now()),
-        workers=status.workers[:_PAGE_ROWS],
-        events=events[-_PAGE_ROWS:],
-        chosen=worker,
-        elements=job_service.elements(caller, job, skip, _PAGE_ROWS) if status.array else [],
-        next_page=status.array and skip + _PAGE_ROWS < status.array.size and skip + _PAGE_ROWS,
-        logs=await log_tails(job_service, caller, status, worker) if is_own else [],
+        workers=tables.workers(status, 0),
+        events=tables.events(service, caller, job, 0),
+        steps=tables.steps(service, caller, job, 0, _STEPS_SHOWN),
+        elements=tables.elements(service, caller, status, state or None, skip),
+        chosen_state=state,
+        chosen_worker=worker,
+        logs=await log_tails(jobs, caller, status, worker) if visible.is_full else [],
     )
-
-
-@router.post("/jobs/{job}/cancel")
-async def cancel_job(
-    request: Request, service: ServiceDep, visitor: VisitorDep, job: str
-) -> Response:
-    await service.jobs.cancel(visitor.caller, job, None)
-    return redirect(request, f"/jobs/{job}")

@@ -1,0 +1,1 @@
+"""The parts of a job's page: its actions, logs, tables and timeline."""
