@@ -17,6 +17,7 @@ from shoal.display.descriptions import (
     worker_counts,
     worker_note,
 )
+from shoal.display.metrics import metric_rows
 from shoal.display.nodes import node_states
 from shoal.display.terminal_text import as_on_terminal
 from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
@@ -53,6 +54,9 @@ def print_status(job: JobStatus, why: Why | None) -> None:
         print(f"\nThe last output of the {'element' if job.array else 'worker'} that failed:")
         for line in as_on_terminal(job.failure.output).splitlines():
             print(f"  {escape_controls(line)}")
+    if job.metrics:
+        print()
+        print_table(["metric", "latest"], metric_rows(job.metrics))
     if job.elements:
         print()
         by_state = {s: [e.index for e in job.elements if e.state is s] for s in JobState}

@@ -38,6 +38,7 @@ from shoal.records.jobs import (
     WorkerState,
 )
 from shoal.records.limits import NodeLimits
+from shoal.records.metrics import Value
 from shoal.records.scheduling import QueueStatus, Reservation, Why
 from shoal.records.stalls import Stall
 from shoal.resources import Resources
@@ -225,6 +226,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     exit_code: int | None = None
     exit_signal: int | None = None
     usage: JobUsage = JobUsage()
+    metrics: dict[str, Value] = {}  # the latest value of each logged name, for the owner and admins
     idle_cancel_at: float | None = None  # it has been warned, and is cancelled then if still idle
     first_started_at: float | None = None  # it stays when the job is queued again
     running_seconds: float = 0.0  # of all its runs, without the waits between them
