@@ -5,6 +5,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from shoal.display import descriptions
+from shoal.display.nodes import node_states
 from shoal.display.terminal_text import as_on_terminal
 from shoal.util.units import counted, format_duration, format_size
 
@@ -30,6 +31,7 @@ _environment.filters.update(
     on_terminal=as_on_terminal,
     job_mentions=descriptions.job_mentions,
     hours=descriptions.hours,
+    node_states=node_states,
     note=descriptions.worker_note,
     percent=descriptions.percent,
     sentence=descriptions.sentence,
