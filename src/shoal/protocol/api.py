@@ -280,7 +280,8 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
 class QueueShare(Struct, frozen=True, kw_only=True):
     """A queue's limits and usage in one node partition, that is, on the nodes with one label.
 
-    `guaranteed`, `maximum` and `used` are fractions of the partition.
+    `guaranteed`, `maximum` and `used` are fractions of the partition. The share of the nodes
+    without a label has, in `labelled`, the same queue's share of each label that it may use.
     """
 
     name: str
@@ -294,10 +295,12 @@ class QueueShare(Struct, frozen=True, kw_only=True):
     wanted: Amount
     running_jobs: int
     waiting_jobs: int
+    labelled: tuple["QueueShare", ...] = ()
 
     @classmethod
     def of(cls, queue: QueueStatus) -> Self:
-        fields = {name: getattr(queue, name) for name in cls.__struct_fields__}
+        names = set(cls.__struct_fields__) - {"labelled"}
+        fields = {name: getattr(queue, name) for name in names}
         fields.update(held=Amount.of(queue.held), wanted=Amount.of(queue.wanted))
         return cls(**fields)
 
