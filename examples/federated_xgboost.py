@@ -4,7 +4,7 @@
     python examples/federated_xgboost.py
 
 Everything runs on this machine, so there is no TLS. Among organisations, one runs
-`shoal federated serve` and each runs `party`; docs/federated.md has the steps.
+`shoal federated serve` and each runs `party`; docs/training/federated.md has the steps.
 """
 
 import hashlib

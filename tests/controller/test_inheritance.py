@@ -135,8 +135,8 @@ def test_a_job_posted_with_only_an_environment_gets_it(cluster):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"env": {"CUDA_VISIBLE_DEVICES": "1"}}, ["--gpus", "docs/gpu.md"]),
-        ({"env": {"CUDA_VISIBLE_DEVICES": ""}, "gpus": 1}, ["--gpus", "docs/gpu.md"]),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "1"}}, ["--gpus", "docs/training/gpu.md"]),
+        ({"env": {"CUDA_VISIBLE_DEVICES": ""}, "gpus": 1}, ["--gpus", "docs/training/gpu.md"]),
         ({"env": {"MASTER_PORT": "1"}}, ["MASTER_PORT has no effect"]),
         ({"gpus": 2}, ["--no-local-rank"]),
         ({"env": {"CUDA_VISIBLE_DEVICES": ""}}, []),

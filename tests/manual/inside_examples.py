@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from support.cli import TIMEOUT
 from support.cluster import Cluster
-from support.manual import PAGES, ROOT, blocks
+from support.manual import PAGES, ROOT, blocks, page_name
 from support.stand_in_gpus import with_gpus
 
 from benchmarks.support.loopback import require_confinement
@@ -81,9 +81,7 @@ class ManualUser:
             self.run("python example.py")
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks(p, exempt=False)], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, exempt=False)], ids=page_name)
 def test_the_examples_run(page, tmp_path):
     require_confinement()
     if page.stem == "transformers":

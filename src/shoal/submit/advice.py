@@ -16,7 +16,7 @@ def advice_on(spec: JobSpec) -> Iterator[str]:
                 yield (
                     f"--env {name} has no effect: a worker sees the GPUs that --gpus gives it. To "
                     f"choose or share one, put `env {name}=...` before the command, as in "
-                    '"Sharing a GPU" in docs/gpu.md.'
+                    '"Sharing a GPU" in docs/training/gpu.md.'
                 )
         elif spec.no_local_rank and name in inheritance.LOCAL_RANK_VARIABLES:
             continue

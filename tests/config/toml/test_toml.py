@@ -294,7 +294,8 @@ def test_the_example_and_the_manual_are_valid(write, load):
     assert len(load_config(ROOT / "examples/cluster.toml").nodes) == 3
     write({"root.queues": "a", "root.a.capacity": 100}, "capacity-scheduler.xml")
     write({}, "yarn-site.xml")
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("config.md", "yarn.md"))
+    pages = ("reference/config.md", "yarn.md")
+    manual = "".join((ROOT / "docs" / page).read_text() for page in pages)
     blocks = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
     assert blocks
     for block in blocks:
