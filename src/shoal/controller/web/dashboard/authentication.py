@@ -10,12 +10,16 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
 from shoal.controller.api.access import TICKET_LIFETIME, Caller, Tokens
-from shoal.controller.storage.committer import CANNOT_WRITE
+from shoal.controller.storage.committer import CANNOT_WRITE, Committer
 from shoal.controller.web.dependencies import read_body
 from shoal.display.pages import render
 from shoal.errors import Forbidden, Unauthenticated
 
 _MAX_FORM_BYTES = 16 << 10
+_DISK_FULL = (
+    "the controller's disk is full. Once its database cannot be written, starts and endings wait "
+    "until there is room."
+)
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -71,7 +75,7 @@ def page(request: Request, template: str, status: int = 200, **values: object) -
         "root": state.public.prefix,
         "path": request.url.path,
         "zone": time.strftime("%Z"),
-        "warning": "" if state.service.committer.is_writable else CANNOT_WRITE,
+        "warning": _disk_warning(state.service.committer),
     }
     return Response(render(template, **common, **values), status, _HEADERS, "text/html")
 
@@ -79,6 +83,11 @@ def page(request: Request, template: str, status: int = 200, **values: object) -
 def redirect(request: Request, path: str) -> Response:
     """Redirect to one of the dashboard's paths, under the public prefix."""
     return RedirectResponse(request.app.state.public.prefix + path, 303)
+
+
+def local_path(target: str) -> str:
+    """Return the path that a form names, with the one leading slash that keeps it on this site."""
+    return "/" + target.lstrip("/\\")  # browsers read \ as /
 
 
 def redirect_to_sign_in(request: Request) -> Response:
@@ -89,6 +98,12 @@ def redirect_to_sign_in(request: Request) -> Response:
     return redirect(request, f"/sign-in{query}")
 
 
+@router.get("/notices")
+async def notices(request: Request, _: VisitorDep) -> Response:
+    """Returns an empty page, from which a page that never changes takes its notices."""
+    return page(request, "base.html")
+
+
 @router.get("/sign-in")
 async def sign_in_page(request: Request, next: str = "/") -> Response:
     return page(request, "sign_in.html", next=next, refused=False)
@@ -97,8 +112,7 @@ async def sign_in_page(request: Request, next: str = "/") -> Response:
 @router.post("/sign-in")
 async def sign_in(request: Request) -> Response:
     form = await read_form(request)
-    # Exactly one leading slash keeps the redirect on this site. Browsers read \ as /.
-    target = "/" + form.get("next", "").lstrip("/\\")
+    target = local_path(form.get("next", ""))
     try:
         ticket = request.app.state.service.tokens.ticket(form.get("token", "").strip())
     except Unauthenticated:
@@ -113,6 +127,12 @@ async def sign_out(request: Request, _: VisitorDep) -> Response:
     response = redirect(request, "/sign-in")
     response.delete_cookie(_cookie_name(request), **_cookie_options(request))
     return response
+
+
+def _disk_warning(committer: Committer) -> str:
+    if not committer.is_writable:
+        return CANNOT_WRITE
+    return _DISK_FULL if committer.store.is_disk_full() else ""
 
 
 def _cookie_name(request: Request) -> str:

@@ -66,8 +66,11 @@ function show() {
   document.getElementById("paused").hidden = !isPaused;
 }
 
+// Every page has the warning. One with no other live part, such as an error, fetches only that.
+const source = shown.size > 1 ? location.href : document.body.dataset.notices;
+
 async function fetchPage() {
-  const answer = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  const answer = await fetch(source, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (answer.status >= 500) throw new Error(answer.statusText);
   if (!answer.ok || answer.redirected) location.reload(); // signed out, or the job is gone
   return new DOMParser().parseFromString(await answer.text(), "text/html");
@@ -92,8 +95,7 @@ async function refresh() {
 }
 
 for (const log of document.querySelectorAll("pre.scroll")) log.scrollTop = log.scrollHeight;
-// Every page has the warning. One with no other live part, such as an error, is not fetched again.
-if (shown.size > 1) {
+if (source) {
   timer = setTimeout(refresh, INTERVAL_MS);
   document.addEventListener("visibilitychange", refresh);
   document.getElementById("unpause").addEventListener("click", () => {
