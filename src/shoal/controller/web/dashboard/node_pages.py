@@ -12,6 +12,7 @@ from shoal.controller.web.dashboard.authentication import (
     redirect,
 )
 from shoal.controller.web.dashboard.paging import Pager, Skip
+from shoal.controller.web.dashboard.plots.gpus import gpu_tiles
 from shoal.controller.web.dependencies import ServiceDep
 from shoal.errors import NotFound
 from shoal.lifecycle import Cluster
@@ -21,7 +22,7 @@ router = APIRouter()
 
 @router.get("/nodes")
 async def node_list(
-    request: Request, service: ServiceDep, _: VisitorDep, skip: Skip = 0
+    request: Request, service: ServiceDep, visitor: VisitorDep, skip: Skip = 0
 ) -> Response:
     nodes = node_statuses(service.node_tracker, service.committer)
     pager = Pager.of(len(nodes), skip)
@@ -31,6 +32,7 @@ async def node_list(
         all_nodes=nodes,
         nodes=pager.cut(nodes),
         pager=pager,
+        gpus=gpu_tiles(service, visitor.caller, pager.cut(nodes)),
         jobs_on=_jobs_by_node(service.committer.shown),
     )
 
@@ -45,7 +47,8 @@ async def node_page(
     ids = _jobs_by_node(service.committer.shown).get(name, [])
     pager = Pager.of(len(ids), skip)
     jobs = service.jobs.statuses(visitor.caller, pager.cut(ids))
-    return page(request, "node.html", node=nodes[0], nodes=nodes, jobs=jobs, pager=pager)
+    gpus = gpu_tiles(service, visitor.caller, nodes)
+    return page(request, "node.html", node=nodes[0], nodes=nodes, jobs=jobs, pager=pager, gpus=gpus)
 
 
 @router.post("/nodes/{name}/drain")
