@@ -9,6 +9,7 @@ from shoal.controller.web.dashboard import (
     overview,
     usage_page,
 )
+from shoal.controller.web.dashboard.plots import routes as plots
 
 router = APIRouter()
 router.include_router(overview.router)
@@ -16,3 +17,4 @@ router.include_router(job_list.router)
 router.include_router(job_page.router)
 router.include_router(node_pages.router)
 router.include_router(usage_page.router)
+router.include_router(plots.router)
