@@ -29,7 +29,7 @@ export const VALUE = {
   amount: (value) => number(value, 3),
   bytes,
   fraction: (value) => `${number(100 * value, 3)}%`,
-  time: (time) => iso(time).slice(0, 19).replace("T", " "),
+  time: (time) => iso(time).slice(5, 19).replace("T", " "),
   elapsed: duration,
   step: (step) => step.toLocaleString("en"),
 };

@@ -5,6 +5,7 @@ import { SPACINGS, VALUE, tick, zone } from "./plot-format.js";
 const HEIGHT = 190;
 const FONT = "11px system-ui, sans-serif";
 const FEW_POINTS = 30; // up to this many, each is drawn as a dot
+const LOG_RANGE = [1e-20, 1e30]; // within which uPlot has ticks for a logarithmic scale
 const TONES = { used: "--blue", limit: "--text", workers: "--grey" };
 const MARKS = { preempted: "preemption", failed: "failure" };
 const darkScheme = matchMedia("(prefers-color-scheme: dark)");
@@ -65,14 +66,23 @@ function axisOf(kind, options) {
   };
 }
 
-// Ticks of time are at round times in the controller's zone.
-function timeTicks(_, axis, min, max, spacing) {
-  const first = Math.ceil((min + zone.offset) / spacing) * spacing - zone.offset;
+// Returns ticks at round numbers, once `shift` is added: a time zone's offset. They are counted,
+// because adding a small spacing to a very large step would never reach the end.
+const ticksShiftedBy = (shift) => (_, axis, min, max, spacing) => {
+  const first = Math.ceil((min + shift) / spacing) * spacing - shift;
   return Array.from({ length: Math.floor((max - first) / spacing) + 1 }, (_, i) => first + i * spacing);
-}
+};
 
 const widthOfLabels = (_, labels) => 12 + 6.2 * Math.max(3, ...(labels ?? []).map((l) => l?.length ?? 0));
 const fromZero = (least) => (_, min, max) => [0, Math.max(1.08 * max, least)];
+
+// A line that is flat, or nearly so, is drawn across the middle.
+function aroundValues(_, min, max) {
+  if (min === null) return [0, 1];
+  const size = Math.max(-min, max);
+  const margin = max - min > size * 1e-8 ? max / 20 - min / 20 : size / 10 || 1;
+  return [min < 0 ? min - margin : Math.max(0, min - margin), max + margin];
+}
 
 export class Figure {
   // Figures of one `group` share their cursor.
@@ -121,7 +131,8 @@ export class Figure {
     if (plot.axis !== this.plot?.axis) this.zoom = null;
     this.plot = plot;
     const values = plot.lines.filter((line) => line.style === "curve").flatMap((line) => line.y);
-    const mayLog = plot.unit === "number" && values.some((y) => y > 0) && !values.some((y) => y < 0);
+    const fitsLog = (y) => !y || (LOG_RANGE[0] <= y && y <= LOG_RANGE[1]);
+    const mayLog = plot.unit === "number" && values.some(Boolean) && values.every(fitsLog);
     const isLog = mayLog && this.wantsLog;
     this.title.textContent = plot.title;
     this.logButton.hidden = !mayLog;
@@ -151,14 +162,14 @@ export class Figure {
     return {
       width: this.area.clientWidth,
       height: HEIGHT,
-      padding: [10, hasWorkers ? 0 : 22, 0, 0],
+      padding: [10, hasWorkers ? 0 : 28, 0, 0],
       scales: {
-        x: { time: false, range: (_, min, max) => this.range(min, max) },
-        y: isLog ? { distr: 3 } : unit === "number" ? {} : { range: fromZero(least) },
+        x: { time: false, range: () => this.range() },
+        y: isLog ? { distr: 3 } : { range: unit === "number" ? aroundValues : fromZero(least) },
         workers: { range: fromZero(1) },
       },
       axes: [
-        axisOf(axis, { size: 26, space: 72, ...(axis === "time" && { splits: timeTicks }) }),
+        axisOf(axis, { size: 26, space: 72, splits: ticksShiftedBy(axis === "time" ? zone.offset : 0) }),
         axisOf(unit, { size: widthOfLabels, space: 28 }),
         axisOf("step", { scale: "workers", side: 1, size: widthOfLabels, grid: { show: false }, show: hasWorkers }),
       ],
@@ -186,11 +197,11 @@ export class Figure {
   }
 
   // The axis covers the marks too, since a job's last failure follows its last value.
-  range(min, max) {
+  range() {
     if (this.zoom) return this.zoom;
-    const x = [this.plot.lines.flatMap((line) => [line.x[0], line.x.at(-1)]), this.plot.marks.map((mark) => mark.x)];
-    const known = x.flat().filter(Number.isFinite);
-    [min, max] = [Math.min(...known), Math.max(...known)];
+    const { lines, marks } = this.plot;
+    const ends = [...lines.flatMap(({ x }) => [x[0], x.at(-1)]), ...marks.map(({ x }) => x)];
+    const [min, max] = [Math.min(...ends), Math.max(...ends)];
     return max - min >= 1 ? [min, max] : [min - 1, max + 1];
   }
 

@@ -82,7 +82,7 @@ async def use_card(
         return _card([])
     status = await service.jobs.status(caller, job)
     workers, marks, note = _course(service, caller, status)
-    return _card(use.use_plots(status, measured, workers, marks), note)
+    return _card(use.use_plots(use.worker_size(status), measured, workers, marks), note)
 
 
 def _array_metrics(

@@ -59,5 +59,10 @@ def points_of(
     function: StepFunction, start: float, end: float
 ) -> tuple[list[float], list[float | None]]:
     """Return the x and y of a line that shows a step function from `start` to `end`."""
-    x = [start, *(time for time in function.times if start < time < end), end]
+    x = [start]
+    for time, value in zip(function.times, function.values, strict=True):
+        if start < time < end:
+            # A line ends at its last point before a gap, so the value needs one there.
+            x += [(x[-1] + 999 * time) / 1000, time] if value is None else [time]
+    x.append(end)
     return x, [*map(function.at, x[:-1]), function.at(x[-2])]

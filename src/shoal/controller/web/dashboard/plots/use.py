@@ -31,12 +31,11 @@ class Measured(NamedTuple):
 
 
 def use_plots(
-    job: JobStatus, measured: Measured, workers: StepFunction, marks: Sequence[Mark]
+    size: Amount, measured: Measured, workers: StepFunction, marks: Sequence[Mark]
 ) -> list[Plot]:
-    """Return a plot for each resource. What the job asked for follows its number of workers."""
+    """Return a plot for each resource. The job asked for `size` for each of its workers."""
     start, end = measured.start, measured.points[-1].time
     x, counts = points_of(workers, start, end)
-    size = _worker_size(job)
     plots = []
     for quantity in _quantities(measured.points):
         lines = [Line("used", "used", *points_of(_used(quantity, measured, workers), start, end))]
@@ -58,8 +57,8 @@ def element_use_plots(each: Resources, elements: Mapping[int, tuple[str, Measure
             Line(
                 name,
                 "curve",
-                [point.time - measured.start for point in measured.points],
-                list(map(quantity.used, measured.points)),
+                [0, *(point.time - measured.start for point in measured.points)],
+                list(map(quantity.used, [measured.points[0], *measured.points])),
                 colour,
             )
             for colour, (name, measured) in elements.items()
@@ -76,7 +75,7 @@ def _quantities(points: Iterable[UsagePoint]) -> list[_Quantity]:
     return [_CPUS, _MEMORY, *([_GPUS, _GPU_MEMORY] if has_gpus else [])]
 
 
-def _worker_size(job: JobStatus) -> Amount:
+def worker_size(job: JobStatus) -> Amount:
     """Return what a worker holds, on average where they hold whole nodes."""
     sizes = [worker.whole_node for worker in job.workers if worker.whole_node]
     if not sizes:
