@@ -260,4 +260,8 @@ class JobService:
     def _status(self, caller: Caller, job: Job) -> JobStatus:
         shown = self._committer.shown
         array = None if job.array is None else arrays.summary(job, shown)
-        return status_of(self._visible(caller, job), shown, self._delay(job), array)
+        visible = self._visible(caller, job)
+        status = status_of(visible, shown, self._delay(job), array)
+        if visible.is_full and status.worker_seconds:  # a long queue is listed without a query
+            return replace(status, metrics=self._committer.store.latest_metrics(job.id))
+        return status
