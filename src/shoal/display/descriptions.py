@@ -15,9 +15,7 @@ from shoal.util.units import counted, format_duration
 _SIZES_SHOWN = 10
 _WORKERS_NAMED = 10
 _INDICES_SHOWN = 200  # characters
-_JOB_MENTION = re.compile(
-    r"(?:(?<=\b[Jj]ob )|(?<=\b[Aa]rray )|(?=[0-9]+_[0-9]))\b([0-9]+(?:_[0-9]+)?)\b"
-)
+_JOB_MENTION = re.compile(r"\b((?:[Jj]ob |[Aa]rray |(?=[0-9]+_[0-9]))[0-9]+(?:_[0-9]+)?)\b")
 
 
 def clock(moment: float) -> str:
@@ -39,7 +37,7 @@ def sentence(text: str) -> str:
 
 
 def job_mentions(text: str) -> list[str]:
-    """Split a sentence at the ids of the jobs that it names. Every second part is an id."""
+    """Split a sentence at the jobs that it names. Every second part is one, as "job 12"."""
     return _JOB_MENTION.split(text)
 
 

@@ -1,6 +1,8 @@
 """Tests of a job's page in a real browser: its times, failures, logs, tables and actions."""
 
+import os
 import re
+import signal
 
 import pytest
 from controller.web.test_pages import browsing, csrf_field
@@ -150,7 +152,7 @@ def test_output_is_followed_and_can_be_read_back_and_downloaded(cluster, page, s
     job = submit(f"""
         await() {{ until [ -e $1 ]; do sleep 0.05; done; }}
         seq 20000; printf '10%%'; await a; printf '\\rdone\\n%s\\n' '{HOSTILE}'
-        await b; echo more; await c; seq 400000; sleep 600
+        await b; echo more; await c; seq 200000; sleep 600
     """)
 
     def write(gate, text):
@@ -183,11 +185,11 @@ def test_output_is_followed_and_can_be_read_back_and_downloaded(cluster, page, s
     ]
     assert log.evaluate("box => box.scrollTop") == position
 
-    write("c", "400000")
+    write("c", "200000")
     refresh(page)
     expect(page.get_by_role("link", name="Later lines")).to_be_visible()
     page.get_by_role("link", name="To the end").click()
-    expect(log).to_contain_text("399999 400000")
+    expect(log).to_contain_text("199999 200000")
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert download.value.suggested_filename == f"job-{job}-worker-0.log"
@@ -233,7 +235,7 @@ def test_an_arrays_failed_elements_are_found_and_rerun(cluster, page, submit):
     cluster.wait(array)
 
     visit(page, cluster, array)
-    expect(fact(page, "Depends on").get_by_role("link")).to_have_text(gate)
+    expect(fact(page, "Depends on").get_by_role("link")).to_have_text(f"job {gate} to succeed")
     expect(page.locator("#failure pre")).to_have_text(re.compile("in [13]"))
     page.get_by_role("link", name="2 failed").click()
     expect(page.locator("#elements td:first-child")).to_have_text([f"{array}_1", f"{array}_3"])
@@ -272,6 +274,21 @@ def test_a_batch_jobs_steps_are_listed(cluster, page):
         assert "exit code 4" in (text := eve.get(f"/jobs/{job}/steps").text)
         assert "onerror" not in text
     ana.cancel(job)
+
+
+@pytest.mark.long
+def test_a_node_that_does_not_answer_holds_up_neither_the_page_nor_its_log(cluster, page, submit):
+    job = submit("echo hello; sleep 600")
+    wait_until(lambda: "hello" in cluster.client.logs(job))
+    frozen = cluster.client.nodes()[0].pid
+    os.kill(frozen, signal.SIGSTOP)
+    try:
+        visit(page, cluster, job)
+        expect(page.locator("#logs")).to_contain_text("cannot be read for now")
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    expect(page.locator("#logs pre")).to_have_text("hello")
+    assert cluster.client.status(job).requeues == 0
 
 
 @pytest.mark.parametrize("action", ["hold", "release", "requeue", "priority", "rerun", "cancel"])
