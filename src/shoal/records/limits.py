@@ -10,7 +10,7 @@ class NodeLimits(Struct, frozen=True):
 
     With "watching", shoal measures their memory and limits nothing else. With "cgroups", the kernel
     limits what `enforced` lists, of "memory", "cpus", "processes" and "gpus". `reason` says why
-    anything is missing.
+    anything that was set up is missing.
     """
 
     method: Literal["cgroups", "watching"] = "watching"

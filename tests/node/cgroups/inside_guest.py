@@ -252,8 +252,7 @@ def test_root_takes_no_cgroup_that_it_was_not_given():
         assert cluster.wait(cluster.submit("cat /proc/self/cgroup > own")).state == "succeeded"
         assert (cluster.directory / "own").read_text() == Path("/proc/self/cgroup").read_text()
         limits = cluster.client.nodes()[0].limits
-        assert limits.method == "watching"
-        assert "SHOAL_CGROUP=systemd" in limits.reason
+        assert (limits.method, limits.reason) == ("watching", "")
         assert set(MOUNT.rglob("*shoal*")) <= before
 
 

@@ -30,8 +30,8 @@ def launch(**limits):
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
-        ("", "no cgroup is delegated to shoal. Start it with SHOAL_CGROUP=systemd"),
-        ("off", "SHOAL_CGROUP is off"),
+        ("", ""),
+        ("off", ""),
         ("yes", "Set it to systemd, off or a cgroup's path"),
         ("{mount}", "is the root of all cgroups"),
         ("{mount}/bare/..", "is the root of all cgroups"),
@@ -51,7 +51,7 @@ def test_a_subtree_that_cannot_be_used_is_left_as_it_is(tmp_path, monkeypatch, s
     monkeypatch.setenv("SHOAL_CGROUP", setting.format(mount=mount))
     cgroups, limits = open_cgroups(tmp_path / "node")
     assert (cgroups, limits.method, limits.enforced) == (None, "watching", ())
-    assert reason in limits.reason
+    assert reason in limits.reason if reason else limits.reason == ""
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -61,6 +61,13 @@ def test_a_node_without_cgroups_says_why_and_runs_jobs(tmp_path):
         shown = cluster.ok("nodes")
     assert "watching" in shown
     assert "is not a cgroup of version 2" in shown
+
+
+def test_with_nothing_set_up_the_table_of_nodes_stands_alone(tmp_path):
+    with cluster_up(tmp_path) as cluster:
+        shown = cluster.shoal("nodes")
+    _, node = shown.stdout.splitlines()
+    assert (node.split()[-1], shown.stderr) == ("watching", "")
 
 
 def test_a_shoal_started_inside_a_job_does_not_move_out_of_its_cgroup():

@@ -41,14 +41,15 @@ def open_cgroups(node_directory: Path) -> tuple["NodeCgroups | None", NodeLimits
     """
     try:
         cgroups = NodeCgroups(node_directory)
+    except subtree.NotAsked:
+        return None, NodeLimits()
     except Unavailable as error:
         reason = str(error)
     except OSError as error:
         reason = f"shoal cannot use its cgroup ({error}). It must own it, and be started inside it"
     else:
         return cgroups, cgroups.limits
-    if os.environ.get(CGROUP, "off") not in ("", "off"):
-        logger.warning("workers are only watched: %s", reason)
+    logger.warning("workers are only watched: %s", reason)
     return None, NodeLimits(reason=reason)
 
 

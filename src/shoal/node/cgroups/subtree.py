@@ -22,19 +22,23 @@ _SYSTEMD_TIMEOUT = 5.0
 _MAX_SWEEPS = 20
 
 
+class NotAsked(Unavailable):
+    """Nobody has set up cgroups for this agent, which is no fault."""
+
+
 def find(setting: str, scope: str) -> Cgroup:
     """Return the subtree that SHOAL_CGROUP's value `setting` means. `scope` names a new one.
 
-    Raises Unavailable, with the remedy, if there is none.
+    Raises NotAsked if none was set up, and Unavailable, with the remedy, if it cannot be had.
     """
     if setting == "off":
-        raise Unavailable(f"{CGROUP} is off")
+        raise NotAsked(f"{CGROUP} is off")
     if setting.startswith("/"):
         return _named(Path(os.path.realpath(setting)))
     if setting not in ("", "systemd"):
         raise Unavailable(f"{CGROUP} is {setting!r}. Set it to systemd, off or a cgroup's path")
     if not (MOUNT / "cgroup.controllers").exists():
-        raise Unavailable(f"{MOUNT} is not cgroup v2")
+        raise (Unavailable if setting else NotAsked)(f"{MOUNT} is not cgroup v2")
     return _new_scope(scope) if setting else _delegated()
 
 
@@ -74,7 +78,7 @@ def _delegated() -> Cgroup:
             with suppress(OSError):
                 if os.getxattr(unit.path, mark) == b"1":
                     return unit
-    raise Unavailable(f"no cgroup is delegated to shoal. Start it with {CGROUP}=systemd")
+    raise NotAsked("no cgroup is delegated to shoal")
 
 
 def _named(path: Path) -> Cgroup:
