@@ -11,7 +11,8 @@ from shoal.cli.commands.up import warn_of_ignored_keys
 from shoal.cli.common import JSON, connect, print_json
 from shoal.cli.parsing import PATH, argument, command, flag, group, switch
 from shoal.cli.tables import print_table
-from shoal.cli.terminal import say
+from shoal.cli.terminal import escape_controls, say
+from shoal.display.descriptions import percent
 from shoal.protocol.api import QueueShare
 from shoal.util.units import format_duration, parse_duration
 
@@ -98,15 +99,20 @@ def revoke_invitation(invitation: str) -> None:
 
 @command()
 @flag("--config", "FILE", "Check this config, without a controller.", type=PATH)
-@flag("--label", "LABEL", "Shares of the nodes with this label.", default="")
+@flag("--label", "LABEL", "Only the nodes with this label, or with '' those without one.")
 @JSON
-def queues(config: Path | None, label: str, as_json: bool) -> None:
-    """List the queues, with their shares and what they use."""
-    found = connect().queues(label) if config is None else _queues_in_config(config, label)
+def queues(config: Path | None, label: str | None, as_json: bool) -> None:
+    """List the queues, with their shares and what they use, in a part for each node label."""
+    asked = label or ""
+    found = connect().queues(asked) if config is None else _queues_in_config(config, asked)
     if as_json:
         print_json(found)
-    else:
-        views.print_queues(found, with_usage=config is None)
+        return
+    _print_queues(found, with_usage=config is None)
+    labelled = [share for queue in found for share in queue.labelled] if label is None else []
+    for other in sorted({share.label for share in labelled}):
+        print(f"\nOn the nodes labelled {escape_controls(other)}:")
+        _print_queues([each for each in labelled if each.label == other], with_usage=config is None)
 
 
 @group()
@@ -142,10 +148,26 @@ def list_users(as_json: bool) -> None:
         print_table(["user", "tokens", "admin"], rows)
 
 
+def _print_queues(queues: list[QueueShare], *, with_usage: bool) -> None:
+    header = ["queue", "state", "guaranteed", "maximum", "used", "running", "waiting"]
+    rows = [
+        [
+            queue.name,
+            "stopped" if queue.stopped else "open",
+            *map(percent, (queue.guaranteed, queue.maximum, queue.used)),
+            queue.running_jobs,
+            queue.waiting_jobs,
+        ]
+        for queue in queues
+    ]
+    columns = slice(None if with_usage else header.index("used"))
+    print_table(header[columns], [row[columns] for row in rows])
+
+
 def _queues_in_config(path: Path, label: str) -> list[QueueShare]:
     """Return the queues' shares under the config file at `path`, without a controller."""
     from shoal.config import load_config
-    from shoal.controller.api.queue_shares import queue_shares
+    from shoal.controller.api.queue_shares import with_labelled_shares
     from shoal.engines.machine import or_this_machine
     from shoal.scheduler import Scheduler
 
@@ -154,4 +176,4 @@ def _queues_in_config(path: Path, label: str) -> list[QueueShare]:
     scheduler = Scheduler(config.policy)
     for node in or_this_machine(config.nodes):
         scheduler.set_node(node, usable=True)
-    return queue_shares(scheduler, label)
+    return with_labelled_shares(scheduler, label)
