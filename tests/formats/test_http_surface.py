@@ -10,6 +10,7 @@ from support.cli import TIMEOUT
 from support.cluster import cluster_up
 
 PROSE = ("description", "summary", "title")
+RESOURCES_AS_LIST = {"$ref": "#/components/schemas/Resources"}
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +47,9 @@ def outline(part):
 
 def api(cluster):
     document = get(cluster, "/openapi.json").json()
+    # A job's resources may also be named. The released form must remain one of the choices.
+    resources = document["components"]["schemas"]["JobSpec"]["properties"]["resources"]
+    resources |= next(each for each in resources.pop("anyOf") if each == RESOURCES_AS_LIST)
     return outline({key: document[key] for key in ("paths", "components")})
 
 

@@ -1,4 +1,4 @@
-"""Making text safe to print on a terminal."""
+"""Making text safe to print on a terminal, or to open in a spreadsheet."""
 
 import sys
 
@@ -9,6 +9,8 @@ _CONTROL_CHARACTERS = {
     code: f"\\u{code:04x}"
     for code in [*range(0x2028, 0x202F), *range(0x2066, 0x206A)]
 }
+# A spreadsheet treats a cell that starts with one of these specially, unless a ' precedes it.
+_FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
 def escape_controls(text: str) -> str:
@@ -18,3 +20,9 @@ def escape_controls(text: str) -> str:
     """
     encoding = sys.stdout.encoding
     return text.translate(_CONTROL_CHARACTERS).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Return `text` as a printable cell that a spreadsheet will not take for a formula."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text).strip()
+    return f"'{printable}" if printable.startswith(_FORMULA_STARTS) else printable

@@ -6,10 +6,15 @@ import sys
 import time
 from datetime import datetime
 
-from shoal.cli import views
+import click
+
 from shoal.cli.common import JSON, connect, print_json
-from shoal.cli.parsing import command, flag
+from shoal.cli.parsing import command, flag, switch
+from shoal.cli.tables import print_table
+from shoal.display.descriptions import hours
+from shoal.display.usage_report import Grouping, as_csv, grouped, name_columns, total
 from shoal.errors import InvalidArgument
+from shoal.protocol.api import Usage
 from shoal.util.units import parse_age
 
 _SINCE = flag("--since", "WHEN", "A date as 2026-03-01, or an age as 30d.")
@@ -19,10 +24,22 @@ _UNTIL = flag("--until", "WHEN", "Likewise. A date means its start.")
 @command()
 @_SINCE
 @_UNTIL
+@flag("--by", "user|queue", "Show a total for each.", type=click.Choice(["user", "queue"]))
+@switch("--csv", "Print CSV, for a spreadsheet.")
 @JSON
-def usage(since: str | None, until: str | None, as_json: bool) -> None:
+def usage(
+    since: str | None, until: str | None, by: Grouping | None, csv: bool, as_json: bool
+) -> None:
     """Show CPU and GPU hours by user and queue."""
-    (print_json if as_json else views.print_usage)(connect().usage(*_parse_period(since, until)))
+    if csv and as_json:
+        raise InvalidArgument("--csv and --json are two forms of output. Give only one.")
+    found = connect().usage(*_parse_period(since, until))
+    if csv:
+        sys.stdout.buffer.write(as_csv(found, by))
+    elif as_json:
+        print_json(grouped(found, by))
+    else:
+        _print_usage(grouped(found, by), name_columns(by))
 
 
 @command()
@@ -44,6 +61,16 @@ def export(since: str | None, until: str | None) -> None:
     # A trace is UTF-8 in any locale, since that is how `shoal simulate` reads it.
     output = codecs.getwriter("utf-8")(sys.stdout.buffer, "backslashreplace")
     write_history((job for job in finished if start <= job.submitted_at < end), output)
+
+
+def _print_usage(usage: list[Usage], columns: list[str]) -> None:
+    if len(usage) > 1:
+        usage = [*usage, total(usage, **{columns[0]: "(total)"})]
+    rows = [
+        [*(getattr(row, column) for column in columns), hours(row.cpu_hours), hours(row.gpu_hours)]
+        for row in usage
+    ]
+    print_table([*columns, "cpu-hours", "gpu-hours"], rows)
 
 
 def _parse_period(since: str | None, until: str | None) -> tuple[float | None, float | None]:

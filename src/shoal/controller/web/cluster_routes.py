@@ -8,18 +8,18 @@ from fastapi import APIRouter, Query, Request, Response
 
 from shoal.controller.api.access import Caller
 from shoal.controller.api.nodes import node_statuses
-from shoal.controller.api.queue_shares import queue_shares
+from shoal.controller.api.queue_shares import with_labelled_shares
 from shoal.controller.service import Service
 from shoal.controller.web.dependencies import (
     NEEDS_TOKEN,
     CallerDep,
     ServiceDep,
-    decode_body,
     json_response,
 )
+from shoal.controller.web.job_body import read_spec
+from shoal.display.usage_report import Grouping, as_csv, grouped
 from shoal.errors import Unavailable
 from shoal.protocol.api import LATEST_TIME
-from shoal.records.jobs import JobSpec
 
 router = APIRouter(tags=["cluster"], dependencies=NEEDS_TOKEN)
 
@@ -42,6 +42,7 @@ async def _admin_change(service: Service, caller: Caller, action: str) -> AsyncI
 
 @router.get("/nodes")
 async def nodes(service: ServiceDep) -> Response:
+    """Lists the nodes, with what they have and what jobs hold of it."""
     return json_response(node_statuses(service.node_tracker, service.committer))
 
 
@@ -63,6 +64,7 @@ async def drain(service: ServiceDep, caller: CallerDep, node: str, force: bool =
 
 @router.post("/nodes/{node}/resume")
 async def resume(service: ServiceDep, caller: CallerDep, node: str) -> Response:
+    """Lets a drained node run workers again."""
     async with _admin_change(service, caller, "resume a node"):
         service.node_tracker.resume(node)
     return json_response(None)
@@ -70,8 +72,11 @@ async def resume(service: ServiceDep, caller: CallerDep, node: str) -> Response:
 
 @router.get("/queues")
 async def queues(service: ServiceDep, label: str = "") -> Response:
-    """Returns every queue's share of the nodes with this label, parents first."""
-    return json_response(queue_shares(service.committer.shown.scheduler, label))
+    """Returns every queue's share of the nodes with this label, parents first.
+
+    With no label, these are the nodes that have none, and `labelled` has the queue's other shares.
+    """
+    return json_response(with_labelled_shares(service.committer.shown.scheduler, label))
 
 
 @router.get("/site")
@@ -83,19 +88,33 @@ async def site(service: ServiceDep, caller: CallerDep) -> Response:
 @router.post("/admission")
 async def admission(service: ServiceDep, caller: CallerDep, request: Request) -> Response:
     """Refuses a job that its queue or the nodes could not take, and submits nothing."""
-    spec = await decode_body(request, JobSpec)
+    spec = await read_spec(request)
     service.scheduler.admit("0", 0, caller.name, spec, caller.groups, caller.is_admin)
     return json_response(None)
 
 
 @router.get("/usage")
-async def usage(service: ServiceDep, since: Time = 0, until: Time = LATEST_TIME) -> Response:
-    """Returns CPU and GPU hours by user and queue, in the clock hours that overlap the period."""
-    return json_response(service.usage(since, until))
+async def usage(
+    service: ServiceDep, since: Time = 0, until: Time = LATEST_TIME, by: Grouping | None = None
+) -> Response:
+    """Returns CPU and GPU hours by user and queue, in the clock hours that overlap the period.
+
+    With `by`, it returns a total for each user or each queue, in which the other name is empty.
+    """
+    return json_response(grouped(service.usage(since, until), by))
+
+
+@router.get("/usage.csv")
+async def usage_csv(
+    service: ServiceDep, since: Time = 0, until: Time = LATEST_TIME, by: Grouping | None = None
+) -> Response:
+    """Returns the same as CSV. A name that a spreadsheet would take for a formula follows a `'`."""
+    return Response(as_csv(service.usage(since, until), by), media_type="text/csv")
 
 
 @router.get("/tokens")
 async def users(service: ServiceDep, caller: CallerDep) -> Response:
+    """Lists the users who have a token."""
     caller.require_admin("list tokens")
     return json_response(service.tokens.users())
 

@@ -14,9 +14,10 @@ from shoal.controller.web.dependencies import (
     json_response,
     service_of,
 )
+from shoal.controller.web.job_body import read_spec
 from shoal.protocol.api import LONGEST_WAIT, MAX_COUNT, PAGE_SIZE, JobFilter, Rerun, Watch
 from shoal.records.batch import SignalTarget
-from shoal.records.jobs import JobSpec, JobState
+from shoal.records.jobs import JobState
 from shoal.records.metrics import MAX_POINTS, MIN_POINTS
 
 router = APIRouter(prefix="/jobs", tags=["jobs"], dependencies=NEEDS_TOKEN)
@@ -32,7 +33,7 @@ async def upload(service: ServiceDep, request: Request) -> Response:
 @router.post("", status_code=201)
 async def submit(request: Request) -> Response:
     """Submits a job, and returns its id once the job is on disk."""
-    spec = await decode_body(request, JobSpec)
+    spec = await read_spec(request)
     return json_response(await service_of(request).jobs.submit(request.user, spec), 201)
 
 

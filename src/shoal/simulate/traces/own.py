@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import TextIO
 
 from shoal.config.error_messages import listed, near_miss
+from shoal.display.escaping import spreadsheet_text
 from shoal.errors import InvalidArgument
 from shoal.protocol.api import JobStatus
 from shoal.records.arrays import parse_array
@@ -35,8 +36,6 @@ _OTHER_NAMES = {
 SYNONYMS = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
 # An unknown column with such a name is an error: ignoring it would silently change the workload.
 _SIGNIFICANT_COLUMN = re.compile("gpu|cpu|core|node|mem|worker|proc|task|prio|partition")
-# A spreadsheet treats a cell that starts with one of these specially, unless a ' precedes it.
-_FORMULA_STARTS = ("=", "+", "-", "@", "'")
 
 
 def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> None:
@@ -46,7 +45,7 @@ def write_history(jobs: Iterable[JobStatus], file: TextIO | StreamWriter) -> Non
         texts = {"name": job.name, "user": job.user, "queue": job.queue}
         duration = _run_time(job)
         writer.writerow(
-            {column: _as_text(text) for column, text in texts.items()}
+            {column: spreadsheet_text(text) for column, text in texts.items()}
             | {
                 "id": job.id,
                 "state": job.state,
@@ -76,12 +75,6 @@ def _run_time(job: JobStatus) -> float | None:
     if job.mode is Mode.GANG and job.started_at and job.finished_at:
         return job.finished_at - job.started_at
     return job.worker_seconds / job.max_workers if job.workers else None
-
-
-def _as_text(text: str) -> str:
-    """Return `text` as a printable cell that a spreadsheet will not take for a formula."""
-    printable = "".join(letter if letter.isprintable() else " " for letter in text).strip()
-    return f"'{printable}" if printable.startswith(_FORMULA_STARTS) else printable
 
 
 def _check(columns: Collection[str]) -> list[str]:
