@@ -48,7 +48,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/lint-imports
 
 soak: $(VENV)/.has-test
-	$(BIN)/python -m pytest -s tests/soak.py
+	PYTHONPATH=$(CURDIR)/tests:$(CURDIR) $(BIN)/python -m soak $(ARGS)
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
