@@ -203,7 +203,7 @@ class Faults:
     def preempt(self):
         """Ask for more than any node has free. The victims' events are what is counted."""
         self._require_controller()
-        if sum(status.queue == "owner" for status in self.unfinished) < 3:
+        if sum(status.name.startswith("brief") for status in self.unfinished) < 3:
             nodes = self._testbed.client.nodes()
             free = max(node.capacity.cpus - node.held.cpus for node in nodes)
             self._workload.submit_brief(cpus=min(free + 1, NODE_CPUS))

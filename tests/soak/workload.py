@@ -1,5 +1,6 @@
 """The soak's jobs: every kind, submitted in a seeded order, and kept at work until it is hit."""
 
+import itertools
 import shlex
 import subprocess
 import sys
@@ -12,12 +13,11 @@ import shoal
 from soak.journal import COMPUTE, WITNESS
 from soak.testbed import NODE_CPUS, NODE_GPUS
 
-# Run is rare, since each of its starts costs as much as ten of the others.
+# A part also has one job of `Run`, its first. Each start of it costs as much as ten of these.
 KINDS = {
     "gang": 2,
     "independent": 4,
     "iterate": 4,
-    "run": 1,
     "notice": 2,
     "array": 3,
     "chain": 3,
@@ -81,7 +81,7 @@ class Workload:
     def __init__(self, testbed, rng):
         self.jobs, self.execs = {}, []
         self._testbed, self._rng = testbed, rng
-        self._kinds = shuffled(KINDS, rng)
+        self._kinds = itertools.chain(["run"], shuffled(KINDS, rng))
 
     def submit_next(self):
         self.submit(next(self._kinds))
@@ -100,9 +100,12 @@ class Workload:
         match kind:
             case "gang" | "notice":
                 self._submit(job, compute, workers=2, gpus=gpus, **options)
-            case "iterate" | "run":
-                most = 2 if kind == "run" else 3
-                self._submit(job, compute, workers=(min(size, most - 1), most), **options)
+            case "iterate":
+                self._submit(job, compute, workers=(min(size, 2), 3), **options)
+            case "run":
+                job.hits_left, options["priority"] = 12, 2
+                options["queue"] = rng.choice(["a", "owner", "owner"])  # seldom preempted
+                self._submit(job, compute, workers=(1, 2), **options)
             case "independent":
                 self._submit(job, _WORK, mode="independent", workers=size + 1, gpus=gpus, **options)
             case "array":

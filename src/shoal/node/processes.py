@@ -107,12 +107,15 @@ def signal_descendants(number: int, spare: Collection[int] = ()) -> bool:
     return bool(targets)
 
 
-def kill_descendants_with(variable: str, value: str) -> None:
-    """Kill the descendants in whose environment `variable` is set to `value`."""
+def kill_descendants_with(variable: str, value: str) -> set[int]:
+    """Kill the descendants in whose environment `variable` is `value`, and return their pids."""
+    killed = set()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if process.environ().get(variable) == value:
                 process.kill()
+                killed.add(process.pid)
+    return killed
 
 
 def descendants(pid: int) -> list[int]:

@@ -80,7 +80,7 @@ class RunningWorker:
                     self.report, self._start_within = report, math.inf
                     on_start(report)
             except OSError:
-                ending = await self._kill_supervisor(pid) if self._is_stuck else self._clean_up()
+                ending = await (self._kill_supervisor(pid) if self._is_stuck else self._clean_up())
                 self._files.remove_scratch(self._files.scratch(launch.worker))
                 return self._files.read_report(launch.worker) or self._ended(ending)
             if payload == READY and not self._is_abandoned and self.cgroup is None:
@@ -153,15 +153,26 @@ class RunningWorker:
         processes.kill_tree(pid)
         return ending
 
-    def _clean_up(self) -> Exit:
-        """Kill what a dead supervisor left running, and return the worker's exit."""
+    async def _clean_up(self) -> Exit:
+        """Kill what a dead supervisor left running, and return the worker's exit once it is gone.
+
+        Until then it may hold a GPU, or a port, that its replacement needs.
+        """
         # The fork server does this too, and more thoroughly, unless it is dead or frozen.
+        dying = set()
         if self.report.pid is not None:
+            dying.add(self.report.pid)
             with suppress(OSError):
                 os.killpg(self.report.pid, signal.SIGKILL)
-        scratch = self._files.scratch(self.report.worker)
-        processes.kill_descendants_with(environment.SCRATCH, str(scratch))
-        return replace(_KILLED, reason="was killed, because the process that watched it died")
+        scratch = str(self._files.scratch(self.report.worker))
+        for _ in range(round(KILL_TIMEOUT / _KILL_INTERVAL)):
+            found = processes.kill_descendants_with(environment.SCRATCH, scratch)
+            dying = found | {pid for pid in dying if not processes.has_exited(pid)}
+            if not dying:
+                reason = "was killed, because the process that watched it died"
+                return replace(_KILLED, reason=reason)
+            await asyncio.sleep(_KILL_INTERVAL)
+        return UNKILLABLE
 
     def _ended(self, ending: Exit) -> WorkerReport:
         return replace(self.report, exit=ending)
