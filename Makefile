@@ -6,7 +6,7 @@ FLOORS ?= .venv-floors
 SLURM ?= build/slurm
 QEMU ?= build/qemu
 
-.PHONY: demo test test-long test-floors test-slurm test-cgroups lint soak bench gpu-check clean
+.PHONY: demo test test-long test-floors test-slurm test-cgroups test-install lint soak bench gpu-check clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -40,6 +40,9 @@ test-cgroups: $(VENV)/.has-test | $(QEMU)
 $(QEMU):
 	tests/support/unpack-debian $@ qemu-system-x86 qemu-system-common qemu-system-data seabios \
 	    busybox-static $$(apt-cache depends linux-image-amd64 | awk '/Depends/ {print $$2}')
+
+test-install: $(VENV)/.has-test
+	$(BIN)/python -m pytest -v tests/install_check.py $(ARGS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
