@@ -6,7 +6,7 @@ FLOORS ?= .venv-floors
 SLURM ?= build/slurm
 QEMU ?= build/qemu
 
-.PHONY: demo test test-long test-floors test-slurm test-cgroups test-install lint soak bench gpu-check clean
+.PHONY: demo test test-long test-floors test-slurm test-cgroups test-install lint soak pictures bench gpu-check clean
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/demo.py
@@ -52,6 +52,9 @@ lint: $(VENV)/.has-lint
 
 soak: $(VENV)/.has-test
 	PYTHONPATH=$(CURDIR)/tests:$(CURDIR) $(BIN)/python -m soak $(ARGS)
+
+pictures: $(VENV)/.has-test
+	$(BIN)/python tests/pictures.py
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

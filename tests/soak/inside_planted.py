@@ -12,6 +12,7 @@ from benchmarks.support.loopback import require_confinement
 from soak import leaks
 from soak.journal import undisturbed
 from soak.part import Hang, Part
+from soak.workload import witnessed
 
 
 def failed_checks(violations):
@@ -56,8 +57,8 @@ class Planted(Part):
         workload.submit("iterate")
         self.wait_for(lambda: ["a worker"] * (not self._ready(twice)))
         worker = psutil.Process(self._ready(twice)[0].pid)
-        copy = worker.environ() | {"SHOAL_RESTARTS": "7", "SOAK_GO": "/"}
-        subprocess.run(worker.cmdline(), env=copy, check=True)
+        copy = worker.environ() | {"SHOAL_RESTARTS": "7"}
+        subprocess.run(["sh", "-c", witnessed("true")], env=copy, check=True)
         self.calm()
         testbed.kill()
         files = [*testbed.home.glob("shoal.db*"), *testbed.home.glob("last-job")]
