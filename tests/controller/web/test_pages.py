@@ -7,7 +7,7 @@ import httpx
 import pytest
 from support.cluster import cluster_up
 
-PAGES = ["/", "/jobs", "/jobs/1", "/nodes", "/usage"]
+PAGES = ["/", "/jobs", "/jobs/1", "/nodes", "/nodes/n", "/usage", "/notices"]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_held_and_dependent_jobs_and_arrays_have_pages_with_all_their_events(tmp
 
         assert "until it is released" in page(held)
         for job in array, f"{array}_1":
-            assert f"job {held} to succeed" in page(job)
+            assert f"job {held} to succeed" in re.sub("<.*?>", "", page(job))
         cluster.client.release(held)
         cluster.wait(array)
         assert "job released" in page(held)
@@ -113,8 +113,23 @@ def test_jobs_are_filtered_and_come_in_pages(cluster):
         assert listed(http, queue="other", state="cancelled") == waiting[:2:-1]
         assert f"before={waiting[3]}" in http.get("/jobs?queue=other").text
         assert listed(http, queue="other", before=waiting[3]) == waiting[2:0:-1]
+        assert listed(http, queue="other", state="cancelled", q="SH") == waiting[:2:-1]
+        assert f"before={waiting[3]}" in http.get("/jobs?queue=other&q=sh").text
+        assert listed(http, queue="other", q="sh", before=waiting[3]) == waiting[2:0:-1]
     for job in waiting[0], blocker:
         cy.cancel(job)
+
+
+def test_a_search_finds_only_the_names_that_its_user_is_shown(cluster):
+    ana = cluster.client_of("ana")
+    jobs = [ana.submit(["./hidden-program", "argument", "\udcff"], hold=True) for _ in range(2)]
+    ana.cancel(jobs[1])
+    with browsing(cluster, "ana") as owner, browsing(cluster, "eve") as eve:
+        assert listed(owner, q="hidden") == jobs
+        assert listed(owner, q="argument") == []
+        assert listed(eve, q="hidden") == []
+        assert listed(eve, q=jobs[1]) == jobs[1:]
+    ana.cancel(jobs[0])
 
 
 def test_a_log_is_shown_as_a_terminal_would_leave_it_and_only_its_end(cluster):

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from shoal.controller.api.access import Caller
 from shoal.controller.api.jobs import JobService
-from shoal.controller.api.visibility import Visibility
+from shoal.controller.api.visibility import public_name
 from shoal.controller.storage.committer import Committer
+from shoal.controller.storage.listing import Naming
 from shoal.errors import NotFound
-from shoal.lifecycle import Job
 from shoal.protocol.api import JobFilter, JobStatus
 from shoal.records.arrays import JOB_ID
-from shoal.records.job_names import programs_of
-from shoal.records.jobs import JobState
+from shoal.records.job_names import default_name
+from shoal.records.jobs import JobSpec, JobState
 
 MAX_ENDED_SEARCHED = 10_000  # for one page, so that it takes a bounded time whatever it finds
 _ENDED_READ_AT_ONCE = 1000
@@ -42,6 +42,7 @@ class JobListing:
     ) -> None:
         self._jobs, self._cluster, self._store = jobs, committer.shown, committer.store
         self._caller, self._wanted, self._text = caller, wanted, text.casefold()
+        self._sees_all: dict[tuple[str, str], bool] = {}  # of a user's jobs in a queue
 
     def with_id(self) -> list[JobStatus]:
         """Return the job or the element whose id is the text, if there is one."""
@@ -55,12 +56,12 @@ class JobListing:
         """Return the ids of the running and of the queued jobs, oldest first."""
         found: dict[JobState, list[str]] = {JobState.RUNNING: [], JobState.QUEUED: []}
         for job in self._cluster.jobs.values():
-            request = job.request
+            owner = job.request.user, job.request.queue
             if (
                 job.state in found
                 and not job.is_element
-                and self._wanted.matches(request.user, request.queue, job.state)
-                and (not self._text or self._has_text(job))
+                and self._wanted.matches(*owner, job.state)
+                and (not self._text or self._is_named(job.id, owner, job.spec))
             ):
                 found[job.state].append(job.id)
         return found
@@ -81,31 +82,26 @@ class JobListing:
 
     def _search_ended(self, before: int | None, limit: int) -> EndedJobs:
         found: list[JobStatus] = []
-        read = 0
         for _ in range(MAX_ENDED_SEARCHED // _ENDED_READ_AT_ONCE):
-            namings = self._store.finished_namings(self._wanted, before, _ENDED_READ_AT_ONCE)
-            for number, naming in namings:
-                if self._may_have_text(naming.name, naming.command):
-                    if len(found) == limit or read == _ENDED_READ_AT_ONCE:
-                        return EndedJobs(found, before)
-                    read += 1
-                    (job,) = self.statuses([str(number)])
-                    found += [job] if self._text in job.name.casefold() else []
+            rows = self._store.finished_namings(self._wanted, before, _ENDED_READ_AT_ONCE)
+            for number, user, queue, naming in rows:
                 before = number
-            if len(namings) < _ENDED_READ_AT_ONCE:
+                if self._is_named(str(number), (user, queue), naming):
+                    if len(found) == limit:
+                        return EndedJobs(found, int(found[-1].id))
+                    found += self.statuses([str(number)])
+            if len(rows) < _ENDED_READ_AT_ONCE:
                 return EndedJobs(found, None)
         return EndedJobs(found, before)
 
-    def _has_text(self, job: Job) -> bool:
-        if not self._may_have_text(job.spec.name, job.spec.command):
+    def _is_named(self, job: str, owner: tuple[str, str], spec: JobSpec | Naming) -> bool:
+        """Return whether a job's name has the text. `owner` is its user and its queue."""
+        if spec.name:
+            return self._text in spec.name.casefold()
+        # A default name is a part of the command, which is much quicker to search than to parse.
+        if self._text not in " ".join(spec.command).casefold():
             return False
-        visible = Visibility.of(self._caller, job, self._cluster.scheduler)
-        return self._text in visible.name().casefold()
-
-    def _may_have_text(self, name: str, command: tuple[str, ...]) -> bool:
-        """Rule out most jobs quickly. One without a name is called after one of its programs."""
-        if name:
-            return self._text in name.casefold()
-        return self._text in " ".join(command).casefold() and any(
-            self._text in program.name.casefold() for program in programs_of(command)
-        )
+        if owner not in self._sees_all:
+            self._sees_all[owner] = self._jobs.visible(self._caller, job).is_full
+        name_of = default_name if self._sees_all[owner] else public_name
+        return self._text in name_of(spec.command).casefold()

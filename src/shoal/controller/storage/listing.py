@@ -33,15 +33,16 @@ class ListingStore(StepStore):
 
     def finished_namings(
         self, wanted: JobFilter, before: int | None, limit: int
-    ) -> list[tuple[int, Naming]]:
-        """Return up to `limit` ended jobs that match, with ids below `before`, newest first."""
+    ) -> list[tuple[int, str, str, Naming]]:
+        """Return the ids, users, queues and namings of what `finished_jobs` would return."""
         query = (
-            "SELECT id, specs.record FROM jobs CROSS JOIN specs ON job = id WHERE id < ?1 AND "
-            f"+finished_at IS NOT NULL AND {MATCHES_FILTER} ORDER BY id DESC LIMIT ?5"
+            "SELECT id, user, queue, specs.record FROM jobs CROSS JOIN specs ON job = id WHERE "
+            f"id < ?1 AND +finished_at IS NOT NULL AND {MATCHES_FILTER} ORDER BY id DESC LIMIT ?5"
         )
         values = before or PAST_ALL_JOBS, wanted.user, wanted.state, wanted.queue, limit
         with self._translate_errors():
-            return [(number, _naming(spec)) for number, spec in self._read(query, *values)]
+            rows = self._read(query, *values)
+            return [(number, user, queue, _naming(spec)) for number, user, queue, spec in rows]
 
 
 def _naming(spec: bytes) -> Naming:
