@@ -11,7 +11,7 @@ NAMES = [
     *("collectives", "between_hosts", "rounds", "growth", "recovery", "torch_steps", "federated"),
     *("jobs", "scheduler", "simulate", "cluster", "preemption", "on_ray", "queue_peers", "device"),
     *("trainer_steps", "gpu_steps", "commands", "arrays", "training_between_hosts", "terminal"),
-    *("chains", "squeue", "measuring", "starts", "metrics"),
+    *("chains", "squeue", "measuring", "starts", "dashboard", "metrics"),
 ]
 DIRECTORY = Path(__file__).parents[1] / "build" / "bench"
 
