@@ -84,6 +84,8 @@ function aroundValues(_, min, max) {
   return [min < 0 ? min - margin : Math.max(0, min - margin), max + margin];
 }
 
+const aroundLogs = (_, min, max) => (min ? uPlot.rangeLog(min / 1.05, max * 1.05, 10, false) : [1, 10]);
+
 export class Figure {
   // Figures of one `group` share their cursor.
   constructor(group) {
@@ -165,7 +167,7 @@ export class Figure {
       padding: [10, hasWorkers ? 0 : 28, 0, 0],
       scales: {
         x: { time: false, range: () => this.range() },
-        y: isLog ? { distr: 3 } : { range: unit === "number" ? aroundValues : fromZero(least) },
+        y: isLog ? { distr: 3, range: aroundLogs } : { range: unit === "number" ? aroundValues : fromZero(least) },
         workers: { range: fromZero(1) },
       },
       axes: [
