@@ -125,8 +125,8 @@ def wrong_order(record):
         elif entry.what == "start" and job in awaited and awaited[job] not in ended:
             yield f"job {job} started before job {awaited[job]} had ended"
         elif entry.what == "told":
-            port, step = entry.details
-            told[job, port].add(step)
+            run, step = entry.details
+            told[job, run].add(step)
     for (job, _), steps in told.items():
         if len(steps) > 1:
             yield f"the ranks of job {job} were told to stop at steps {sorted(steps)}"

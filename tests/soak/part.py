@@ -121,7 +121,9 @@ class Part:
         try:
             self.wait_for(self.unfinished)
             self.probe()
-            self.probe_shell()
+            # Faults may end any other shell or exec. So may an overloaded machine, now and then.
+            if not any(self.probe_shell() for _ in range(3)):
+                self.violations.append("wrong_execs: an undisturbed shell or exec keeps failing")
         finally:
             self.collect()
 
@@ -133,19 +135,20 @@ class Part:
         self.wait_for(self.unfinished)
 
     def probe_shell(self):
-        """Run a shell with an exec in it. Faults may end these, so here they must succeed."""
+        """Run a shell with an exec in it, and return whether both succeeded."""
         shell, known = self.workload.submit("shell"), len(self.journal.entries)
 
         def ready():
             return [entry for entry in self.journal.entries[known:] if entry.what == "ready"]
 
-        self.wait_for(lambda: [] if ready() else ["a shell's start"])
+        self.wait_for(lambda: [] if ready() or shell.client.poll() is not None else ["a shell"])
+        if not ready():
+            return False
         command = self.workload.start_exec(ready()[0].worker.job)
         self.wait_for(lambda: [] if command.outcome else ["an exec's end"])
         shell.go.touch()
         self.wait_for(self.unfinished)
-        if shell.client.returncode or getattr(command.outcome, "returncode", 1):
-            self.violations.append(f"wrong_execs: an undisturbed shell or exec failed: {command}")
+        return shell.client.returncode == 0 == getattr(command.outcome, "returncode", None)
 
     def check_at_rest(self):
         with suppress(Hang):

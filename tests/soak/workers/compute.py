@@ -117,6 +117,8 @@ def gang(heeds_notice=False):
     save = Path(os.environ.get("SOAK_GO", "") + ".npy")
     has_save = world.rank == 0 and save.exists()
     steps, value = world.allreduce(np.load(save) if has_save else np.zeros(2, np.int64))
+    attempt = int(os.environ.get("SHOAL_RESTARTS", 0))
+    (run_number,) = world.allreduce(np.array([attempt if world.rank == 0 else 0]))
     while steps < MOST_STEPS:
         dawdle(_PAUSE)
         shares = np.arange(40_000) + value
@@ -127,7 +129,7 @@ def gang(heeds_notice=False):
         if total[-1]:
             break
         if heeds_notice and shoal.should_stop():
-            note("told", os.environ["MASTER_PORT"], steps)
+            note("told", run_number, steps)
             if world.rank == 0:
                 np.save(draft := save.with_suffix(f".{os.getpid()}.npy"), [steps, value])
                 draft.replace(save)
