@@ -141,7 +141,7 @@ class ForkClient:
             ours.setblocking(False)
             self._unanswered += 1
             try:
-                reply = await asyncio.get_running_loop().sock_recv(ours, REPLY.size)
+                reply = await _reply_of(server, ours)
             finally:
                 self._unanswered -= 1
             if not reply:
@@ -180,3 +180,18 @@ class ForkClient:
             on_error.pop_all()
         self._socket, self._timer = ours, freezes.FreezeTimer(self._server.pid)
         self._silent_for = 0.0
+
+
+async def _reply_of(server: subprocess.Popen[bytes], connection: socket.socket) -> bytes:
+    """Return the server's reply to a request, or nothing if it dies first.
+
+    If it dies just after the fork, the new supervisor keeps the connection open.
+    """
+    reply = asyncio.create_task(asyncio.get_running_loop().sock_recv(connection, REPLY.size))
+    try:
+        while not reply.done() and server.poll() is None:
+            await asyncio.wait([reply], timeout=freezes.CHECK_INTERVAL)
+    finally:
+        if reply.cancel():
+            await asyncio.wait([reply])  # it must let go of the socket before that is closed
+    return b"" if reply.cancelled() else reply.result()
