@@ -119,3 +119,14 @@ def test_a_full_dev_shm_does_not_matter(tmp_path):
     with small_disk("/dev/shm") as disk, filled(disk):
         run = shoal_run("-n", 2, "--", sys.executable, "-c", ALLREDUCE, cwd=tmp_path)
     assert (run.code, run.stdout.count("2097152.0")) == (0, 2), run
+
+
+def test_the_dashboard_says_that_the_disk_is_full_before_any_write_has_failed(cluster, disk):
+    def overview():
+        headers = {"Authorization": f"Bearer {cluster.token}"}
+        return httpx.get(cluster.address, headers=headers, trust_env=False).text
+
+    assert "disk" not in overview()
+    with filled(disk):
+        assert "disk is full" in overview()
+    assert "disk" not in overview()
