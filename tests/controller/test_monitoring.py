@@ -95,6 +95,10 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http, tmp_path):
     bodies |= dict.fromkeys(["hold", "release", "requeue"], waiting)
     bodies["update"] = {"job": held, "changes": {"name": "renamed"}}
     bodies["cancel_many"] = {"jobs": [held]}
+    bodies["admission"] = bodies["submit"]
+    bodies |= {name: {"jobs": [job]} for name in ("search", "search_steps")}
+    # These need an archive, a running step, the Unix socket or Ray, so their refusals are checked.
+    refused = {"upload", "signal_step", "add_sign_in_code"}
     operations = [
         (method, path, operation)
         for path, methods in document["paths"].items()
@@ -118,8 +122,10 @@ def test_every_answer_is_as_the_openapi_document_says(cluster, http, tmp_path):
         elif path.endswith("signal"):
             target, query = cluster.submit("sleep 600", queue="owner"), {"number": 15}
             cluster.await_running(target)
-        answer = http.request(method, path.format(job=target, node="n"), json=body, params=query)
-        assert answer.is_success or path.endswith("bundles"), (path, answer.text)
+        url = path.format(job=target, node="n", step=0, invitation="none")
+        answer = http.request(method, url, json=body, params=query)
+        may_refuse = operation["operationId"] in refused or "joining" in operation.get("tags", ())
+        assert answer.is_success or (may_refuse and answer.is_client_error), (path, answer.text)
         content = operation["responses"].get(
             str(answer.status_code), operation["responses"]["default"]
         )["content"]
