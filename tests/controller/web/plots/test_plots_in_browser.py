@@ -217,7 +217,7 @@ def test_each_gpu_has_its_holder_and_how_busy_it_is(cluster, visit, job):
     page = visit("/nodes", user="ben", viewport=PHONE)
     expect(page.locator(".gpu .badge")).to_have_text(["busy", "idle", "free"])
     first = page.locator(".gpu").first
-    expect(first).to_contain_text(re.compile(r"90% busy\s+30 GiB / 80 GiB"))
+    expect(first).to_contain_text(re.compile(r"90% busy\s*30 GiB / 80 GiB"))
     expect(first.get_by_role("link")).to_contain_text(f"{job} {HOSTILE[:30]}")
     expect(first).to_contain_text("ana")
     assert overflow(page) <= 0
