@@ -127,7 +127,8 @@ class AsyncCheckpointer:
         for a run of failures, and again if `is_last` says that this worker is about to leave.
         """
         with self._lock:
-            self._due, version = time.monotonic() + self._interval, self._replica.version
+            self._due = time.monotonic() + self._interval
+            version = self._replica.version if snapshot is None else snapshot.version
             if version is None or version.rounds <= self._saved:
                 return
             try:
