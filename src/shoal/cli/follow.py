@@ -15,10 +15,13 @@ _REFRESH_INTERVAL = 0.25
 _EXPLAIN_QUEUED_AFTER = 2.0
 
 
-def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -> JobStatus:
+def follow(
+    jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None, is_shared: bool
+) -> JobStatus:
     """Show a job's output and progress until all of it is shown, and return the final status.
 
-    The job's events are also written to `events_file`, if given, as JSON Lines.
+    The job's events are also written to `events_file`, if given, as JSON Lines. Only a wait on a
+    shared cluster is explained: a job with its own controller waits only for its node to start.
     """
     after = 0
     offsets: dict[WorkerId, int] = {}
@@ -47,24 +50,27 @@ def follow(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -
                 return jobs.status(job)
             if news.state is not JobState.QUEUED:
                 explain_at = time.monotonic() + _EXPLAIN_QUEUED_AFTER
-            elif time.monotonic() >= explain_at:
+            elif is_shared and time.monotonic() >= explain_at:
                 explain_at = math.inf
-                screen.say(f"job {job} is queued: {jobs.why(job).message}")
+                if (why := jobs.why(job)).reason != "running":  # it may just have started
+                    screen.say(f"job {job} is queued: {why.message}")
             screen.refresh(news.progress)
     finally:
         screen.clear_status()
 
 
-def follow_array(jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None) -> JobStatus:
+def follow_array(
+    jobs: Jobs, job: str, screen: Screen, events_file: BinaryIO | None, is_shared: bool
+) -> JobStatus:
     """Follow each of an array's elements in turn, so that their outputs do not mix."""
     for element in all_elements(jobs, job):
         if element.workers or not element.state.is_final:
-            ended = follow(jobs, element.id, screen, events_file)
+            ended = follow(jobs, element.id, screen, events_file, is_shared)
             if ended.state is JobState.FAILED:
                 screen.say(f"job {ended.id} failed: {ended.reason}")
             elif not ended.workers and _is_cancelled(jobs, job):
                 break  # the rest never started either
-    return follow(jobs, job, screen, events_file)
+    return follow(jobs, job, screen, events_file, is_shared)
 
 
 def _is_cancelled(jobs: Jobs, job: str) -> bool:

@@ -64,7 +64,7 @@ def run_and_follow(
             cleanup.callback(_cancel_after(timeout, jobs, job).cancel)
         try:
             status = (follow if spec.array is None else follow_array)(
-                jobs, job, screen, events_file
+                jobs, job, screen, events_file, is_shared
             )
         except (OutputError, OSError):
             # The job's output or events cannot be written, as after `| head`.
