@@ -2,12 +2,16 @@
 
 import os
 import re
+import signal
 import sys
 from importlib.util import find_spec
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+
+# A shell's background job ignores SIGINT, and so would the programs to which tests send Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # `make test-floors` has neither framework. Their own names would find these tests' directories.
 _INSTALLED_WITH = {"lightning": "lightning_utilities", "transformers": "tokenizers"}
