@@ -20,7 +20,7 @@ test test-floors:
 	$(<D)/bin/python -m pytest -m 'not ray and not long' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
 	$(<D)/bin/python -m pytest -m 'ray and not long'
 
-test-long: $(VENV)/.has-test
+test-long: $(VENV)/.has-test-long
 	$(BIN)/python -m pytest -m long -n 2 --dist loadfile
 
 test-slurm: $(VENV)/.has-test | $(SLURM)

@@ -102,6 +102,7 @@ def kill(party):
     party.process.wait()
 
 
+@pytest.mark.long
 def test_the_models_are_those_of_xgboosts_own_server():
     run_inside(Path(__file__).with_name("inside_stock_server.py"))
 

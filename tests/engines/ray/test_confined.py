@@ -37,12 +37,13 @@ def test_three_hosts_form_a_cluster_from_the_printed_line():
     run_inside(Path(__file__).with_name("inside_three_hosts.py"))
 
 
+@pytest.mark.long
 @NEEDS_IPROUTE
 def test_hosts_joined_by_a_bridge():
     run_inside(Path(__file__).with_name("inside_bridge.py"))
 
 
 @pytest.mark.long
-@pytest.mark.skipif(not (shutil.which("ip") and shutil.which("nsenter")), reason="needs iproute2")
+@NEEDS_IPROUTE
 def test_a_batch_job_on_two_hosts():
     run_inside(Path(__file__).with_name("inside_batch.py"))

@@ -7,6 +7,7 @@ from support.confined import run_inside
 
 
 @pytest.mark.ray
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_full_or_frozen_ray_node():
     run_inside(Path(__file__).with_name("inside_frozen.py"))
