@@ -14,7 +14,7 @@ def _needs_packages(request):
         try:
             version(package)
         except PackageNotFoundError:
-            pytest.skip(f"needs {package}: pip install -e '.[test]'")
+            pytest.skip(f"needs {package}: pip install -e '.[test-long]'")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-PACKAGES = ["submitit", "hydra-submitit-launcher"]
+PACKAGES = ["submitit"]
 
 
 def use(slurm, name):
@@ -90,6 +90,7 @@ def test_a_limit_shorter_than_the_signals_lead_does_not_stop_a_quick_job(slurm):
 
 @pytest.mark.long
 def test_a_hydra_sweep(slurm):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.gpus_per_node=1"]
     sweep = ["hydra.sweep.dir=sweep", "+rate=1,2", "+depth=10,20"]
     slurm.ok("python", "with_hydra.py", "--multirun", *launcher, *sweep, timeout=150)
