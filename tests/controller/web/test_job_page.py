@@ -91,7 +91,7 @@ def fits_a_phone(page):
 
 
 def test_hold_requeue_priority_release_and_cancel_keep_the_first_start(cluster, page, submit):
-    job = submit("sleep 600", name=HOSTILE)
+    job = submit("sleep 600", name="<script>alert(2)</script>")
     wait_until(lambda: cluster.running(job) and cluster.client.status(job).running_seconds > 1)
     first = cluster.client.status(job).started_at
     visit(page, cluster, job)
@@ -210,8 +210,8 @@ def test_what_is_left_out_is_counted_and_can_be_reached(cluster, page, submit):
     visit(page, cluster, job)
     expect(page.locator("#events")).to_contain_text("11 more events left out")
     page.get_by_role("link", name="All 111 events").click()
-    page.get_by_role("link", name="Next").click()
-    expect(page.locator("#events")).to_contain_text("111 of 111 events")
+    page.get_by_role("link", name="Next").first.click()
+    expect(page.locator("#events")).to_contain_text("111 of 111")
     expect(page.locator("#events tr").last).to_contain_text("job submitted")
 
     visit(page, cluster, job)
@@ -220,6 +220,13 @@ def test_what_is_left_out_is_counted_and_can_be_reached(cluster, page, submit):
     assert fits_a_phone(page)
     page.get_by_role("link", name="Worker 9").click()
     expect(page.locator("#logs pre")).to_have_text("from 9")
+
+    array = submit("true", array="1-250", hold=True)
+    visit(page, cluster, array)
+    expect(page.locator("#elements")).to_contain_text("150 more elements left out")
+    page.get_by_role("link", name="All 250 elements").click()
+    page.get_by_role("link", name="Last").first.click()
+    expect(page.get_by_role("link", name=f"{array}_250")).to_be_visible()
 
 
 def test_an_arrays_failed_elements_are_found_and_rerun(cluster, page, submit):

@@ -1,7 +1,5 @@
 """The dashboard's page of a job or an array."""
 
-from typing import Literal
-
 from fastapi import APIRouter, Request, Response
 
 from shoal.controller.web.dashboard.authentication import VisitorDep, page
@@ -10,7 +8,6 @@ from shoal.controller.web.dashboard.job.log_parts import log_tails
 from shoal.controller.web.dashboard.job.related import dependencies, dependents
 from shoal.controller.web.dashboard.job.timeline import timeline_of
 from shoal.controller.web.dependencies import ServiceDep
-from shoal.records.jobs import JobState
 from shoal.util import clock
 
 _STEPS_SHOWN = 20
@@ -28,10 +25,9 @@ async def job_page(
     visitor: VisitorDep,
     job: str,
     worker: int | None = None,
-    state: JobState | Literal[""] = "",
-    skip: tables.Skip = 0,
+    state: tables.StateFilter = "",
 ) -> Response:
-    """`worker` chooses whose logs are shown, and `state` and `skip` which elements."""
+    """`worker` chooses whose logs are shown, and `state` which elements."""
     jobs, caller = service.jobs, visitor.caller
     status = await jobs.status(caller, job)
     visible, events = jobs.visible(caller, job), jobs.latest_events(caller, job)
@@ -49,7 +45,7 @@ async def job_page(
         workers=tables.workers(status, 0),
         events=tables.events(service, caller, job, 0),
         steps=tables.steps(service, caller, job, 0, _STEPS_SHOWN),
-        elements=tables.elements(service, caller, status, state or None, skip),
+        elements=tables.elements(service, caller, status, state, 0),
         chosen_state=state,
         chosen_worker=worker,
         logs=await log_tails(jobs, caller, status, worker) if visible.is_full else [],

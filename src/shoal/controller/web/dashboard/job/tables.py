@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Annotated, Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Request, Response
 
 from shoal.controller.api.access import Caller
 from shoal.controller.service import Service
 from shoal.controller.web.dashboard.authentication import VisitorDep, page
+from shoal.controller.web.dashboard.paging import PAGE_ROWS, Pager, Skip
 from shoal.controller.web.dependencies import ServiceDep
 from shoal.protocol.api import JobStatus, WorkerStatus
 from shoal.records.jobs import Event, JobState, WorkerId
 from shoal.records.steps import Step
 
-_PAGE_ROWS = 100
-
-Skip = Annotated[int, Query(ge=0, le=1 << 40)]
+StateFilter = JobState | Literal[""]
 T = TypeVar("T")
 
 router = APIRouter()
@@ -25,47 +24,46 @@ router = APIRouter()
 
 @dataclass(frozen=True)
 class Rows(Generic[T]):
-    """One page of a table of `total` rows: up to `size` of them, after the first `skip`."""
+    """The rows on one page of a table, and where they lie in it."""
 
     shown: Sequence[T]
-    total: int
-    skip: int
-    size: int = _PAGE_ROWS
+    pager: Pager
 
 
 def workers(job: JobStatus, skip: int) -> Rows[WorkerStatus]:
-    return Rows(job.workers[skip : skip + _PAGE_ROWS], len(job.workers), skip)
+    pager = Pager.of(len(job.workers), skip)
+    return Rows(pager.cut(job.workers), pager)
 
 
 def events(service: Service, caller: Caller, job: str, skip: int) -> Rows[Event]:
     """Return a page of a job's events, newest first."""
-    total = service.jobs.visible(caller, job).job.events
-    last = max(0, total - skip)
-    after = max(0, last - _PAGE_ROWS)
-    return Rows(service.jobs.events(caller, job, after)[: last - after][::-1], total, skip)
+    pager = Pager.of(service.jobs.visible(caller, job).job.events, skip)
+    found = service.jobs.events(caller, job, pager.total - pager.end)
+    return Rows(found[: pager.end - pager.skip][::-1], pager)
 
 
 def steps(
-    service: Service, caller: Caller, job: str, skip: int, size: int = _PAGE_ROWS
+    service: Service, caller: Caller, job: str, skip: int, size: int = PAGE_ROWS
 ) -> Rows[Step]:
     """Return a page of a job's steps, newest first."""
     visible, store = service.jobs.visible(caller, job), service.committer.store
-    found = [visible.step(step) for step in store.latest_steps(job, skip, size)]
-    return Rows(found, store.next_step_number(job), skip, size)
+    pager = Pager.of(store.next_step_number(job), skip)
+    return Rows([visible.step(step) for step in store.latest_steps(job, pager.skip, size)], pager)
 
 
 def elements(
-    service: Service, caller: Caller, job: JobStatus, state: JobState | None, skip: int
+    service: Service, caller: Caller, job: JobStatus, state: StateFilter, skip: int
 ) -> Rows[JobStatus]:
     """Return a page of an array's elements, or of those in one state. Another job has none."""
     every = job.elements or []
-    places = [at for at, element in enumerate(every) if state in (None, element.state)]
-    wanted = places[skip : skip + _PAGE_ROWS]
+    places = [at for at, element in enumerate(every) if state in ("", element.state)]
+    pager = Pager.of(len(places), skip, state=state)
+    wanted = pager.cut(places)
     if wanted and wanted[-1] - wanted[0] < len(wanted):
         found = service.jobs.elements(caller, job.id, wanted[0], len(wanted))
     else:
         found = [each for at in wanted for each in service.jobs.elements(caller, job.id, at, 1)]
-    return Rows(found, len(places), skip)
+    return Rows(found, pager)
 
 
 @router.get("/jobs/{job}/workers")
@@ -96,6 +94,20 @@ async def step_table(
     return page(request, "job/table.html", job=status, kind="steps", rows=rows)
 
 
+@router.get("/jobs/{job}/elements")
+async def element_table(
+    request: Request,
+    service: ServiceDep,
+    visitor: VisitorDep,
+    job: str,
+    state: StateFilter = "",
+    skip: Skip = 0,
+) -> Response:
+    status = await service.jobs.status(visitor.caller, job)
+    rows = elements(service, visitor.caller, status, state, skip)
+    return page(request, "job/table.html", job=status, kind="elements", rows=rows)
+
+
 @router.get("/jobs/{job}/logs")
 async def log_table(
     request: Request, service: ServiceDep, visitor: VisitorDep, job: str, skip: Skip = 0
@@ -109,6 +121,6 @@ async def log_table(
         for slot, worker in sorted(records.items())
         for attempt in reversed(range(worker.starts))
     )
-    total = sum(worker.starts for worker in records.values())
-    rows = Rows(list(islice(every, skip, skip + _PAGE_ROWS)), total, skip)
+    pager = Pager.of(sum(worker.starts for worker in records.values()), skip)
+    rows = Rows(list(islice(every, pager.skip, pager.end)), pager)
     return page(request, "job/table.html", job=status, kind="logs", rows=rows)
