@@ -1,4 +1,4 @@
-"""Printing jobs, events, nodes, queues and usage as text tables."""
+"""Printing jobs, events and nodes as text tables."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,6 @@ from shoal.display.descriptions import (
     elapsed,
     element_counts,
     failure_note,
-    hours,
     job_details,
     percent,
     sentence,
@@ -20,7 +19,7 @@ from shoal.display.descriptions import (
 from shoal.display.metrics import metric_rows
 from shoal.display.nodes import node_states
 from shoal.display.terminal_text import as_on_terminal
-from shoal.protocol.api import JobStatus, NodeStatus, QueueShare, Usage
+from shoal.protocol.api import JobStatus, NodeStatus
 from shoal.records.arrays import format_array
 from shoal.records.jobs import Event, JobState
 from shoal.records.scheduling import Why
@@ -129,24 +128,3 @@ def _print_gpus(nodes: Sequence[NodeStatus]) -> None:
     if rows:
         print()
         print_table(["node", "gpu", "job", "busy", "memory"], rows)
-
-
-def print_queues(queues: Sequence[QueueShare], *, with_usage: bool) -> None:
-    header = ["queue", "state", "guaranteed", "maximum", "used", "running", "waiting"]
-    rows = [
-        [
-            queue.name,
-            "stopped" if queue.stopped else "open",
-            *map(percent, (queue.guaranteed, queue.maximum, queue.used)),
-            queue.running_jobs,
-            queue.waiting_jobs,
-        ]
-        for queue in queues
-    ]
-    columns = slice(None if with_usage else header.index("used"))
-    print_table(header[columns], [row[columns] for row in rows])
-
-
-def print_usage(usage: Sequence[Usage]) -> None:
-    rows = [(row.user, row.queue, hours(row.cpu_hours), hours(row.gpu_hours)) for row in usage]
-    print_table(["user", "queue", "cpu-hours", "gpu-hours"], rows)
