@@ -72,7 +72,7 @@ def download(page, card):
     return started.value.suggested_filename, started.value.path().read_text("utf-8")
 
 
-def test_queues_have_a_part_for_each_label(cluster):
+def test_queues_have_a_part_for_each_label(cluster, visit):
     jobs = [cluster.submit("sleep 600", node_label="a100") for _ in range(2)]
     cluster.await_running(jobs[0])
     plain, labelled = cluster.ok("queues").split("\nOn the nodes labelled a100:\n")
@@ -84,6 +84,9 @@ def test_queues_have_a_part_for_each_label(cluster):
     counts = [(q["label"], q["running_jobs"], q["waiting_jobs"]) for q in queue["labelled"]]
     assert (queue["running_jobs"], counts) == (0, [("a100", 1, 1)])
     assert "labelled a100" in cluster.ok("queues", "--config", cluster.config_file)
+    page = visit("/")
+    expect(page.locator("tr:has-text('labelled a100') + tr")).to_contain_text("1 CPU for 1 job")
+    expect(page.locator("#shares h3").last).to_have_text("default on the nodes labelled a100")
     for job in jobs:
         cluster.client.cancel(job)
 
@@ -154,7 +157,8 @@ def test_the_api_page_says_what_is_required_and_the_defaults(cluster, http, visi
 
     resources = defaults(cells(page, "#NamedResources"))
     assert resources == {"cpus": 1, "memory": 0, "gpus": 0}
-    spelt_out = defaults(cells(page, "#JobSpec")) | {"resources": resources}
+    spelt_out = defaults(cells(page, "#JobSpec"))
+    assert spelt_out["resources"] == resources
     jobs = [
         http.post("/api/v1/jobs", json=body | {"command": ["true"]}).raise_for_status().json()
         for body in ({}, spelt_out)

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
+from msgspec import to_builtins
 from msgspec.json import schema_components
 
 from shoal.controller.web import control_routes, job_body, join_routes, sign_in_routes, step_routes
@@ -146,6 +147,7 @@ def _describe_job(records: dict[str, Any]) -> None:
     resources = spec["properties"]["resources"]
     named = {"$ref": "#/components/schemas/NamedResources"}
     resources["anyOf"] = [named, {"$ref": resources.pop("$ref")}]
+    resources["default"] = to_builtins(NamedResources())
     for item, title in zip(records["Resources"]["prefixItems"], Resources._fields, strict=True):
         item["title"] = title
     records["Resources"]["description"] = (

@@ -22,8 +22,8 @@ def histories(service: Service) -> list[ShareHistory]:
         for queue in service.scheduler.policy.root.walk()
         if queue.path
     ]
-    # A queue that has nothing to do with a label would only add an empty plot.
-    return [s for s in every if not s.label or any(s.used.values) or any(s.guaranteed.values)]
+    # Most queues never use a label's nodes, and would only add empty plots.
+    return [share for share in every if not share.label or any(share.used.values)]
 
 
 def share_plots(shares: Sequence[ShareHistory], seconds: float) -> list[Plot]:
