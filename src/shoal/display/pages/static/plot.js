@@ -94,8 +94,7 @@ export class Figure {
     this.title = make("h3", "");
     this.area = make("div", "area");
     this.footer = make("figcaption", "row legend");
-    this.logButton = make("button", "link", "log");
-    this.logButton.title = "Logarithmic scale";
+    this.logButton = make("button", "link", "log scale");
     this.resetButton = make("button", "link", "reset zoom");
     const heading = make("div", "heading");
     heading.append(this.title, this.resetButton, this.logButton);
