@@ -231,7 +231,9 @@ def test_what_is_left_out_is_counted_and_can_be_reached(cluster, page, submit):
 
 def test_an_arrays_failed_elements_are_found_and_rerun(cluster, page, submit):
     gate = submit("true", hold=True)
-    script = 'echo "in $SHOAL_ARRAY_INDEX"; [ $((SHOAL_ARRAY_INDEX % 2)) = 0 ] || [ "$MENDED" ]'
+    script = (
+        'echo "in $SHOAL_ARRAY_INDEX"; [ $((SHOAL_ARRAY_INDEX % 2)) = 0 ] || [ "$A$B" = "x y" ]'
+    )
     array = submit(script, array="0-3", after=[gate])
     visit(page, cluster, f"{array}_1")
     fact(page, "Element").get_by_role("link", name=array).click()
@@ -247,7 +249,7 @@ def test_an_arrays_failed_elements_are_found_and_rerun(cluster, page, submit):
     page.get_by_role("link", name="2 failed").click()
     expect(page.locator("#elements td:first-child")).to_have_text([f"{array}_1", f"{array}_3"])
     page.get_by_role("button", name="Rerun…").click()
-    page.get_by_label("Environment").fill("\n export MENDED=yes \n")
+    page.get_by_label("Environment").fill('\n export A="x " \nB=y\n')
     press(page, "Rerun 2 failed elements")
     again = cluster.wait(page.url.rpartition("/")[2])
     assert (again.state, [each.index for each in again.elements]) == ("succeeded", [1, 3])

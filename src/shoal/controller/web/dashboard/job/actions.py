@@ -1,6 +1,7 @@
 """The actions on a job's page. Each is checked and carried out as the same command would be."""
 
 import os
+import re
 import sys
 from typing import Literal
 
@@ -20,6 +21,7 @@ Action = Literal["hold", "release", "requeue", "priority", "rerun", "cancel"]
 # A browser has no environment to give, and a job's own is erased when it ends.
 RERUN_PATH = os.pathsep.join([os.path.dirname(sys.executable), "/usr/local/bin:/usr/bin:/bin"])
 _REFUSALS = (InvalidArgument, Forbidden, JobRejected, Unavailable)
+_QUOTED = re.compile("'[^']*'|\"[^\"]*\"")
 
 router = APIRouter()
 
@@ -102,9 +104,14 @@ def _variables(text: str) -> dict[str, str]:
     for number, line in enumerate(text.splitlines(), 1):
         name, equals, value = line.strip().removeprefix("export ").partition("=")
         if equals and len(name.split()) == 1:
-            variables[name.strip()] = value.strip()
+            variables[name.strip()] = _unquoted(value.strip())
         elif line.strip():
             raise InvalidArgument(
                 f"line {number} of the environment is not NAME=VALUE. Give one variable a line."
             )
     return variables
+
+
+def _unquoted(value: str) -> str:
+    """Drop the quotes that a value has in a shell script or a .env file."""
+    return value[1:-1] if _QUOTED.fullmatch(value) else value
