@@ -97,6 +97,14 @@ def test_jobs_are_found_by_a_part_of_their_name_or_by_their_id(visit):
         expect(page.get_by_label("Search")).to_have_value(text)
 
 
+def test_a_search_tells_another_user_nothing_of_a_command(cluster, visit):
+    jobs = [cluster.client.submit([f"KEY={key} run"], hold=True) for key in ("named", "hunter2")]
+    page = visit("/jobs?q=named", user="eve")
+    assert ids(page, "jobs") == jobs  # both are shown as "(unnamed)"
+    search(page, "hunter")
+    expect(page.locator("#jobs")).to_have_text("No job matches.")
+
+
 def test_an_array_is_one_row_and_dependencies_are_links(cluster, visit):
     array = cluster.submit("true", array="0-499", hold=True, name="chain-sweep")
     last = cluster.submit("true", after=[array], name=f"chain{MARKUP}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shoal.controller.api.access import Caller
 from shoal.controller.api.jobs import JobService
-from shoal.controller.api.visibility import public_name
+from shoal.controller.api.visibility import HIDDEN_NAME, public_name
 from shoal.controller.storage.committer import Committer
 from shoal.controller.storage.listing import Naming
 from shoal.errors import NotFound
@@ -99,7 +99,8 @@ class JobListing:
         if spec.name:
             return self._text in spec.name.casefold()
         # A default name is a part of the command, which is much quicker to search than to parse.
-        if self._text not in " ".join(spec.command).casefold():
+        # The one exception must not depend on the command, or a search would tell what that holds.
+        if self._text not in " ".join([*spec.command, HIDDEN_NAME]).casefold():
             return False
         if owner not in self._sees_all:
             self._sees_all[owner] = self._jobs.visible(self._caller, job).is_full

@@ -25,7 +25,7 @@ from shoal.records.steps import Step
 from shoal.scheduler import Scheduler
 
 _HIDDEN_DETAILS = "(details are for the job's owner and admins)"
-_HIDDEN_NAME = "(unnamed)"
+HIDDEN_NAME = "(unnamed)"
 
 _NODE = r"[^\s,]+?"
 _TIME = r"[\d.dhms]+"
@@ -181,7 +181,7 @@ def public_name(command: tuple[str, ...]) -> str:
     for program in reversed(launched):
         if program.is_plain_script or _is_ordinary_program(program.word):
             return program.name
-    return first.name if _is_ordinary_program(first.word) else _HIDDEN_NAME
+    return first.name if _is_ordinary_program(first.word) else HIDDEN_NAME
 
 
 def public_reason(reason: str) -> str:
