@@ -59,7 +59,7 @@ def test_the_tutorial_runs_as_written(source, run, clone, tmp_path):
     tutorial = clone / "docs/tutorial.md"
     extras = re.search(r"pip install \S*(\[[\w,]+\])", tutorial.read_text())[1]
     run(sys.executable, "-m", "venv", tmp_path / "venv")
-    url = f"git+{clone.as_uri()}"
+    url = f"git+file://localhost{clone}"  # older pips refuse a git URL without a host
     if source == "wheel":
         run("pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, clone)
         url = next(tmp_path.glob("shoal-*.whl")).as_uri()
