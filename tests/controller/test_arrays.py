@@ -68,7 +68,7 @@ def test_a_large_array_is_explained_signalled_shown_and_cancelled(cluster):
     with httpx.Client(base_url=cluster.address, trust_env=False) as http:
         http.post("/sign-in", data={"token": cluster.token})
         assert "9997 queued, 2 running, 1 cancelled" in http.get("/jobs").text
-        assert f'/jobs/{job}_100"' in http.get(f"/jobs/{job}?skip=100").text
+        assert f'/jobs/{job}_100"' in http.get(f"/jobs/{job}/elements?skip=100").text
         assert "ready" in http.get(f"/jobs/{job}_1").text
         assert "may run 2 elements at once" in http.get(f"/jobs/{job}_9999").text
     client.cancel(job)

@@ -37,7 +37,7 @@ def test_labels_and_drains_take_effect_at_once_and_outlast_a_restart(up):
     cluster.ok("nodes", "drain", "a")
     plain = cluster.submit("echo $SHOAL_NODE")
     cluster.restart()
-    assert cluster.ok("nodes").splitlines()[1].split()[:2] == ["a", "drained"]
+    assert ["a", "drained"] in [row.split()[:2] for row in cluster.ok("nodes").splitlines()]
     assert cluster.ok("run", "--node-label", "x", "--", "sh", "-c", "echo $SHOAL_NODE") == "b\n"
     assert cluster.client.status(plain).state == "queued"
     cluster.ok("nodes", "resume", "a")

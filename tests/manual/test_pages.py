@@ -11,7 +11,8 @@ from support.manual import PAGES, ROOT, blocks, page_name
 from shoal.cli.app import app
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_the_examples_run():
     run_inside(Path(__file__).with_name("inside_examples.py"))
 

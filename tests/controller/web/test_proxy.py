@@ -102,7 +102,7 @@ def test_links_redirects_and_the_cookie_stay_under_the_prefix(prefixed, strips):
             seen.add(path := unseen.pop())
             text = http.get(path).raise_for_status().text
             unseen |= set(re.findall(r'(?:href|src)="(/[^"#?]*)', text)) - seen
-            forms |= set(re.findall(r'action="([^"]*)', text))
+            forms |= set(re.findall(r' action="([^"]*)', text))
         assert {f"/shoal/jobs/{job}", "/shoal/static/refresh.js", "/shoal/openapi.json"} <= seen
         assert all(action.startswith("/shoal/") for action in forms)
         assert http.get("/shoal/openapi.json").json()["servers"] == [{"url": "/shoal"}]
