@@ -1,11 +1,13 @@
 """A batch job on two Ray hosts, which are network namespaces on a bridge with no route out."""
 
+import os
 import secrets
 
-from engines.ray.inside_bridge import HEAD, add_host, sh, start_ray
+from engines.ray.inside_bridge import start_ray
 from support.cli import wait_until
 from support.cluster import cluster_up
 from support.engine_contract import up_nodes
+from support.hosts import HEAD, add_bridge, add_host
 from support.slurm import Slurm
 
 from benchmarks.support import loopback
@@ -21,10 +23,10 @@ def test_its_hosts_resolve_and_its_tasks_reach_the_controller(tmp_path, monkeypa
     loopback.require_confinement()
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")  # it would keep Ray to loopback
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    sh("ip link add bridge0 type bridge && ip link set bridge0 up")
-    sh(f"ip address add {HEAD}/24 dev bridge0")
+    add_bridge()
     start_ray(HEAD, "--head", "--include-dashboard=false")
-    start_ray("10.99.0.2", f"--address={HEAD}:6379", there=add_host(2))
+    there = add_host(2, f"{os.environ['RAY_TMPDIR']}/ray")
+    start_ray("10.99.0.2", f"--address={HEAD}:6379", there=there)
     flags = ["--ray", f"{HEAD}:6379", "--host", "0.0.0.0", "--insecure"]
     with cluster_up(tmp_path, flags=flags) as cluster:
         wait_until(lambda: len(up_nodes(cluster)) == 2)
