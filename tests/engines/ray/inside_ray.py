@@ -142,6 +142,8 @@ class TestRay(EngineContract):
         ended = cluster.wait(job)
         assert ended.state == "succeeded"
         machines.remove(ended.workers[0].node)
+        cluster.flags.remove("--autoscaling")  # or idle agents would leave during later tests
+        cluster.restart()
 
     def test_a_node_gives_uuids_and_its_own_variables(self, cluster, machines, tmp_path):
         own = {"CUDA_VISIBLE_DEVICES": "3,GPU-b", "SHOAL_NODE_VARIABLES": "NIC,LIB"}
