@@ -9,6 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.cli import TIMEOUT
 from support.cluster import cluster_up
 
+from shoal.resources import Resources
+
 PROSE = ("description", "summary", "title")
 RESOURCES_AS_LIST = {"$ref": "#/components/schemas/Resources"}
 
@@ -50,7 +52,17 @@ def api(cluster):
     # A job's resources may also be named. The released form must remain one of the choices.
     resources = document["components"]["schemas"]["JobSpec"]["properties"]["resources"]
     resources |= next(each for each in resources.pop("anyOf") if each == RESOURCES_AS_LIST)
+    resources["default"] = list(Resources.of(**resources["default"]))
     return outline({key: document[key] for key in ("paths", "components")})
+
+
+def pinned(path):
+    """A pinned outline, without the keyword that only newer releases of msgspec write."""
+
+    def trim(part):
+        return {key: value for key, value in part.items() if key != "propertyNames"}
+
+    return json.loads(path.read_text(), object_hook=trim)
 
 
 def series(cluster):
@@ -64,7 +76,7 @@ def series(cluster):
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("openapi-*.json")), ids=lambda path: path.stem)
 def test_the_routes_and_schemas_of_the_api(cluster, path):
-    assert losses(json.loads(path.read_text()), api(cluster)) == []
+    assert losses(pinned(path), api(cluster)) == []
 
 
 def test_the_metrics(cluster):

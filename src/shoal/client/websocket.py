@@ -39,6 +39,7 @@ class WebSocketLink:
                 connect(
                     "ws" + parts.geturl().removeprefix("http") + path,
                     sock=connection,
+                    unix=is_unix,
                     ssl=tls,
                     additional_headers=headers,
                     compression=None,
