@@ -46,6 +46,21 @@ def test_labels_and_drains_take_effect_at_once_and_outlast_a_restart(up):
     assert "is not a label" in cluster.refused("nodes", "label", "a", "x y")
 
 
+def test_a_drains_reason_and_the_order_of_the_nodes_outlast_a_restart(up):
+    cluster = up(TWO_NODES)
+    cluster.ok("nodes", "drain", "a", "--reason", "a new\nfan")
+    cluster.ok("nodes", "drain", "a", "--force")
+    cluster.restart()
+    nodes = cluster.client.nodes()
+    assert [(node.name, node.drain_reason) for node in nodes] == [("a", "a new fan"), ("b", "")]
+    assert "a: a new fan" in cluster.ok("nodes").splitlines()
+    assert "Shorten it to 500" in cluster.refused("nodes", "drain", "b", "--reason", "x" * 501)
+    cluster.ok("nodes", "resume", "a")
+    assert [(node.draining, node.drain_reason) for node in cluster.client.nodes()] == [
+        (False, "")
+    ] * 2
+
+
 def test_a_drain_lets_a_gang_finish_unless_forced(up):
     cluster = up(TWO_NODES)
     job = cluster.submit("sleep 600", workers=2)

@@ -74,8 +74,9 @@ def copy(source, target):
         ["batch-fields-3.sql"],
         ["use-fields-3.sql"],
         ["runs-fields-3.sql"],
+        ["drain-fields-3.sql"],
     ],
-    ids=["first", "notice", "control", "batch", "use", "runs"],
+    ids=["first", "notice", "control", "batch", "use", "runs", "drain"],
 )
 def test_every_stored_field_survives_being_read_and_written_back(tmp_path, additions):
     old, new = released_home(tmp_path / "old", additions), new_home(tmp_path / "new")

@@ -101,6 +101,8 @@ def print_nodes(nodes: Sequence[NodeStatus]) -> None:
     print_table(["node", "state", "label", "cpus", "memory", "gpus", "limits"], rows)
     by_reason: dict[str, list[str]] = {}
     for node in nodes:
+        if node.drain_reason:
+            by_reason.setdefault(node.drain_reason, []).append(node.name)
         if node.limits.reason:
             by_reason.setdefault(node.limits.reason, []).append(node.name)
     for reason, names in by_reason.items():

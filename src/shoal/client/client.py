@@ -26,6 +26,7 @@ from shoal.protocol.api import (
 )
 from shoal.records.jobs import Event
 from shoal.records.metrics import Series
+from shoal.records.nodes import check_drain_reason
 from shoal.records.scheduling import Why
 from shoal.submit.options import JOB_OPTIONS
 from shoal.submit.submission import describe_job, submit_job, upload_directory
@@ -276,9 +277,13 @@ class Client(ControlMethods):
         """Set a node's label, or remove it with ""."""
         self._call("POST", f"{api_path(node, 'node')}/label", None, query={"label": label})
 
-    def drain(self, node: str, *, force: bool = False) -> None:
-        """Start no more workers on a node, and evict its elastic jobs, or with `force` all jobs."""
-        self._call("POST", f"{api_path(node, 'node')}/drain", None, query={"force": force})
+    def drain(self, node: str, *, force: bool = False, reason: str = "") -> None:
+        """Start no more workers on a node, and evict its elastic jobs, or with `force` all jobs.
+
+        All users see the `reason` until the node is resumed.
+        """
+        query = {"force": force, "reason": check_drain_reason(reason)}
+        self._call("POST", f"{api_path(node, 'node')}/drain", None, query=query)
 
     def resume(self, node: str) -> None:
         """Let a drained node run workers again."""

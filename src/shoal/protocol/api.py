@@ -275,6 +275,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     limits: NodeLimits = NodeLimits()
     gpus: tuple[GpuUsage, ...] = ()
     drained: bool = False  # it is `draining`, and no worker is left on it
+    drain_reason: str = ""  # what the admin who drained it gave
 
 
 class QueueShare(Struct, frozen=True, kw_only=True):
@@ -282,6 +283,7 @@ class QueueShare(Struct, frozen=True, kw_only=True):
 
     `guaranteed`, `maximum` and `used` are fractions of the partition. The share of the nodes
     without a label has, in `labelled`, the same queue's share of each label that it may use.
+    Of the `waiting_jobs`, the `ineligible_jobs` ask for nothing yet, and are not in `wanted`.
     """
 
     name: str
@@ -296,6 +298,7 @@ class QueueShare(Struct, frozen=True, kw_only=True):
     running_jobs: int
     waiting_jobs: int
     labelled: tuple["QueueShare", ...] = ()
+    ineligible_jobs: int = 0
 
     @classmethod
     def of(cls, queue: QueueStatus) -> Self:

@@ -8,7 +8,8 @@ from shoal.resources import Resources
 class QueueStatus(Struct, frozen=True, kw_only=True):
     """A queue's limits and usage in one node partition, that is, on the nodes with one label.
 
-    `guaranteed`, `maximum` and `used` are fractions of the partition.
+    `guaranteed`, `maximum` and `used` are fractions of the partition. Of the `waiting_jobs`, the
+    `ineligible_jobs` ask for nothing yet, because of a hold, a dependency or their array.
     """
 
     name: str
@@ -22,6 +23,7 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     wanted: Resources
     running_jobs: int
     waiting_jobs: int
+    ineligible_jobs: int
 
 
 class Reservation(Struct, frozen=True, kw_only=True):

@@ -332,9 +332,8 @@ class Scheduler:
 
     def queues(self, label: str = "") -> list[QueueStatus]:
         """Return the status of every queue but the root, parents first, for one node label."""
-        return queue_statuses(
-            self._state.partitions.get(label) or NodePartition(label, self.policy, {})
-        )
+        partition = self._state.partitions.get(label) or NodePartition(label, self.policy, {})
+        return queue_statuses(partition, self._state.jobs.values())
 
     def labels(self) -> list[str]:
         """Return the labels that nodes or the policy use, sorted. "" (no label) comes first."""

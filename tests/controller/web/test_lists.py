@@ -146,8 +146,9 @@ def test_a_node_is_drained_shows_its_jobs_until_it_is_empty_and_is_resumed(clust
 def test_all_jobs_are_evicted_from_a_draining_node_only_on_a_second_click(cluster, visit):
     job = cluster.submit("sleep 600", node_label="a")
     cluster.await_running(job)
+    cluster.client.drain("a", reason="<b>a fan</b>")
     page = visit("/nodes/a")
-    page.get_by_role("button", name="Drain").click()
+    expect(page.locator("#facts")).to_contain_text("<b>a fan</b>")
     page.get_by_text("Evict all jobs").click()
     assert cluster.running(job)
     page.get_by_role("button", name="Yes, evict them").click()

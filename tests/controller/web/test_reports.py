@@ -91,6 +91,23 @@ def test_queues_have_a_part_for_each_label(cluster, visit):
         cluster.client.cancel(job)
 
 
+def test_a_queue_counts_the_jobs_that_do_not_ask_for_resources_yet(cluster, visit):
+    first = cluster.submit("sleep 600", node_label="a100")
+    cluster.await_running(first)
+    later = [{}, {"hold": True}, {"after": [first]}, {"array": "1-1000%2"}]
+    jobs = [cluster.submit("sleep 600", node_label="a100", **options) for options in later]
+    (queue,) = cluster.client.queues("a100")
+    assert (queue.waiting_jobs, queue.ineligible_jobs, queue.wanted.cpus) == (1003, 1000, 3)
+    assert cluster.ok("queues", "--label", "a100").split()[-2:] == ["1", "1003"]
+    assert cluster.client.queues()[0].waiting_jobs == 0
+    row = visit("/").locator("tr:has-text('labelled a100') + tr")
+    expect(row).to_contain_text("3 CPUs for 3 jobs and 1000 jobs not yet eligible")
+    for job in [*jobs, first]:
+        cluster.client.cancel(job)
+        cluster.wait(job)
+    assert cluster.client.queues("a100")[0].waiting_jobs == 0
+
+
 def test_a_week_has_its_totals_by_user_and_queue(visit):
     page = visit("/usage", user="ana")
     page.get_by_label("From").fill("2024-03-04")

@@ -40,9 +40,10 @@ def label(node: str, label: str) -> None:
 @nodes.command()
 @_NODE
 @switch("--force", "Preempt the other jobs too.")
-def drain(node: str, force: bool) -> None:
+@flag("--reason", "TEXT", "Why, for all users to see until it is resumed.", default="")
+def drain(node: str, force: bool, reason: str) -> None:
     """Start no more workers on a node. Elastic jobs leave it now, and others when they end."""
-    connect().drain(node, force=force)
+    connect().drain(node, force=force, reason=reason)
 
 
 @nodes.command()

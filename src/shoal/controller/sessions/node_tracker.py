@@ -16,7 +16,7 @@ from shoal.protocol import messages
 from shoal.protocol.api import Amount, NodeStatus
 from shoal.protocol.streams import MessageStream
 from shoal.records.limits import NodeLimits
-from shoal.records.nodes import NodeSpec, check_label
+from shoal.records.nodes import NodeSpec, check_drain_reason, check_label
 from shoal.resources import Resources
 from shoal.util import clock
 
@@ -75,6 +75,7 @@ class NodeTracker:
         self._cluster = committer.cluster
         self._awaited: set[str] = set()
         self._undeclared: set[str] = set()
+        self._places: dict[str, int] = {}  # of the declared nodes, in the engine's list
         for record in committer.store.nodes():
             self._publish(self._add(record))
         committer.listeners.append(self._remove_drained)
@@ -84,6 +85,7 @@ class NodeTracker:
         records = {spec.name: self._redeclared(spec) for spec in specs}
         self._committer.store.put_nodes(records.values())
         self._undeclared = self.nodes.keys() - records.keys()
+        self._places = {name: place for place, name in enumerate(records)}
         for name, record in records.items():
             (self.nodes.get(name) or self._add(record)).record = record
         for name, node in self.nodes.items():
@@ -105,15 +107,19 @@ class NodeTracker:
         node = self._get(name)
         self._update_record(node, replace(node.record, label=check_label(label)))
 
-    def drain(self, name: str, *, force: bool) -> None:
-        """Stop placing workers on a node, and evict elastic jobs' workers, or all with `force`."""
+    def drain(self, name: str, *, force: bool, reason: str = "") -> None:
+        """Stop placing workers on a node, and evict elastic jobs' workers, or all with `force`.
+
+        Without a reason, a node that is already draining keeps the one that it has.
+        """
         node = self._get(name)
-        self._update_record(node, replace(node.record, draining=True))
+        reason = check_drain_reason(reason) or node.record.drain_reason
+        self._update_record(node, replace(node.record, draining=True, drain_reason=reason))
         self._cluster.evict(clock.now(), name, force=force)
 
     def resume(self, name: str) -> None:
         node = self._get(name)
-        self._update_record(node, replace(node.record, draining=False))
+        self._update_record(node, replace(node.record, draining=False, drain_reason=""))
 
     def connected(
         self, node: TrackedNode, agent: MessageStream, inventory: messages.Inventory
@@ -149,11 +155,15 @@ class NodeTracker:
             await node.settled.wait()
 
     def statuses(self) -> list[NodeStatus]:
+        """Return the nodes in the order in which they are declared, and then any others."""
+        last = len(self._places)
+        in_order = sorted(self.nodes.items(), key=lambda item: self._places.get(item[0], last))
         return [
             NodeStatus(
                 name=name,
                 state="up" if node.agent or node.is_idle else "lost",
                 draining=node.is_draining,
+                drain_reason=node.record.drain_reason,
                 label=node.spec.label,
                 pid=node.pid if node.agent else None,
                 address=node.spec.address,
@@ -162,7 +172,7 @@ class NodeTracker:
                 held_by_others=Amount.of(node.taken),
                 limits=node.limits,
             )
-            for name, node in self.nodes.items()
+            for name, node in in_order
         ]
 
     def _get(self, name: str) -> TrackedNode:

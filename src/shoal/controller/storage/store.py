@@ -38,6 +38,7 @@ class NodeRecord(Struct, frozen=True):
     declared: NodeSpec = field(name="declared")
     label: str | None = field(name="label", default=None)
     draining: bool = field(name="draining", default=False)
+    drain_reason: str = field(name="drain_reason", default="")
 
 
 class _JobEnd(Struct):

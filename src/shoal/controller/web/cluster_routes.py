@@ -55,10 +55,15 @@ async def label(service: ServiceDep, caller: CallerDep, node: str, label: str = 
 
 
 @router.post("/nodes/{node}/drain")
-async def drain(service: ServiceDep, caller: CallerDep, node: str, force: bool = False) -> Response:
-    """Stops placing workers on a node, and evicts elastic jobs from it; with `force`, all jobs."""
+async def drain(
+    service: ServiceDep, caller: CallerDep, node: str, force: bool = False, reason: str = ""
+) -> Response:
+    """Stops placing workers on a node, and evicts elastic jobs from it; with `force`, all jobs.
+
+    All users see the `reason` until the node is resumed.
+    """
     async with _admin_change(service, caller, "drain a node"):
-        service.node_tracker.drain(node, force=force)
+        service.node_tracker.drain(node, force=force, reason=reason)
     return json_response(None)
 
 

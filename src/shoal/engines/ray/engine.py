@@ -20,7 +20,7 @@ from shoal.engines.ray.managed import NAME_LABEL
 from shoal.engines.ray.placement_groups import resources_of
 from shoal.engines.ray.watchdog import kill_if_frozen
 from shoal.protocol.handshake import Contact
-from shoal.records.nodes import NodeSpec
+from shoal.records.nodes import NodeSpec, name_order
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ def _live_nodes() -> dict[str, NodeSpec]:
             label=node["Labels"].get(LABEL, ""),
             address=node["NodeManagerAddress"],
         )
-        for name, node in by_name.items()
+        for name, node in sorted(by_name.items(), key=lambda item: name_order(item[0]))
     }
 
 

@@ -168,7 +168,9 @@ def test_a_job_starts_at_its_begin_time_on_the_whole_of_its_node(slurm):
 def test_a_node_is_drained_and_resumed(slurm):
     drain = ["scontrol", "update", "NodeName=n2", "State=DRAIN"]
     assert "must specify a reason" in slurm.refused(*drain)
-    slurm.ok(*drain, "Reason=fan")
+    slurm.ok(*drain, "Reason=a new fan")
+    assert slurm.ok("sinfo", "-hR", "-o", "%E") == "a new fan\n"
+    assert "Reason=a new fan\n" in slurm.ok("scontrol", "show", "node", "n2")
     job = slurm.sbatch("true", "-w", "n2")
     assert slurm.client.why(job).reason == "nodes_unavailable"
     slurm.ok("scontrol", "update", "nodename=n2", "state=resume")

@@ -24,6 +24,7 @@ from shoal.protocol.search import Search
 from shoal.records.control import Changes
 from shoal.records.dependencies import dependencies_of
 from shoal.records.jobs import JobSpec
+from shoal.records.nodes import check_drain_reason
 
 # The keys whose values only Slurm's commands use, and the fields of `Details` that keep them.
 _DETAILS = {"Comment": "comment", "WCKey": "wckey", "StdOut": "stdout", "StdErr": "stderr"}
@@ -170,9 +171,11 @@ def _update_nodes(listing: Listing, asked: dict[str, str]) -> int:
     if state not in ("DRAIN", "DRAINING", "DRAINED", "DOWN", "RESUME", "UNDRAIN", "IDLE"):
         raise UsageError("Invalid node state specified. Give State=DRAIN, DOWN or RESUME.")
     leaves = state.startswith("D")
-    if leaves and not asked.get("Reason", "").strip():
+    reason = check_drain_reason(asked.get("Reason", ""))
+    if leaves and not reason:
         raise UsageError("You must specify a reason when DOWNING or DRAINING a node. Add Reason=.")
     for node in sorted(listing.nodes_named(asked["NodeName"])):
         path = f"{api_path(node, 'node')}/{'drain' if leaves else 'resume'}"
-        listing.connection.call("POST", path, None, query={"force": state == "DOWN" or None})
+        query = {"force": state == "DOWN", "reason": reason} if leaves else {}
+        listing.connection.call("POST", path, None, query=query)
     return 0

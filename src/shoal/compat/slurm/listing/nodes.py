@@ -11,6 +11,7 @@ from shoal.compat.slurm.submit.site import Site
 from shoal.compat.slurm.syntax import hostlists
 from shoal.protocol.api import NodeStatus
 from shoal.protocol.site import LeafQueue
+from shoal.records.nodes import name_order
 
 # Each state with its short form, in the order in which `sinfo` lists them.
 STATES = {
@@ -63,7 +64,13 @@ def state_of(node: NodeStatus) -> str:
     return "allocated" if used >= cpus(node) else "mixed"
 
 
+def is_in_service(node: NodeStatus) -> bool:
+    return node.state == "up" and not node.draining
+
+
 def reason_of(node: NodeStatus) -> str:
+    if node.drain_reason:
+        return node.drain_reason
     if node.state != "up":
         return "Not responding"
     return "drained by an admin" if node.draining else "none"
@@ -113,7 +120,7 @@ def _node_counts(group: NodeGroup) -> list[int]:
 
 def _cpu_counts(group: NodeGroup) -> str:
     total, used = sum(map(cpus, group.nodes)), sum(map(used_cpus, group.nodes))
-    idle = sum(cpus(n) - used_cpus(n) for n in group.nodes if reason_of(n) == "none")
+    idle = sum(cpus(n) - used_cpus(n) for n in group.nodes if is_in_service(n))
     return f"{used}/{idle}/{total - used - idle}/{total}"
 
 
@@ -122,7 +129,7 @@ def _state_order(group: NodeGroup) -> int:
 
 
 def _host_order(group: NodeGroup) -> list[tuple[str, int, str]]:
-    return sorted(hostlists.sort_key(host_of(node)) for node in group.nodes)
+    return sorted(name_order(host_of(node)) for node in group.nodes)
 
 
 # The letters of the fields that sum over a group's nodes, and of those that do unless --exact.

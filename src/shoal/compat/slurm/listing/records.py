@@ -94,7 +94,7 @@ def of_node(node: NodeStatus, partitions: list[Partition]) -> list[str]:
         f"CfgTRES={text.pairs(text.tres(node.capacity, None))}",
         f"AllocTRES={text.pairs(held)}",
         f"Comment=shoal's node {node.name}",
-        *([] if reason == "none" else [f"Reason={reason}"]),
+        *([] if nodes.is_in_service(node) else [f"Reason={reason}"]),
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import groupby, product
 
 from shoal.errors import InvalidArgument
+from shoal.records.nodes import name_order
 
 MAX_HOSTS = 65_536
 _ENTRY = re.compile(r"(?:[^\s,\[\]]|\[[^\[\]]*\])+")
@@ -44,11 +45,7 @@ def fold(hosts: Iterable[str]) -> str:
 
 def in_order(hosts: Iterable[str]) -> list[str]:
     """Return hosts sorted by their prefix and then by their number, so `n9` is before `n10`."""
-    return sorted(hosts, key=sort_key)
-
-
-def sort_key(host: str) -> tuple[str, int, str]:
-    return host.rstrip(_DIGITS), len(host), host
+    return sorted(hosts, key=name_order)
 
 
 def _stem(host: str) -> tuple[str, bool]:
