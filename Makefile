@@ -14,10 +14,10 @@ demo: $(VENV)/.has-demo
 test: $(VENV)/.has-test
 test-floors: $(FLOORS)/.has-floors
 
-# The tests spend much of their time waiting, so there is one more runner than there are cores.
+# The tests spend much of their time waiting, so there are two more runners than there are cores.
 # Ray's nodes give up if they take too long to start, so its tests have the machine to themselves.
 test test-floors:
-	$(<D)/bin/python -m pytest -m 'not ray and not long' -n $$(($$(nproc) + 1)) --maxprocesses 8 --dist loadfile
+	$(<D)/bin/python -m pytest -m 'not ray and not long' -n $$(($$(nproc) + 2)) --maxprocesses 8 --dist loadfile
 	$(<D)/bin/python -m pytest -m 'ray and not long'
 
 test-long: $(VENV)/.has-test-long

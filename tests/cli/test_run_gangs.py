@@ -27,6 +27,7 @@ def await_success(jobs, job):
     assert jobs.status(job).state is JobState.SUCCEEDED, jobs.status(job)
 
 
+@pytest.mark.long
 def test_f12_gangs_that_start_together_do_not_mix(tmp_path, script):
     """Two gangs that rendezvous at the same moment, on every attempt, never join each other."""
     worker = script("""

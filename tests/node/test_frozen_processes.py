@@ -110,6 +110,7 @@ def test_work_that_finished_under_a_frozen_agent_does_not_run_again(tmp_path, fr
         wait_until(lambda: not is_alive(cancelled.worker.pid))
 
 
+@pytest.mark.long
 def test_a_node_that_is_frozen_for_good_loses_its_workers_and_comes_back(tmp_path, freeze):
     parts = {
         "a": ["agent"],

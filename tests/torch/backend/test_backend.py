@@ -63,6 +63,7 @@ def test_a_dead_or_silent_peer_is_an_error_and_the_survivor_exits_cleanly(tmp_pa
     assert done.stdout.splitlines() == [f"{case} 0" for case in cases], done.stderr
 
 
+@pytest.mark.long
 def test_a_torchrun_script_on_gloo_restarts_and_resumes(tmp_path, program):
     run = gang(2, program("resuming"), tmp_path, "--max-restarts", 1)
     assert run.count("worker_started") == 4

@@ -69,6 +69,7 @@ def test_two_workers_share_batches_and_evaluations(tmp_path):
                 {"at": "update", "step": 11, "worker": 0},
             ],
             id="with replacements that come in the middle of a step",
+            marks=pytest.mark.long,
         ),
     ],
 )
@@ -87,6 +88,7 @@ def test_workers_and_leaders_are_killed(tmp_path, workers, faults):
     assert not any(key[0] == 3 for key in lost)
 
 
+@pytest.mark.long
 def test_over_tcp_workers_are_killed_while_a_thread_sends_their_buckets(tmp_path):
     faults = [
         {"at": "bucket", "step": 3, "part": 0, "worker": 0},

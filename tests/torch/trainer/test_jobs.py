@@ -75,6 +75,7 @@ def test_three_workers_over_tcp_killed_in_the_sum_the_broadcast_and_the_callback
     assert repeated_steps(tmp_path) <= {3, 5}
 
 
+@pytest.mark.long
 def test_four_workers_are_shrunk_suspended_resumed_and_regrown(tmp_path):
     with cluster_up(tmp_path, CONFIG) as cluster:
         job = cluster.submit(command({"steps": None}), queue="borrower", workers="2:4")
