@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -9,6 +10,8 @@ from support.browser import PHONE, overflow, refresh
 from support.cli import wait_until
 from support.cluster import cluster_up
 from support.stand_in_gpus import set_load, with_gpus
+
+from shoal.controller.web.dashboard.plots.zone import utc_offsets
 
 CONFIG = """
 [nodes.a]
@@ -243,3 +246,24 @@ def test_a_queues_use_is_drawn_against_its_guarantee_across_a_restart(cluster, v
     used = page.request.get("/plots/queues?seconds=604800").json()["plots"][0]["lines"][0]["y"]
     gap = used.index(None, 1)
     assert used[gap - 1] == 0.6667
+
+
+def test_a_time_is_shown_with_the_offset_that_its_zone_had_then(visit):
+    change = 1711846800  # 31 March 2024, when 02:00 became 03:00
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        offsets = utc_offsets(change + 300 * 86400)
+    time.tzset()
+    shown = """async ([offsets, times]) => {
+        const script = document.querySelector("script[src*='plots.js']").src;
+        const { zone, VALUE } = await import(new URL("plot-format.js", script));
+        zone.offsets = offsets;
+        return times.map(VALUE.time);
+    }"""
+    times = [change - 1, change, change + 300 * 86400]
+    assert visit("/").evaluate(shown, [offsets, times]) == [
+        "03-31 01:59:59",
+        "03-31 03:00:00",
+        "01-25 02:00:00",
+    ]

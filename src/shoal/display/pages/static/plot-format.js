@@ -21,8 +21,9 @@ function duration(seconds) {
 }
 
 // Times are in the controller's zone, as on the rest of the page.
-export const zone = { offset: 0 };
-const iso = (time) => new Date((time + zone.offset) * 1000).toISOString();
+export const zone = { offsets: [[0, 0]] };
+export const offsetAt = (time) => (zone.offsets.findLast(([since]) => since <= time) ?? zone.offsets[0])[1];
+const iso = (time) => new Date((time + offsetAt(time)) * 1000).toISOString();
 
 export const VALUE = {
   number: (value) => number(value),

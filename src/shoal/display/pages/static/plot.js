@@ -1,6 +1,6 @@
 // One plot with its title and legend, as `dashboard/plots/shapes.py` describes it.
 import uPlot from "./vendor/uplot/uPlot.esm.js"; // version 1.6.32, unmodified
-import { SPACINGS, VALUE, tick, zone } from "./plot-format.js";
+import { SPACINGS, VALUE, offsetAt, tick } from "./plot-format.js";
 
 const HEIGHT = 190;
 const FONT = "11px system-ui, sans-serif";
@@ -66,11 +66,12 @@ function axisOf(kind, options) {
   };
 }
 
-// Returns ticks at round numbers, once `shift` is added: a time zone's offset. They are counted,
+// Returns ticks at round numbers, once `shiftAt` is added: a time zone's offset. They are counted,
 // because adding a small spacing to a very large step would never reach the end.
-const ticksShiftedBy = (shift) => (_, axis, min, max, spacing) => {
-  const first = Math.ceil((min + shift) / spacing) * spacing - shift;
-  return Array.from({ length: Math.floor((max - first) / spacing) + 1 }, (_, i) => first + i * spacing);
+const ticksShiftedBy = (shiftAt) => (_, axis, min, max, spacing) => {
+  const first = Math.ceil((min + shiftAt(min)) / spacing) * spacing - shiftAt(min);
+  const even = Array.from({ length: Math.floor((max - first) / spacing) + 1 }, (_, i) => first + i * spacing);
+  return even.map((at) => at + ((shiftAt(min) - shiftAt(at)) % spacing)).filter((at) => at <= max);
 };
 
 const widthOfLabels = (_, labels) => 12 + 6.2 * Math.max(3, ...(labels ?? []).map((l) => l?.length ?? 0));
@@ -170,7 +171,7 @@ export class Figure {
         workers: { range: fromZero(1) },
       },
       axes: [
-        axisOf(axis, { size: 26, space: 72, splits: ticksShiftedBy(axis === "time" ? zone.offset : 0) }),
+        axisOf(axis, { size: 26, space: 72, splits: ticksShiftedBy(axis === "time" ? offsetAt : () => 0) }),
         axisOf(unit, { size: widthOfLabels, space: 28 }),
         axisOf("step", { scale: "workers", side: 1, size: widthOfLabels, grid: { show: false }, show: hasWorkers }),
       ],

@@ -44,8 +44,8 @@ class Card {
     this.draw(JSON.parse(text));
   }
 
-  draw({ plots, note, choices, utc_offset }) {
-    zone.offset = utc_offset;
+  draw({ plots, note, choices, utc_offsets }) {
+    zone.offsets = utc_offsets;
     this.element.hidden = !plots.length && !note;
     const noteElement = this.element.querySelector(".note");
     if (noteElement.textContent !== note) noteElement.textContent = note;

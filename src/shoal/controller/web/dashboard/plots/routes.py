@@ -1,6 +1,5 @@
 """The routes from which a page's script fetches each card of plots."""
 
-import time
 from collections.abc import Sequence
 from typing import Annotated, TypeVar
 
@@ -13,6 +12,7 @@ from shoal.controller.service import Service
 from shoal.controller.web.dashboard.authentication import VisitorDep
 from shoal.controller.web.dashboard.plots import metrics, queues, runs, use
 from shoal.controller.web.dashboard.plots.shapes import Card, Mark, Plot
+from shoal.controller.web.dashboard.plots.zone import utc_offsets
 from shoal.controller.web.dependencies import ServiceDep, json_response
 from shoal.lifecycle import Job
 from shoal.lifecycle.arrays import spec_of
@@ -162,7 +162,6 @@ def _numbered(what: str, count: int, size: int) -> list[str]:
 
 
 def _card(plots: list[Plot], note: str = "", **choices: list[str]) -> Response:
-    offset = time.localtime(clock.unix_now()).tm_gmtoff
-    response = json_response(Card(plots, note, choices, offset))
+    response = json_response(Card(plots, note, choices, utc_offsets(clock.unix_now())))
     response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
     return response

@@ -52,7 +52,7 @@ class Card(Struct, frozen=True):
     plots: list[Plot]
     note: str
     choices: dict[str, list[str]]
-    utc_offset: int  # of the controller's time zone, in seconds
+    utc_offsets: list[tuple[int, int]]  # of the controller's zone: from when, and the seconds
 
 
 def points_of(
