@@ -52,4 +52,4 @@ class Changes(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unkn
         if (limit := fields.pop("array_limit", None)) is not None and spec.array is not None:
             fields["array"] = spec.array.partition("%")[0] + (f"%{limit}" if limit else "")
         fields["annotations"] = spec.annotations | (self.annotations or {})
-        return JobSpec(**asdict(spec) | fields)
+        return spec.changed(fields)

@@ -5,8 +5,10 @@ import os
 import re
 import signal
 from enum import StrEnum
+from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from shoal.errors import InvalidArgument
 from shoal.records.arrays import JOB_ID, parse_array
@@ -183,6 +185,10 @@ class JobSpec(Struct, frozen=True, kw_only=True):
             check_pattern(self.output)
         if len(self.name) > MAX_NAME_LENGTH:
             raise InvalidArgument(f"--name may have at most {MAX_NAME_LENGTH} characters.")
+
+    def changed(self, fields: dict[str, Any]) -> "JobSpec":
+        """Return a checked copy with these fields. Before msgspec 0.21, `replace` checks none."""
+        return JobSpec(**asdict(self) | fields)
 
     def _check_command(self) -> None:
         if not self.command or not self.command[0]:

@@ -49,7 +49,7 @@ def test_its_config_maps_the_partitions(tmp_path):
 
 def test_its_added_lines_are_read():
     lines = re.findall(r"(?m)^\| `(#SHOAL .+?)` \|", GUIDE)
-    assert [sorted(directives.read(f"#!/bin/sh\n{line}\n".encode())) for line in lines] == [
+    assert [sorted(directives.options_of(f"#!/bin/sh\n{line}\n".encode())) for line in lines] == [
         ["grace", "on_time_limit"],
         ["workers"],
     ]

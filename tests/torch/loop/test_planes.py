@@ -17,6 +17,7 @@ from shoal.torch.loop.planes.host import StagedPlane
 from shoal.torch.loop.planes.process_group import ProcessGroup
 from shoal.training.worker_group import WorkerGroup
 
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 PARAMETERS = [torch.nn.Parameter(torch.zeros(1))]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

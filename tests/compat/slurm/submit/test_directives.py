@@ -54,6 +54,7 @@ def test_notice_leaves_it_a_batch_job():
     [
         ("-n 4", "line 2.*takes a range"),
         ("-n 8:2", "minimum above its maximum"),
+        ("--notice-signal KILL", "can catch"),
         ("--grace soon", "line 2.*soon"),
         ("--array 1-2", "line 2.*It takes -n"),
         ("\u2013n 2:8", "typographic dash"),
@@ -65,6 +66,8 @@ def test_notice_leaves_it_a_batch_job():
 def test_a_bad_line_is_refused(line, cause):
     with pytest.raises(InvalidArgument, match=cause):
         applied(f"#SHOAL {line}")
+    with pytest.raises(InvalidArgument, match=cause):
+        directives.options_of(f"#!/bin/sh\n#SHOAL {line}\n".encode())
 
 
 def test_a_line_after_the_first_command_is_ignored_with_a_warning(capsys):

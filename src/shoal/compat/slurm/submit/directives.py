@@ -37,7 +37,19 @@ _FLAGS = [
 ]
 
 
-def read(script: bytes) -> dict[str, Any]:
+def apply(script: bytes, spec: JobSpec) -> JobSpec:
+    """Return a batch job as its script's `#SHOAL` lines change it."""
+    return _changed(spec, _read(script))
+
+
+def options_of(script: bytes) -> list[str]:
+    """Return the options that a script's `#SHOAL` lines set, having tried them on a job."""
+    asked, notes = _read(script), Details(tasks=(1,)).to_annotations()
+    _changed(JobSpec(command=("true",), is_batch=True, annotations=notes), asked)
+    return list(asked)
+
+
+def _read(script: bytes) -> dict[str, Any]:
     """Return the parsed values on a script's `#SHOAL` lines, by the names of shoal's options."""
     found: dict[str, Any] = {}
     is_header = True
@@ -62,14 +74,12 @@ def read(script: bytes) -> dict[str, Any]:
     return found
 
 
-def apply(script: bytes, spec: JobSpec) -> JobSpec:
-    """Return a batch job as its script's `#SHOAL` lines change it."""
-    asked = read(script)
+def _changed(spec: JobSpec, asked: dict[str, Any]) -> JobSpec:
     changes = {name: asked[name] for name in _OF_ANY_JOB if name in asked}
     if "workers" in asked:
         changes |= _as_elastic(spec, asked)
     try:
-        return replace(spec, **changes)
+        return spec.changed(changes)
     except InvalidArgument as error:
         raise UsageError(f"#SHOAL: {error}") from None
 

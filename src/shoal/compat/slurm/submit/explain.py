@@ -63,7 +63,7 @@ def explain(script: bytes) -> Explanation:
         depends_on_cluster=_depends_on_cluster(request),
         site_names=names | ({"gpu-type": ",".join(request.gpu_types)} if request.gpu_types else {}),
         other_options={n: v for n, v in request.values.items() if n in others.split()},
-        shoal_options=[name.replace("_", "-") for name in directives.read(script)],
+        shoal_options=[name.replace("_", "-") for name in directives.options_of(script)],
         warnings=[*header.warnings, *request.notices, *layout.notices],
     )
 

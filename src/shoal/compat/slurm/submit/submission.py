@@ -3,8 +3,6 @@
 import os
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from shoal.client.connection import ApiConnection
 from shoal.client.remote import RemoteJobs
 from shoal.compat.slurm import messages
@@ -109,7 +107,7 @@ def with_known_dependencies(connection: ApiConnection, spec: JobSpec) -> JobSpec
         return True
 
     fields = {field: getattr(spec, field) for field in parse_dependency("")}
-    return replace(spec, **without_forgotten(fields, exists))
+    return spec.changed(without_forgotten(fields, exists))
 
 
 def _room(node: NodeStatus) -> Room:

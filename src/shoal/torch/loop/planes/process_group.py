@@ -106,7 +106,7 @@ class ProcessGroup:
         self.close()  # before the abort, so that nobody takes its result for good
         self.store.close()
         if self._backend is not None:
-            with suppress(RuntimeError):
+            with suppress(RuntimeError, AttributeError):  # the Gloo of torch 2.6 has no `abort`
                 self._backend.abort()
         with self._in_use:
             # Gloo's destructor waits for a frozen peer, so only this thread may run it.
