@@ -7,6 +7,7 @@ submitted, and the scheduler is asked what can start.
 """
 
 import argparse
+import gc
 import random
 import sys
 import time
@@ -106,6 +107,7 @@ def main(argv: Sequence[str] = ()) -> None:
 
 def _measure(nodes: int, jobs: int, steps: int, is_mixed: bool) -> dict[str, float]:
     """Time bulk placement, the steady state and a preemption round. Return figures by name."""
+    gc.collect()  # or the previous workload, ten times as large, is freed in this one's time
     load = Workload(nodes, is_mixed)
     specs = [load.random_spec() for _ in range(jobs)]
     start = time.process_time()
