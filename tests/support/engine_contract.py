@@ -98,6 +98,14 @@ class EngineContract:
         assert cluster.wait(job).state == "succeeded"
         assert (cluster.client.fetch(job, "logs", code) / "echo").read_text() == "hello\n"
 
+    def test_a_held_array_runs_within_its_limit_and_then_the_job_after_it(self, cluster):
+        element = "mkdir alone && echo $SHOAL_ARRAY_INDEX >> done && rmdir alone"
+        array = cluster.submit(element, array="1-4%1", hold=True)
+        last = cluster.submit("cat done", after=[array])
+        cluster.client.release(array)
+        assert cluster.wait(last).state == "succeeded"
+        assert cluster.client.logs(last).split() == ["1", "2", "3", "4"]
+
     def test_a_borrower_is_preempted(self, cluster):
         borrower = cluster.submit("sleep 600", workers=4)
         cluster.await_running(borrower, 4)
