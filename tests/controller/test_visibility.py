@@ -130,6 +130,8 @@ def test_another_user_still_learns_what_shoal_itself_knows(jobs):
         "worker 2 hung in map for partition 1 in iteration 7, past round_timeout=0.5s",
         "cancelled by ana@lab.org; node a is lost and node b is lost, so its processes there may "
         "still be running",
+        "worker 0 began another call of iterate or train, though the one before it had not ended "
+        "(let a failed script exit, and leave retries to --max-restarts)",
     ],
 )
 def test_a_reason_is_shown_as_far_as_it_is_in_shoals_words(reason):

@@ -6,7 +6,11 @@ from shoal.records.jobs import Progress, WorkerId, WorkerState
 from shoal.records.membership import Commit, Presence
 from shoal.records.notice import Caller
 
-_BEGAN_NEXT_CALL = "began another call of iterate or train, though the one before it had not ended"
+# The remedy is given here because the worker may be killed before it prints its own error.
+_BEGAN_NEXT_CALL = (
+    "began another call of iterate or train, though the one before it had not ended "
+    "(let a failed script exit, and leave retries to --max-restarts)"
+)
 _SCRIPT_DIED = "lost its training script in the middle of a call, while its command went on"
 
 

@@ -75,4 +75,20 @@ def test_in_a_job_the_next_call_is_refused(tmp_path, is_new_process):
     run = shoal_run("-n", "1:1", "--max-restarts", 0, "--", *command, cwd=tmp_path)
     assert run.code != 0
     # A new process that takes seconds to start is first noticed as the death of the old one.
-    assert "did not finish" in run.stderr or (is_new_process and run.count("worker_failed")), run
+    if not (is_new_process and "lost its training script" in run.stderr):
+        assert "had not ended (let a failed script exit, and leave retries to" in run.stderr, run
+
+
+def test_in_a_job_a_retry_of_a_call_that_was_interrupted_after_its_commit_is_refused(tmp_path):
+    interrupted_once = """
+        from shoal.training.checkpoint.of_job import JobCheckpoints
+        take_result = JobCheckpoints.take_result
+        def interrupt(*_):
+            JobCheckpoints.take_result = take_result
+            raise KeyboardInterrupt
+        JobCheckpoints.take_result = interrupt
+        retry(count)
+    """
+    run = shoal_run("-n", "1:1", "--", *script(RETRY, interrupted_once), cwd=tmp_path)
+    assert run.code != 0
+    assert "did not finish, and in a job it cannot be made again" in run.stderr, run

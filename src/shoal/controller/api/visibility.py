@@ -88,6 +88,7 @@ _PHRASES = (
     rf"gave no sign of life for round_timeout={_TIME}",
     rf"hung in {_FUNCTION}, past round_timeout={_TIME}",
     r"began another call of iterate or train, though the one before it had not ended",
+    r"\(let a failed script exit, and leave retries to --max-restarts\)",
     r"lost its training script in the middle of a call, while its command went on",
 )
 # Phrases that the job's own text follows, so that nothing after them is shown.
