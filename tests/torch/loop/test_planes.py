@@ -89,10 +89,13 @@ def test_a_plane_gives_the_bits_of_the_host(setting, device, size, kind, monkeyp
 def test_a_lost_peer_ends_the_wait(fate, moment, monkeypatch):
     interrupts, waiting, left = [], threading.Barrier(3), threading.Barrier(3)
     make_gloo = process_group._gloo
+    # Gloo connects to rank 0 first. Without a later rank an old Gloo is left half connected, and
+    # its constructor's thread, which the survivors leave behind, would outlive this test.
+    lost = 0 if moment == "start" else 1
 
     def is_lost(group):
         waiting.wait(20)
-        if group.mesh.rank != 1:
+        if group.mesh.rank != lost:
             return False
         if fate == "dies":
             group.mesh.close()
@@ -109,13 +112,13 @@ def test_a_lost_peer_ends_the_wait(fate, moment, monkeypatch):
 
     def transfer(group):
         plane = plane_for(group, PARAMETERS)
-        survivors.extend([plane.process_group] * (group.mesh.rank != 1))
+        survivors.extend([plane.process_group] * (group.mesh.rank != lost))
         if not is_lost(group):
             plane.allreduce([0, 1, 2], {group.mesh.rank: torch.ones(9)}, torch.empty(9))
         return plane
 
     def run(group):
-        interrupts.extend([group.interrupt] * (group.mesh.rank != 1 or moment == "start"))
+        interrupts.extend([group.interrupt] * (group.mesh.rank != lost or moment == "start"))
         try:
             outcome = transfer(group)
         except PeerLost:
@@ -128,7 +131,9 @@ def test_a_lost_peer_ends_the_wait(fate, moment, monkeypatch):
     survivors = []
     if moment == "start":
         monkeypatch.setitem(process_group._BACKENDS, "gloo", absent_at_start)
-    assert on_workers(3, run)[::2] == [PeerLost] * 2
+    outcomes = on_workers(3, run)
+    del outcomes[lost]
+    assert outcomes == [PeerLost] * 2
     assert not ProcessGroup.faults
 
 
