@@ -29,6 +29,8 @@ import shoal.torch  # noqa: F401
 RANK = int(os.environ["RANK"])
 STORES = itertools.count()
 CPU = torch.device("cpu")
+# In torch 2.6, freeing a Gloo group just after its last work can deadlock on the GIL.
+GLOO_GROUPS = []
 
 
 def mine():
@@ -147,6 +149,8 @@ def monitored_barrier():
 def start(backend):
     store = f"file://{os.getcwd()}/store-{next(STORES)}"
     dist.init_process_group(backend, store, timedelta(seconds=120), 2, RANK)
+    if "gloo" in backend:
+        GLOO_GROUPS.append(dist.group.WORLD)
 
 
 def device_id():
