@@ -212,3 +212,20 @@ def test_a_program_that_saves_through_a_command_keeps_its_helpers(supervised, tm
     with supervised("exec python saver.py SIGTERM 0") as worker:
         assert worker.stop().code == 0
         assert "saved [15] helper None" in worker.output
+
+
+def test_a_wrapper_that_is_slow_to_die_does_not_take_its_programs_exit_code(supervised, tmp_path):
+    # The shell shares the program's CPU and cannot preempt it, so it is woken but has to wait.
+    (tmp_path / "quick.py").write_text(
+        "import os, signal\n"
+        "for pid in (0, os.getppid()):\n"
+        "    os.sched_setaffinity(pid, [min(os.sched_getaffinity(0))])\n"
+        "os.sched_setscheduler(os.getppid(), os.SCHED_BATCH, os.sched_param(0))\n"
+        "signal.signal(signal.SIGTERM, lambda *_: os._exit(7))\n"
+        "print('ready', flush=True)\n"
+        "while True:\n"
+        "    pass\n"
+    )
+    for _ in range(10):
+        with supervised("python -S quick.py; exit $?") as worker:
+            assert worker.stop().code == 7

@@ -25,8 +25,8 @@ _SHELLS = frozenset(
 _GROUP_LAUNCHERS = frozenset(
     ["timeout", "torchrun", "torch.distributed.run", "torch.distributed.launch"]
 )
-# The longest that a program is paused while its wrapper's trap runs.
-_TRAP_TIMEOUT = 0.5
+# The longest that a program is kept waiting while its wrapper runs a trap, or dies.
+_WRAPPER_TIMEOUT = 0.5
 _POLL_INTERVAL = 0.01
 # After the programs that had SIGTERM exit, what is left gets one or two of these to end by itself.
 ROUND_INTERVAL = 0.25
@@ -40,6 +40,7 @@ class _Target:
     """A process that a signal may be sent to."""
 
     process: psutil.Process
+    parent: int
     is_wrapper: bool  # a shell that has started something
     handles: bool
 
@@ -123,8 +124,13 @@ class Termination:
         paused = [each for each in main if _is_below(each, trapping)]
         _send(signal.SIGSTOP, paused)
         _wait_until(lambda: all(_is_paused(each) for each in paused))
+        parents = {each.parent for each in targets if each.is_main}
+        dying = [t.process for t in targets if t.process.pid in parents and not t.handles]
         # Parents come first, so that no script sees its command end and starts the next.
-        _send(signal.SIGTERM, [each.process for each in targets])
+        _send(signal.SIGTERM, [each.process for each in targets if not each.is_main])
+        # Until a dying parent has run, it could reap its program, and take the exit code with it.
+        _wait_until(lambda: not any(map(_is_busy, dying)))
+        _send(signal.SIGTERM, main)
         if paused:
             _wait_until(lambda: not any(self._is_in_trap(each) for each in trapping))
         # A stopped process could not use its grace. A new walk of the tree would miss one whose
@@ -147,8 +153,7 @@ class Termination:
 
     def _is_in_trap(self, shell: psutil.Process) -> bool:
         with suppress(psutil.Error):
-            is_busy = shell.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-            return is_busy or not self._original.issuperset(shell.children())
+            return _is_busy(shell) or not self._original.issuperset(shell.children())
         return False
 
 
@@ -188,7 +193,7 @@ class _Tree:
                     reached += below
                     continue
                 is_wrapper = bool(below) and _is_shell(process)
-                target = _Target(process, is_wrapper, _handles(process, number))
+                target = _Target(process, process.ppid(), is_wrapper, _handles(process, number))
                 if not target.is_main or process in through:
                     reached += below
                 # The death of a filter such as `tee` would break the output of the program before.
@@ -237,6 +242,12 @@ def _is_below(process: psutil.Process, others: Collection[psutil.Process]) -> bo
     return False
 
 
+def _is_busy(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return False
+
+
 def _is_paused(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         states = [psutil.Process(thread.id).status() for thread in process.threads()]
@@ -245,7 +256,7 @@ def _is_paused(process: psutil.Process) -> bool:
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _TRAP_TIMEOUT
+    deadline = time.monotonic() + _WRAPPER_TIMEOUT
     while not condition() and time.monotonic() < deadline:
         time.sleep(_POLL_INTERVAL)
 
