@@ -42,10 +42,11 @@ def test_every_view_shows_the_stored_state_and_says_that_it_waits_for_the_disk(u
         used = client.usage()[0].cpu_hours
         (cluster.directory / "go").touch()
         wait_until(lambda: get(cluster, "/health").status_code == 503)
+        # A periodic write may have failed first, before the worker had ended.
+        wait_until(lambda: client.status(ending).workers[0].pid is None)
         states = {ending: "running", running: "running", waiting: "queued"}
         assert {job.id: job.state for job in client.jobs()} == states
         assert {job: client.status(job).state for job in states} == states
-        assert client.status(ending).workers[0].pid is None
         assert "1 worker ended" in client.status(ending).reason
         assert "waits for the disk" in client.why(waiting).message
         assert client.usage()[0].cpu_hours >= used
